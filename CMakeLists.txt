@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18)
+project(sparse_jit LANGUAGES CXX)
+
+set(SPARSE_JIT_SANITIZE "" CACHE STRING "A sanitizer to build with: address or thread")
+
+# The headers must be the oldest supported jaxlib's, which pyproject.toml pins for the build:
+# a handler built against newer ones breaks the whole CPU backend of an older jaxlib.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE JAXLIB_MISSING)
+if(JAXLIB_MISSING)
+  message(FATAL_ERROR "Building sparse-jit needs jaxlib's headers. Install it with pip.")
+endif()
+
+find_package(Threads REQUIRED)
+add_library(sparse_jit_runtime MODULE
+  python/sparse_jit/runtime/housekeeping.cc
+  python/sparse_jit/runtime/kernel_call.cc)
+target_include_directories(sparse_jit_runtime SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_compile_features(sparse_jit_runtime PRIVATE cxx_std_17)
+target_compile_options(sparse_jit_runtime PRIVATE -Wall -Wno-return-type)
+target_link_libraries(sparse_jit_runtime PRIVATE Threads::Threads)
+set_target_properties(sparse_jit_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden SUFFIX ".so")
+if(SPARSE_JIT_SANITIZE)
+  target_compile_options(sparse_jit_runtime PRIVATE -g -fsanitize=${SPARSE_JIT_SANITIZE})
+  target_link_options(sparse_jit_runtime PRIVATE -fsanitize=${SPARSE_JIT_SANITIZE})
+endif()
+install(TARGETS sparse_jit_runtime LIBRARY DESTINATION sparse_jit/runtime)

@@ -1,0 +1,30 @@
+"""The attributes by which the planner and the passes describe a kernel."""
+
+# On an argument or a result.
+FORMAT = "sparse_jit.format"  # the text of a `Format`
+VALUES = "sparse_jit.values"  # "ones" or "numbers" (entry + 1): no buffer holds the values
+LANE_AXIS = "sparse_jit.lane_axis"  # the axis that vector elements run along
+BUFFER = "sparse_jit.buffer"  # the type from before vectorization
+
+# On a function.
+RESULT = "sparse_jit.result"  # makes it a kernel; one of RESULT_KINDS
+STORED_ONLY = "sparse_jit.stored_only"  # its reductions see stored entries alone
+WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose
+PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
+INITIAL = "sparse_jit.initial"  # the value that the result starts from
+LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
+ROW_LEVEL = "sparse_jit.row_level"  # the first operand's level whose loop tasks divide
+
+# On the module: what the runtime needs in order to call the kernel.
+LAUNCH = "sparse_jit.launch"
+
+# Upstream cannot read the properties of an unregistered op, so they come as plain attributes.
+HLO_PREFIX = "hlo."
+
+RESULT_KINDS = (
+    "dense",  # every element
+    "sampled",  # one value for each entry of the first operand
+    "count",  # the number of entries in each row of a new pattern
+    "fill",  # given those counts as positions: its coordinates and, without a sum, its values
+    "values",  # given positions and coordinates: the values there
+)

@@ -1,0 +1,142 @@
+"""Give a sparsified kernel the runtime's signature: one task, scratch, and flat buffers.
+
+Before:  func @main(%a: tensor<8x4xf32, #csr>, %x, %out) { scf.for %i = 0 to 8 { ... } }
+After:   func @kernel(%begin, %end, %tile, %scratch, %positions, %coordinates, %values, %x, %out)
+             { scf.for %i = %begin to %end { ... } }
+
+The loops stay as the sparsifier emitted them. Only the bounds of the row loop change, and what
+the loads and stores refer to: see `binding.operands` and the sinks. The module gets a
+`sparse_jit.launch` attribute that tells the runtime how to make tasks.
+"""
+
+from __future__ import annotations
+
+import math
+
+from mlir import ir
+from mlir.dialects import func, scf
+
+from . import attributes, irtools
+from .binding import dense_sinks, operands, sparse_sinks
+from .binding.builders import Index
+from .binding.frame import Frame
+from .binding.operands import Argument
+from .binding.sink import Sink, Site
+from .diagnostics import PassError
+
+_TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
+_MARK = "sparse_jit.entry"
+
+
+def run(module: ir.Operation) -> None:
+    kernels = list(irtools.kernels(module))
+    if len(kernels) > 1:
+        raise PassError.at(kernels[1].location, "a module may hold one kernel only")
+    for function in kernels:
+        if irtools.walk(function, "linalg.generic") or attributes.INITIAL not in function.attributes:
+            raise PassError.at(function.location, "bind-buffers needs a sparsified kernel")
+        with ir.InsertionPoint(function), function.location:
+            frame = Frame()
+            with ir.InsertionPoint(frame.block):
+                launch = _bind(function, frame)
+                func.return_([])
+        irtools.refresh_signature(frame.function)
+        function.erase()
+        fields = {name: irtools.integer(value) for name, value in launch.items()}
+        module.attributes[attributes.LAUNCH] = ir.DictAttr.get(fields)
+
+
+def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
+    notes = irtools.argument_attributes(function)
+    *inputs, result = map(Argument, function.arguments, notes)
+    driver = inputs[0]
+    block_rows = (driver.format.block or (1, 1))[0]
+    rows = panels = 1
+    row_loop = None
+    if attributes.ROW_LEVEL in function.attributes:
+        level = function.attributes[attributes.ROW_LEVEL].value
+        axis = driver.format.levels(len(driver.shape))[level].axis
+        rows, panels = driver.shape[axis] // block_rows, math.prod(driver.shape[:level])
+        row_loop = _row_loop(function, rows, depth=int(panels > 1))
+
+    marks = [_mark(load) for load in operands.value_loads(driver)]
+    positions = operands.bind_sparse(frame, driver)
+    for argument in inputs[1:]:
+        if irtools.is_sparse(argument.value):
+            operands.bind_sparse(frame, argument)
+        else:
+            operands.bind_dense(frame, argument, pack=attributes.PACK in function.attributes)
+    initial = function.attributes[attributes.INITIAL]
+    site = Site(frame, result, initial, positions, block_rows, panels, bool(result.loads()))
+    sink = _sink(function, site, inputs, marks)
+    for op in marks + result.accesses("linalg.fill"):
+        op.erase()
+
+    with sink.around_loops() as (begin, end):
+        for op in list(function.regions[0].blocks[0].operations)[:-1]:
+            if not op.name.startswith(_TENSOR_DIALECTS) or op.name == "tensor.extract":
+                ir.InsertionPoint.current.block.append(op)
+        if row_loop is not None:
+            row_loop.operands[0], row_loop.operands[1] = begin.value, end.value
+            with ir.InsertionPoint.at_block_begin(row_loop.body):
+                sink.start_row(Index(row_loop.induction_variable))
+            with ir.InsertionPoint.at_block_terminator(row_loop.body):
+                sink.end_row(Index(row_loop.induction_variable))
+        operands.replace_loads(result.loads(), sink.load)
+        for op in result.accesses("memref.store"):
+            with ir.InsertionPoint(op), op.location:
+                sink.store(op.operands[0], list(op.operands)[2:])
+            op.erase()
+    return {
+        "rows": rows if row_loop is not None else 0,
+        "panels": panels,
+        "tiles": math.ceil(result.columns / result.width) if result.is_tiled else 1,
+        "scratch_bytes": frame.scratch_bytes,
+        "zeroed_bytes": frame.zeroed_bytes,
+    }
+
+
+def _mark(load: ir.Operation) -> ir.Operation:
+    return ir.Operation.create(_MARK, operands=[load.operands[1]], ip=ir.InsertionPoint(load))
+
+
+def _row_loop(function: func.FuncOp, rows: int, depth: int) -> scf.ForOp:
+    if rows > 1:
+        return irtools.walk(function, "scf.for")[depth].opview
+    # A loop of one turn was folded away. The sinks need it back.
+    if depth:
+        raise PassError.at(function.location, "a kernel with panels needs at least two rows")
+    *body, terminator = function.regions[0].blocks[0].operations
+    with ir.InsertionPoint(terminator):
+        loop = scf.ForOp(*(Index(bound).value for bound in (0, 1, 1)))
+    for op in body:
+        if not op.name.startswith(_TENSOR_DIALECTS) or op.name == "tensor.extract":
+            loop.body.append(op)
+    with ir.InsertionPoint(loop.body):
+        scf.yield_([])
+    return loop
+
+
+def _sink(
+    function: func.FuncOp, site: Site, inputs: list[Argument], marks: list[ir.Operation]
+) -> Sink:
+    kind, result = function.attributes[attributes.RESULT].value, site.result
+    by_rows = attributes.ROW_LEVEL in function.attributes
+    if kind == "dense":
+        if not by_rows or len(result.shape) > 1:
+            rows_first = by_rows and function.attributes[attributes.ROW_LEVEL].value == 0
+            return dense_sinks.InMemory(site, by_rows=rows_first)
+        if site.panels > 1 or (result.is_tiled and not result.lanes_last):
+            return dense_sinks.ThroughStrips(site)
+        return dense_sinks.InRegisters(site)
+    if not by_rows or inputs[0].format.name != "csr" or len(inputs[0].shape) != 2:
+        raise PassError.at(function.location, f"a '{kind}' result needs a CSR matrix first")
+    if kind == "sampled":
+        may_skip = any(irtools.is_sparse(argument.value) for argument in inputs[1:])
+        return sparse_sinks.Sampled(site, marks, may_skip=may_skip)
+    assemblers = {
+        "count": sparse_sinks.Count,
+        "fill": sparse_sinks.Fill,
+        "values": sparse_sinks.ThroughWorkspace,
+    }
+    return assemblers[kind](site)

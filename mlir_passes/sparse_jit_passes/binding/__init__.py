@@ -1,0 +1,1 @@
+"""The parts of `bind-buffers`: what the loads and stores that the sparsifier emitted mean."""

@@ -1,0 +1,118 @@
+"""Builders for index arithmetic, loops and flat buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from mlir import ir
+from mlir.dialects import arith, memref, scf, vector
+
+from .. import irtools
+
+
+class Index:
+    """A value of type `index`, with Python's operators."""
+
+    def __init__(self, value: IndexLike) -> None:
+        if isinstance(value, Index):
+            value = value.value
+        elif isinstance(value, int):
+            value = arith.constant(ir.IndexType.get(), value)
+        elif not isinstance(value.type, ir.IndexType):
+            value = arith.index_castui(ir.IndexType.get(), value)
+        self.value: ir.Value = value
+
+    def __add__(self, other: IndexLike) -> Index:
+        return Index(arith.addi(self.value, Index(other).value))
+
+    def __sub__(self, other: IndexLike) -> Index:
+        return Index(arith.subi(self.value, Index(other).value))
+
+    def __mul__(self, other: IndexLike) -> Index:
+        return Index(arith.muli(self.value, Index(other).value))
+
+    def __floordiv__(self, other: IndexLike) -> Index:
+        return Index(arith.divui(self.value, Index(other).value))
+
+    def at_most(self, other: IndexLike) -> Index:
+        return Index(arith.minsi(self.value, Index(other).value))
+
+    def below(self, other: IndexLike) -> ir.Value:
+        return arith.cmpi(arith.CmpIPredicate.slt, self.value, Index(other).value)
+
+    def differs_from(self, other: IndexLike) -> ir.Value:
+        return arith.cmpi(arith.CmpIPredicate.ne, self.value, Index(other).value)
+
+    def cast(self, type: ir.Type) -> ir.Value:
+        return arith.index_cast(type, self.value)
+
+
+IndexLike = Index | int | ir.Value
+
+
+def linearize(indices: Sequence[IndexLike], shape: Sequence[int]) -> Index:
+    flat = Index(0)
+    for index, extent in zip(indices, shape, strict=True):
+        flat = flat * extent + index
+    return flat
+
+
+@contextlib.contextmanager
+def loop(begin: IndexLike, end: IndexLike, step: IndexLike = 1) -> Iterator[Index]:
+    op = scf.ForOp(*(Index(bound).value for bound in (begin, end, step)))
+    with ir.InsertionPoint(op.body):
+        yield Index(op.induction_variable)
+        scf.yield_([])
+
+
+@contextlib.contextmanager
+def when(condition: ir.Value) -> Iterator[None]:
+    with ir.InsertionPoint(scf.IfOp(condition).then_block):
+        yield
+        scf.yield_([])
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """A one-dimensional memref. A vector may start at any of its scalars, aligned or not."""
+
+    memory: ir.Value
+
+    @classmethod
+    def view(cls, raw: ir.Value, element: ir.Type, offset: int = 0, count: int = -1) -> Buffer:
+        """`count` elements of the bytes `raw`, or as many as it holds."""
+        size = Index(count)
+        if count < 0:
+            size = Index(memref.dim(raw, Index(0).value)) // irtools.itemsize(element)
+        type = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element)
+        return cls(memref.view(type, raw, Index(offset).value, [size.value]))
+
+    @classmethod
+    def local(cls, element: ir.Type, count: int = 1) -> Buffer:
+        """Stack slots, which LLVM moves to registers."""
+        return cls(memref.alloca(ir.MemRefType.get([count], element), [], []))
+
+    @property
+    def element(self) -> ir.Type:
+        return self.memory.type.element_type
+
+    def load(self, at: IndexLike = 0, type: ir.Type | None = None) -> ir.Value:
+        if type is None or type == self.element:
+            return memref.load(self.memory, [Index(at).value])
+        return vector.load(type, self.memory, [Index(at).value])
+
+    def store(self, value: ir.Value | Index, at: IndexLike = 0) -> None:
+        if isinstance(value, Index):
+            is_index = isinstance(self.element, ir.IndexType)
+            value = value.value if is_index else value.cast(self.element)
+        store = memref.store if value.type == self.element else vector.store
+        store(value, self.memory, [Index(at).value])
+
+    def index(self, at: IndexLike = 0) -> Index:
+        return Index(self.load(at))
+
+    def fill(self, value: ir.Value, begin: IndexLike, end: IndexLike) -> None:
+        with loop(begin, end) as at:
+            self.store(value, at)

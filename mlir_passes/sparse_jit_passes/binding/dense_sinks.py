@@ -1,0 +1,99 @@
+"""Storing a dense result."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from mlir import ir
+
+from . import repack
+from .builders import Buffer, Index, linearize, loop
+from .sink import Sink, Site
+
+_STRIP_BYTES = 128 << 10  # of the result's tile: it stays in the level-2 cache
+
+
+class InMemory(Sink):
+    """Accumulates in the result itself, having cleared the part that the loops are about to hit."""
+
+    def __init__(self, site: Site, *, by_rows: bool) -> None:
+        super().__init__(site)
+        self.buffer = self.frame.next_buffer(self.result.element)
+        self.row_size = math.prod(self.result.shape[1:]) * site.block_rows
+        self.by_rows = by_rows
+        if not by_rows:
+            self.buffer.fill(site.start_value(), 0, math.prod(self.result.shape))
+
+    def start_row(self, row: Index) -> None:
+        if self.by_rows:
+            first = row * self.row_size
+            self.buffer.fill(self.site.start_value(), first, first + self.row_size)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.buffer.load(linearize(indices, self.result.shape))
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.buffer.store(value, linearize(indices, self.result.shape))
+
+
+class InRegisters(Sink):
+    """Accumulates a row, or a block of rows, in registers, and writes it once."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        self.totals = Buffer.local(self.result.element, site.block_rows)
+        self.window = repack.Window(self.buffer, 0, 1)
+        if self.result.is_tiled:
+            self.window = self.result.window(self.buffer, self.frame.tile)
+
+    def start_row(self, row: Index) -> None:
+        self.first_row = row * self.site.block_rows
+        for n in range(self.site.block_rows):
+            self.totals.store(self.row_start(self.first_row + n), n)
+
+    def row_start(self, row: Index) -> ir.Value:
+        return self.site.start_value()
+
+    def end_row(self, row: Index) -> None:
+        for n in range(self.site.block_rows):
+            self.window.buffer.store(self.totals.load(n), self.window.at(self.first_row + n, 0))
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.totals.load(Index(indices[0]) - self.first_row)
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.totals.store(value, Index(indices[0]) - self.first_row)
+
+
+class ThroughStrips(InRegisters):
+    """Gathers a strip of rows in scratch: to add up several panels, or to write it transposed."""
+
+    @contextlib.contextmanager
+    def around_loops(self) -> Iterator[tuple[Index, Index]]:
+        width, block_rows = self.result.width, self.site.block_rows
+        turns = max(_STRIP_BYTES // (4 * width * block_rows) // 16 * 16, 16)
+        strip = self.frame.scratch(self.buffer.element, turns * block_rows * width)
+        with loop(self.frame.begin, self.frame.end, turns) as begin:
+            end = (begin + turns).at_most(self.frame.end)
+            first, rows = begin * block_rows, (end - begin) * block_rows
+            self.window = repack.Window(strip, Index(0) - first * width, width)
+            if self.site.panels > 1:
+                with loop(0, rows) as row:
+                    strip.store(self.site.start_value(), row * width)
+            yield begin, end
+            tile = repack.Window(strip, 0, width)
+            target = repack.Window(self.buffer, first, 1)
+            if self.result.is_tiled:
+                target = self.result.window(self.buffer, self.frame.tile, first)
+            if not self.result.is_tiled or self.result.lanes_last:
+                repack.copy(tile, target, rows, width)
+            else:
+                repack.transpose(tile, target, rows, width, to_tile=False)
+
+    def row_start(self, row: Index) -> ir.Value:
+        if self.site.panels == 1:
+            return self.site.start_value()
+        return self.window.buffer.load(self.window.at(row, 0), self.result.element)

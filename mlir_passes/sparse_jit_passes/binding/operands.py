@@ -1,0 +1,147 @@
+"""A kernel's arguments, and the reads of them that the sparsifier emitted."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+
+from .. import attributes, irtools
+from ..formats import Format
+from . import repack
+from .builders import Buffer, Index, linearize, when
+from .frame import Frame
+
+Read = Callable[[Sequence[ir.Value]], ir.Value]
+_ALIASES = ("sparse_tensor.reinterpret_map", "bufferization.to_buffer")
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    value: ir.Value
+    notes: dict[str, ir.Attribute]
+
+    @property
+    def element(self) -> ir.Type:
+        return self.value.type.element_type
+
+    @property
+    def shape(self) -> list[int]:
+        return self.value.type.shape
+
+    @property
+    def stored_type(self) -> ir.RankedTensorType:
+        stored = self.notes.get(attributes.BUFFER)
+        return self.value.type if stored is None else stored.value
+
+    @property
+    def format(self) -> Format:
+        return Format.parse(self.notes[attributes.FORMAT].value)
+
+    @property
+    def width(self) -> int:
+        return self.element.shape[0] if isinstance(self.element, ir.VectorType) else 1
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether each task sees one tile of it."""
+        return self.stored_type.rank > len(self.shape)
+
+    @property
+    def lanes_last(self) -> bool:
+        return self.notes[attributes.LANE_AXIS].value == self.stored_type.rank - 1
+
+    @property
+    def columns(self) -> int:
+        """The extent of the axis that is cut into tiles."""
+        return self.stored_type.shape[self.notes[attributes.LANE_AXIS].value]
+
+    def window(self, buffer: Buffer, tile: Index, row: Index | int = 0) -> repack.Window:
+        """Its tile, from `row` on. The last tile is moved back to end where the axis does."""
+        lane = (tile * self.width).at_most(self.columns - self.width)
+        if self.lanes_last:
+            return repack.Window(buffer, Index(row) * self.columns + lane, self.columns)
+        rows = math.prod(self.shape)
+        return repack.Window(buffer, lane * rows + row, rows)
+
+    def accesses(self, *names: str) -> list[ir.Operation]:
+        found, pending = [], [self.value]
+        while pending:
+            for op in irtools.users(pending.pop()):
+                if op.name in _ALIASES:
+                    pending.append(op.result)
+                elif op.name in names:
+                    found.append(op)
+        return found
+
+    def loads(self) -> list[ir.Operation]:
+        return self.accesses("memref.load", "tensor.extract")
+
+
+def replace_loads(loads: list[ir.Operation], read: Read) -> None:
+    for op in loads:
+        with ir.InsertionPoint(op), op.location:
+            op.result.replace_all_uses_with(read(list(op.operands)[1:]))
+        op.erase()
+
+
+def bind_sparse(frame: Frame, argument: Argument) -> Buffer:
+    """Take its buffers, level by level and then the values. Returns the first positions."""
+    buffers: dict[tuple[str, int], Buffer] = {}
+    for at, level in enumerate(argument.format.levels(len(argument.shape))):
+        if level.kind == "compressed":
+            buffers["positions", at] = frame.next_buffer(ir.IntegerType.get_signless(32))
+        if level.kind != "dense":
+            narrow = ir.IntegerType.get_signless(argument.format.coordinate_bits)
+            buffers["coordinates", at] = frame.next_buffer(narrow)
+    for op in argument.accesses("sparse_tensor.positions", "sparse_tensor.coordinates"):
+        buffer = buffers[op.name.removeprefix("sparse_tensor."), op.attributes["level"].value]
+        op.result.replace_all_uses_with(buffer.memory)
+    replace_loads(value_loads(argument), _value_reader(frame, argument))
+    return next(iter(buffers.values()))
+
+
+def value_loads(argument: Argument) -> list[ir.Operation]:
+    arrays = argument.accesses("sparse_tensor.values")
+    return [load for op in arrays for load in irtools.users(op.result)]
+
+
+def _value_reader(frame: Frame, argument: Argument) -> Read:
+    implied = argument.notes.get(attributes.VALUES)
+    if implied is None:
+        values = frame.next_buffer(argument.element)
+        return lambda indices: values.load(indices[0])
+    if implied.value == "ones":
+        return lambda _: irtools.constant(argument.element, 1)
+    return lambda indices: (Index(indices[0]) + 1).cast(argument.element)
+
+
+def bind_dense(frame: Frame, argument: Argument, *, pack: bool) -> None:
+    buffer = frame.next_buffer(argument.stored_type.element_type)
+    window = repack.Window(buffer, 0, argument.width)
+    if argument.is_tiled:
+        window = argument.window(buffer, frame.tile)
+        if pack or not argument.lanes_last:
+            window = _packed(frame, argument, window)
+
+    def read(indices: Sequence[ir.Value]) -> ir.Value:
+        row = linearize(indices, argument.shape)
+        return window.buffer.load(window.at(row, 0), argument.element)
+
+    replace_loads(argument.loads(), read)
+
+
+def _packed(frame: Frame, argument: Argument, source: repack.Window) -> repack.Window:
+    """A contiguous, aligned copy of the tile, which the thread's next task may reuse."""
+    rows, width = math.prod(argument.shape), argument.width
+    held = frame.scratch(ir.IntegerType.get_signless(64), 1, zeroed=True)
+    tile = repack.Window(frame.scratch(source.buffer.element, rows * width), 0, width)
+    with when(held.index().differs_from(frame.tile + 1)):
+        held.store(frame.tile + 1)
+        if argument.lanes_last:
+            repack.copy(source, tile, rows, width)
+        else:
+            repack.transpose(tile, source, rows, width, to_tile=True)
+    return tile

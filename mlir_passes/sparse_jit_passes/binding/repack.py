@@ -1,0 +1,61 @@
+"""Copies between a dense matrix and a tile of it, through transposes in registers."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from mlir import ir
+from mlir.dialects import vector
+
+from .. import irtools, tuning
+from .builders import Buffer, Index, IndexLike, loop
+
+_LARGEST_SIDE = 16  # a larger square would not fit in the registers
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Part of a row-major matrix in a flat buffer."""
+
+    buffer: Buffer
+    origin: IndexLike
+    stride: int
+
+    def at(self, row: IndexLike, column: IndexLike) -> Index:
+        return Index(row) * self.stride + column + self.origin
+
+
+def copy(source: Window, target: Window, rows: IndexLike, width: int) -> None:
+    lanes = ir.VectorType.get([width], source.buffer.element)
+    with loop(0, rows) as row:
+        target.buffer.store(source.buffer.load(source.at(row, 0), lanes), target.at(row, 0))
+
+
+def transpose(tile: Window, matrix: Window, rows: IndexLike, width: int, *, to_tile: bool) -> None:
+    """Copy between `tile[row, lane]` and `matrix[lane, row]`, for `width` lanes."""
+    most = min(width, _LARGEST_SIDE, tuning.target().lanes(irtools.itemsize(tile.buffer.element)))
+    side = 1 << (most.bit_length() - 1)
+    whole = Index(rows) // side * side
+
+    def square(size: int, row: Index, lane: Index) -> None:
+        if to_tile:
+            _transpose_square(size, matrix, tile, lane, row)
+        else:
+            _transpose_square(size, tile, matrix, row, lane)
+
+    # Lanes go outside: the matrix is then walked along few of its rows at a time.
+    with loop(0, width, side) as lane, loop(0, whole, side) as row:
+        square(side, row, lane.at_most(width - side))
+    with loop(whole, rows) as row, loop(0, width) as lane:
+        square(1, row, lane)
+
+
+def _transpose_square(side: int, source: Window, target: Window, row: Index, column: Index) -> None:
+    type = ir.VectorType.get([side], source.buffer.element)
+    lines = [source.buffer.load(source.at(row + n, column), type) for n in range(side)]
+    half = side // 2
+    masks = [[base + n // 2 + n % 2 * side for n in range(side)] for base in (0, half)]
+    for _ in range(side.bit_length() - 1):  # this many perfect shuffles make a transpose
+        lines = [vector.shuffle(lines[n], lines[n + half], m) for n in range(half) for m in masks]
+    for n, line in enumerate(lines):
+        target.buffer.store(line, target.at(column + n, row))

@@ -1,0 +1,146 @@
+"""Storing a sparse result. Its rows are independent, so any thread may assemble any of them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from mlir import ir
+from mlir.dialects import arith, vector
+
+from .. import irtools
+from .builders import Buffer, Index, linearize, loop, when
+from .sink import Sink, Site
+
+
+def _int32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
+
+
+class Sampled(Sink):
+    """One value, or one block, for each entry of the first operand."""
+
+    def __init__(self, site: Site, entry_marks: list[ir.Operation], *, may_skip: bool) -> None:
+        """`entry_marks` stand where the loops reach an entry, and hold its number."""
+        super().__init__(site)
+        self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        self.block_shape = self.result.shape[2:]
+        count = math.prod(self.block_shape)
+        self.totals = Buffer.local(self.result.element, count)
+        width = self.result.width if self.result.is_tiled else 1
+        if may_skip:
+            first, end = (site.positions.index(row) for row in (self.frame.begin, self.frame.end))
+            zero = irtools.constant(self.buffer.element, 0)
+            self.buffer.fill(zero, first * (count * width), end * (count * width))
+        for mark in entry_marks:
+            with ir.InsertionPoint(mark):
+                for n in range(count):
+                    self.totals.store(site.start_value(), n)
+            with ir.InsertionPoint.at_block_terminator(mark.block):
+                for n in range(count):
+                    total = self.totals.load(n)
+                    if width < self.result.width:
+                        total = _add_lanes(total)
+                    self.buffer.store(total, (Index(mark.operands[0]) * count + n) * width)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.totals.load(linearize(indices[2:], self.block_shape))
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.totals.store(value, linearize(indices[2:], self.block_shape))
+
+
+def _add_lanes(lanes: ir.Value) -> ir.Value:
+    element = lanes.type.element_type
+    if not isinstance(element, ir.FloatType):
+        return vector.reduction(element, vector.CombiningKind.ADD, lanes)
+    any_order = arith.FastMathFlags.reassoc
+    return vector.reduction(element, vector.CombiningKind.ADD, lanes, fastmath=any_order)
+
+
+class _NewPattern(Sink):
+    """Visits each distinct coordinate of a row once."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.cursor = Buffer.local(ir.IndexType.get())
+        if site.sums:  # for each column, the last row that had it, plus one
+            self.seen = self.frame.scratch(_int32(), self.result.shape[1], zeroed=True)
+
+    def advance(self, indices: Sequence[ir.Value]) -> None:
+        step = Index(1)
+        if self.site.sums:
+            stamp = Index(indices[0]) + 1
+            step = Index(self.seen.index(indices[1]).differs_from(stamp))
+            self.seen.store(stamp, indices[1])
+        self.cursor.store(self.cursor.index() + step)
+
+
+class Count(_NewPattern):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.counts = self.frame.next_buffer(_int32())
+
+    def start_row(self, row: Index) -> None:
+        self.cursor.store(Index(0))
+
+    def end_row(self, row: Index) -> None:
+        self.counts.store(self.cursor.index(), row)
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.advance(indices)
+
+
+class Fill(_NewPattern):
+    """Writes no further than the positions allow, so too small a capacity does no harm."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.positions = self.frame.next_buffer(_int32())
+        self.coordinates = self.frame.next_buffer(_int32())
+        if not site.sums:
+            self.values = self.frame.next_buffer(self.result.element)
+
+    def start_row(self, row: Index) -> None:
+        self.cursor.store(self.positions.index(row))
+        self.row_end = self.positions.index(row + 1)
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        # A repeated coordinate is written too, and then overwritten: that saves a branch.
+        at = self.cursor.index()
+        with when(at.below(self.row_end)):
+            self.coordinates.store(Index(indices[1]), at)
+            if not self.site.sums:
+                self.values.store(value, at)
+        self.advance(indices)
+
+
+class ThroughWorkspace(Sink):
+    """Accumulates a whole row in scratch, and keeps what a given pattern asks for."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.row = self.frame.scratch(self.result.element, self.result.shape[1], zeroed=True)
+        self.positions = self.frame.next_buffer(_int32())
+        self.coordinates = self.frame.next_buffer(_int32())
+        self.values = self.frame.next_buffer(self.result.element)
+
+    @contextlib.contextmanager
+    def _wanted(self, row: Index) -> Iterator[tuple[Index, Index]]:
+        with loop(self.positions.index(row), self.positions.index(row + 1)) as entry:
+            yield entry, self.coordinates.index(entry)
+
+    def start_row(self, row: Index) -> None:
+        with self._wanted(row) as (_, column):
+            self.row.store(self.site.start_value(), column)
+
+    def end_row(self, row: Index) -> None:
+        with self._wanted(row) as (entry, column):
+            self.values.store(self.row.load(column), entry)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.row.load(indices[1])
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.row.store(value, indices[1])

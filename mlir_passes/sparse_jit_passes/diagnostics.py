@@ -1,0 +1,50 @@
+"""Located messages, in a form that crosses from the worker to the user's process."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+_PLACE = re.compile(r'"([^"]*)":(\d+):(\d+)')
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnostic:
+    message: str
+    file: str = ""
+    line: int = 0
+    column: int = 0
+    severity: str = "error"
+
+    @classmethod
+    def at(cls, location: object, message: str, severity: str = "error") -> Diagnostic:
+        """`location` belongs to either MLIR, jaxlib's or upstream's: both print alike."""
+        place = _PLACE.search(str(location))
+        if place is None:
+            return cls(message, severity=severity)
+        return cls(message, place[1], int(place[2]), int(place[3]), severity)
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}:{self.column}: " if self.line else ""
+        return f"{place}{self.severity}: {self.message}"
+
+
+class PassError(Exception):
+    """IR that a parser or a pass refuses."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    @classmethod
+    def at(cls, location: object, message: str) -> PassError:
+        return cls(Diagnostic.at(location, message))
+
+    @classmethod
+    def from_mlir(cls, error: Exception) -> PassError:
+        found = getattr(error, "error_diagnostics", ())
+        located = [Diagnostic.at(item.location, item.message) for item in found]
+        return cls(*(located or [Diagnostic(str(error).strip())]))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))

@@ -1,0 +1,70 @@
+"""Storage formats, from which encodings, buffer order and cache keys all derive."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")
+_SPELLING = re.compile(r"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(8|16|32))?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """One level of storage: `axis`, `axis floordiv outer`, or `axis mod inner`."""
+
+    kind: str  # "dense", "compressed" or "singleton"
+    axis: int
+    unique: bool = True
+    outer: int = 0
+    inner: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """Spelled as `csr`, `csr:u16` (narrow coordinates), `bsr(4,8)` or `bsr(4,8,columns)`."""
+
+    name: str
+    block: tuple[int, int] | None = None
+    block_by_columns: bool = False
+    coordinate_bits: int = 32
+
+    def __post_init__(self) -> None:
+        if self.name not in NAMES:
+            raise ValueError(f"unknown format '{self.name}'; use one of {', '.join(NAMES)}")
+        if (self.name == "bsr") != (self.block is not None) or min(self.block or (1,)) < 1:
+            raise ValueError("bsr, and no other format, takes a positive block size: bsr(4,4)")
+
+    @classmethod
+    def parse(cls, text: str) -> Format:
+        match = _SPELLING.fullmatch(text)
+        if match is None:
+            raise ValueError(f"unknown format '{text}'; use one of {', '.join(NAMES)}")
+        name, rows, columns, by_columns, bits = match.groups()
+        block = (int(rows), int(columns)) if rows else None
+        return cls(name, block, bool(by_columns), int(bits or 32))
+
+    def __str__(self) -> str:
+        text = self.name
+        if self.block:
+            text += f"({self.block[0]},{self.block[1]}{',columns' * self.block_by_columns})"
+        return text if self.coordinate_bits == 32 else f"{text}:u{self.coordinate_bits}"
+
+    def levels(self, rank: int) -> tuple[Level, ...]:
+        last = rank - 1
+        if rank < 1 or (self.name in ("csc", "dcsr", "bsr") and rank != 2):
+            raise ValueError(f"{self.name} cannot describe {rank} dimensions; use coo or csf")
+        if self.block:
+            rows, columns = self.block
+            within = Level("dense", 0, inner=rows), Level("dense", 1, inner=columns)
+            across = Level("dense", 0, outer=rows), Level("compressed", 1, outer=columns)
+            return across + (within[::-1] if self.block_by_columns else within)
+        if self.name == "csc":
+            return Level("dense", 1), Level("compressed", 0)
+        if self.name == "csr":
+            return *(Level("dense", axis) for axis in range(last)), Level("compressed", last)
+        if self.name == "coo":
+            # The sparsifier miscompiles a last level that is marked nonunique.
+            kinds = ["compressed"] + ["singleton"] * last
+            return tuple(Level(kind, axis, axis == last) for axis, kind in enumerate(kinds))
+        return tuple(Level("compressed", axis) for axis in range(rank))

@@ -1,0 +1,106 @@
+"""Small questions about IR that several passes ask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mlir import ir
+from mlir.dialects import arith, complex, func, sparse_tensor
+
+from . import attributes
+
+
+def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
+    """The ops below `root` that have one of `names` (or all), outermost first."""
+    found = []
+    for region in root.regions:
+        for block in region:
+            for child in block.operations:
+                op = child.operation
+                if not names or op.name in names:
+                    found.append(op)
+                if len(op.regions):
+                    found += walk(op, *names)
+    return found
+
+
+def functions(module: ir.Operation) -> Iterator[func.FuncOp]:
+    return (op.opview for op in walk(module, "func.func") if len(op.regions[0].blocks))
+
+
+def kernels(module: ir.Operation) -> Iterator[func.FuncOp]:
+    return (function for function in functions(module) if attributes.RESULT in function.attributes)
+
+
+def encoding(type: ir.Type) -> sparse_tensor.EncodingAttr | None:
+    if isinstance(type, ir.RankedTensorType) and type.encoding is not None:
+        return sparse_tensor.EncodingAttr(type.encoding)
+    return None
+
+
+def is_sparse(value: ir.Value) -> bool:
+    return encoding(value.type) is not None
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def producer(value: ir.Value, name: str) -> ir.Operation | None:
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) or owner.name != name else owner.operation
+
+
+def argument_attributes(function: func.FuncOp) -> list[dict[str, ir.Attribute]]:
+    if "arg_attrs" not in function.attributes:
+        return [{} for _ in function.arguments]
+    return [{item.name: item.attr for item in each} for each in function.attributes["arg_attrs"]]
+
+
+def set_argument_attributes(function: func.FuncOp, each: list[dict[str, ir.Attribute]]) -> None:
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(item) for item in each])
+
+
+def refresh_signature(function: func.FuncOp) -> None:
+    """Bring the function's type in line with its arguments and with what it returns."""
+    returned = list(function.regions[0].blocks)[-1].operations[-1].operands
+    types = [value.type for value in function.arguments], [value.type for value in returned]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+
+
+def erase_unused(root: ir.Operation, *names: str) -> None:
+    for op in reversed(walk(root, *names)):
+        if not any(users(result) for result in op.results):
+            op.erase()
+
+
+def integer(value: int) -> ir.IntegerAttr:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+
+
+def scalar_attribute(type: ir.Type, value: float) -> ir.Attribute:
+    if isinstance(type, ir.ComplexType):
+        return ir.ArrayAttr.get([ir.FloatAttr.get(type.element_type, part) for part in (value, 0)])
+    if isinstance(type, ir.FloatType):
+        return ir.FloatAttr.get(type, value)
+    return ir.IntegerAttr.get(type, int(value))
+
+
+def constant(type: ir.Type, value: ir.Attribute | float) -> ir.Value:
+    """A scalar or a splat vector."""
+    scalar = type.element_type if isinstance(type, ir.VectorType) else type
+    if not isinstance(value, ir.Attribute):
+        value = scalar_attribute(scalar, value)
+    if isinstance(type, ir.ComplexType):
+        return complex.constant(type, value)
+    if isinstance(type, ir.VectorType):
+        value = ir.DenseElementsAttr.get_splat(type, value)
+    return arith.constant(type, value)
+
+
+def itemsize(type: ir.Type) -> int:
+    if isinstance(type, ir.ComplexType):
+        return 2 * itemsize(type.element_type)
+    if isinstance(type, ir.VectorType):
+        return type.shape[0] * itemsize(type.element_type)
+    return max(type.width // 8, 1)

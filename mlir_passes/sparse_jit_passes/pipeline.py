@@ -1,0 +1,65 @@
+"""Running passes, ours and upstream's, and making machine code."""
+
+from __future__ import annotations
+
+import importlib
+import pathlib
+import tempfile
+
+from mlir import ir
+from mlir.execution_engine import ExecutionEngine
+from mlir.passmanager import PassManager
+
+from . import attributes
+from .diagnostics import Diagnostic, PassError
+from .stages import LAUNCH_FIELDS, OWN_PASSES, Reply, Request
+
+_PASSES = {
+    name: importlib.import_module(f"{__package__}.{name.replace('-', '_')}").run
+    for name in OWN_PASSES
+}
+
+
+def serve(request: Request) -> Reply:
+    with ir.Context() as context, ir.Location.name(request.source_name):
+        context.allow_unregistered_dialects = True
+        context.enable_multithreading(False)
+        try:
+            return _run(request)
+        except ir.MLIRError as error:
+            raise PassError.from_mlir(error) from None
+
+
+def _run(request: Request) -> Reply:
+    module = ir.Module.parse(request.text)
+    steps = []
+    for name in request.passes:
+        _run_pass(name, module.operation)
+        if request.keep_each_step:
+            steps.append((name, str(module)))
+    if not request.make_object:
+        return Reply(str(module), tuple(steps))
+    launch = module.operation.attributes[attributes.LAUNCH]
+    fields = tuple(launch[field].value for field in LAUNCH_FIELDS)
+    return Reply("", tuple(steps), _object_code(module), fields)
+
+
+def _run_pass(name: str, module: ir.Operation) -> None:
+    if name in _PASSES:
+        _PASSES[name](module)
+        module.verify()
+        return
+    try:
+        manager = PassManager.parse(f"builtin.module({name})")
+    except ValueError as error:
+        reason = str(error).strip().partition("\n")[0].rpartition("error: ")[2]
+        raise PassError(Diagnostic(f"bad pass pipeline: {reason}")) from None
+    manager.run(module)
+
+
+def _object_code(module: ir.Module) -> bytes:
+    engine = ExecutionEngine(module, opt_level=3, enable_object_dump=True)
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "kernel.o")
+        engine.dump_to_object_file(str(path))
+        return path.read_bytes()

@@ -1,0 +1,69 @@
+"""The one pipeline, as named stages. It serves the decorator, the command line and the tests."""
+
+from __future__ import annotations
+
+import dataclasses
+
+# Each is the function `run` of the module that bears its name.
+OWN_PASSES = {
+    "annotate-encodings": "turn sparse_jit.format attributes into sparse_tensor encodings",
+    "stablehlo-to-linalg": "lower StableHLO to linalg.generic",
+    "fuse-generics": "fuse value maps, transposes and masks into the loops beside them",
+    "detach-result": "make a kernel's result a destination argument",
+    "order-loops": "put loops in the order of sparse storage",
+    "vectorize-elements": "turn one dense loop into vector element types",
+    "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
+    "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
+    "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
+    "contract-floats": "allow fused multiply-adds",
+    "check-bounds": "check every load and store",
+    "lower-to-llvm": "lower to the LLVM dialect",
+}
+
+STAGES: dict[str, tuple[str, ...]] = {
+    "stablehlo": (),
+    "annotated": ("annotate-encodings",),
+    "linalg": (
+        "stablehlo-to-linalg",
+        "fuse-generics",
+        "detach-result",
+        "order-loops",
+        "vectorize-elements",
+        "wrap-semirings",
+    ),
+    "sparsified": (
+        "func.func(linalg-generalize-named-ops)",
+        "sparse-reinterpret-map",
+        "sparsification",
+        "verify-sparsified",
+    ),
+    "llvm": ("bind-buffers", "contract-floats", "check-bounds", "lower-to-llvm"),
+}
+
+
+def passes_up_to(stage: str, *, checked: bool = False) -> tuple[str, ...]:
+    names = list(STAGES)
+    passes = [name for step in names[: names.index(stage) + 1] for name in STAGES[step]]
+    return tuple(name for name in passes if checked or name != "check-bounds")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Work for the worker."""
+
+    text: str
+    passes: tuple[str, ...]
+    source_name: str = "<kernel>"
+    keep_each_step: bool = False
+    make_object: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    text: str
+    steps: tuple[tuple[str, str], ...] = ()  # each pass, with the IR after it
+    object_code: bytes = b""
+    launch: tuple[int, ...] = ()  # in the order of LAUNCH_FIELDS
+
+
+LAUNCH_FIELDS = ("rows", "panels", "tiles", "scratch_bytes", "zeroed_bytes")

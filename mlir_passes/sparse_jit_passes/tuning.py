@@ -1,0 +1,99 @@
+"""The host CPU, and the cost model that sizes vectors, tiles and panels for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import pathlib
+import platform
+
+ISA_VARIABLE = "SPARSE_JIT_ISA"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    isa: str
+    vector_bytes: int
+    registers: int
+    cpu: str = ""  # LLVM's name for it, where that is not the host's
+
+    def lanes(self, itemsize: int) -> int:
+        return max(self.vector_bytes // itemsize, 1)
+
+
+TARGETS = {
+    "avx512": Target("avx512", 64, 32, "x86-64-v4"),
+    "avx2": Target("avx2", 32, 16, "x86-64-v3"),
+    "sse": Target("sse", 16, 16, "x86-64"),
+    "neon": Target("neon", 16, 32, "generic"),
+}
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    try:
+        lines = pathlib.Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return frozenset()
+    listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset(listed.partition(":")[2].split())
+
+
+def _supported_isas() -> list[str]:
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return ["neon"]
+    needs = {"avx512": {"avx512f", "avx512bw", "avx512vl"}, "avx2": {"avx2", "fma"}, "sse": set()}
+    return [isa for isa, features in needs.items() if features <= cpu_features()]
+
+
+@functools.cache
+def target() -> Target:
+    """The widest vectors of this CPU, unless SPARSE_JIT_ISA asks for narrower ones."""
+    supported, asked = _supported_isas(), os.environ.get(ISA_VARIABLE)
+    if not asked:
+        return dataclasses.replace(TARGETS[supported[0]], cpu="")
+    if asked not in supported:
+        raise ValueError(f"{ISA_VARIABLE}={asked} cannot run here; use {' or '.join(supported)}")
+    return TARGETS[asked]
+
+
+@functools.cache
+def cache_bytes(level: int) -> int:
+    """The size of one core's data cache at level 1 or 2."""
+    for folder in sorted(pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            found, kind, size = ((folder / f).read_text() for f in ("level", "type", "size"))
+            if int(found) == level and kind.strip() != "Instruction":
+                return int(size.strip().removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return 32 << 10 if level == 1 else 512 << 10
+
+
+def tile_width(columns: int, itemsize: int, rows_at_once: int = 1, most_vectors: int = 8) -> int:
+    """How many of a dense operand's columns to keep in registers along a sparse row.
+
+    The last tile overlaps the one before, so a width that does not divide `columns` repeats work.
+    """
+    lanes = target().lanes(itemsize)
+    vectors = max(min(most_vectors, (target().registers * 3 // 4) // rows_at_once), 1)
+    if columns <= lanes * vectors:
+        return columns
+    # Each tile reads the sparse operand again, which costs about as much as one more vector.
+    best = min(range(vectors, 0, -1), key=lambda v: math.ceil(columns / (v * lanes)) * (v + 1))
+    return best * lanes
+
+
+def reduction_width(length: int, itemsize: int) -> int:
+    """How many terms of a dense sum to multiply at once. It divides `padded_length`."""
+    lanes = target().lanes(itemsize)
+    if length <= 8 * lanes:
+        return length
+    return next((v * lanes for v in (4, 3, 2, 1) if length % (v * lanes) == 0), 1)
+
+
+def padded_length(length: int, itemsize: int) -> int:
+    lanes = target().lanes(itemsize)
+    return length if length <= 8 * lanes else math.ceil(length / lanes) * lanes

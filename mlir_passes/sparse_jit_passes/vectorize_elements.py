@@ -1,0 +1,93 @@
+"""Turn one dense loop of a kernel into vector element types.
+
+Before:  generic {(i, k, n)} ins(tensor<8x4xf32, #csr>, tensor<4x256xf32>) outs(tensor<8x256xf32>)
+After:   generic {(i, k)} ins(tensor<8x4xf32, #csr>, tensor<4xvector<64xf32>>)
+                          outs(tensor<8xvector<64xf32>>)
+
+The sparsifier then keeps a tile of the result in registers along each sparse row, and each tile
+becomes a task. Where the only dense loop is a sum, that is cut into vectors instead, whose lanes
+are added up at the end; this reorders the sum. Complex kernels and scatters stay scalar.
+"""
+
+from __future__ import annotations
+
+from mlir import ir
+from mlir.dialects import func, vector
+
+from . import attributes, irtools, tuning
+from .detach_result import the_generic
+from .generic import Generic
+
+
+def run(module: ir.Operation) -> None:
+    for function in irtools.kernels(module):
+        generic = the_generic(function.operation)
+        loop = _loop_to_vectorize(function, generic)
+        if loop is not None:
+            width = _width(function, generic, loop)
+            if width > 1:
+                _vectorize(function, generic, loop, width)
+
+
+def _loop_to_vectorize(function: func.FuncOp, generic: Generic) -> int | None:
+    elements = [value.type.element_type for value in generic.operands]
+    if any(isinstance(element, (ir.ComplexType, ir.VectorType)) for element in elements):
+        return None
+    if attributes.ROW_LEVEL not in function.attributes or len(generic.sparse_inputs) > 1:
+        return None
+    dense = [loop for loop in range(generic.loop_count) if loop not in generic.indexing[0]]
+    kind = function.attributes[attributes.RESULT].value
+    if not dense or (kind == "dense" and len(dense) > 1):
+        return None
+    loop = dense[-1]
+    if loop in generic.reduction_loops:
+        innermost = all(loops[-1] == loop for loops in generic.indexing if loop in loops)
+        return loop if kind == "sampled" and innermost else None
+    at_an_end = all(loop in (loops[0], loops[-1]) for loops in generic.indexing if loop in loops)
+    return loop if at_an_end else None
+
+
+def _width(function: func.FuncOp, generic: Generic, loop: int) -> int:
+    extent, size = generic.extent(loop), irtools.itemsize(generic.operands[-1].type.element_type)
+    if loop in generic.reduction_loops:
+        return tuning.reduction_width(extent, size)
+    if function.attributes[attributes.RESULT].value == "sampled":
+        return extent
+    if attributes.WIDTH in function.attributes:
+        return min(function.attributes[attributes.WIDTH].value, extent)
+    return tuning.tile_width(extent, size)
+
+
+def _vectorize(function: func.FuncOp, generic: Generic, loop: int, width: int) -> None:
+    assert generic.op is not None
+    summed, given = loop in generic.reduction_loops, irtools.argument_attributes(function)
+    for value, loops in zip(generic.operands, generic.indexing, strict=True):
+        shape, notes = list(value.type.shape), given[list(function.arguments).index(value)]
+        if loop in loops:
+            axis = loops.index(loop)
+            shape[axis : axis + 1] = [shape[axis] // width] if summed else []
+            notes[attributes.LANE_AXIS] = irtools.integer(axis)
+        elif value != generic.operands[-1]:
+            continue
+        notes[attributes.BUFFER] = ir.TypeAttr.get(value.type)
+        lanes = ir.VectorType.get([width], value.type.element_type)
+        value.set_type(ir.RankedTensorType.get(shape, lanes))
+    if summed:
+        function.attributes[attributes.LANES_REDUCE] = ir.UnitAttr.get()
+    kept = [n for n in range(generic.loop_count) if summed or n != loop]
+    op = generic.replace_with(Generic(generic.operands, generic.renumbered(kept), generic.body))
+    _widen_body(op.regions[0].blocks[0], width)
+    irtools.set_argument_attributes(function, given)
+    irtools.refresh_signature(function)
+
+
+def _widen_body(block: ir.Block, width: int) -> None:
+    for op in list(block.operations)[:-1]:
+        if not any(isinstance(operand.type, ir.VectorType) for operand in op.operands):
+            continue
+        for at, operand in enumerate(op.operands):
+            if not isinstance(operand.type, ir.VectorType):
+                with ir.InsertionPoint(op), op.location:
+                    lanes = ir.VectorType.get([width], operand.type)
+                    op.operands[at] = vector.broadcast(lanes, operand)
+        op.result.set_type(ir.VectorType.get([width], op.result.type))

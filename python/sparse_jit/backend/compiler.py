@@ -1,0 +1,74 @@
+"""Compiling each kernel once, and showing it at any stage."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import threading
+
+from sparse_jit_passes import stages
+from sparse_jit_passes.diagnostics import PassError
+from sparse_jit_passes.stages import Reply, Request
+
+from .. import runtime
+from ..errors import ArgumentError, CompileError
+from . import crossing, disk_cache, loader
+from .kernel import Kernel, export
+from .worker import worker
+
+CHECKED_VARIABLE = "SPARSE_JIT_CHECKED"
+_lock = threading.Lock()
+_registered: set[int] = set()
+
+
+def prepare() -> None:
+    """Call when kernels are likely to be needed soon."""
+    if not _registered and disk_cache.folder() is None:
+        worker.start()
+
+
+def _passes(stage: str) -> tuple[str, ...]:
+    return stages.passes_up_to(stage, checked=os.environ.get(CHECKED_VARIABLE, "0") != "0")
+
+
+def compile_kernel(kernel: Kernel, where: str) -> int:
+    """The key under which the runtime now knows it."""
+    request = Request(export(kernel), _passes("llvm"), make_object=True)
+    content = repr((request.text, request.passes)).encode()
+    key = int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
+    with _lock:
+        if key not in _registered:
+            loader.toolchain_versions()
+            runtime.library()
+            reply = disk_cache.read(request)
+            if reply is None:
+                reply = _run(request, where)
+                disk_cache.write(request, reply)
+            runtime.register_kernel(key, loader.load(reply.object_code), reply.launch)
+            _registered.add(key)
+    return key
+
+
+def check_stage(stage: str) -> None:
+    if stage not in stages.STAGES:
+        raise ArgumentError(f"unknown stage {stage!r}; use one of {', '.join(stages.STAGES)}")
+
+
+def text_at(kernel: Kernel, stage: str, where: str) -> str:
+    return crossing.for_people(_run(Request(export(kernel), _passes(stage)), where).text)
+
+
+def _run(request: Request, where: str) -> Reply:
+    try:
+        return worker.run(request)
+    except PassError as error:
+        with tempfile.NamedTemporaryFile(
+            "w", prefix="sparse_jit_", suffix=".mlir", delete=False
+        ) as reproducer:
+            reproducer.write(crossing.for_people(request.text))
+        reasons = "; ".join(diagnostic.message for diagnostic in error.diagnostics)
+        raise CompileError(
+            f"{where}: a kernel did not compile: {reasons}. Calling again starts afresh. If it "
+            f"recurs, report the file that replays it: sparse-jit-opt {reproducer.name} --emit=llvm"
+        ) from error

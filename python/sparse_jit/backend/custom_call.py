@@ -1,0 +1,77 @@
+"""The primitives that a planned program uses to reach the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from .. import runtime
+from . import compiler
+from .kernel import Kernel
+
+Shape = tuple[int, ...]
+Results = Sequence[tuple[Shape, Any]]  # shapes and dtypes
+
+# Below this many units of work (about a cycle each), waking a thread costs more than it saves.
+_WORK_PER_THREAD = 40_000
+
+
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(
+        lambda *_, results, **__: [jax.core.ShapedArray(shape, dtype) for shape, dtype in results]
+    )
+    return primitive
+
+
+kernel_p = _primitive("sparse_kernel")
+housekeeping_p = _primitive("sparse_housekeeping")
+
+
+def _frozen(results: Results) -> Results:
+    return tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in results)
+
+
+def call_kernel(
+    kernel: Kernel, buffers: Sequence[jax.Array], results: Results, *, work: float, where: str
+) -> list[jax.Array]:
+    threads = max(int(work // _WORK_PER_THREAD), 1)
+    outputs: list[jax.Array] = kernel_p.bind(
+        *buffers, kernel=kernel, results=_frozen(results), threads=threads, where=where
+    )
+    return outputs
+
+
+def call_housekeeping(
+    name: str, buffers: Sequence[jax.Array], results: Results, **settings: Any
+) -> list[jax.Array]:
+    outputs: list[jax.Array] = housekeeping_p.bind(
+        *buffers, name=name, results=_frozen(results), settings=tuple(settings.items())
+    )
+    return outputs
+
+
+def _lower_kernel(
+    context: Any, *buffers: Any, kernel: Kernel, threads: int, where: str, results: Results
+) -> Any:
+    key = compiler.compile_kernel(kernel, where)
+    lower = jax.ffi.ffi_lowering("sparse_jit_kernel")
+    return lower(context, *buffers, key=np.int64(key), threads=np.int64(threads))
+
+
+def _lower_housekeeping(
+    context: Any, *buffers: Any, name: str, settings: Sequence[tuple[str, Any]], results: Results
+) -> Any:
+    runtime.library()
+    typed = {k: v if isinstance(v, str) else np.array(v, np.int64)[()] for k, v in settings}
+    return jax.ffi.ffi_lowering(f"sparse_jit_{name}")(context, *buffers, **typed)
+
+
+mlir.register_lowering(kernel_p, _lower_kernel, platform="cpu")
+mlir.register_lowering(housekeeping_p, _lower_housekeeping, platform="cpu")

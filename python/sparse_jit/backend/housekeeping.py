@@ -1,0 +1,48 @@
+"""Index housekeeping in the runtime, as traceable functions. All indices are int32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from .custom_call import call_housekeeping
+
+MOST_ENTRIES = 2**31 - 2  # a count of INT32_MAX stands for any larger one
+
+
+def _call(
+    name: str, buffers: Sequence[jax.Array], shapes: Sequence[tuple[int, ...]], **settings: object
+) -> list[jax.Array]:
+    return call_housekeeping(name, buffers, [(shape, np.int32) for shape in shapes], **settings)
+
+
+def expand(positions: jax.Array, nse: int) -> jax.Array:
+    """The row of each entry, as `BCSR.todense` has it: -1 before the first, its count after."""
+    return _call("expand", [positions], [(*positions.shape[:-1], nse)])[0]
+
+
+def compress(rows: jax.Array, columns: jax.Array, height: int) -> list[jax.Array]:
+    """Positions, coordinates and order, by a stable sort that drops the rows out of range."""
+    return _call("compress", [rows, columns], [(height + 1,), rows.shape, rows.shape])
+
+
+def offsets(counts: jax.Array, capacity: int) -> list[jax.Array]:
+    """Positions that stop at `capacity`, and the total of `counts`."""
+    return _call("offsets", [counts], [(counts.size + 1,), ()], capacity=capacity)
+
+
+def rank(keys: Sequence[jax.Array], extents: Sequence[int], valid: jax.Array) -> list[jax.Array]:
+    """Each entry's place among the distinct keys, the first entry of each, and their count."""
+    bits = tuple((extent - 1).bit_length() for extent in extents)
+    return _call("rank", [valid, *keys], [valid.shape, valid.shape, ()], bits=bits)
+
+
+def sort_rows(positions: jax.Array, coordinates: jax.Array) -> jax.Array:
+    return _call("sort_rows", [positions, coordinates], [coordinates.shape])[0]
+
+
+def require(count: jax.Array, capacity: int, message: str) -> jax.Array:
+    """`count`, or a run-time error if it exceeds `capacity`. It fills `{count}` in `message`."""
+    return _call("require", [count], [()], capacity=capacity, message=message)[0]

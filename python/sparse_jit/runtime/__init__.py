@@ -1,0 +1,56 @@
+"""The C++ FFI handlers, loaded once and made known to XLA."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import os
+import pathlib
+import threading
+from collections.abc import Sequence
+
+import jax
+
+from ..errors import CompileError
+
+_HANDLERS = ("kernel", "expand", "compress", "offsets", "rank", "sort_rows", "require")
+_FILE = "libsparse_jit_runtime.so"
+_lock = threading.Lock()
+_loaded: list[ctypes.CDLL] = []
+
+
+def _path() -> pathlib.Path:
+    if other_build := os.environ.get("SPARSE_JIT_RUNTIME"):
+        return pathlib.Path(other_build)
+    beside = pathlib.Path(__file__).with_name(_FILE)
+    if beside.exists():
+        return beside
+    # An editable install keeps the library in site-packages, apart from the sources.
+    installed = importlib.metadata.distribution("sparse-jit")
+    return pathlib.Path(str(installed.locate_file(f"sparse_jit/runtime/{_FILE}")))
+
+
+def library() -> ctypes.CDLL:
+    with _lock:
+        if not _loaded:
+            try:
+                # Global, so that checked kernels can call it.
+                loaded = ctypes.CDLL(str(_path()), mode=ctypes.RTLD_GLOBAL)
+            except (OSError, importlib.metadata.PackageNotFoundError) as error:
+                message = f"the runtime library did not load ({error}). Reinstall sparse-jit."
+                raise CompileError(message) from error
+            for name in (f"sparse_jit_{handler}" for handler in _HANDLERS):
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded[name]), platform="cpu")
+            loaded.sparse_jit_arena_peak.restype = ctypes.c_int64
+            _loaded.append(loaded)
+        return _loaded[0]
+
+
+def register_kernel(key: int, address: int, launch: Sequence[int]) -> None:
+    fields = (ctypes.c_int64 * len(launch))(*launch)
+    library().sparse_jit_register(ctypes.c_int64(key), ctypes.c_void_p(address), fields)
+
+
+def arena_peak_bytes() -> int:
+    """The most scratch that kernels have held at once, since the last time that this was asked."""
+    return int(library().sparse_jit_arena_peak())

@@ -1,0 +1,52 @@
+// Scratch memory for kernels, kept by each thread from call to call.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+
+namespace sparse_jit {
+
+inline std::atomic<int64_t> arena_bytes{0}, arena_peak_bytes{0};
+
+class Arena {
+ public:
+  static Arena& OfThisThread() {
+    thread_local Arena arena;
+    return arena;
+  }
+
+  ~Arena() { Release(); }
+
+  // Null if the memory is not to be had.
+  void* Reserve(int64_t bytes) {
+    if (bytes > size_ || memory_ == nullptr) {
+      Release();
+      int64_t rounded = (bytes / kAlignment + 1) * kAlignment;
+      memory_ = std::aligned_alloc(kAlignment, rounded);
+      size_ = memory_ ? rounded : 0;
+      int64_t now = arena_bytes += size_, peak = arena_peak_bytes;
+      while (now > peak && !arena_peak_bytes.compare_exchange_weak(peak, now)) {}
+    }
+    return memory_;
+  }
+
+  void Trim() {
+    if (size_ > kMostKept) Release();
+  }
+
+ private:
+  static constexpr int64_t kAlignment = 64, kMostKept = 16 << 20;
+
+  void Release() {
+    std::free(memory_);
+    arena_bytes -= size_;
+    memory_ = nullptr;
+    size_ = 0;
+  }
+
+  void* memory_ = nullptr;
+  int64_t size_ = 0;
+};
+
+}  // namespace sparse_jit

@@ -1,0 +1,96 @@
+// The custom calls for `indices.h`. `backend/housekeeping.py` says what each is for.
+#include <string>
+#include <string_view>
+
+#include "exports.h"
+#include "indices.h"
+#include "tasks.h"
+
+namespace sparse_jit {
+namespace {
+
+using In = ffi::Buffer<ffi::S32>;
+using Out = ffi::ResultBuffer<ffi::S32>;
+
+ffi::Error ExpandCall(In positions, Out rows) {
+  int64_t length = positions.dimensions().back(), entries = rows->dimensions().back();
+  for (size_t batch = 0; batch < positions.element_count() / length; ++batch)
+    Expand(positions.typed_data() + batch * length, length, rows->typed_data() + batch * entries,
+           entries);
+  return ffi::Error::Success();
+}
+
+ffi::Error CompressCall(In rows, In columns, Out positions, Out coordinates, Out order) {
+  Compress(rows.typed_data(), columns.typed_data(), rows.element_count(),
+           positions->element_count() - 1, positions->typed_data(), coordinates->typed_data(),
+           order->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error OffsetsCall(In counts, Out positions, Out total, int64_t capacity) {
+  *total->typed_data() =
+      Offsets(counts.typed_data(), counts.element_count(), capacity, positions->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error RankCall(ffi::Buffer<ffi::PRED> valid, ffi::RemainingArgs arrays, Out group, Out first,
+                    Out count, ffi::Span<const int64_t> bits) {
+  return Guarded([&] {
+    std::vector<Key> keys;
+    for (size_t n = 0; n < arrays.size(); ++n) {
+      ffi::AnyBuffer array = *arrays.get<ffi::AnyBuffer>(n);
+      keys.push_back({array.untyped_data(), array.element_type() == ffi::S64, int(bits[n])});
+    }
+    *count->typed_data() = Rank(keys, valid.typed_data(), valid.element_count(),
+                                group->typed_data(), first->typed_data());
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error SortRowsCall(ffi::ThreadPool pool, In positions, In coordinates, Out sorted) {
+  constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 14;
+  const int32_t *at = positions.typed_data(), *source = coordinates.typed_data();
+  int32_t* target = sorted->typed_data();
+  int64_t height = positions.element_count() - 1;
+  std::fill(target + at[height], target + sorted->element_count(), 0);
+  auto sort_rows = [&](int64_t task) {
+    for (int64_t r = task * kRowsPerTask; r < std::min((task + 1) * kRowsPerTask, height); ++r)
+      SortRow(source + at[r], target + at[r], at[r + 1] - at[r]);
+  };
+  return Guarded([&] {
+    RunTasks(pool, height / kRowsPerTask + 1, Workers(pool, at[height] / kEntriesPerThread),
+             [&] { return sort_rows; });
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error RequireCall(In count, Out passed, int64_t capacity, std::string_view message) {
+  int32_t found = *passed->typed_data() = *count.typed_data();
+  if (found <= capacity) return ffi::Error::Success();
+  std::string text(message), mark = "{count}";
+  std::string number = std::to_string(found);
+  if (found == std::numeric_limits<int32_t>::max()) number = "at least " + number;
+  if (size_t at = text.find(mark); at != std::string::npos) text.replace(at, mark.size(), number);
+  return ffi::Error::InvalidArgument(text);
+}
+
+}  // namespace
+
+SPARSE_JIT_HANDLER(sparse_jit_expand, ExpandCall, Arg<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_compress, CompressCall,
+                   Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_offsets, OffsetsCall,
+                   Arg<In>().Ret<In>().Ret<In>().Attr<int64_t>("capacity"));
+SPARSE_JIT_HANDLER(sparse_jit_rank, RankCall,
+                   Arg<ffi::Buffer<ffi::PRED>>()
+                       .RemainingArgs()
+                       .Ret<In>()
+                       .Ret<In>()
+                       .Ret<In>()
+                       .Attr<ffi::Span<const int64_t>>("bits"));
+SPARSE_JIT_HANDLER(sparse_jit_sort_rows, SortRowsCall,
+                   Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_require, RequireCall,
+                   Arg<In>().Ret<In>().Attr<int64_t>("capacity").Attr<std::string_view>("message"));
+
+}  // namespace sparse_jit

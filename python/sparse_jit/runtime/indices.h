@@ -1,0 +1,144 @@
+// Index housekeeping: checks, counting sorts and repacking. No value is touched here.
+// Every function is safe for any content of its index arrays.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+namespace sparse_jit {
+
+inline bool Within(int32_t index, int64_t extent) { return uint32_t(index) < uint64_t(extent); }
+
+// The row of each entry, as BCSR.todense() finds it, also where `positions` is malformed.
+inline void Expand(const int32_t* positions, int64_t length, int32_t* rows, int64_t entries) {
+  std::fill_n(rows, entries, 0);
+  for (int64_t n = 0; n < length; ++n) {
+    int64_t at = positions[n] < 0 ? positions[n] + entries : positions[n];
+    if (at >= 0 && at < entries) ++rows[at];
+  }
+  int32_t row = -1;
+  for (int64_t e = 0; e < entries; ++e) rows[e] = row += rows[e];
+}
+
+// A stable counting sort by row. Entries whose row is out of range are left out. `order` gets the
+// entry that each place holds, and `entries` in the places left over.
+inline void Compress(const int32_t* rows, const int32_t* columns, int64_t entries, int64_t height,
+                     int32_t* positions, int32_t* coordinates, int32_t* order) {
+  int64_t kept = entries;
+  while (kept > 0 && !Within(rows[kept - 1], height)) --kept;
+  int unsorted = kept > 0 && rows[0] < 0;
+  for (int64_t e = 1; e < kept; ++e) unsorted |= rows[e] < rows[e - 1];
+  std::fill_n(positions, height + 1, 0);
+  if (unsorted) {
+    for (int64_t e = 0; e < kept; ++e)
+      if (Within(rows[e], height)) ++positions[rows[e] + 1];
+    std::exclusive_scan(positions + 1, positions + height + 1, positions + 1, 0);
+    for (int64_t e = 0; e < kept; ++e) {
+      if (!Within(rows[e], height)) continue;
+      int32_t at = positions[rows[e] + 1]++;
+      coordinates[at] = columns[e];
+      order[at] = e;
+    }
+    kept = positions[height];
+  } else {
+    for (int64_t e = 0; e < kept; ++e) positions[rows[e] + 1] = e + 1;
+    for (int64_t r = 0; r < height; ++r) positions[r + 1] = std::max(positions[r + 1], positions[r]);
+    std::copy_n(columns, kept, coordinates);
+    std::iota(order, order + kept, 0);
+  }
+  std::fill(coordinates + kept, coordinates + entries, 0);
+  std::fill(order + kept, order + entries, entries);
+}
+
+// Counts to positions that stop at `capacity`. Returns the total, or INT32_MAX if it is more.
+inline int32_t Offsets(const int32_t* counts, int64_t height, int64_t capacity, int32_t* positions) {
+  int64_t total = positions[0] = 0;
+  for (int64_t r = 0; r < height; ++r)
+    positions[r + 1] = std::min(total += std::max(counts[r], 0), capacity);
+  return std::min<int64_t>(total, std::numeric_limits<int32_t>::max());
+}
+
+struct Key {
+  const void* data;
+  bool wide;
+  int bits;
+  uint64_t operator[](int64_t e) const {
+    return wide ? static_cast<const uint64_t*>(data)[e] : static_cast<const uint32_t*>(data)[e];
+  }
+};
+
+using Keyed = std::pair<uint64_t, int32_t>;
+
+// A counting sort on the leading bits leaves runs that are short, or sorted already.
+inline void SortKeyed(std::vector<Keyed>& items, int bits) {
+  if (std::is_sorted(items.begin(), items.end())) return;
+  int leading = 1;
+  while (leading < std::min(bits, 18) && (size_t{8} << leading) < items.size()) ++leading;
+  int shift = std::max(bits - leading, 0);
+  auto bucket = [&](const Keyed& item) { return (item.first >> shift) & ((1 << leading) - 1); };
+  std::vector<int32_t> ends((1 << leading) + 1);
+  for (const Keyed& item : items) ++ends[bucket(item) + 1];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::vector<Keyed> sorted(items.size());
+  for (const Keyed& item : items) sorted[ends[bucket(item)]++] = item;
+  for (int32_t b = 0, begin = 0; b < 1 << leading; begin = ends[b++])
+    std::sort(sorted.begin() + begin, sorted.begin() + ends[b]);
+  items.swap(sorted);
+}
+
+// Numbers the distinct tuples of keys in increasing order, and returns how many there are.
+// `group` gets each entry's number (`entries` if it is not valid), `first` each number's first entry.
+inline int32_t Rank(const std::vector<Key>& keys, const bool* valid, int64_t entries, int32_t* group,
+                    int32_t* first) {
+  int bits = 0;
+  for (const Key& key : keys) bits += key.bits;
+  bool packed = bits < 64;
+  std::vector<Keyed> items;
+  items.reserve(entries);
+  for (int64_t e = 0; e < entries; ++e) {
+    if (!valid[e]) continue;
+    uint64_t word = 0;
+    if (packed)
+      for (const Key& key : keys) word = word << key.bits | key[e];
+    items.emplace_back(word, e);
+  }
+  auto before = [&](const Keyed& a, const Keyed& b) {
+    if (packed) return a.first < b.first;
+    for (const Key& key : keys)
+      if (key[a.second] != key[b.second]) return key[a.second] < key[b.second];
+    return false;
+  };
+  if (packed) SortKeyed(items, bits);
+  else std::stable_sort(items.begin(), items.end(), before);
+  std::fill_n(group, entries, entries);
+  std::fill_n(first, entries, 0);
+  int32_t count = 0;
+  for (size_t n = 0; n < items.size(); ++n) {
+    if (n == 0 || before(items[n - 1], items[n])) first[count++] = items[n].second;
+    group[items[n].second] = count - 1;
+  }
+  return count;
+}
+
+// Sorts distinct, non-negative coordinates from `source` into `target`.
+inline void SortRow(const int32_t* source, int32_t* target, int32_t length) {
+  constexpr int32_t kMostCounted = 96;
+  if (length > kMostCounted) {
+    std::copy_n(source, length, target);
+    std::sort(target, target + length);
+    return;
+  }
+  // Counting the smaller ones is quadratic, but it vectorizes and never mispredicts.
+  for (int32_t n = 0; n < length; ++n) {
+    int32_t smaller = 0;
+    for (int32_t m = 0; m < length; ++m) smaller += source[m] < source[n];
+    target[smaller] = source[n];
+  }
+}
+
+}  // namespace sparse_jit

@@ -1,0 +1,167 @@
+// The custom call that runs a compiled kernel, and the registry in which it finds it.
+#include <cstring>
+#include <mutex>
+#include <shared_mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "arena.h"
+#include "exports.h"
+#include "tasks.h"
+
+namespace sparse_jit {
+namespace {
+
+// The ExecutionEngine's packed wrapper takes one pointer to each scalar argument.
+using PackedFunction = void (*)(void**);
+
+struct Kernel {
+  PackedFunction function;
+  int64_t rows;    // 0: the loops cannot be divided
+  int64_t panels;  // the first operand's positions list the rows this many times
+  int64_t tiles, scratch_bytes, zeroed_bytes;
+};
+
+// Keyed by content: an address in the HLO would differ from process to process. It is never
+// destroyed, since XLA's threads may outlive static destructors.
+struct Registry {
+  std::shared_mutex mutex;
+  std::unordered_map<int64_t, Kernel> kernels;
+};
+Registry& registry = *new Registry;
+
+thread_local bool went_out_of_bounds = false;
+
+struct Bytes {  // a memref<?xi8>, field by field
+  void *allocated, *aligned;
+  int64_t offset, size, stride;
+  Bytes(void* data = nullptr, int64_t bytes = 0)
+      : allocated(data), aligned(data), offset(0), size(bytes), stride(1) {}
+};
+
+constexpr size_t kMostBuffers = 16;
+constexpr int64_t kTasksPerWorker = 8;
+constexpr int64_t kRowCost = 4;        // in entries
+constexpr int64_t kRowAlignment = 16;  // keeps transposes whole, and threads off each other's lines
+
+struct Call {
+  Kernel kernel;
+  Bytes buffers[kMostBuffers];
+  size_t buffer_count = 0;
+  int64_t slabs = 1;
+  std::atomic<bool> out_of_memory{false}, out_of_bounds{false};
+
+  int64_t CostBefore(int64_t row) const {
+    auto* positions = static_cast<const int32_t*>(buffers[0].aligned);
+    int64_t cost = 0;
+    for (int64_t p = 0; p < kernel.panels; ++p, positions += kernel.rows)
+      cost += positions[row] - positions[0] + kRowCost * row;
+    return cost;
+  }
+
+  // Slabs hold equal numbers of entries, not of rows.
+  int64_t FirstRow(int64_t slab) const {
+    if (slab == 0 || slab == slabs) return slab ? kernel.rows : 0;
+    int64_t wanted = CostBefore(kernel.rows) * slab / slabs, low = 0, high = kernel.rows;
+    while (low < high) {
+      int64_t middle = (low + high) / 2;
+      if (CostBefore(middle) < wanted) low = middle + 1;
+      else high = middle;
+    }
+    return kernel.rows >= 2 * kRowAlignment * slabs ? low / kRowAlignment * kRowAlignment : low;
+  }
+};
+
+class Worker {
+ public:
+  explicit Worker(Call& call) : call_(call) {
+    const Kernel& kernel = call.kernel;
+    scratch_ = {Arena::OfThisThread().Reserve(kernel.scratch_bytes), kernel.scratch_bytes};
+    if (scratch_.aligned) std::memset(scratch_.aligned, 0, kernel.zeroed_bytes);
+    else call.out_of_memory = true;
+    for (int64_t* scalar : {&begin_, &end_, &tile_}) arguments_[count_++] = scalar;
+    Add(scratch_);
+    for (size_t n = 0; n < call.buffer_count; ++n) Add(call.buffers[n]);
+  }
+  Worker(const Worker&) = delete;
+
+  ~Worker() {
+    Arena::OfThisThread().Trim();
+    if (went_out_of_bounds) call_.out_of_bounds = true;
+    went_out_of_bounds = false;
+  }
+
+  void operator()(int64_t task) {
+    if (!scratch_.aligned) return;
+    tile_ = task / call_.slabs;
+    begin_ = call_.FirstRow(task % call_.slabs);
+    end_ = call_.FirstRow(task % call_.slabs + 1);
+    call_.kernel.function(arguments_);
+  }
+
+ private:
+  void Add(Bytes& b) {
+    void* fields[] = {&b.allocated, &b.aligned, &b.offset, &b.size, &b.stride};
+    for (void* field : fields) arguments_[count_++] = field;
+  }
+
+  Call& call_;
+  Bytes scratch_;
+  int64_t begin_, end_, tile_;
+  void* arguments_[3 + 5 * (kMostBuffers + 1)];
+  size_t count_ = 0;
+};
+
+ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t key,
+               int64_t threads) {
+  Call call;
+  {
+    std::shared_lock lock(registry.mutex);
+    auto found = registry.kernels.find(key);
+    if (found == registry.kernels.end())
+      return {ffi::ErrorCode::kNotFound,
+              "sparse_jit: this program's kernels were compiled in another process. "
+              "Lower the function in this one before running it."};
+    call.kernel = found->second;
+  }
+  if (args.size() + rets.size() > kMostBuffers)
+    return ffi::Error::Internal("sparse_jit: a kernel has too many buffers");
+  auto add = [&](const ffi::AnyBuffer& buffer) {
+    call.buffers[call.buffer_count++] = {buffer.untyped_data(), int64_t(buffer.size_bytes())};
+  };
+  for (size_t n = 0; n < args.size(); ++n) add(*args.get<ffi::AnyBuffer>(n));
+  for (size_t n = 0; n < rets.size(); ++n) add(**rets.get<ffi::AnyBuffer>(n));
+
+  const Kernel& kernel = call.kernel;
+  int64_t workers = Workers(pool, threads);
+  if (workers > 1 && kernel.rows > 1)
+    call.slabs = std::min((workers * kTasksPerWorker - 1) / kernel.tiles + 1, kernel.rows);
+  return Guarded([&] {
+    RunTasks(pool, call.slabs * kernel.tiles, workers, [&] { return Worker(call); });
+    if (call.out_of_memory) return OutOfMemory();
+    if (call.out_of_bounds) return ffi::Error::Internal("sparse_jit: a kernel left its buffers");
+    return ffi::Error::Success();
+  });
+}
+
+}  // namespace
+
+SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
+                   Ctx<ffi::ThreadPool>()
+                       .RemainingArgs()
+                       .RemainingRets()
+                       .Attr<int64_t>("key")
+                       .Attr<int64_t>("threads"));
+
+SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
+                                           const int64_t* launch) {
+  std::unique_lock lock(registry.mutex);
+  registry.kernels[key] = {function, launch[0], launch[1], launch[2], launch[3], launch[4]};
+}
+
+SPARSE_JIT_EXPORT void sparse_jit_out_of_bounds() { went_out_of_bounds = true; }
+
+// The most that all arenas have held at once, since the last time that this was asked.
+SPARSE_JIT_EXPORT int64_t sparse_jit_arena_peak() { return arena_peak_bytes.exchange(arena_bytes); }
+
+}  // namespace sparse_jit

@@ -1,0 +1,100 @@
+// Running independent tasks on XLA's thread pool.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+namespace sparse_jit {
+
+inline int64_t UsableCores() {
+#ifdef __linux__
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) return CPU_COUNT(&set);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+// Each worker starts on a contiguous share of its own, so that repeated calls find their data in
+// the same core's cache, and then helps with the others' shares.
+class TaskQueue {
+ public:
+  TaskQueue(int64_t tasks, int64_t workers) : shares_(workers), remaining_(tasks) {
+    for (int64_t w = 0; w < workers; ++w) {
+      shares_[w].next = tasks * w / workers;
+      shares_[w].end = tasks * (w + 1) / workers;
+    }
+  }
+
+  // `make_worker` runs only once a task is taken: after the last one, it may be gone.
+  template <typename MakeWorker>
+  void Drain(int64_t worker, const MakeWorker* make_worker) {
+    int64_t task = Take(worker), done = 0;
+    if (task < 0) return;
+    {
+      auto run = (*make_worker)();
+      for (; task >= 0; task = Take(worker), ++done) run(task);
+    }
+    remaining_.fetch_sub(done, std::memory_order_release);
+  }
+
+  void Wait() const {
+    for (int spins = 0; remaining_.load(std::memory_order_acquire) > 0; ++spins)
+      if (spins > kSpinsBeforeYield) std::this_thread::yield();
+  }
+
+ private:
+  static constexpr int kSpinsBeforeYield = 1 << 14;
+
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  int64_t Take(int64_t worker) {
+    for (size_t n = 0; n < shares_.size(); ++n) {
+      Share& share = shares_[(worker + n) % shares_.size()];
+      if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+      int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < share.end) return task;
+    }
+    return -1;
+  }
+
+  std::vector<Share> shares_;
+  std::atomic<int64_t> remaining_;
+};
+
+// Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
+// Neither may throw. The caller works too, and waits only for tasks already taken, so a busy pool
+// cannot deadlock.
+template <typename Pool, typename MakeWorker>
+void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make_worker) {
+  workers = std::min(workers, tasks);
+  if (workers <= 1) {
+    auto run = make_worker();
+    for (int64_t task = 0; task < tasks; ++task) run(task);
+    return;
+  }
+  auto queue = std::make_shared<TaskQueue>(tasks, workers);
+  for (int64_t w = 1; w < workers; ++w)
+    pool.Schedule([queue, w, make = &make_worker] { queue->Drain(w, make); });
+  queue->Drain(0, &make_worker);
+  queue->Wait();
+}
+
+// How many threads to use where the planner found work for `useful` of them.
+template <typename Pool>
+int64_t Workers(Pool& pool, int64_t useful) {
+  static const int64_t cores = UsableCores();
+  return useful <= 1 ? 1 : std::max<int64_t>(1, std::min({useful, cores, pool.num_threads()}));
+}
+
+}  // namespace sparse_jit
