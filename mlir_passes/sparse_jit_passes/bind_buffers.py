@@ -33,7 +33,10 @@ def run(module: ir.Operation) -> None:
     if len(kernels) > 1:
         raise PassError.at(kernels[1].location, "a module may hold one kernel only")
     for function in kernels:
-        if irtools.walk(function, "linalg.generic") or attributes.INITIAL not in function.attributes:
+        if (
+            irtools.walk(function, "linalg.generic")
+            or attributes.INITIAL not in function.attributes
+        ):
             raise PassError.at(function.location, "bind-buffers needs a sparsified kernel")
         with ir.InsertionPoint(function), function.location:
             frame = Frame()

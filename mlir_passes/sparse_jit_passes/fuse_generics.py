@@ -87,7 +87,9 @@ def _sums_from_zero(source: Generic) -> bool:
     total = source.op.regions[0].blocks[0].arguments[-1]
     zero = irtools.scalar_attribute(total.type, 0)
     is_added = irtools.users(total) == [_steps(source)[-1].operation]
-    return is_added and _steps(source)[-1].operands[0] == total and start.attributes["value"] == zero
+    return (
+        is_added and _steps(source)[-1].operands[0] == total and start.attributes["value"] == zero
+    )
 
 
 def _mask_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
@@ -98,8 +100,14 @@ def _mask_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
     if consumer.reduction_loops or consumer.indexing[at] != consumer.indexing[-1]:
         return None
     factors = set(list(consumer.op.regions[0].blocks[0].arguments)[:2])
-    is_product = len(steps) == 1 and steps[0].name in _PRODUCTS and set(steps[0].operands) == factors
-    if not is_product or not _sums_from_zero(source) or len(irtools.users(consumer.operands[at])) > 1:
+    is_product = (
+        len(steps) == 1 and steps[0].name in _PRODUCTS and set(steps[0].operands) == factors
+    )
+    if (
+        not is_product
+        or not _sums_from_zero(source)
+        or len(irtools.users(consumer.operands[at])) > 1
+    ):
         return None
     element = result.type.element_type
     if not irtools.is_sparse(result):
@@ -113,6 +121,8 @@ def _mask_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
         total.owner.operands[1] = term
         return total
 
-    mask = tuple(n if n == FIXED else consumer.indexing[-1].index(n) for n in consumer.indexing[1 - at])
+    mask = tuple(
+        n if n == FIXED else consumer.indexing[-1].index(n) for n in consumer.indexing[1 - at]
+    )
     operands = [consumer.operands[1 - at], *source.operands[:-1], result]
     return Generic(operands, [mask, *source.indexing], body)

@@ -42,7 +42,9 @@ def run(module: ir.Operation) -> None:
             if loops[level.axis] in generic.indexing[-1]:
                 function.attributes[attributes.ROW_LEVEL] = irtools.integer(at)
                 break
-        op = generic.replace_with(Generic(generic.operands, generic.renumbered(order), generic.body))
+        op = generic.replace_with(
+            Generic(generic.operands, generic.renumbered(order), generic.body)
+        )
         if driver.block is None:  # upstream splits the loops of blocks, and then orders them
             op.attributes["sorted"] = ir.BoolAttr.get(True)
 

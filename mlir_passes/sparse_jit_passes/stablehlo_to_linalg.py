@@ -130,7 +130,9 @@ def _dot_general(op: ir.Operation, *inputs: ir.Value) -> ir.Value:
         loops = {axis: n for n, axis in enumerate(_numbers(op, f"{side}_batching_dimensions"))}
         summed = _numbers(op, f"{side}_contracting_dimensions")
         loops |= {axis: rank + n for n, axis in enumerate(summed)}
-        indexing.append(tuple(loops[n] if n in loops else next(free) for n in range(value.type.rank)))
+        indexing.append(
+            tuple(loops[n] if n in loops else next(free) for n in range(value.type.rank))
+        )
 
     def body(left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
         pairs = zip((left, right), op.operands, strict=True)

@@ -37,7 +37,11 @@ def _compiler_identity() -> bytes:
     digest = hashlib.sha256()
     for source in sorted(pathlib.Path(sparse_jit_passes.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    machine = platform.machine(), sorted(tuning.cpu_features()), dataclasses.astuple(tuning.target())
+    machine = (
+        platform.machine(),
+        sorted(tuning.cpu_features()),
+        dataclasses.astuple(tuning.target()),
+    )
     digest.update(repr((machine, loader.toolchain_versions())).encode())
     return digest.digest()
 

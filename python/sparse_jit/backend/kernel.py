@@ -35,6 +35,7 @@ class Kernel:
     stored_only: bool = False
     width: int = 0
     pack: bool = False
+    loops: str = ""  # their order in words, for `explain`
 
     def __repr__(self) -> str:
         formats = ",".join(str(operand.format or "dense") for operand in self.operands)
@@ -62,7 +63,9 @@ def _lower(kernel: Kernel) -> str:
 
 
 def _strings(notes: dict[str, object]) -> ir.Attribute:
-    return ir.DictAttr.get({k: ir.StringAttr.get(str(v)) for k, v in notes.items() if v is not None})
+    return ir.DictAttr.get(
+        {k: ir.StringAttr.get(str(v)) for k, v in notes.items() if v is not None}
+    )
 
 
 def _describe(kernel: Kernel, module: ir.Module) -> None:
@@ -71,14 +74,22 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
             del module.operation.attributes[name]
     notes = module.body.operations[0].attributes
     notes["arg_attrs"] = ir.ArrayAttr.get(
-        [_strings({attributes.FORMAT: x.format, attributes.VALUES: x.values}) for x in kernel.operands]
+        [
+            _strings({attributes.FORMAT: x.format, attributes.VALUES: x.values})
+            for x in kernel.operands
+        ]
     )
     # A sampled result may be blocks, which no format here describes.
     is_new = kernel.result not in ("dense", "sampled")
-    notes["res_attrs"] = ir.ArrayAttr.get([_strings({attributes.FORMAT: "csr" if is_new else None})])
+    notes["res_attrs"] = ir.ArrayAttr.get(
+        [_strings({attributes.FORMAT: "csr" if is_new else None})]
+    )
     notes[attributes.RESULT] = ir.StringAttr.get(kernel.result)
     if kernel.width:
         notes[attributes.WIDTH] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), kernel.width)
-    for name, wanted in ((attributes.STORED_ONLY, kernel.stored_only), (attributes.PACK, kernel.pack)):
+    for name, wanted in (
+        (attributes.STORED_ONLY, kernel.stored_only),
+        (attributes.PACK, kernel.pack),
+    ):
         if wanted:
             notes[name] = ir.UnitAttr.get()

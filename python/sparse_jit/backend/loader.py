@@ -35,7 +35,9 @@ def toolchain_versions() -> tuple[str, ...]:
 @functools.cache
 def _llvm() -> ctypes.CDLL:
     name = "libLLVM.dylib" if platform.system() == "Darwin" else "libLLVM.so"
-    library = ctypes.CDLL(str(importlib.metadata.distribution(_LLVM).locate_file(f"llvm/lib/{name}")))
+    library = ctypes.CDLL(
+        str(importlib.metadata.distribution(_LLVM).locate_file(f"llvm/lib/{name}"))
+    )
     family = "X86" if platform.machine().lower() in ("x86_64", "amd64") else "AArch64"
     for part in ("TargetInfo", "Target", "TargetMC"):
         library[f"LLVMInitialize{family}{part}"]()

@@ -1,0 +1,1 @@
+"""The sparse arrays that users pass and get back."""

@@ -1,0 +1,107 @@
+"""Taking sparse arguments apart, checking them, and putting sparse results together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+from jax.experimental.sparse import BCOO, BCSR
+
+from ..errors import ArgumentError
+from ..planning.signature import Storage
+from .sparse_array import SparseArray
+
+OURS = (BCOO, BCSR, SparseArray)
+_SPARSE = (*OURS, scipy.sparse.sparray, scipy.sparse.spmatrix)
+
+
+def is_sparse(leaf: Any) -> bool:
+    return isinstance(leaf, _SPARSE)
+
+
+def take_apart(array: Any) -> tuple[Any, Any, tuple[Any, ...]]:
+    """What tells its storage from others with the same buffers; its data; its index buffers."""
+    if isinstance(array, BCOO):
+        return ("BCOO", tuple(array.shape)), array.data, (array.indices,)
+    if isinstance(array, BCSR):
+        return ("BCSR", tuple(array.shape)), array.data, (array.indptr, array.indices)
+    if isinstance(array, SparseArray):
+        return array._storage, array.data, array._index_buffers
+    # Copies, since SciPy's buffers may change while the call is still running.
+    if array.ndim != 2 or array.format == "coo":
+        array = array.tocoo()
+        return (
+            ("BCOO", array.shape),
+            array.data.copy(),
+            (_narrowed(np.stack(array.coords, -1), array.shape),),
+        )
+    array = array.tocsr()
+    return (
+        ("BCSR", array.shape),
+        array.data.copy(),
+        (array.indptr.copy(), _narrowed(array.indices.copy(), array.shape)),
+    )
+
+
+def _narrowed(index: np.ndarray[Any, Any], shape: Sequence[int]) -> np.ndarray[Any, Any]:
+    if max(shape) > np.iinfo(np.int32).max and not jax.config.jax_enable_x64:
+        raise ArgumentError(
+            f"a SciPy array of shape {shape} needs 64-bit indices. Set jax_enable_x64."
+        )
+    return index
+
+
+def storage_of(kind: Any, data: Any, index: Sequence[Any]) -> Storage:
+    """From the avals of the buffers, which must agree with the shape and with each other."""
+    if isinstance(kind, Storage):
+        storage = kind
+    else:
+        container, shape = kind[0], tuple(map(int, kind[1]))
+        n_batch = index[-1].ndim - (2 if container == "BCOO" else 1)
+        n_sparse = index[0].shape[-1] if container == "BCOO" and index[0].ndim else 2
+        format = "coo" if container == "BCOO" else "csr"
+        storage = Storage(
+            format, shape, n_batch, len(shape) - n_batch - n_sparse, container=container
+        )
+    if problem := _contradiction(storage, data, index):
+        raise ValueError(
+            f"is a {storage.container} of shape {storage.shape}, but {problem}. Build it again "
+            "from matching buffers. To slice one inside scan or shard_map, use sparse_jit.asarray."
+        )
+    return storage
+
+
+def _contradiction(storage: Storage, data: Any, index: Sequence[Any]) -> str:
+    if any(buffer.dtype.kind not in "iu" for buffer in index):
+        return f"its indices are {index[-1].dtype}, not integers"
+    if storage.n_batch < 0 or storage.n_dense < 0 or min(storage.shape, default=0) < 0:
+        return f"its indices have shape {index[-1].shape}"
+    if index[-1].ndim <= storage.n_batch:
+        return f"its indices have shape {index[-1].shape}"
+    nse, last = storage.nse(index), (len(storage.sparse_shape),) if storage.format == "coo" else ()
+    wanted = [
+        (nse, *storage.entry_shape),
+        *((length, *last) for length in storage.index_lengths(nse)),
+    ]
+    for what, buffer, own in zip(
+        ["data", *["index buffer"] * len(index)], [data, *index], wanted, strict=True
+    ):
+        batch = buffer.shape[: storage.n_batch]
+        if buffer.shape[storage.n_batch :] != own or any(
+            n not in (1, m) for n, m in zip(batch, storage.batch_shape, strict=True)
+        ):
+            return f"its {what} has shape {buffer.shape}, where {storage.batch_shape + own} belongs"
+    return ""
+
+
+def put_together(storage: Storage, buffers: Sequence[Any]) -> Any:
+    if storage.container == "SparseArray":
+        return SparseArray._of(storage, buffers)
+    facts = {"shape": storage.shape, "indices_sorted": True, "unique_indices": True}
+    if storage.container == "BCOO":
+        return BCOO.tree_unflatten(facts, tuple(buffers))
+    data, positions, stored = buffers
+    return BCSR.tree_unflatten(facts, (data, stored, positions))

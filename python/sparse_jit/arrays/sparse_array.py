@@ -1,0 +1,229 @@
+"""`SparseArray`: a sparse array that is sorted and free of duplicates."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax.experimental.sparse import BCOO
+
+from .. import transforms
+from ..errors import ArgumentError
+from ..planning.signature import DENSE, Call, Input, PatternSlot, Storage
+from ..transforms.primitive import reshaped
+
+
+class _StaticIndices:
+    """Index buffers as part of a pytree's structure, compared by content."""
+
+    def __init__(self, buffers: Sequence[jax.Array]) -> None:
+        self.buffers = tuple(buffers)
+        digest = hashlib.sha256(repr([(x.shape, x.dtype) for x in buffers]).encode())
+        for buffer in buffers:
+            digest.update(np.ascontiguousarray(buffer).data)
+        self._digest = digest.digest()
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _StaticIndices) and self._digest == other._digest
+
+    def __repr__(self) -> str:
+        return f"<pattern {self._digest.hex()[:8]}>"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    format: str
+    shape: tuple[int, ...]  # without the batch axes, which the buffers tell
+    block: tuple[int, int] | None
+    static: _StaticIndices | None
+
+
+class SparseArray:
+    """A sparse array in one of the formats of `asarray`, which makes them.
+
+    It is a pytree. Leading batch axes follow its buffers, so `vmap`, `scan` and `shard_map` can
+    slice it. With `static=True`, `data` is its only leaf.
+    """
+
+    __slots__ = ("__weakref__", "_indices", "_layout", "data")
+
+    data: jax.Array
+    _indices: tuple[Any, ...]
+    _layout: _Layout
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentError("a SparseArray is not constructed directly. Use sparse_jit.asarray.")
+
+    @classmethod
+    def _assemble(cls, layout: _Layout, leaves: Sequence[Any]) -> SparseArray:
+        array = object.__new__(cls)
+        array.data, array._layout = leaves[0], layout
+        array._indices = layout.static.buffers if layout.static else tuple(leaves[1:])
+        return array
+
+    @classmethod
+    def _of(cls, storage: Storage, buffers: Sequence[Any], *, static: bool = False) -> SparseArray:
+        constants = _StaticIndices(buffers[1:]) if static else None
+        layout = _Layout(storage.format, storage.shape[storage.n_batch :], storage.block, constants)
+        return cls._assemble(layout, buffers)
+
+    @property
+    def _n_batch(self) -> int:
+        return len(self.data.shape) - 1 - len(self._layout.block or ())
+
+    @property
+    def _storage(self) -> Storage:
+        if self._n_batch < 0:
+            raise ArgumentError(
+                f"a {self.format} SparseArray cannot have data of shape {self.data.shape}; only its batch axes can be sliced"
+            )
+        return Storage(self.format, self.shape, self._n_batch, block=self._layout.block)
+
+    @property
+    def _index_buffers(self) -> tuple[Any, ...]:
+        """With as many batch axes as the data: a batch of values may share one pattern."""
+        missing = self._n_batch + 1 + (self.format == "coo") - len(self._indices[0].shape)
+        if missing <= 0:
+            return self._indices
+        with jax.ensure_compile_time_eval():
+            return tuple(buffer[(None,) * missing] for buffer in self._indices)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[: self._n_batch], *self._layout.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def format(self) -> str:
+        return self._layout.format
+
+    @property
+    def nse(self) -> int:
+        """The number of stored entries, or of blocks for BSR, padding included."""
+        return self.data.shape[self._n_batch]
+
+    @property
+    def coords(self) -> tuple[jax.Array, ...]:
+        """One array for each axis after the batch, in the order of `data`. BSR counts in blocks.
+
+        Padding has the extent of the axis as its coordinate.
+        """
+        storage, buffers = self._storage, self._index_buffers
+        if self.format == "coo":
+            return tuple(jnp.unstack(buffers[0], axis=-1))
+        coords = (
+            []
+            if self.format in ("dcsr", "csf")
+            else [jnp.arange(buffers[0].shape[-1] - 1, dtype=np.int32)]
+        )
+        for positions, own in zip(buffers[::2], buffers[1::2], strict=True):
+            entries = jnp.arange(own.shape[-1], dtype=np.int32)
+            parents = jnp.vectorize(
+                lambda p, e=entries: jnp.searchsorted(p, e, "right") - 1, signature="(p)->(e)"
+            )(positions)
+            coords = [
+                jnp.take_along_axis(
+                    jnp.broadcast_to(c, (*parents.shape[:-1], c.shape[-1])),
+                    parents,
+                    -1,
+                    mode="clip",
+                )
+                for c in coords
+            ]
+            coords.append(own)
+        is_stored = entries < buffers[-2][..., -1:]
+        coords = coords[::-1] if self.format == "csc" else coords
+        return tuple(
+            jnp.where(is_stored, c, n) for c, n in zip(coords, storage.sparse_shape, strict=True)
+        )
+
+    def with_data(self, values: Any) -> SparseArray:
+        """The same pattern with other values."""
+        values = jnp.asarray(values)
+        own = self.data.shape[self._n_batch :]
+        if values.shape[-len(own) :] != own:
+            raise ArgumentError(
+                f"with_data needs values of shape {self.data.shape}, not {values.shape}"
+            )
+        return self._assemble(self._layout, [values, *self._indices])
+
+    def todense(self) -> jax.Array:
+        """Inside `sparse_jit` this is free, and gives the dense-looking array."""
+        key = self._storage, reshaped(jax.typeof(self.data), self.shape)
+        return transforms.bind(_densify(*key), [self.data, *self._index_buffers])[0]
+
+    def to_bcoo(self) -> BCOO:
+        coords, data, block = self.coords, self.data, self._layout.block
+        if block:
+            within = jnp.indices(block, np.int32)
+            coords = tuple(
+                (c[..., None, None] * n + w).reshape(*c.shape[:-1], -1)
+                for c, n, w in zip(coords, block, within, strict=True)
+            )
+            data = data.reshape(*data.shape[:-3], -1)
+        is_sorted = self.format != "csc" and (block or (1,))[0] == 1
+        return BCOO(
+            (data, jnp.stack(coords, -1)),
+            shape=self.shape,
+            indices_sorted=is_sorted,
+            unique_indices=True,
+        )
+
+    def to_scipy(self) -> Any:
+        """In the same format where SciPy has it, and else as COO. Padding is left out."""
+        if self.format in ("csr", "csc", "bsr") and not self._n_batch:
+            positions, stored = map(np.array, self._indices)
+            buffers = np.array(self.data)[: positions[-1]], stored[: positions[-1]], positions
+            return getattr(scipy.sparse, f"{self.format}_array")(buffers, shape=self.shape)
+        flat = self.to_bcoo()
+        own = np.moveaxis(np.broadcast_to(flat.indices, (*flat.data.shape, flat.n_sparse)), -1, 0)
+        is_stored = own[0] < self._layout.shape[0]
+        coords = (*np.nonzero(is_stored)[:-1], *(coord[is_stored] for coord in own))
+        return scipy.sparse.coo_array((np.asarray(flat.data)[is_stored], coords), shape=self.shape)
+
+    def __repr__(self) -> str:
+        if not hasattr(self.data, "shape") or self._n_batch < 0:
+            return f"SparseArray({self.format}, data={self.data!r})"
+        static = ", static" if self._layout.static else ""
+        return f"SparseArray({self.dtype}{list(self.shape)}, {self.format}, nse={self.nse}{static})"
+
+
+@functools.lru_cache(maxsize=256)
+def _densify(storage: Storage, aval: Any) -> Call:
+    program = jax.make_jaxpr(lambda array: array)(aval)
+    return Call(
+        program, (Input(0),), (PatternSlot(storage),), (DENSE,), max_dense_bytes=sys.maxsize
+    )
+
+
+def _flatten(array: SparseArray) -> tuple[tuple[Any, ...], _Layout]:
+    return (array.data, *(() if array._layout.static else array._indices)), array._layout
+
+
+def _flatten_with_keys(array: SparseArray) -> tuple[list[Any], _Layout]:
+    leaves, layout = _flatten(array)
+    names = ["data", *(f"indices_{n}" for n in range(len(leaves) - 1))]
+    return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)), layout
+
+
+jax.tree_util.register_pytree_with_keys(
+    SparseArray, _flatten_with_keys, SparseArray._assemble, _flatten
+)

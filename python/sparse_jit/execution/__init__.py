@@ -1,0 +1,1 @@
+"""Running a call on concrete arrays."""

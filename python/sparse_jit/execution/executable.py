@@ -1,0 +1,201 @@
+"""A call on concrete arrays: which plan to run, and which conversions to keep.
+
+JAX arrays are immutable, so conversions are kept by the identity of the arrays that they came
+from, and go when those do. The first pattern is inspected at once. Later ones run a plan that
+converts as it goes, with `nse` rounded up, until they have been seen to come back.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from ..backend.housekeeping import MOST_ENTRIES
+from ..planning import decode, indices
+from ..planning.context import SMALL_CAPACITY
+from ..planning.plan import Knowledge
+from ..planning.signature import Call, Output, split
+from . import resize
+from .identity import ByIdentity
+from .runner import JitOptions, Runner
+
+_SIGHTINGS_TO_INSPECT = 3
+_MOST_WATCHED = 32  # patterns whose sightings are counted; an epoch of mini-batches has more
+_MOST_RUNNERS = 64
+
+Results = tuple[tuple[Output, ...], list[Any]]
+
+
+@dataclasses.dataclass
+class _Inspection:
+    runner: Runner
+    arrays: list[Any]  # what the pattern stage gave
+    counts: list[int | None]
+    for_values: ByIdentity[list[Any]] = dataclasses.field(default_factory=ByIdentity)
+
+
+class Executable:
+    def __init__(self, call: Call, options: JitOptions, *, resizes: bool) -> None:
+        self.call, self.options, self.resizes = call, options, resizes
+        self._first_index = len(call.inputs)
+        self._inspected: ByIdentity[_Inspection] = ByIdentity()
+        self._sightings: ByIdentity[int] = ByIdentity()
+        self._runners: dict[Any, Runner] = {}
+        self._capacities: dict[Any, tuple[int, ...]] = {}
+        self._sizes: list[set[int]] = [set() for _ in call.patterns]  # that have a plan
+        self._buckets: list[set[int]] = [set() for _ in call.patterns]
+        self._lock = threading.RLock()
+
+    def __call__(self, operands: list[Any]) -> Results:
+        patterns = operands[self._first_index :]
+        kept = self._inspected.get(patterns) or self._consider(operands)
+        if kept is None:
+            return self._run_once(operands)
+        for array in patterns:
+            if array.is_deleted():
+                array.block_until_ready()  # raises JAX's own error
+        runner = kept.runner
+        pool = operands + kept.arrays
+        if not runner.values.is_empty:
+            pool += self._converted_values(kept, runner, pool)
+        results = runner.main(pool)
+        if not kept.counts:
+            return runner.plan.outputs, results
+        counts = runner.counts(pool, results) if runner.has_late_counts else kept.counts
+        if runner.has_late_counts and self._refit(runner, counts, exact=False):
+            self._inspect(operands)
+            return self(operands)
+        return self._trimmed(runner, results, counts, operands)
+
+    def prepare(self, operands: list[Any]) -> Runner:
+        """The plan that these operands, which may be abstract, would run."""
+        kept = self._inspected.get(operands[self._first_index :]) or self._consider(
+            operands, eager=True
+        )
+        return kept.runner if kept else self._runner(_avals(operands), ())
+
+    def _consider(self, operands: list[Any], *, eager: bool = False) -> _Inspection | None:
+        patterns = operands[self._first_index :]
+        if not all(isinstance(array, jax.Array) for array in patterns):
+            return None  # NumPy buffers may change under us
+        with self._lock:
+            if not eager and self._runners and patterns:
+                sightings = (self._sightings.get(patterns) or 0) + 1
+                self._sightings.put(patterns, sightings, most=_MOST_WATCHED)
+                if sightings < _SIGHTINGS_TO_INSPECT:
+                    return None
+            return self._inspect(operands)
+
+    def _inspect(self, operands: list[Any]) -> _Inspection:
+        pairs = zip(self.call.patterns, self.call.index_buffers(operands), strict=True)
+        surveys = tuple(
+            decode.survey(slot.storage, buffers) if buffers else None for slot, buffers in pairs
+        )
+        while True:
+            runner = self._runner(_avals(operands), surveys)
+            arrays = runner.patterns(operands)
+            counts = runner.counts(operands + arrays)
+            if not self._refit(runner, counts, exact=True):
+                break
+        kept = _Inspection(runner, arrays, counts)
+        self._inspected.put(operands[self._first_index :], kept)
+        return kept
+
+    def _converted_values(self, kept: _Inspection, runner: Runner, pool: list[Any]) -> list[Any]:
+        data = [pool[n] for n in runner.sparse_inputs]
+        found = kept.for_values.get(data)
+        if found is not None and not any(array.is_deleted() for array in data):
+            return found
+        arrays = runner.values(pool)
+        if all(isinstance(array, jax.Array) for array in data):
+            kept.for_values.put(data, arrays, most=1)
+        return arrays
+
+    def _run_once(self, operands: list[Any]) -> Results:
+        padded = self._padded(operands)
+        while True:
+            runner = self._runner(_avals(padded), ())
+            results = runner.main(padded)
+            counts = runner.counts(padded, results)
+            if not self._refit(runner, counts, exact=False):
+                return self._trimmed(runner, results, counts, operands)
+
+    def _padded(self, operands: list[Any]) -> list[Any]:
+        call = self.call
+        data, patterns = operands[: self._first_index], []
+        for n, (slot, buffers) in enumerate(
+            zip(call.patterns, call.index_buffers(operands), strict=True)
+        ):
+            nse = slot.storage.nse(buffers) if buffers else 0
+            if (
+                buffers
+                and self.resizes
+                and self._sizes[n]
+                and nse not in self._sizes[n]
+                and resize.can_pad(slot.storage)
+            ):
+                size = resize.bucket(nse, self._buckets[n])
+                self._buckets[n].add(size)
+                buffers = resize.padded_indices(slot.storage, buffers, size)
+                data = [
+                    resize.padded_data(x, size) if each.pattern == n else x
+                    for x, each in zip(data, call.inputs, strict=True)
+                ]
+            patterns += buffers
+        return data + patterns
+
+    def _runner(self, avals: tuple[Any, ...], surveys: tuple[Any, ...]) -> Runner:
+        with self._lock:
+            capacities = self._capacities.get((avals, surveys), ()) if self.resizes else None
+            key = avals, surveys, capacities
+            if key not in self._runners:
+                if len(self._runners) >= _MOST_RUNNERS:
+                    del self._runners[next(iter(self._runners))]
+                self._runners[key] = Runner(
+                    self.call, avals, Knowledge(surveys, capacities), self.options
+                )
+                for sizes, slot, buffers in zip(
+                    self._sizes, self.call.patterns, self.call.index_buffers(avals), strict=True
+                ):
+                    sizes.update([slot.storage.nse(buffers)] if buffers else [])
+            return self._runners[key]
+
+    def _refit(self, runner: Runner, counts: Sequence[int | None], *, exact: bool) -> bool:
+        """Whether the counts call for other capacities, which the next runner will then have."""
+        better = list(runner.plan.capacities)
+        for n, (count, capacity) in enumerate(zip(counts, runner.plan.capacities, strict=True)):
+            if count is None:
+                continue
+            if count > MOST_ENTRIES:
+                indices.check_count(count, f"{runner.plan.sites[n]}, at least,")
+            if count > capacity:  # the counts that follow from this one mean nothing yet
+                better[n:] = [count if exact else resize.bucket(count)]
+                break
+            if exact and capacity > SMALL_CAPACITY:
+                better[n] = max(count, SMALL_CAPACITY)
+        if better == list(runner.plan.capacities):
+            return False
+        self._capacities[runner.avals, runner.surveys] = tuple(better)
+        return True
+
+    def _trimmed(
+        self, runner: Runner, results: list[Any], counts: Sequence[int | None], operands: list[Any]
+    ) -> Results:
+        plan, buffers, trimmed = runner.plan, self.call.index_buffers(operands), []
+        each = split(results, [output.buffer_count for output in plan.outputs])
+        for output, own, exact in zip(plan.outputs, each, plan.exact_counts, strict=True):
+            if exact is not None and output.storage is not None:
+                own = resize.trimmed(output.storage, own, counts[exact] or 0)
+            elif output.pattern is not None and buffers[output.pattern]:
+                storage = self.call.patterns[output.pattern].storage
+                own = resize.trimmed(storage, own, storage.nse(buffers[output.pattern]))
+            trimmed += own
+        return plan.outputs, trimmed
+
+
+def _avals(operands: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(map(jax.typeof, operands))

@@ -1,0 +1,64 @@
+"""Padding operands to a few sizes, and trimming results, on the host: neither compiles anything."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..planning.context import SMALL_CAPACITY
+from ..planning.signature import Storage
+
+_GROWTH = 4
+
+
+def bucket(count: int, existing: Collection[int] = ()) -> int:
+    """A size for `count`. One that is compiled already is worth some more padding."""
+    size = SMALL_CAPACITY
+    while size < count:
+        size *= _GROWTH
+    usable = [old for old in existing if count <= old <= _GROWTH * size]
+    return min(usable, default=size if size < 2**30 else count)
+
+
+def can_pad(storage: Storage) -> bool:
+    # Batches and blocks would multiply the padding; without a sparse axis none can be marked.
+    return bool(storage.sparse_shape) and not storage.n_batch and not storage.n_dense
+
+
+def padded_data(data: Any, nse: int) -> np.ndarray[Any, Any]:
+    return _extended(np.asarray(data), nse, 0)
+
+
+def padded_indices(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
+    arrays = [np.asarray(buffer) for buffer in buffers]
+    arrays = [array.astype(np.int32) if array.itemsize < 4 else array for array in arrays]
+    beyond = [np.iinfo(array.dtype).max for array in arrays]
+    lengths = storage.index_lengths(nse)
+    for n in range(0, len(arrays) - 1, 2):  # positions
+        children, positions = len(arrays[n + 1]), arrays[n]
+        if positions.dtype.kind == "i" and positions.min() < 0:  # these count from the old end
+            wrapped = np.where(positions < 0, positions + children, positions)
+            arrays[n] = np.where(wrapped < 0, beyond[n], wrapped).astype(positions.dtype)
+        beyond[n] = arrays[n][-1]
+    return [_extended(*each) for each in zip(arrays, lengths, beyond, strict=True)]
+
+
+def _extended(array: np.ndarray[Any, Any], length: int, filler: Any) -> np.ndarray[Any, Any]:
+    extended = np.empty((length, *array.shape[1:]), array.dtype)
+    extended[: len(array)], extended[len(array) :] = array, filler
+    return extended
+
+
+def trimmed(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
+    """The data, and any index buffers after it."""
+    batch = (slice(None),) * storage.n_batch
+    with jax.enable_x64(True):  # so that no dtype changes
+        return [
+            buffer
+            if buffer.shape[storage.n_batch] == length
+            else jax.device_put(np.asarray(buffer)[(*batch, slice(length))])
+            for buffer, length in zip(buffers, [nse, *storage.index_lengths(nse)], strict=False)
+        ]

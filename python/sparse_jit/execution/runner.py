@@ -1,0 +1,96 @@
+"""One plan, compiled stage by stage."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from ..planning.plan import Knowledge, check_dense_arrays, make_plan
+from ..planning.signature import Call
+from ..planning.staging import Phase, Stage, Stages
+
+
+@dataclasses.dataclass(frozen=True)
+class JitOptions:
+    name: str = "sparse_call"
+    donated: frozenset[int] = frozenset()  # operands
+    compiler_options: Mapping[str, Any] | None = None
+
+
+class CompiledStage:
+    """Takes the pool: the operands, followed by the outputs of the stages before it."""
+
+    def __init__(self, stage: Stage, pool: Sequence[Any], options: JitOptions) -> None:
+        numbers = {variable: at for at, variable in enumerate(pool)}
+        self.places = [numbers[variable] for variable in stage.inputs]
+        self.is_empty = not stage.outputs and not stage.equations
+
+        def function(*arguments: Any) -> list[Any]:
+            return stage(*arguments)
+
+        function.__name__ = options.name
+        donated = [n for n, place in enumerate(self.places) if place in options.donated]
+        self.jitted = jax.jit(
+            function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
+        )
+        self.pick: Callable[[Sequence[Any]], Sequence[Any]] = (
+            operator.itemgetter(*self.places)
+            if len(self.places) > 1
+            else lambda pool: [pool[n] for n in self.places]
+        )
+
+    def __call__(self, pool: Sequence[Any]) -> list[Any]:
+        return [] if self.is_empty else self.jitted(*self.pick(pool))
+
+
+class Runner:
+    def __init__(
+        self, call: Call, avals: Sequence[Any], knowledge: Knowledge, options: JitOptions
+    ) -> None:
+        self.avals, self.surveys = avals, knowledge.surveys
+        self.plan = plan = make_plan(call, avals, knowledge)
+        check_dense_arrays(plan)
+        phases = [Phase.CALL] * len(avals)
+        self.sparse_inputs = [n for n, each in enumerate(call.inputs) if each.pattern is not None]
+        if knowledge.surveys:
+            phases[len(call.inputs) :] = [Phase.PATTERN] * (len(avals) - len(call.inputs))
+            for n in self.sparse_inputs:
+                phases[n] = Phase.VALUES
+        self.result_count = sum(output.buffer_count for output in plan.outputs)
+        stages = Stages(plan.program, phases, self.result_count)
+        self.is_early = [stages.is_early(count) for count in stages.counts]
+        self.has_late_counts = not all(self.is_early)
+
+        pool, compiled = list(stages.operands), {}
+        for phase in (Phase.PATTERN, Phase.VALUES, Phase.CALL):
+            # A run that finds too small a capacity is repeated, so its operands must survive.
+            may_donate = phase == Phase.CALL and not self.has_late_counts
+            own = options if may_donate else dataclasses.replace(options, donated=frozenset())
+            compiled[phase] = CompiledStage(stages.stages[phase], pool, own)
+            pool += [x for x in stages.stages[phase].outputs if phase != Phase.CALL]
+        self.patterns, self.values, self.main = compiled.values()
+        self.pool_avals = [variable.aval for variable in pool]
+        self._early_places = [
+            None if isinstance(x, Literal) or not early else pool.index(x)
+            for x, early in zip(stages.counts, self.is_early, strict=True)
+        ]
+
+    def compile(self, operands: Sequence[Any]) -> Any:
+        """Ahead of the first call. Returns JAX's `Compiled` for the last stage."""
+        pool = [*operands, *self.pool_avals[len(operands) :]]
+        stages = [
+            stage for stage in (self.values, self.main) if stage is self.main or not stage.is_empty
+        ]
+        return [stage.jitted.lower(*stage.pick(pool)).compile() for stage in stages][-1]
+
+    def counts(self, pool: Sequence[Any], results: Sequence[Any] | None = None) -> list[int | None]:
+        """Without `results`, those that only the last stage finds are None."""
+        late = iter(() if results is None else map(int, results[self.result_count :]))
+        return [
+            next(late, None) if place is None else int(pool[place]) for place in self._early_places
+        ]

@@ -1,0 +1,106 @@
+"""`.lower()` and `.compile()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .arguments import Arguments
+from .backend import compiler
+from .backend.custom_call import kernel_p
+from .errors import OptionError
+from .execution.executable import Executable
+from .execution.runner import Runner
+from .planning import notes
+from .planning.plan import Knowledge, make_plan
+from .tracing import Traced
+
+
+class Lowered:
+    """What it does not define, such as `cost_analysis`, is that of JAX's own `Lowered`."""
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        traced: Traced | None,
+        executable: Executable | None,
+        whole: Callable[[], Any],
+    ) -> None:
+        self._arguments, self._traced, self._executable, self._whole = (
+            arguments,
+            traced,
+            executable,
+            whole,
+        )
+        self._runner = executable and executable.prepare(arguments.operands)
+
+    def as_text(
+        self, dialect: str | None = None, *, stage: str | None = None, **options: Any
+    ) -> str:
+        """The outer module, or with `stage` the kernels, separated by `// -----`."""
+        if stage is None:
+            return str(self._whole().as_text(dialect, **options))
+        compiler.check_stage(stage)
+        if self._traced is None:
+            return ""
+        avals = [*map(jax.typeof, self._traced.closure), *self._arguments.avals]
+        plan = (
+            self._runner.plan if self._runner else make_plan(self._traced.call, avals, Knowledge())
+        )
+        found = {
+            eqn.params["kernel"]: eqn.params["where"]
+            for eqn in notes.equations(plan.program.jaxpr)
+            if eqn.primitive is kernel_p
+        }
+        return "// -----\n".join(
+            compiler.text_at(kernel, stage, where) for kernel, where in found.items()
+        )
+
+    def compile(self, compiler_options: Any = None) -> Any:
+        if (
+            self._traced is None
+            or self._executable is None
+            or self._runner is None
+            or compiler_options
+        ):
+            return self._whole().compile(compiler_options)
+        return Compiled(self._arguments, self._traced, self._executable, self._runner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole(), name)
+
+
+class Compiled:
+    """Takes the arguments that are not static. Its other attributes are those of JAX's `Compiled`."""
+
+    def __init__(
+        self, arguments: Arguments, traced: Traced, executable: Executable, runner: Runner
+    ) -> None:
+        self._traced, self._executable = traced, executable
+        self._signature = _signature(arguments)
+        self._known = {arguments.key}
+        self._main = runner.compile(arguments.operands)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs, None)
+        if arguments.key not in self._known:
+            if _signature(arguments) != self._signature:
+                raise OptionError(
+                    f"this was compiled for {self._signature}, and called with {_signature(arguments)}. "
+                    "Lower it again for these, or call the sparse_jit function itself."
+                )
+            self._known.add(arguments.key)
+        if any(isinstance(operand, jax.core.Tracer) for operand in arguments.operands):
+            raise OptionError(
+                "a compiled function cannot be transformed. Transform the sparse_jit function itself."
+            )
+        return self._traced.results(*self._executable(arguments.operands), arguments.leaves)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._main, name)
+
+
+def _signature(arguments: Arguments) -> tuple[Any, ...]:
+    return arguments.tree, arguments.kinds, [notes.type_text(aval) for aval in arguments.avals]

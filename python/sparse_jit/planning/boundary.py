@@ -1,0 +1,188 @@
+"""A call's operands as values, and its program's results as buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import decode, encode, indices, notes
+from .context import deepest, planner
+from .decode import Survey
+from .indices import Array
+from .pattern import Pattern
+from .reductions import HUGE_BYTES
+from .signature import DENSE, Call, Output, Storage
+from .values import Dense, Sparse, Support, Value, zeros
+
+
+def pattern_from(
+    storage: Storage,
+    buffers: Sequence[Value],
+    found: Survey | None = None,
+    *,
+    uniform: bool = False,
+) -> Pattern:
+    """Decoded once, however often the program mentions the same buffers."""
+    key = ("pattern", storage, *buffers)
+    if key not in planner().memo:
+        if found is None and all(
+            isinstance(buffer, Dense) and buffer.lasting for buffer in buffers
+        ):
+            known = [buffer.known for buffer in buffers if isinstance(buffer, Dense)]
+            found = Survey() if any(x is None for x in known) else decode.survey(storage, known)
+            uniform = True
+        scope = deepest(*(buffer.scope for buffer in buffers))
+        with planner().within(scope):
+            arrays = [buffer.dense() for buffer in buffers]
+        planner().memo[key] = decode.decode_pattern(storage, arrays, scope, found, uniform=uniform)
+    pattern: Pattern = planner().memo[key]
+    return pattern
+
+
+def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
+    key = ("sparse", storage, pattern, data)
+    if key not in planner().memo:
+        scope = deepest(pattern.scope, data.scope)
+        with planner().within(scope):
+            stored = decode.decode_values(
+                storage, pattern, data.dense(), scope, as_given=data.is_given
+            )
+            is_empty = pattern.shape != storage.shape
+            planner().memo[key] = (
+                empty(storage.shape, data.dtype, [storage.format])
+                if is_empty
+                else Sparse(stored, [storage.format])
+            )
+    value: Value = planner().memo[key]
+    return value
+
+
+def empty(shape: Sequence[int], dtype: Any, sources: Sequence[str] | frozenset[str]) -> Value:
+    """An array without elements, which remembers that it is sparse."""
+    value = zeros(shape, dtype)
+    value.support = Support(zeros(shape, dtype), 0, sources=frozenset(sources))
+    return value
+
+
+def sampled(value: Value, storage: Storage, pattern: Pattern, nse: int) -> Array:
+    """One number for each stored entry, in the caller's order, and zero for padding."""
+    shape = storage.data_shape(nse)
+    if 0 in shape or not value.size:
+        return jnp.zeros(shape, value.dtype)
+    values = value.at(pattern)
+    return indices.masked(values, pattern.valid).reshape(shape)
+
+
+@dataclasses.dataclass
+class Boundaries:
+    """The patterns of a call, between which its program runs."""
+
+    call: Call
+    patterns: list[Pattern]
+    nses: list[int]
+    inputs: list[Value]
+
+    @classmethod
+    def of(
+        cls,
+        call: Call,
+        operands: Sequence[Value],
+        surveys: Sequence[Survey | None] = (),
+        uniform: Sequence[bool] = (),
+    ) -> Boundaries:
+        patterns, nses = [], []
+        for n, (slot, buffers) in enumerate(
+            zip(call.patterns, call.index_buffers(operands), strict=True)
+        ):
+            if slot.constants is not None:
+                buffers = [Dense.of_constant(constant) for constant in slot.constants]
+            found = surveys[n] if surveys else None
+            patterns.append(
+                pattern_from(slot.storage, buffers, found, uniform=bool(uniform and uniform[n]))
+            )
+            nses.append(slot.storage.nse(buffers))
+        inputs = []
+        for each, value in zip(call.inputs, operands, strict=False):
+            if each.pattern is not None:
+                data = value if each.constant is None else Dense.of_constant(each.constant)
+                value = sparse_from(
+                    call.patterns[each.pattern].storage, patterns[each.pattern], data
+                )
+            inputs.append(value)
+        return cls(call, patterns, nses, inputs)
+
+    def decide(self, output: Output, value: Value) -> Output:
+        """The contract's rules for a result's format."""
+        if output.kind not in ("auto", "sparse"):
+            return output
+        support = value.support
+        is_natural = (
+            support is not None
+            and support.natural
+            and value.comes_from_sparse
+            and value.has_zero_fill
+        )
+        if not value.shape or not (is_natural or output.kind == "sparse"):
+            return DENSE
+        nse = output.nse
+        if value.has_zero_fill and value.size:
+            kept = encode.entries_of(value, nse).pattern
+            for n, (slot, pattern) in enumerate(
+                zip(self.call.patterns, self.patterns, strict=True)
+            ):
+                if kept == pattern and slot.storage.container == "SparseArray":
+                    return Output("sampled", n)
+                if kept in (pattern, pattern.canonical().pattern):
+                    nse = None  # its pattern is not new
+        if value.ndim == 2 and support is not None and support.sources == {"csr"}:
+            return Output("new", storage=Storage("csr", value.shape, container="BCSR"), nse=nse)
+        return Output("new", storage=Storage("coo", value.shape, container="BCOO"), nse=nse)
+
+    def give(self, output: Output, value: Value, aval: Any) -> tuple[Output, list[Array]]:
+        """The output with its capacity settled, and its buffers."""
+        if output.kind == "dense":
+            return output, [self._dense(value, aval)]
+        if output.pattern is not None:
+            n = output.pattern
+            return output, [
+                sampled(value, self.call.patterns[n].storage, self.patterns[n], self.nses[n])
+            ]
+        assert output.storage is not None
+        nse = output.nse
+        if nse is not None and output.storage.n_batch:
+            nse *= math.prod(output.storage.batch_shape)
+        whole = None if nse is None else nse * math.prod(output.storage.entry_shape)
+        encoded = encode.encode(encode.entries_of(value, whole), output.storage, output.nse)
+        return dataclasses.replace(output, nse=encoded.nse), encoded.buffers
+
+    def _dense(self, value: Value, aval: Any) -> Array:
+        # A dense result was asked for, so the limit is only there to stop a huge one.
+        given = [x.nbytes for x in self.inputs if not x.support and x.dtype is not None]
+        limit = max(planner().max_dense_bytes, HUGE_BYTES, *given)
+        with planner().building_results(limit):
+            array = value.dense()
+            if value.comes_from_sparse and value.nbytes > limit:
+                array = notes.made_dense(array, "what comes from sparse arrays", limit)
+        if (
+            value.comes_from_sparse
+            and value.fill.varies
+            and any(x.support and x.shape == value.shape for x in self.inputs)
+        ):
+            array = notes.remark(
+                array,
+                f"{value.site} updates a sparse argument everywhere, so that comes back dense. where(W != 0, update, 0) keeps its pattern.",
+            )
+        if getattr(aval, "weak_type", None) not in (
+            None,
+            getattr(jax.typeof(array), "weak_type", None),
+        ):
+            array = lax.convert_element_type_p.bind(
+                array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+            )
+        return array

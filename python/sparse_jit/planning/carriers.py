@@ -1,0 +1,212 @@
+"""How a value crosses into or out of a loop or a branch: as arrays of static shapes."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from . import indices, joins, rearrange, reductions
+from .context import Boundary, planner
+from .indices import Array, Shape
+from .pattern import Pattern
+from .values import Constant, Deferred, Dense, Sparse, Stored, Value
+
+
+class NeedsWholeArray(Exception):
+    """A value known only at a pattern's entries was read elsewhere."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What is left of a sparse value once its scope has closed."""
+
+    shape: Shape
+    dtype: Any
+    fill: Any
+    sources: frozenset[str]
+    natural: bool
+    nse: int
+    pattern: Pattern | None  # if it exists outside that scope
+
+    @classmethod
+    def of(cls, value: Value, outer_depth: int) -> Description | None:
+        """None for a value that must cross as a dense array. A constant has no entries."""
+        fill = value.fill.constant() if value.size and value.shape else None
+        if fill is None:
+            return None
+        if value.support is None or not value.comes_from_sparse:
+            return (
+                None
+                if value.support
+                else cls(value.shape, value.dtype, fill, frozenset(), True, 0, None)
+            )
+        if not value.is_sparse:
+            return None
+        with planner().crossing(
+            Boundary("what crosses a loop or a branch", value.site, planner().nse or None)
+        ):
+            pattern = value.stored().pattern
+        lasts = pattern.scope.depth <= outer_depth
+        support = value.support
+        return cls(
+            value.shape,
+            value.dtype,
+            fill,
+            support.sources,
+            support.natural,
+            pattern.nse,
+            pattern if lasts else None,
+        )
+
+    def value(self, pattern: Pattern, values: Array) -> Value:
+        fill = Constant(self.fill, self.shape, self.dtype)
+        return Sparse(Stored.here(pattern, values), self.sources, fill, self.natural)
+
+
+class Carrier(abc.ABC):
+    @abc.abstractmethod
+    def pack(self, value: Value) -> Any: ...
+
+    @abc.abstractmethod
+    def unpack(self, packed: Any) -> Value: ...
+
+
+class AsDense(Carrier):
+    def pack(self, value: Value) -> Any:
+        return value.dense()
+
+    def unpack(self, packed: Any) -> Value:
+        return Dense(packed)
+
+
+@dataclasses.dataclass(frozen=True)
+class AsValues(Carrier):
+    """The pattern stays outside, and with it all its conversions."""
+
+    description: Description
+    pattern: Pattern
+
+    def pack(self, value: Value) -> Any:
+        return value.at(self.pattern)
+
+    def unpack(self, packed: Any) -> Value:
+        return self.description.value(self.pattern, packed)
+
+
+@dataclasses.dataclass(frozen=True)
+class AsEntries(Carrier):
+    description: Description
+    capacity: int
+    is_final: bool = False  # more entries than that are a run-time error
+
+    def pack(self, value: Value) -> Any:
+        if value.support is None:
+            stored = Stored.here(Pattern.empty(value.shape), jnp.zeros(1, value.dtype))
+        else:
+            with planner().crossing(
+                Boundary("what crosses a loop or a branch", value.site, self.capacity)
+            ):
+                stored = value.stored().canonical()
+        count = stored.pattern.count()
+        if stored.pattern.nse > self.capacity:
+            count = planner().require(count, self.capacity)
+        short = rearrange.shortened(stored, self.capacity)
+        return short.pattern.coords, indices.count_up(self.capacity) < count, short.values
+
+    def unpack(self, packed: Any) -> Value:
+        coords, valid, values = packed
+        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
+        return self.description.value(
+            Pattern.listing(coords, self.description.shape, valid, **facts), values
+        )
+
+    def unpack_many(self, packed: Any, shape: Shape) -> Value:
+        """Several of them, end to end, whose coordinates are in `shape` and do not collide."""
+        coords, valid, values = jax.tree.map(jnp.ravel, packed)
+        whole = dataclasses.replace(self.description, shape=shape)
+        return whole.value(Pattern.listing(coords, shape, valid, unique=True), values)
+
+
+@dataclasses.dataclass(frozen=True)
+class AsSample(Carrier):
+    """For a carry that only accumulates, such as a gradient, and is wanted only at `pattern`."""
+
+    pattern: Pattern
+
+    def pack(self, value: Value) -> Any:
+        return value.at(self.pattern)
+
+    def unpack(self, packed: Any) -> Value:
+        def refuse() -> Array:
+            raise NeedsWholeArray
+
+        def sample(pattern: Pattern) -> Array:
+            return packed if pattern.is_within(self.pattern) else refuse()
+
+        return Deferred(self.pattern.shape, packed.dtype, [], build=refuse, sample=sample)
+
+
+def carrier_for(descriptions: Sequence[Description | None]) -> Carrier:
+    """One that suits each of the described values."""
+    known = [each for each in descriptions if each is not None]
+    sparse = [each for each in known if each.sources]
+    if len(known) < len(descriptions) or not sparse or any(x.fill != known[0].fill for x in known):
+        return AsDense()
+    joint = dataclasses.replace(
+        sparse[0],
+        sources=frozenset().union(*(each.sources for each in sparse)),
+        natural=all(each.natural for each in sparse),
+    )
+    patterns = [each.pattern for each in sparse if each.pattern is not None]
+    if len(patterns) == len(sparse):
+        return AsValues(joint, joins.union(patterns))
+    return AsEntries(joint, min(max(each.nse for each in sparse), math.prod(joint.shape)))
+
+
+def probe(
+    body: Callable[[Any], Sequence[Value]], packed: Any, *, is_loop: bool
+) -> list[Description | None]:
+    """Trace `body` only to see what kinds of value come out."""
+    depth, found = planner().scope.depth, []
+
+    def traced(inner: Any) -> None:
+        with planner().nested(is_loop=is_loop):
+            found.extend(Description.of(value, depth) for value in body(inner))
+
+    jax.make_jaxpr(traced)(packed)
+    return found
+
+
+class Slices:
+    """A pattern's slices along its first axis, each found in the time that its entries take."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.form = pattern.canonical()
+        self.pattern = self.form.pattern
+        self.positions = reductions.lines(self.pattern, (0,)).positions
+        slots = pattern.entries.memo.get("slots") if pattern.axes[0] == 0 else None
+        self.capacity = min(slots or pattern.nse, math.prod(pattern.shape[1:]))
+        if planner().can_resize and not slots:
+            with self.pattern.deriving():
+                longest = jnp.diff(self.positions).max()
+            self.capacity = planner().resizable(longest, self.capacity, self.capacity)
+
+    def at(self, index: Array) -> tuple[Pattern, Array]:
+        """The slice, and the entries of the canonical pattern that it has."""
+        places = self.positions[index] + indices.count_up(self.capacity)
+        coords = [indices.take(coord, places) for coord in self.pattern.coords[1:]]
+        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
+        valid = places < self.positions[index + 1]
+        return Pattern.listing(coords, self.pattern.shape[1:], valid, **facts), places
+
+    def joined(self, stacked: Array) -> Array:
+        """Values for the original pattern, from those of each slice."""
+        first = self.pattern.coords[0]
+        within = indices.count_up(self.pattern.nse) - indices.take(self.positions, first)
+        return self.form.backward(stacked.at[first, within].get(mode="clip"))

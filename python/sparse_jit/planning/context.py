@@ -1,0 +1,193 @@
+"""The state of one planning run: its options, the scope being traced, and the line being planned."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import set_current_trace, take_current_trace
+
+from ..backend import housekeeping
+from ..errors import CapacityError
+
+# Ops under this name scope convert layouts. Staging may run them once and keep their results.
+INSPECT = "sparse_jit_inspect"
+
+# A static bound is modest if it is small outright, or a small multiple of what goes in.
+_ALWAYS_MODEST, _MODEST_GROWTH = 1 << 22, 16
+SMALL_CAPACITY = 4096  # padding up to this costs less than compiling again
+
+source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + "/")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """The top level, or a body of control flow. Work on outer values is emitted in their scope."""
+
+    trace: Any
+    depth: int = 0
+    is_loop: bool = False
+
+
+def deepest(*scopes: Scope) -> Scope:
+    return max(scopes, key=lambda scope: scope.depth, default=planner().root)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """An operation of the user's program."""
+
+    operation: str
+    source_info: Any = None
+    caller: Site | None = None
+
+    @functools.cached_property
+    def line(self) -> str:
+        own = source_info_util.summarize(self.source_info) if self.source_info else ""
+        return own or (self.caller.line if self.caller else "")
+
+    def __str__(self) -> str:
+        return f"{self.line}: {self.operation}" if self.line else self.operation
+
+
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """A buffer whose capacity a direct call may correct, having seen the count."""
+
+    capacity: int
+    count: jax.Array
+    site: Site
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """A value that is about to leave its scope, and so must have a static size."""
+
+    what: str
+    site: Site  # where it is made
+    nse: int | None
+
+
+class Planner:
+    def __init__(self, max_dense_bytes: int, nse: int, capacities: Sequence[int] | None) -> None:
+        """`capacities` is None where shapes are static, and else what earlier runs found."""
+        self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
+        self.rooms: list[Room] = []
+        self.root = self.scope = Scope(_current_trace())
+        self.site = self.consumer = Site("an argument")
+        self.result_limit: int | None = None  # replaces max_dense_bytes while results are built
+        self.boundary: Boundary | None = None
+        self.memo: dict[Any, Any] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _planner.set(self)
+        try:
+            yield
+        finally:
+            _planner.reset(token)
+
+    @contextlib.contextmanager
+    def _with(self, **fields: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in fields}
+        vars(self).update(fields)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def nested(self, *, is_loop: bool) -> contextlib.AbstractContextManager[None]:
+        """Enter from the body of a JAX control-flow operation."""
+        return self._with(scope=Scope(_current_trace(), self.scope.depth + 1, is_loop))
+
+    @contextlib.contextmanager
+    def within(self, scope: Scope, site: Site | None = None) -> Iterator[None]:
+        with self._with(scope=scope, site=site or self.site), set_current_trace(scope.trace):
+            yield
+
+    def planning(self, site: Site) -> contextlib.AbstractContextManager[None]:
+        return self._with(site=site, consumer=site)
+
+    def crossing(self, boundary: Boundary | None) -> contextlib.AbstractContextManager[None]:
+        return self._with(boundary=boundary)
+
+    def building_results(self, limit: int) -> contextlib.AbstractContextManager[None]:
+        return self._with(result_limit=limit)
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Enter from the body of a `shard_map`, out of which no work can be moved."""
+        with self.nested(is_loop=False), self._with(root=self.scope, capacities=None):
+            yield
+
+    @property
+    def can_resize(self) -> bool:
+        return self.capacities is not None and self.scope is self.root
+
+    def resizable(self, count: jax.Array, bound: int, guess: int) -> int:
+        """The capacity that earlier runs found for `count`, else `guess`. Needs `can_resize`."""
+        assert self.capacities is not None
+        known = self.capacities[len(self.rooms) :]
+        capacity = max(min(known[0] if known else guess, bound, housekeeping.MOST_ENTRIES), 1)
+        self.rooms.append(Room(capacity, count, self.site))
+        return capacity
+
+    def room(self, count: jax.Array, bound: int, given: int) -> tuple[int, jax.Array]:
+        """The capacity for `count` entries, at most `bound`, that come from `given` others.
+
+        Also returns a zero that fails at run time if they do not fit: add it to what must wait.
+        """
+        if self.can_resize:
+            return self.resizable(count, bound, max(given, SMALL_CAPACITY)), count * 0
+        modest = min(max(_ALWAYS_MODEST, _MODEST_GROWTH * given), housekeeping.MOST_ENTRIES)
+        boundary = self.boundary
+        if boundary and boundary.nse is not None and boundary.site is self.site:
+            capacity = boundary.nse
+        elif boundary and boundary.nse is None and bound > modest:
+            raise self.needs_nse(boundary.what, bound)
+        else:
+            capacity = max(modest, self.nse)
+        if bound <= capacity:
+            return max(bound, 1), count * 0
+        return max(capacity, 1), count - self.require(count, capacity)
+
+    def needs_nse(self, what: str, bound: int) -> CapacityError:
+        return CapacityError(
+            f"{self.site}: {what} needs a static size here, and may hold up to {bound:,} entries. "
+            "Pass nse= to sparse_jit."
+        )
+
+    def require(self, count: jax.Array, capacity: int) -> jax.Array:
+        message = (
+            f"sparse_jit: {self.site} gives {{count}} entries, more than the capacity of "
+            f"{capacity}. Pass nse= of at least that many."
+        )
+        return housekeeping.require(count, capacity, message)
+
+
+_planner: contextvars.ContextVar[Planner] = contextvars.ContextVar("planner")
+
+
+def planner() -> Planner:
+    return _planner.get()
+
+
+def _current_trace() -> Any:
+    with take_current_trace() as trace:
+        return trace
+
+
+@contextlib.contextmanager
+def inspecting(scope: Scope, *extents: int) -> Iterator[None]:
+    """For work on indices and layouts. It has 64-bit integers where `extents` need them."""
+    is_wide = max(extents, default=0) > housekeeping.MOST_ENTRIES
+    widths = jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+    with planner().within(scope), jax.named_scope(INSPECT), widths:
+        yield

@@ -1,0 +1,185 @@
+"""Rewriting any product of two values into the basic ones, in the cheapest order."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from . import indices, maps, products, reductions
+from .context import planner
+from .indices import Array
+from .products import Labels, Product, axes_of
+from .spread import Spread, spread
+from .values import Deferred, Dense, Factors, Sparse, Stored, Value, viewed, zeros
+
+_MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
+
+
+def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = None) -> Value:
+    """`build` is the user's own operation, for the case that it has nothing sparse about it."""
+    left, left_labels = _summed_to(
+        factors.left, factors.left_labels, factors.labels + factors.right_labels
+    )
+    right, right_labels = _summed_to(
+        factors.right, factors.right_labels, factors.labels + left_labels
+    )
+    product = Product(left, left_labels, right, right_labels, factors.labels, dtype)
+    for rewrite, side in itertools.product(_REWRITES, (product, product.swapped())):
+        if (rewritten := rewrite(side)) is not None:
+            return rewritten
+    if not left.is_sparse and not right.is_sparse:
+        return products.dense_times_dense(product, build)
+    if left.is_sparse and right.is_sparse and product.left_free + product.right_free:
+        return products.sparse_times_sparse(product)
+    if not product.summed or (left.is_sparse and right.is_sparse):
+        result = product.elementwise()
+        return viewed(result, result.support and dataclasses.replace(result.support, natural=False))
+    return products.sparse_times_dense(product if left.is_sparse else product.swapped())
+
+
+def _summed_to(value: Value, labels: Labels, needed: Sequence[int]) -> tuple[Value, Labels]:
+    axes = [axis for axis, label in enumerate(labels) if label not in needed]
+    return total(value, axes), tuple(label for label in labels if label in needed)
+
+
+def total(value: Value, axes: Sequence[int]) -> Value:
+    """A sum. That of a product too large to build is taken over its factors."""
+    if axes and (factors := _virtual_factors(value)):
+        kept = indices.pick(factors.labels, indices.others(value.ndim, axes))
+        return contract(dataclasses.replace(factors, labels=kept), value.dtype)
+    return reductions.sum_over(value, axes)
+
+
+def _storage(value: Value) -> float:
+    support = value.support if value.is_sparse else None
+    return value.size if support is None else support.expected or support.bound
+
+
+def _virtual_factors(value: Value) -> Factors | None:
+    """Of a product that is far larger than its factors."""
+    factors = value.factors()
+    if factors is None or not value.is_large or value.is_listed or value.dtype == bool:
+        return None
+    operands = factors.left, factors.right
+    if any(operand.dtype != value.dtype for operand in operands):
+        return None
+    stored = max(map(_storage, operands))
+    if planner().can_resize and value.is_sparse and _storage(value) < stored:
+        return None  # listing its entries is cheaper still
+    return factors if value.size > _MUCH * stored else None
+
+
+def _reassociate(product: Product) -> Value | None:
+    """`(a @ b) @ c` as `a @ (b @ c)`."""
+    outer, c = product.left, product.right
+    inner = _virtual_factors(outer)
+    is_ours = outer.is_sparse or c.is_sparse or not outer.fits
+    if inner is None or not is_ours or not outer.dtype == c.dtype == product.dtype:
+        return None
+    fresh = itertools.count(max(product.left_labels + product.right_labels) + 1)
+    names = dict(zip(inner.labels, product.left_labels, strict=True))
+    pairs = []
+    for value, labels in ((inner.left, inner.left_labels), (inner.right, inner.right_labels)):
+        pairs.append(
+            (
+                value,
+                tuple(names[n] if n in names else names.setdefault(n, next(fresh)) for n in labels),
+            )
+        )
+    sizes = {
+        n: size
+        for v, ls in (*pairs, (c, product.right_labels))
+        for n, size in zip(ls, v.shape, strict=True)
+    }
+    options = []
+    for (a, a_labels), (b, b_labels) in (pairs, pairs[::-1]):
+        every = dict.fromkeys(b_labels + product.right_labels)
+        kept = tuple(n for n in every if n in a_labels + product.labels)
+        options.append((math.prod(sizes[n] for n in kept), a, a_labels, b, b_labels, kept))
+    size, a, a_labels, b, b_labels, kept = min(options, key=lambda option: option[0])
+    if _MUCH * size > outer.size:
+        return None
+    first = contract(Factors(b, b_labels, c, product.right_labels, kept), product.dtype)
+    return contract(Factors(a, a_labels, first, kept, product.labels), product.dtype)
+
+
+def _unbroadcast(product: Product) -> Value | None:
+    """Multiply by one copy of an operand that only repeats itself along some axes."""
+    value = product.left
+    kept = [axis for axis in range(value.ndim) if axis in value.varies or value.shape[axis] == 1]
+    if len(kept) == value.ndim or not (value.is_sparse or product.right.is_sparse):
+        return None
+    if value.is_zero:
+        return zeros(product.shape, product.dtype)
+    shape = indices.pick(value.shape, kept)
+    if not value.is_sparse:
+        one: Value = Deferred(
+            shape, value.dtype, [value], build=lambda: value.compact().reshape(shape)
+        )
+    elif isinstance(value, Spread) and all(axis is None or axis in kept for axis in value.axes):
+        one = spread(
+            value.operand, [None if n is None else kept.index(n) for n in value.axes], shape
+        )
+    else:
+        return None
+    return maps.convert(_times_one_copy(product, one, kept), product.dtype)
+
+
+def _times_one_copy(product: Product, one: Value, kept: Sequence[int]) -> Value:
+    """`one` stands for the left operand, with only its axes `kept`."""
+    own, dtype = indices.pick(product.left_labels, kept), product.work_dtype
+    present = tuple(n for n in product.labels if n in own + product.right_labels)
+    one, right = (maps.convert(x, dtype) for x in (one, product.right))
+    result = contract(Factors(one, own, right, product.right_labels, present), dtype)
+    return spread(result, axes_of(product.labels, present), product.shape)
+
+
+def _split_fill(product: Product) -> Value | None:
+    """`S @ X` as `(S - fill) @ X + fill @ X`, where the fill is a broadcast."""
+    value = product.left
+    if not value.is_sparse or value.has_zero_fill:
+        return None
+    assert value.support is not None
+    constant, dtype = value.fill.constant(), product.work_dtype
+    is_finite = constant is None or bool(np.isfinite(constant))
+    if value.fill.varies >= {n for n, size in enumerate(value.shape) if size > 1} or not is_finite:
+        return contract(
+            dataclasses.replace(product, left=Dense(value.dense(), given=True)), product.dtype
+        )
+    fill, stored = maps.convert(value.fill, dtype), value.stored()
+    summed = axes_of(product.left_labels, product.summed)
+    if (
+        summed
+        and not fill.varies & set(summed)
+        and product.extent(product.summed) <= stored.pattern.nse
+    ):
+        fill = _zero_where_unused(fill, stored, summed)
+    below = fill.at(stored.pattern)
+    if dtype.kind in "fc":
+        below = indices.masked(below, jnp.isfinite(below))
+    excess = Sparse(
+        Stored.here(stored.pattern, stored.values.astype(dtype) - below), value.support.sources
+    )
+    kept = sorted(fill.varies)
+    one = Dense(lax.squeeze(fill.compact(), indices.others(fill.ndim, kept)), given=True)
+    of_entries = _times_one_copy(product, excess, range(value.ndim))
+    return maps.convert(maps.add(of_entries, _times_one_copy(product, one, kept)), product.dtype)
+
+
+def _zero_where_unused(fill: Value, stored: Stored, summed: Sequence[int]) -> Value:
+    """A line without gaps has no use for its fill, and subtracting a large one would spoil it."""
+    kept = indices.others(fill.ndim, summed)
+    positions = reductions.lines(stored.pattern, kept).positions
+    has_gaps = positions[1:] - positions[:-1] < stored.pattern.extent(summed)
+    gaps = Dense(has_gaps.reshape(indices.pick(fill.shape, kept)), given=True)
+    return maps.where(spread(gaps, kept, fill.shape), fill, zeros(fill.shape, fill.dtype))
+
+
+_REWRITES = (_reassociate, _unbroadcast, _split_fill)

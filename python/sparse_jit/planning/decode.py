@@ -1,0 +1,166 @@
+"""From a sparse array's buffers to entries that are safe, whatever the buffers hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..backend import housekeeping
+from . import indices
+from .context import Scope, inspecting
+from .indices import Array
+from .pattern import Matrix, Pattern
+from .signature import Storage
+from .values import Stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What a look at concrete index buffers found."""
+
+    canonical: bool = False  # sorted and free of duplicates, any padding last
+    full: bool = False  # there is no padding
+
+
+def survey(storage: Storage, buffers: Sequence[Any]) -> Survey:
+    is_plain = storage.format in ("coo", "csr", "csc", "bsr") and not storage.n_batch
+    if not is_plain or not storage.sparse_shape or not 0 < math.prod(storage.sparse_shape) < 2**63:
+        return Survey()
+    *positions, stored = (np.asarray(buffer) for buffer in buffers)
+    extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
+    if positions:
+        lengths = np.diff(positions[0].astype(np.int64))
+        if positions[0][0] != 0 or (lengths < 0).any() or positions[0][-1] > len(stored):
+            return Survey()
+        coords = [np.repeat(np.arange(extents[0]), lengths), stored[: positions[0][-1]]]
+    else:
+        coords = list(stored[: np.count_nonzero(stored[:, 0] < extents[0])].T)
+    try:
+        flat = np.ravel_multi_index(
+            [coord.astype(np.int64, copy=False) for coord in coords], extents
+        )
+    except ValueError:  # out of range
+        return Survey()
+    canonical = bool((flat[1:] > flat[:-1]).all())
+    return Survey(canonical, canonical and len(flat) == len(stored))
+
+
+def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | None]:
+    """A negative index wraps once, as in `todense`."""
+    dtype = indices.index_dtype(extent)
+    if surely:
+        return index.astype(dtype), None
+    if index.dtype.itemsize < dtype.itemsize or (
+        index.dtype.kind == "u" and extent > np.iinfo(index.dtype).max
+    ):
+        index = index.astype(dtype)
+    if index.dtype.kind == "i":
+        index = jnp.where(index < 0, index + extent, index)
+    return index.astype(dtype), (index >= 0) & (index < extent)
+
+
+def _parents(positions: Array, children: int) -> Array:
+    if positions.dtype.itemsize > 4 or positions.dtype == np.uint32:
+        positions = jnp.clip(
+            positions, 0 if positions.dtype.kind == "u" else -children - 1, children
+        )
+    return housekeeping.expand(positions.astype(np.int32), children)
+
+
+def _raw_coords(storage: Storage, buffers: Sequence[Array]) -> list[Array]:
+    """In the order of the levels, each shaped as the batch and then the entries."""
+    if storage.format == "coo":
+        return [buffers[0][..., axis] for axis in range(buffers[0].shape[-1])]
+    if storage.format not in ("dcsr", "csf"):
+        return [_parents(buffers[0], buffers[1].shape[-1]), buffers[1]]
+    coords: list[Array] = []
+    for positions, own, extent in zip(
+        buffers[::2], buffers[1::2], storage.sparse_shape, strict=True
+    ):
+        parent = _parents(positions, own.shape[-1])
+        is_node = (parent >= 0) & (parent < positions.shape[-1] - 1)
+        coords = [jnp.take_along_axis(coord, parent, -1, mode="clip") for coord in coords]
+        coords.append(jnp.where(is_node, own, extent))
+    return coords
+
+
+def decode_pattern(
+    storage: Storage,
+    buffers: Sequence[Array],
+    scope: Scope,
+    found: Survey | None = None,
+    *,
+    uniform: bool = False,
+) -> Pattern:
+    """`found` is given where the buffers are known, so that conversions will be made only once."""
+    nse, extents = storage.nse(buffers), storage.sparse_shape
+    total = math.prod(storage.data_shape(nse))
+    indices.check_count(total, "a sparse array")
+    if not total or not math.prod(storage.shape):
+        return Pattern.empty([max(size, 1) for size in storage.shape])
+    known = found or Survey()
+    is_canonical = known.canonical or storage.container == "SparseArray"
+    facts = {"lasting": found is not None, "uniform": uniform, "unique": is_canonical}
+    is_transposed = storage.format == "csc"
+    extents = extents[::-1] if is_transposed else extents
+    with inspecting(scope, *storage.shape):
+        raw = _raw_coords(storage, buffers)
+        checked = [_in_range(index, n, known.full) for index, n in zip(raw, extents, strict=True)]
+        grid, valid = (*storage.batch_shape, nse), None
+        for _, mask in checked:
+            valid = indices.both(valid, mask)
+        coords = [lax.broadcasted_iota(np.int32, grid, axis) for axis in range(storage.n_batch)]
+        coords += [jnp.broadcast_to(coord, grid) for coord, _ in checked]
+        pattern = Pattern.listing(
+            [coord.reshape(-1) for coord in coords], storage.batch_shape + extents,
+            None if valid is None else jnp.broadcast_to(valid, grid).reshape(-1), nse=math.prod(grid),
+            ordered=is_canonical, packed=valid is None or (is_canonical and not storage.n_batch), **facts,
+        )  # fmt: skip
+        if known.canonical and len(buffers) == 2 and max(extents) <= housekeeping.MOST_ENTRIES:
+            positions, stored = (buffer.astype(np.int32) for buffer in buffers)
+            pattern.adopt(Matrix((extents[0], extents[1]), positions, stored))
+        if is_transposed:
+            pattern = pattern.project(
+                [*range(storage.n_batch), storage.n_batch + 1, storage.n_batch]
+            )
+        if storage.entry_shape:
+            pattern = _with_dense_entries(pattern, storage)
+        if storage.n_batch:
+            pattern.entries.memo["slots"] = total // storage.shape[0]
+        return pattern
+
+
+def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
+    grid = (outer.nse, *storage.entry_shape)
+    coords = [lax.broadcast_in_dim(coord, grid, [0]) for coord in outer.coords]
+    within = [lax.broadcasted_iota(np.int32, grid, axis) for axis in range(1, len(grid))]
+    if storage.block:
+        coords[-2:] = [
+            c * size + n for c, size, n in zip(coords[-2:], storage.block, within, strict=True)
+        ]
+    else:
+        coords += within
+    old = outer.entries
+    return Pattern.listing(
+        [coord.reshape(-1) for coord in coords], storage.shape,
+        None if old.valid is None else lax.broadcast_in_dim(old.valid, grid, [0]).reshape(-1),
+        unique=old.unique, ordered=old.ordered and (storage.block or (1,))[0] == 1, packed=old.packed,
+        lasting=old.lasting, uniform=old.uniform,
+        blocks=(old, storage.block) if storage.block and not storage.n_batch else None,
+    )  # fmt: skip
+
+
+def decode_values(
+    storage: Storage, pattern: Pattern, data: Array, scope: Scope, *, as_given: bool
+) -> Stored:
+    with inspecting(scope):
+        shape = storage.data_shape(data.shape[storage.n_batch])
+        is_empty = not math.prod(shape) or not math.prod(storage.shape)
+        values = jnp.zeros(1, data.dtype) if is_empty else jnp.broadcast_to(data, shape).reshape(-1)
+    return Stored(pattern, values, scope, as_given)

@@ -1,0 +1,152 @@
+"""From a value to the buffers of a sparse array: sorted, free of duplicates, and padded."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from . import indices, reductions
+from .context import Boundary, planner
+from .indices import Array
+from .pattern import Pattern
+from .signature import Storage
+from .values import Stored, Value
+
+_MODEST_DENSE = 1 << 22  # elements of a dense array, for a sparse result as large as it is
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    buffers: list[Array]  # the data first
+    nse: int
+    count: Array  # of the entries; in a batch, the most that one member has
+
+
+def entries_of(value: Value, nse: int | None) -> Stored:
+    """What a sparse result stores: its own pattern if it has one, else whatever is not zero."""
+    if not value.size or (value.is_zero and not value.support):
+        return Stored.here(
+            Pattern.empty([max(n, 1) for n in value.shape]), jnp.zeros(1, value.dtype)
+        )
+    if value.has_zero_fill:
+        with planner().crossing(Boundary("a sparse result", value.site, nse)):
+            return value.stored()
+    if nse is None and value.size > _MODEST_DENSE and not planner().can_resize:
+        raise planner().needs_nse("a sparse result", value.size)
+    values = value.dense().reshape(-1)
+    return Stored.here(Pattern.full(value.shape).selected(values != 0, lasting=False), values)
+
+
+def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
+    order = list(range(len(storage.shape)))
+    if storage.format == "csc":
+        order[-2:] = order[-1], order[-2]
+    flat = stored.moved(stored.pattern.project(order))
+    if storage.block:
+        pattern, places = _blocks_of(flat.pattern, storage)
+    else:
+        flat = flat.canonical()
+        pattern = flat.pattern
+    batch = tuple(range(storage.n_batch))
+    with pattern.deriving():
+        starts = (
+            reductions.lines(pattern, batch).positions
+            if batch
+            else jnp.stack([np.int32(0), pattern.count()])
+        )
+        counts = starts[1:] - starts[:-1]
+        count = counts.max()
+        capacity = _capacity(storage, pattern, count, nse)
+        if nse is not None and nse < pattern.nse:
+            counts = jnp.minimum(counts, planner().require(count, nse))
+        slots = lax.broadcasted_iota(np.int32, (len(counts), capacity), 1)
+        valid, source = slots < counts[:, None], starts[:-1, None] + slots
+
+        def picked(array: Array) -> Array:
+            if not batch:
+                return lax.pad(array, np.zeros((), array.dtype), [(0, capacity - pattern.nse, 0)])[
+                    None
+                ]
+            return indices.take(array, source.reshape(-1)).reshape(source.shape)
+
+        coords = [picked(coord) for coord in pattern.coords[storage.n_batch :]]
+        levels = _levels(storage, pattern, coords, valid)
+    if storage.block:
+        block, within = places
+        member = indices.take(pattern.key(batch), block)
+        slot = indices.masked(
+            member * capacity + block - indices.take(starts, member), flat.pattern.valid, valid.size
+        )
+        data = jnp.zeros((valid.size, math.prod(storage.block)), flat.values.dtype)
+        data = data.at[slot, within].set(flat.values, mode="drop").reshape(*valid.shape, -1)
+        data = jnp.where(valid[..., None], data, jnp.zeros((), data.dtype))
+    else:
+        data = indices.masked(picked(flat.values), valid)
+    if not math.prod(storage.batch_shape):
+        data, levels = data[:0], [level[:0] for level in levels]
+    shaped = [level.reshape(*storage.batch_shape, *level.shape[1:]) for level in levels]
+    return Encoded([data.reshape(storage.data_shape(capacity)), *shaped], capacity, count)
+
+
+def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array, Array]]:
+    """The blocks that have an entry, and for each entry its block and its place in that."""
+    assert storage.block is not None
+    height, width = storage.block
+    with pattern.deriving():
+        *batch, row, column = pattern.coords
+        shape = [max(n, 1) for n in storage.batch_shape + storage.sparse_shape]
+        form = pattern.renamed(
+            [*batch, row // height, column // width], tuple(shape), unique=False
+        ).canonical()
+        block = indices.count_up(pattern.nse) if form.group is None else form.group
+        return form.pattern, (block, row % height * width + column % width)
+
+
+def _capacity(storage: Storage, pattern: Pattern, count: Array, nse: int | None) -> int:
+    if nse is not None:
+        return nse
+    bound = min(pattern.nse, math.prod(storage.sparse_shape))
+    return planner().resizable(count, bound, bound) if planner().can_resize and bound else bound
+
+
+def _levels(storage: Storage, pattern: Pattern, coords: list[Array], valid: Array) -> list[Array]:
+    """The index buffers, each with one batch axis."""
+    extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
+    if storage.format == "coo":
+        dtype = indices.index_dtype(max(extents, default=0) + 1)
+        padded = [
+            indices.masked(c.astype(dtype), valid, n) for c, n in zip(coords, extents, strict=True)
+        ]
+        return [jnp.stack(padded, -1) if padded else jnp.zeros((*valid.shape, 0), dtype)]
+    if storage.format in ("dcsr", "csf"):
+        lengths = storage.index_lengths(valid.shape[1])
+        return jax.vmap(lambda c, v: _fibers(c, v, lengths))(coords, valid)
+    if storage.n_batch or not all(extents) or extents[1] > np.iinfo(np.int32).max:
+        positions = jax.vmap(lambda rows, v: _positions(rows, v, extents[0]))(coords[0], valid)
+    else:
+        positions = jnp.minimum(pattern.matrix([0], [1]).positions, valid.sum(dtype=np.int32))[None]
+    return [positions, indices.masked(coords[1], valid)]
+
+
+def _positions(parents: Array, valid: Array, length: int) -> Array:
+    counts = (
+        jnp.zeros(length + 1, np.int32).at[parents + 1].add(valid.astype(np.int32), mode="drop")
+    )
+    return jnp.cumsum(counts, dtype=np.int32)
+
+
+def _fibers(coords: list[Array], valid: Array, lengths: list[int]) -> list[Array]:
+    buffers = []
+    is_new, parents = indices.count_up(valid.size) == 0, jnp.zeros(valid.size, np.int32)
+    for coord, positions, nodes in zip(coords, lengths[::2], lengths[1::2], strict=True):
+        is_new = valid & (is_new | (coord != jnp.roll(coord, 1)))
+        numbers = jnp.cumsum(is_new, dtype=np.int32) - 1
+        buffers.append(_positions(parents, is_new, positions - 1))
+        buffers.append(indices.place(coord, indices.masked(numbers, is_new, nodes), nodes))
+        parents = numbers
+    return buffers

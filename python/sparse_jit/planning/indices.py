@@ -1,0 +1,90 @@
+"""Arithmetic on vectors of coordinates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..backend.housekeeping import MOST_ENTRIES
+from ..errors import CapacityError
+
+Array = jax.Array
+Shape = tuple[int, ...]
+
+
+def index_dtype(extent: int) -> np.dtype[Any]:
+    return np.dtype(np.int32 if extent <= MOST_ENTRIES + 1 else np.int64)
+
+
+def check_count(count: int, what: object) -> None:
+    if count > MOST_ENTRIES:
+        raise CapacityError(
+            f"{what} would have {count:,} entries; the most is {MOST_ENTRIES:,}. "
+            "Split the array, for instance by rows with shard_map."
+        )
+
+
+def count_up(count: int) -> Array:
+    return lax.iota(np.int32, count)
+
+
+def take(array: Array, index: Array) -> Array:
+    """Along the first axis. An index out of range reads an arbitrary element."""
+    rest = array.shape[1:]
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
+    return lax.gather(array, lax.expand_dims(index, [1]), numbers, (1, *rest), mode="clip")
+
+
+def place(values: Array, index: Array, length: int, start: Any = 0) -> Array:
+    """The inverse of `take`. An index of `length` or more drops its value."""
+    blank = jnp.full((length, *values.shape[1:]), start, values.dtype)
+    return blank.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def masked(values: Array, valid: Array | None, otherwise: Any = 0) -> Array:
+    return values if valid is None else lax.select(valid, values, lax.full_like(values, otherwise))
+
+
+def both(left: Array | None, right: Array | None) -> Array | None:
+    """Of two masks, where None is all true."""
+    return right if left is None else left if right is None else left & right
+
+
+def linearize(coords: Sequence[Array], extents: Sequence[int], nse: int) -> Array:
+    dtype = index_dtype(math.prod(extents))
+    flat = None
+    for coord, extent in zip(coords, extents, strict=True):
+        if extent > 1:
+            flat = coord.astype(dtype) if flat is None else flat * extent + coord.astype(dtype)
+    return jnp.zeros(nse, dtype) if flat is None else flat
+
+
+def delinearize(flat: Array, extents: Sequence[int]) -> list[Array]:
+    coords = []
+    for extent in reversed(extents[1:]):
+        size = np.array(extent, flat.dtype)
+        coords.append(lax.rem(flat, size).astype(index_dtype(extent)))
+        flat = lax.div(flat, size)
+    return [flat.astype(index_dtype(extents[0])), *reversed(coords)] if extents else []
+
+
+def pick(items: Sequence[Any], places: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(items[place] for place in places)
+
+
+def others(rank: int, *taken: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis for axis in range(rank) if not any(axis in axes for axes in taken))
+
+
+def arithmetic_dtype(dtype: Any) -> np.dtype[Any]:
+    """What kernels compute in: narrow floats accumulate in float32, and bools count."""
+    dtype = np.dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        return np.dtype(np.float32)
+    return dtype if dtype.kind in "iufc" else np.dtype(np.int32)

@@ -1,0 +1,87 @@
+"""Propagation: the walk over a jaxpr that gives each variable a value of one of the three kinds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from . import boundary, rules
+from .context import Site, planner
+from .rules.table import Step
+from .values import Constant, Dense, Value
+
+_DEEPEST_CHAIN = 40  # of lazy values; asking for the last one recurses through them all
+
+
+def evaluate(program: Any, arguments: Sequence[Value], caller: Site | None = None) -> list[Value]:
+    jaxpr = getattr(program, "jaxpr", program)
+    known: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
+    for variable, constant in zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True):
+        known[variable] = _constant(constant, variable.aval)
+
+    def read(atom: Any) -> Value:
+        return _constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        site = Site(equation.primitive.name, equation.source_info, caller)
+        origin = source_info_util.user_context(equation.source_info.traceback)
+        with planner().planning(site), origin:
+            results = _apply(Step(equation, site, evaluate), [read(x) for x in equation.invars])
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def is_numeric(aval: Any) -> bool:
+    """Keys, refs and tokens are not; nor, for our rules, are arrays with a sharding in their type."""
+    if not isinstance(aval, jax.core.ShapedArray) or not isinstance(aval.dtype, np.dtype):
+        return False
+    return aval.dtype != jax.dtypes.float0 and not any(aval.sharding.spec)
+
+
+def _constant(constant: Any, aval: Any) -> Value:
+    if not is_numeric(aval) or isinstance(constant, jax.core.Tracer):
+        return Dense(constant, given=True)
+    if not aval.shape:
+        return Constant(constant, (), aval.dtype)
+    key = "constant", id(constant), planner().root
+    if key not in planner().memo:
+        planner().memo[key] = Dense.of_constant(constant)
+    value: Value = planner().memo[key]
+    return value
+
+
+def _apply(step: Step, operands: list[Value]) -> list[Value]:
+    rule, results = rules.RULES.get(step.name), None
+    avals = [atom.aval for atom in (*step.equation.invars, *step.equation.outvars)]
+    if rule is not None and rule.takes_anything:
+        results = rule.function(step, *operands)
+    elif rule is not None and all(map(is_numeric, avals)):
+        sources = frozenset().union(*(x.support.sources for x in operands if x.support))
+        if sources and all(0 in aval.shape for aval in step.avals):
+            keeps = rule.family not in ("Products", "Reductions")
+            return [
+                boundary.empty(aval.shape, aval.dtype, sources if keeps else ())
+                for aval in step.avals
+            ]
+        if rule.takes_empty or not any(0 in aval.shape for aval in avals):
+            results = rule.function(step, *operands)
+    if results is None:
+        return step.run_dense(operands)
+    results = [results] if isinstance(results, Value) else list(results)
+    for result in results:
+        _shorten_chain(result)
+    return results
+
+
+def _shorten_chain(value: Value) -> None:
+    if value.depth > _DEEPEST_CHAIN:
+        if value.support and value.support.is_firm:
+            value.stored()
+        elif value.fits:
+            value.dense()
+            value.depth = 0

@@ -1,0 +1,193 @@
+"""The families of kernels. Each is a line of dense JAX, from which the passes derive the loops."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparse_jit_passes import tuning
+from sparse_jit_passes.formats import Format
+
+from ..backend import housekeeping
+from ..backend.custom_call import Results, call_kernel
+from ..backend.kernel import Kernel, Operand
+from .context import planner
+from .indices import Array, Shape
+from .pattern import Matrix
+
+CSR = Format("csr")
+_INT32 = np.dtype(np.int32)
+_NO_BATCH = ((), ())
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """An operand with its buffers: the indices level by level, and then any values."""
+
+    operand: Operand
+    buffers: tuple[Array, ...]
+
+    @classmethod
+    def dense(cls, array: Array) -> Argument:
+        return cls(Operand(array.shape, array.dtype), (array,))
+
+    @classmethod
+    def sparse(cls, matrix: Matrix, values: Array) -> Argument:
+        operand = Operand(matrix.shape, values.dtype, CSR)
+        return cls(operand, (matrix.positions, matrix.coordinates, values))
+
+    @classmethod
+    def pattern(cls, matrix: Matrix, dtype: Any = _INT32, values: str = "ones") -> Argument:
+        operand = Operand(matrix.shape, np.dtype(dtype), CSR, values)
+        return cls(operand, (matrix.positions, matrix.coordinates))
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    function: Any
+    loops: str  # for `explain`
+
+    def __call__(
+        self,
+        arguments: Sequence[Argument],
+        results: Results,
+        work: float,
+        *parameters: Any,
+        given: Sequence[Array] = (),
+        **options: Any,
+    ) -> list[Array]:
+        """`work` is in cycles, roughly. `given` is what is known of a sparse result's pattern."""
+        operands = tuple(argument.operand for argument in arguments)
+        kernel = Kernel(self.function, parameters, operands, loops=self.loops, **options)
+        buffers = [buffer for argument in arguments for buffer in argument.buffers]
+        return call_kernel(
+            kernel, [*buffers, *given], results, work=work, where=str(planner().site)
+        )
+
+
+def _product(a: Array, x: Array, summed: Shape = (0,), rows_first: bool = True) -> Array:
+    own = (1,) if a.ndim == 2 else (0, 2)  # three axes: panels of columns
+    if rows_first:
+        return lax.dot_general(a, x, ((own, summed), _NO_BATCH))
+    return lax.dot_general(x, a, ((summed, own), _NO_BATCH))
+
+
+def _masked_product(mask: Array, u: Array, v: Array) -> Array:
+    return lax.mul(mask, lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH)))
+
+
+def _masked_blocks(mask: Array, u: Array, v: Array) -> Array:
+    blocks = lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH))
+    shape = (*mask.shape, u.shape[2], v.shape[2])
+    return lax.mul(lax.broadcast_in_dim(mask, shape, (0, 1)), lax.transpose(blocks, (0, 2, 1, 3)))
+
+
+def _reduce_rows(a: Array, operation: str) -> Array:
+    reduced: Array = getattr(lax, operation)(a, (1,))
+    return reduced
+
+
+def _merge(a: Array, b: Array) -> Array:
+    return lax.add(a.astype(np.int64), lax.mul(b.astype(np.int64), np.int64(1 << 32)))
+
+
+def _intersect(a: Array, b: Array) -> Array:
+    return lax.mul(a, b)
+
+
+product = Family(_product, "rows, their entries, dense columns")
+_sparse_product = Family(_product, "rows, their entries, the right operand's rows")
+_masked = Family(_masked_product, "rows of the mask, their entries, the sum")
+_blocks = Family(_masked_blocks, "block rows of the mask, their blocks, the sum, the block")
+_rows = Family(_reduce_rows, "rows, their entries")
+_union = Family(_merge, "rows, the entries of either operand")
+_lookup = Family(_intersect, "rows, the entries of both operands")
+
+
+def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
+    """`operation` is the name of a `lax` reduction. It sees the stored entries alone."""
+    # The coordinates are not read, so one kernel serves every width.
+    sparse = Argument.sparse(dataclasses.replace(matrix, shape=(matrix.shape[0], 2)), values)
+    results = [(matrix.shape[:1], values.dtype)]
+    return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True)[0]
+
+
+def masked_product(mask: Matrix, u: Array, v: Array) -> Array:
+    """`u @ v.T` at each entry of `mask`."""
+    size = u.dtype.itemsize
+    if extra := tuning.padded_length(u.shape[1], size) - u.shape[1]:
+        u, v = (jnp.pad(x, ((0, 0), (0, extra))) for x in (u, v))
+    arguments = [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)]
+    work = mask.nse * (8 + u.shape[1] / tuning.target().lanes(size))
+    width = 0 if u.dtype.kind == "c" else tuning.reduction_width(u.shape[1], size)
+    return _masked(arguments, [((mask.nse,), u.dtype)], work, result="sampled", width=width)[0]
+
+
+def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
+    """`u[i].T @ v[j]` at each entry (i, j) of `mask`."""
+    arguments = [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)]
+    results = [((mask.nse, u.shape[2], v.shape[2]), u.dtype)]
+    work = mask.nse * u.shape[1] * u.shape[2]
+    return _blocks(arguments, results, work, result="sampled", width=v.shape[2])[0]
+
+
+def masked_inner_products(mask: Matrix, left: Argument, right: Argument, work: float) -> Array:
+    """`left @ right.T` at each entry of `mask`. Both need sorted rows, free of duplicates."""
+    dtype = left.operand.dtype
+    arguments = [Argument.pattern(mask, dtype), left, right]
+    return _masked(arguments, [((mask.nse,), dtype)], work, result="sampled")[0]
+
+
+def locate(wanted: Matrix, stored: Matrix) -> Array:
+    """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
+    arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
+    work = 8 * (wanted.nse + stored.nse)
+    return _lookup(arguments, [((wanted.nse,), _INT32)], work, result="sampled")[0] - 1
+
+
+def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
+    """The merged pattern, and the place of each of its entries in either operand, or -1."""
+    arguments = [Argument.pattern(matrix, values="numbers") for matrix in (left, right)]
+    height, width = left.shape
+    capacity = min(left.nse + right.nse, height * width)
+    (counts,) = _union(arguments, [((height,), _INT32)], 8 * capacity, result="count")
+    positions, _ = housekeeping.offsets(counts, capacity)
+    # The kernel's int64 values are read as pairs, so that they need no jax_enable_x64.
+    results = [((capacity,), _INT32), ((capacity, 2), _INT32)]
+    coordinates, places = _union(arguments, results, 8 * capacity, given=[positions], result="fill")
+    return Matrix(left.shape, positions, coordinates), places[:, 0] - 1, places[:, 1] - 1
+
+
+def product_work(left: Matrix, right: Matrix) -> float:
+    return 4 * left.nse * (2 + right.nse / right.shape[0])
+
+
+def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
+    """Of `left @ right`, in two passes: one counts each row's entries, and one lists them."""
+    arguments = [Argument.pattern(left), Argument.pattern(right)]
+    shape, work = (left.shape[0], right.shape[1]), product_work(left, right)
+    (counts,) = _sparse_product(arguments, [(shape[:1], _INT32)], work, result="count")
+    _, total = housekeeping.offsets(counts, 0)
+    capacity, check = planner().room(total, bound, left.nse + right.nse)
+    positions, _ = housekeeping.offsets(counts + check, capacity)
+    results = [((capacity,), _INT32)]
+    (unsorted,) = _sparse_product(arguments, results, work, given=[positions], result="fill")
+    return Matrix(shape, positions, housekeeping.sort_rows(positions, unsorted))
+
+
+def product_values(wanted: Matrix, left: Argument, right: Argument, work: float) -> Array:
+    """`left @ right` at each entry of `wanted`, a whole row at a time."""
+    given, results = [wanted.positions, wanted.coordinates], [((wanted.nse,), left.operand.dtype)]
+    return _sparse_product([left, right], results, work, given=given, result="values")[0]
+
+
+def product_to_dense(left: Argument, right: Argument, work: float) -> Array:
+    shape = left.operand.shape[0], right.operand.shape[1]
+    return _sparse_product(
+        [left, right], [(shape, left.operand.dtype)], work + shape[0] * shape[1] / 4
+    )[0]

@@ -1,0 +1,277 @@
+"""Elementwise operations. Whether one keeps zeros is found by applying it to its operands' fills."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from . import indices, joins
+from .context import Scope, planner
+from .indices import Array
+from .pattern import Pattern
+from .spread import Iota, broadcast_to
+from .values import Constant, Deferred, Sparse, Stored, Support, Value, zeros
+
+# The operands whose unstored zeros make the result zero, whatever the others hold.
+_ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}
+# The operands in which the operation is linear, so that duplicates need not be merged first.
+_LINEAR = {"mul": (0, 1), "div": (0,), "neg": (0,), "conj": (0,), "real": (0,), "imag": (0,)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def __call__(self, *arrays: Any) -> Array:
+        result: Array = self.primitive.bind(*arrays, **dict(self.params))
+        return result
+
+    def on_entries(self, *vectors: Any) -> Array:
+        # A sharding among the parameters describes the dense shape.
+        return Op(
+            self.primitive, tuple((k, None if "sharding" in k else v) for k, v in self.params)
+        )(*vectors)
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluate(op: Op, scalars: tuple[tuple[bytes, np.dtype[Any]], ...]) -> Any:
+    arguments = [np.frombuffer(data, dtype).reshape(()) for data, dtype in scalars]
+    if op.name == "convert_element_type" and arguments[0] in (0, 1):  # spares XLA a compile
+        return np.array(int(arguments[0].real), dict(op.params)["new_dtype"])[()]
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return np.asarray(op.on_entries(*arguments))[()]
+
+
+class Map(Value):
+    def __init__(self, op: Op, operands: Sequence[Value], dtype: Any) -> None:
+        self.op, self.operands, self.shape, self.dtype = (
+            op,
+            list(operands),
+            operands[0].shape,
+            dtype,
+        )
+        self.drivers: list[Value] = []  # its pattern is theirs, merged or intersected
+        self.intersects = False
+        self._in_scope: dict[Scope, Array] = {}
+        self.keep: tuple[Value, bool] | None = None  # a test of position that selects entries
+        super().__init__(
+            self.shape, dtype, operands, support=self._derive_support(),
+            varies=frozenset().union(*(operand.varies for operand in operands)),
+            positional=all(operand.positional for operand in operands),
+        )  # fmt: skip
+
+    def _derive_support(self) -> Support | None:
+        if not any(operand.support for operand in self.operands):
+            return None
+        absorbing = [self.operands[n] for n in _ABSORBING.get(self.op.name, ())]
+        if zeroed := [operand for operand in absorbing if operand.has_zero_fill]:
+            return self._intersection(zeroed, zeros(self.shape, self.dtype))
+        if self.op.name == "select_n" and (support := self._selection()):
+            return support
+        fill = apply(self.op, [operand.fill for operand in self.operands], self.dtype)
+        return self._union(self.operands, fill)
+
+    def _union(self, operands: Sequence[Value], fill: Value) -> Support:
+        self.drivers = [operand for operand in dict.fromkeys(operands) if operand.support]
+        if (constant := fill.constant()) is not None:
+            fill = Constant(constant, self.shape, self.dtype)
+        return Support.joint(fill, [driver.support for driver in self.drivers if driver.support])
+
+    def _intersection(self, operands: Sequence[Value], fill: Value) -> Support:
+        supports = {operand: operand.support for operand in operands if operand.support}
+        self.drivers = sorted(
+            supports, key=lambda x: (not x.is_sparse, not supports[x].is_firm, supports[x].bound)
+        )
+        self.intersects = True
+        every = Support.joint(fill, list(supports.values()))
+        natural = any(support.natural for support in supports.values())
+        first = supports[self.drivers[0]]
+        expected = first.expected if first.sources or not every.sources else 0
+        return Support(fill, first.bound, expected, natural, every.sources)
+
+    def _selection(self) -> Support | None:
+        test, *cases = self.operands
+        if test.support and (choice := test.fill.constant()) is not None:
+            chosen, other = cases[int(choice)], cases[int(choice) - 1]
+            if len(cases) == 2 and chosen.is_zero and other.has_zero_fill:
+                return self._intersection([test, other], chosen)
+            return self._union([test, chosen], chosen.fill)
+        fills = [case.fill.constant() for case in cases]
+        if any(fill is None or fill != fills[0] for fill in fills):
+            return None
+        if test.positional and len(cases) == 2 and not all(case.support for case in cases):
+            self.keep = test, cases[1].support is not None
+        return self._union(cases, cases[0].fill) if any(case.support for case in cases) else None
+
+    @functools.cached_property
+    def _folded(self) -> Any:
+        scalars = []
+        for operand in self.operands:
+            if (scalar := operand.constant()) is None:
+                return None
+            scalars.append((scalar.tobytes(), scalar.dtype))
+        return _evaluate(self.op, tuple(scalars))
+
+    def constant(self) -> Any:
+        return self._folded if self.positional and not self.varies else None
+
+    def dense(self) -> Array:
+        if not self.positional:
+            return super().dense()
+        # Emitted in each scope that uses it, so that XLA fuses it there.
+        scope = planner().scope
+        if scope not in self._in_scope:
+            self._in_scope[scope] = self._build()
+        return self._in_scope[scope]
+
+    def _build(self) -> Array:
+        if self.is_sparse and self.comes_from_sparse:
+            return self._scatter()
+        return self.op(*(operand.dense() for operand in self.operands))
+
+    def _sample(self, pattern: Pattern) -> Array:
+        if self.is_built and self.fits and not self.comes_from_sparse:
+            return self._gather(pattern)
+        vectors = [operand.at(pattern) for operand in self.operands]
+        if self.positional:
+            with pattern.deriving():
+                return self.op.on_entries(*vectors)
+        return self.op.on_entries(*vectors)
+
+    def _list(self) -> Stored:
+        if not self.intersects:
+            pattern = joins.union([driver.stored().pattern for driver in self.drivers])
+            return Stored.here(self._kept(pattern), self.at(pattern))
+        first, *rest = self.drivers
+        whole = pattern = first.stored().pattern
+        for other in rest:
+            assert other.support is not None
+            is_cheap = (
+                other.is_listed
+                or isinstance(other, Sparse)
+                or other.support.bound <= 64 * whole.nse
+            )
+            if not other.support.expected and is_cheap:
+                pattern = _intersect(whole, pattern, other.stored().pattern)
+        return Stored.here(pattern, self.at(whole))
+
+    def _kept(self, pattern: Pattern) -> Pattern:
+        if self.keep is None:
+            return pattern
+        test, wanted = self.keep
+        with pattern.deriving():
+            return pattern.selected(test.at(pattern).astype(bool) == wanted)
+
+    def _list_summands(self) -> Stored:
+        linear = [self.operands[n] for n in _LINEAR.get(self.op.name, ())]
+        driver = self.drivers[0]
+        is_linear = driver in linear and self.operands.count(driver) == len(self.drivers) == 1
+        is_inexact = np.issubdtype(indices.arithmetic_dtype(driver.dtype), np.inexact)
+        if not (is_linear and is_inexact and driver.has_zero_fill):
+            return self.stored()
+        terms = driver.summands()
+        vectors = [terms.values if x is driver else x.at(terms.pattern) for x in self.operands]
+        return Stored.here(terms.pattern, self.op.on_entries(*vectors))
+
+
+def _intersect(whole: Pattern, kept: Pattern, other: Pattern) -> Pattern:
+    if joins.includes(other, whole):
+        return kept
+    found = joins.locate(whole, other)
+    return kept.entries.once(
+        ("intersect", kept.axes, other),
+        lambda: kept.selected(found >= 0, lasting=other.entries.lasting),
+        other.entries,
+    )
+
+
+def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
+    """The operands may be scalars, or have axes of length one."""
+    shape = _common_shape(operands)
+    operands = [broadcast_to(operand, shape) for operand in operands]
+    first, last = operands[0], operands[-1]
+    if (
+        op.name == "add"
+        and isinstance(first, Iota)
+        and isinstance(last, Constant)
+        and dtype.kind == "i"
+    ):
+        return Iota(shape, dtype, first.axis, first.offset + int(last.constant()))
+    value = Map(op, operands, dtype)
+    if op.name == "eq" and isinstance(first, Iota) and isinstance(last, Iota):
+        return _diagonal(value, first, last)
+    return value
+
+
+def _common_shape(operands: Sequence[Value]) -> tuple[int, ...]:
+    shapes = [operand.shape for operand in operands if operand.shape]
+    return tuple(max(sizes) for sizes in zip(*shapes, strict=True))
+
+
+def _diagonal(test: Value, one: Iota, other: Iota) -> Value:
+    """`eye`, and all that is made from it, has few entries."""
+    shape, shift = test.shape, one.offset - other.offset
+    begin, end = max(0, -shift), min(shape[one.axis], shape[other.axis] - shift)
+    exact = (
+        one.dtype.kind == "i"
+        and max(shape) + abs(one.offset) + abs(other.offset) < np.iinfo(one.dtype).max
+    )
+    if one.axis == other.axis or end <= begin or not exact:
+        return test
+    grid = [
+        end - begin if n == one.axis else 1 if n == other.axis else size
+        for n, size in enumerate(shape)
+    ]
+
+    def entries() -> Stored:
+        line = Pattern.full(grid)
+        with line.deriving():
+            coords = line.coords
+            coords[one.axis] = coords[one.axis] + begin
+            coords[other.axis] = coords[one.axis] + shift
+            pattern = line.renamed(coords, shape, ordered=len(shape) == 2)
+        return Stored.here(pattern, lax.full((pattern.nse,), True))
+
+    support = Support(zeros(shape, test.dtype), int(np.prod(grid, dtype=object)), natural=False)
+    return Deferred(
+        shape, test.dtype, [], build=test.dense, sample=test.at, entries=entries,
+        support=support, varies=test.varies, positional=True,
+    )  # fmt: skip
+
+
+def _binary(function: Any, left: Value, right: Value) -> Value:
+    scalars = [jax.ShapeDtypeStruct((), value.dtype) for value in (left, right)]
+    (equation,) = jax.make_jaxpr(function)(*scalars).eqns
+    op = Op(equation.primitive, tuple(equation.params.items()))
+    return apply(op, [left, right], equation.outvars[0].aval.dtype)
+
+
+def add(left: Value, right: Value) -> Value:
+    return _binary(lax.bitwise_or if left.dtype == bool else lax.add, left, right)
+
+
+def multiply(left: Value, right: Value) -> Value:
+    return _binary(lax.bitwise_and if left.dtype == bool else lax.mul, left, right)
+
+
+def where(test: Value, if_true: Value, if_false: Value) -> Value:
+    return apply(Op(lax.select_n_p), [test, if_false, if_true], if_true.dtype)
+
+
+def convert(value: Value, dtype: Any) -> Value:
+    if value.dtype == dtype:
+        return value
+    params = ("new_dtype", np.dtype(dtype)), ("weak_type", False), ("sharding", None)
+    return apply(Op(lax.convert_element_type_p, params), [value], np.dtype(dtype))

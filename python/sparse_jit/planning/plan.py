@@ -1,0 +1,143 @@
+"""Planning a call: its program, rewritten as XLA operations and kernels."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import partial_eval
+
+from ..backend import compiler
+from ..errors import TooDenseError
+from . import notes
+from .boundary import Boundaries
+from .context import Planner, Site
+from .decode import Survey
+from .interpreter import evaluate
+from .rules.table import named_axes
+from .signature import Call, Output
+from .values import Dense, Value
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Knowledge:
+    """What a direct call knows beyond shapes."""
+
+    surveys: tuple[Survey | None, ...] = ()  # of each pattern whose conversions will be kept
+    capacities: tuple[int, ...] | None = None  # None: every size must be static
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`program` gives the call's results, and then one count for each of `capacities`."""
+
+    program: ClosedJaxpr
+    outputs: tuple[Output, ...]
+    capacities: tuple[int, ...]
+    sites: tuple[Site, ...]  # where each count arises
+    exact_counts: tuple[int | None, ...]  # for each output, the count that it is to be trimmed to
+
+
+def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
+    """Run `work(make_jaxpr)` free of the caller's traces, strict modes and varying-axis types.
+
+    JAX has no public switch for the last, but all are per thread.
+    """
+    mesh, x64 = jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
+    names = named_axes(call.program) | set(mesh.manual_axes)
+    axes = [
+        (name, mesh.shape[name] if name in mesh.manual_axes else jax.lax.axis_size(name))
+        for name in names
+    ]
+
+    def run() -> T:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.enable_x64(x64))
+            stack.enter_context(jax.disable_jit(False))
+            stack.enter_context(jax.numpy_rank_promotion("allow"))
+            stack.enter_context(jax.numpy_dtype_promotion("standard"))
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+            return work(lambda function: jax.make_jaxpr(function, axis_env=axes))
+
+    thread = concurrent.futures.ThreadPoolExecutor(1, "sparse_jit planner")
+    try:
+        return thread.submit(run).result()
+    finally:
+        thread.shutdown(wait=False)
+
+
+def plain(aval: Any) -> Any:
+    """Without varying axes."""
+    if not isinstance(aval, jax.core.ShapedArray):
+        return aval
+    return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
+
+
+def _is_uniform(avals: Sequence[Any]) -> bool:
+    return not any(aval.mat.varying for aval in avals)
+
+
+def trace_values(
+    call: Call,
+    avals: Sequence[Any],
+    knowledge: Knowledge,
+    finish: Callable[[Planner, Boundaries], Any],
+) -> ClosedJaxpr:
+    """The jaxpr of the arrays that `finish` returns."""
+    uniform = [_is_uniform(buffers) for buffers in call.index_buffers(avals)]
+
+    def traced(*operands: Any) -> Any:
+        planner = Planner(call.max_dense_bytes, call.nse or 0, knowledge.capacities)
+        with planner.active():
+            values: list[Value] = [Dense(operand, given=True) for operand in operands]
+            return finish(planner, Boundaries.of(call, values, knowledge.surveys, uniform))
+
+    program: ClosedJaxpr = in_clean_context(
+        call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals))
+    )
+    return program
+
+
+def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
+    compiler.prepare()
+    found: dict[str, Any] = {}
+
+    def finish(planner: Planner, ends: Boundaries) -> list[Any]:
+        values = evaluate(call.program, ends.inputs)
+        outputs, buffers, exact = [], [], []
+        for output, value, aval in zip(call.outputs, values, call.program.out_avals, strict=True):
+            with planner.planning(Site("the result", caller=value.site)):
+                wanted = ends.decide(output, value)
+                settled, own = ends.give(wanted, value, aval)
+            is_exact = (
+                wanted.kind == "new" and wanted.nse is None and planner.can_resize and value.size
+            )
+            exact.append(len(planner.rooms) - 1 if is_exact else None)
+            outputs.append(settled)
+            buffers += own
+        found.update(outputs=tuple(outputs), exact_counts=tuple(exact))
+        found["capacities"] = tuple(room.capacity for room in planner.rooms)
+        found["sites"] = tuple(room.site for room in planner.rooms)
+        return [*buffers, *(room.count for room in planner.rooms)]
+
+    return Plan(without_dead_code(trace_values(call, avals, knowledge, finish)), **found)
+
+
+def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
+    live, _ = partial_eval.dce_jaxpr(
+        program.jaxpr, [True] * len(program.out_avals), instantiate=True
+    )
+    return ClosedJaxpr(live, program.consts)
+
+
+def check_dense_arrays(plan: Plan) -> None:
+    for note in notes.notes_in(plan.program.jaxpr):
+        if note.refusal:
+            raise TooDenseError(note.refusal)

@@ -1,0 +1,17 @@
+"""The rule tables, one module to a family of operations. What has no rule runs dense."""
+
+from . import (  # noqa: F401
+    calls,
+    collectives,
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    sparse_objects,
+    structure,
+)
+from .table import RULES
+
+__all__ = ["RULES"]

@@ -1,0 +1,51 @@
+"""Convolution, as the product of the filter with the input's patches."""
+
+from __future__ import annotations
+
+from .. import contraction, rearrange, spread
+from ..values import Constant, Factors, Value
+from .products import as_product
+from .table import Step, rule
+
+
+def _patches(image: Value, step: Step, taps: tuple[int, ...], sizes: tuple[int, ...]) -> Value:
+    """`[batch, channel, *space]` to `[*taps, batch, channel, *sizes]`."""
+    params, rank = step.params, len(taps)
+    edges = [
+        (*ends, gap - 1)
+        for ends, gap in zip(params["padding"], params["lhs_dilation"], strict=True)
+    ]
+    image = rearrange.pad(image, Constant(0, (), image.dtype), [(0, 0, 0)] * 2 + edges)
+    for n in reversed(range(rank)):
+        axis, stride = image.ndim - rank + n, params["window_strides"][n]
+        starts = (tap * params["rhs_dilation"][n] for tap in range(taps[n]))
+        shifted = [rearrange.slice_along(image, axis, start, sizes[n], stride) for start in starts]
+        image = rearrange.concatenate([rearrange.reshape(x, (1, *x.shape)) for x in shifted], 0)
+    return image
+
+
+@rule("Products", "conv_general_dilated")
+def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
+    if not image.is_sparse and not filter.is_sparse:
+        return None
+    image_axes, filter_axes, result_axes = step.params["dimension_numbers"]
+    image, filter = spread.transpose(image, image_axes), spread.transpose(filter, filter_axes)
+    shape = tuple(step.aval.shape[axis] for axis in result_axes)
+    (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
+    by_batch, by_feature = step.params["batch_group_count"], step.params["feature_group_count"]
+
+    # Labels. JAX allows one kind of group at a time, so one label serves both.
+    rank = len(taps)
+    group, member, feature, channel, unit = range(5)
+    tap_labels, space = tuple(range(5, 5 + rank)), tuple(range(5 + rank, 5 + 2 * rank))
+    patches = _patches(image, step, tuple(taps), tuple(sizes))
+    patches = rearrange.reshape(patches, (*taps, by_batch, batch, by_feature, channels, *sizes))
+    grouped = (group, member, unit) if by_batch > 1 else (unit, member, group)
+    groups = by_batch * by_feature
+    filter = rearrange.reshape(filter, (groups, features // groups, channels, *taps))
+    factors = Factors(
+        filter, (group, feature, channel, *tap_labels),
+        patches, (*tap_labels, *grouped, channel, *space), (member, group, feature, *space),
+    )  # fmt: skip
+    result = rearrange.reshape(contraction.contract(factors, step.aval.dtype), shape)
+    return as_product(spread.spread(result, result_axes, step.aval.shape))

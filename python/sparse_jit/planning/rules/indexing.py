@@ -1,0 +1,101 @@
+"""Indexing and `.at[]`."""
+
+from __future__ import annotations
+
+
+from jax import lax
+
+from .. import indexing, indices, maps, rearrange, spread
+from ..indexing import Addressing, Coordinate
+from ..indices import Shape
+from ..values import Value
+from .table import Step, rule
+
+_FAMILY = "Indexing"
+
+
+def _components(vectors: Value) -> list[Value]:
+    """Along the last axis. Seeing through `concatenate` shows which axes each varies along."""
+    if isinstance(vectors, rearrange.Concatenation) and vectors.axis == vectors.ndim - 1:
+        return [component for part in vectors.parts for component in _components(part)]
+    return [
+        rearrange.slice_along(vectors, vectors.ndim - 1, n, 1) for n in range(vectors.shape[-1])
+    ]
+
+
+def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addressing:
+    # Gather and scatter list the same five things, in the same order.
+    window_axes, collapsed, indexed, target_batch, own_batch = step.params["dimension_numbers"]
+    batch_axes = indices.others(len(shape), window_axes)
+    offsets = dict(
+        zip(indices.others(len(target), collapsed, target_batch), window_axes, strict=True)
+    )
+    offsets |= {axis: batch_axes[own] for axis, own in zip(target_batch, own_batch, strict=True)}
+    starts = {
+        axis: spread.spread(component, [*batch_axes, None], shape)
+        for axis, component in zip(indexed, _components(vectors), strict=True)
+    }
+    coordinates = []
+    for axis, extent in enumerate(target):
+        size = shape[offsets[axis]] if axis in offsets else 1
+        coordinates.append(Coordinate(starts.get(axis), offsets.get(axis), extent - size))
+    mode = step.params["mode"]
+    drops = (
+        mode == lax.GatherScatterMode.FILL_OR_DROP
+        if step.name == "gather"
+        else mode != lax.GatherScatterMode.CLIP
+    )
+    if not drops:  # the only start that fits is zero
+        coordinates = [x if x.most else Coordinate(None, x.offset_axis) for x in coordinates]
+    return Addressing(shape, target, coordinates, drops)
+
+
+@rule(_FAMILY, "gather")
+def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
+    if operand.is_built and not operand.comes_from_sparse and step.aval.size <= operand.size:
+        return None
+    addressing = _addressing(step, operand.shape, vectors, step.aval.shape)
+    return indexing.gather(
+        operand, addressing, step.params["fill_value"], step.builder([operand, vectors])
+    )
+
+
+def _is_worth_a_rule(operand: Value, updates: Value) -> bool:
+    is_lazy = operand.is_large and not operand.is_built and operand.ndim > 1
+    return operand.comes_from_sparse or updates.comes_from_sparse or is_lazy
+
+
+@rule(_FAMILY, "scatter", "scatter-add", "scatter-sub", takes_empty=True)
+def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Value | None:
+    if not updates.size:
+        return operand
+    if not operand.size or not _is_worth_a_rule(operand, updates):
+        return None
+    if step.name == "scatter" and step.params.get("update_jaxpr") is not None:
+        return None  # .at[].apply
+    addressing = _addressing(step, operand.shape, vectors, updates.shape)
+    signed = (
+        maps.apply(maps.Op(lax.neg_p), [updates], updates.dtype)
+        if step.name == "scatter-sub"
+        else updates
+    )
+    result = indexing.scatter(operand, signed, addressing, adds=step.name != "scatter")
+    return step.dense_unless_sampled([operand, vectors, updates], result)
+
+
+@rule(_FAMILY, "dynamic_update_slice")
+def _update_slice(step: Step, operand: Value, update: Value, *starts: Value) -> Value | None:
+    if not _is_worth_a_rule(operand, update):
+        return None
+    coordinates = [
+        Coordinate(
+            spread.broadcast_to(start, update.shape) if size < extent else None, axis, extent - size
+        )
+        for axis, (start, size, extent) in enumerate(
+            zip(starts, update.shape, operand.shape, strict=True)
+        )
+    ]
+    result = indexing.scatter(
+        operand, update, Addressing(update.shape, operand.shape, coordinates, False), adds=False
+    )
+    return step.dense_unless_sampled([operand, update, *starts], result)

@@ -1,0 +1,33 @@
+"""`dot_general`, and with it `matmul`, `einsum` and `tensordot`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from .. import contraction, indices
+from ..values import Factors, Value, viewed
+from .table import Step, rule
+
+
+def factors_of(left: Value, right: Value, dimension_numbers: Any) -> Factors:
+    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
+    shared = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch), strict=True))
+    right_labels = tuple(int(shared.get(axis, left.ndim + axis)) for axis in range(right.ndim))
+    left_free = indices.others(left.ndim, left_summed, left_batch)
+    right_free = [label for label in right_labels if label >= left.ndim]
+    labels = (*map(int, left_batch), *left_free, *right_free)
+    return Factors(left, tuple(range(left.ndim)), right, right_labels, labels)
+
+
+def as_product(value: Value) -> Value:
+    """By the contract a product is dense, whatever it was rewritten to."""
+    if value.support is None or not value.support.natural:
+        return value
+    return viewed(value, dataclasses.replace(value.support, natural=False))
+
+
+@rule("Products", "dot_general")
+def _dot_general(step: Step, left: Value, right: Value) -> Value:
+    factors = factors_of(left, right, step.params["dimension_numbers"])
+    return as_product(contraction.contract(factors, step.aval.dtype, step.builder([left, right])))

@@ -1,0 +1,28 @@
+"""Reductions over any axes."""
+
+from __future__ import annotations
+
+from .. import contraction, reductions
+from ..values import Value
+from .table import Step, rule
+
+
+@rule("Reductions", *reductions.MONOIDS)
+def _reduce(step: Step, operand: Value) -> Value | None:
+    monoid, axes = reductions.MONOIDS[step.name], tuple(step.params["axes"])
+    if not axes:
+        return operand
+    if monoid is reductions.SUM and (operand.is_sparse or not operand.fits):
+        return contraction.total(operand, axes)
+    has_no_order = operand.dtype.kind == "c" and step.name in ("reduce_max", "reduce_min")
+    if has_no_order or not reductions.can_reduce(operand, axes):
+        return None
+    return reductions.reduce(monoid, operand, axes)
+
+
+@rule("Reductions", "argmax", "argmin")
+def _arg_extreme(step: Step, operand: Value) -> Value | None:
+    axes = step.params["axes"]
+    if operand.dtype.kind == "c" or not reductions.can_reduce(operand, axes):
+        return None
+    return reductions.arg_extreme(operand, axes[0], step.name == "argmax", step.aval.dtype)

@@ -1,0 +1,126 @@
+"""What BCOO and BCSR objects bind, when the function closes over them or builds them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import sparse
+
+from .. import boundary, contraction, encode, indices, notes
+from ..context import deepest, inspecting, planner
+from ..signature import Storage
+from ..values import Deferred, Dense, Value
+from .products import as_product, factors_of
+from .table import Step, bind, rule
+
+FAMILY = "BCOO and BCSR objects"
+
+
+def _storage(shape: Sequence[int], index: Sequence[Value]) -> Storage:
+    """`index` is BCOO's indices, or BCSR's indptr and indices."""
+    if len(index) == 2:
+        n_batch = index[1].ndim - 1
+        return Storage("csr", tuple(shape), n_batch, len(shape) - n_batch - 2, container="BCSR")
+    n_batch = index[0].ndim - 2
+    return Storage(
+        "coo", tuple(shape), n_batch, len(shape) - n_batch - index[0].shape[-1], container="BCOO"
+    )
+
+
+def _array(shape: Sequence[int], data: Value, *index: Value) -> Value:
+    """`index` is in JAX's order: indices, and then any indptr."""
+    if (product := planner().memo.get(("product", data, *index))) is not None:
+        assert isinstance(product, Value)
+        return product
+    storage = _storage(shape, index[::-1])
+    return boundary.sparse_from(storage, boundary.pattern_from(storage, index[::-1]), data)
+
+
+def _product(step: Step, left: Value, right: Value) -> Value:
+    factors = factors_of(left, right, step.params["dimension_numbers"])
+    if not left.size or not right.size:
+        sizes = dict(
+            zip(factors.left_labels + factors.right_labels, left.shape + right.shape, strict=True)
+        )
+        return boundary.empty([sizes[label] for label in factors.labels], step.aval.dtype, ())
+    return as_product(contraction.contract(factors, step.aval.dtype))
+
+
+def _extracted(step: Step, value: Value, *index: Value) -> Value:
+    storage = _storage(value.shape, index[::-1])
+    pattern = boundary.pattern_from(storage, index[::-1])
+    data = boundary.sampled(value, storage, pattern, storage.nse(index[::-1]))
+    if not step.params.get("assume_unique", True) and data.size:
+        form = pattern.canonical()  # of duplicates, the first gets the value
+        if form.first is not None:
+            is_first = form.backward(form.first) == indices.count_up(pattern.nse)
+            data = jnp.where(is_first.reshape(data.shape), data, jnp.zeros_like(data))
+    return Dense(data)
+
+
+@rule(FAMILY, "bcoo_todense", "bcsr_todense", takes_anything=True)
+def _to_dense(step: Step, *buffers: Value) -> Value:
+    return _array(step.aval.shape, *buffers)
+
+
+@rule(FAMILY, "todense", takes_anything=True)
+def _any_to_dense(step: Step, *buffers: Value) -> Value | None:
+    array: Any = jax.tree.unflatten(step.params["tree"], buffers)
+    if isinstance(array, (sparse.BCOO, sparse.BCSR)):
+        return _array(array.shape, *buffers)
+    return array if isinstance(array, Value) else None
+
+
+@rule(FAMILY, "bcoo_dot_general", "bcsr_dot_general", takes_anything=True)
+def _times_dense(step: Step, *operands: Value) -> Value:
+    return _product(step, _array(step.params["lhs_spinfo"].shape, *operands[:-1]), operands[-1])
+
+
+@rule(FAMILY, "bcoo_dot_general_sampled", takes_anything=True)
+def _sampled_product(step: Step, left: Value, right: Value, index: Value) -> Value:
+    return _extracted(step, _product(step, left, right), index)
+
+
+@rule(FAMILY, "bcoo_extract", "bcsr_extract", takes_anything=True)
+def _extract(step: Step, *operands: Value) -> Value:
+    return _extracted(step, operands[-1], *operands[:-1])
+
+
+@rule(FAMILY, "bcoo_transpose", takes_anything=True)
+def _transpose(step: Step, data: Value, index: Value) -> list[Value]:
+    scope = deepest(data.scope, index.scope)
+    with planner().within(scope):
+        arrays = [data.dense(), index.dense()]
+        with inspecting(scope):
+            new_data, new_index = bind(step.equation, arrays)
+        lasting = (
+            isinstance(index, Dense) and index.lasting and isinstance(data, Dense) and data.lasting
+        )
+        return [
+            Dense(new_data, given=data.is_given, lasting=lasting),
+            Dense(new_index, lasting=lasting),
+        ]
+
+
+@rule(FAMILY, "bcoo_spdot_general", takes_anything=True)
+def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
+    """JAX sizes these buffers for the worst case, so they are built only if they are read as such."""
+    left = _array(step.params["lhs_spinfo"].shape, *buffers[:2])
+    product = _product(step, left, _array(step.params["rhs_spinfo"].shape, *buffers[2:]))
+    storage = _storage(product.shape, step.avals[1:])
+    nse = storage.nse(step.avals[1:])
+
+    def buffer(n: int) -> Value:
+        def build() -> jax.Array:
+            array = encode.encode(encode.entries_of(product, nse), storage, nse).buffers[n]
+            return notes.made_dense(array.astype(aval.dtype), "the buffers of a BCOO product")
+
+        aval = step.avals[n]
+        return Deferred(aval.shape, aval.dtype, [product], build=build)
+
+    results = [buffer(0), buffer(1)]
+    planner().memo["product", *results] = product
+    return results

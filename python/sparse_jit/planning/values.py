@@ -1,0 +1,417 @@
+"""The three kinds of value that propagation tracks: dense, sparse and lazy.
+
+Any value can be built as a dense array, or sampled at the entries of a pattern. One that has a
+`Support` can also list its entries. Nothing is emitted until one of the three is asked for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..backend.housekeeping import MOST_ENTRIES
+from . import indices, joins, notes
+from .context import Scope, deepest, inspecting, planner
+from .indices import Array, Shape
+from .pattern import Pattern
+
+_SMALL_BYTES = 1 << 16  # nothing is gained by keeping an array of this size sparse or lazy
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """Entries with their values. Where the pattern has duplicates, they add up."""
+
+    pattern: Pattern
+    values: Array
+    scope: Scope
+    as_given: bool = False  # they are an argument's own, so a conversion of them may be kept
+
+    @classmethod
+    def here(cls, pattern: Pattern, values: Array) -> Stored:
+        return cls(pattern, values, planner().scope)
+
+    def moved(self, pattern: Pattern) -> Stored:
+        return dataclasses.replace(self, pattern=pattern, scope=deepest(self.scope, pattern.scope))
+
+    def converted(self, key: Any, convert: Callable[[Array], Array], *scopes: Scope) -> Array:
+        """`convert(values)`, made once and as far outside any loops as it can be."""
+        memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
+        if key not in memo:
+            scope = deepest(self.scope, *scopes)
+            with inspecting(scope) if self.as_given else planner().within(scope):
+                memo[key] = convert(self.values), self.values  # holding them keeps the id theirs
+        result: Array = memo[key][0]
+        return result
+
+    def canonical(self) -> Stored:
+        form = self.pattern.canonical()
+        values = self.converted(("canonical", self.pattern.axes), form.forward)
+        return dataclasses.replace(self, pattern=form.pattern, values=values)
+
+    def distinct(self) -> Stored:
+        return self if self.pattern.unique else self.canonical()
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """What is known of a value that equals `fill` everywhere but at some entries."""
+
+    fill: Value
+    bound: int  # on the number of entries
+    expected: float = 0  # if listing them takes a product: how many there are likely to be
+    natural: bool = True  # the contract calls the value sparse, provided that its fill is zero
+    sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
+
+    @property
+    def is_firm(self) -> bool:
+        """Whether listing the entries is cheap for certain."""
+        return bool(self.sources) and not self.expected
+
+    @classmethod
+    def joint(cls, fill: Value, parts: Sequence[Support], bound: int | None = None) -> Support:
+        bound = min(sum(part.bound for part in parts) if bound is None else bound, fill.size)
+        return cls(
+            fill,
+            bound,
+            sum(part.expected for part in parts),
+            all(part.natural for part in parts),
+            frozenset().union(*(part.sources for part in parts)),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """A value as a product. Labels name axes as in `einsum`."""
+
+    left: Value
+    left_labels: tuple[int, ...]
+    right: Value
+    right_labels: tuple[int, ...]
+    labels: tuple[int, ...]
+
+
+class Value:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        operands: Sequence[Value] = (),
+        *,
+        varies: Iterable[int] | None = None,
+        support: Support | None = None,
+        positional: bool = False,
+    ) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype, self.support, self.site = dtype, support, planner().site
+        self.size = math.prod(self.shape)
+        along = range(len(self.shape)) if varies is None else varies
+        self.varies = frozenset(axis for axis in along if self.shape[axis] != 1)
+        self.positional = positional  # it follows from the coordinates alone
+        self.depth: int = max((operand.depth + 1 for operand in operands), default=0)
+        self.scope: Scope = planner().scope
+        # Sparse work and vectors leave a loop if they can. Other dense work stays where it stood.
+        if positional:
+            self.scope = planner().root
+        elif operands and (support or (self.scope.is_loop and len(self.varies) < 2)):
+            self.scope = deepest(*(operand.scope for operand in operands))
+        self._array: Array | None = None
+        self._stored: Stored | None = None
+        self._summands: Stored | None = None
+        self._samples: dict[Pattern, Array] = {}
+
+    # What subclasses provide.
+
+    def _build(self) -> Array:
+        return self._scatter()
+
+    def _sample(self, pattern: Pattern) -> Array:
+        return self._gather(pattern)
+
+    def _list(self) -> Stored:
+        raise NotImplementedError
+
+    def _list_summands(self) -> Stored:
+        return self.stored()
+
+    def constant(self) -> Any:
+        """The NumPy scalar that every element equals, if that is known while compiling."""
+        return None
+
+    def factors(self) -> Factors | None:
+        return None
+
+    # What rules ask.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.size * self.dtype.itemsize)
+
+    @property
+    def is_built(self) -> bool:
+        return self._array is not None
+
+    @property
+    def is_listed(self) -> bool:
+        return self._stored is not None
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes > min(_SMALL_BYTES, planner().max_dense_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.nbytes <= planner().max_dense_bytes
+
+    @property
+    def fill(self) -> Value:
+        return self.support.fill if self.support else self
+
+    @property
+    def is_zero(self) -> bool:
+        constant = self.constant()
+        return constant is not None and bool(constant == 0)
+
+    @property
+    def has_zero_fill(self) -> bool:
+        return self.support is not None and self.support.fill.is_zero
+
+    @property
+    def comes_from_sparse(self) -> bool:
+        return self.support is not None and bool(self.support.sources)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether an operation does better to go by its entries than by a dense array."""
+        if self.support is None or self.support.is_firm:
+            return self.support is not None
+        if not self.support.sources:  # dense code that happens to have structure, such as `eye`
+            return self.nbytes > max(planner().max_dense_bytes, 1 << 24)
+        if self.support.natural:
+            return True
+        is_thin = self.is_large and 16 * self.support.expected < self.size
+        return not self.fits or (is_thin and not self.is_built)
+
+    def _working(self, *scopes: Scope) -> contextlib.AbstractContextManager[None]:
+        return planner().within(deepest(self.scope, *scopes), self.site)
+
+    def dense(self) -> Array:
+        if self._array is None:
+            with self._working(), planner().crossing(None):
+                firm = self.support is not None and self.support.is_firm
+                self._array = self._scatter() if firm else self._build()
+            self.depth = 0
+        return self._array
+
+    def at(self, pattern: Pattern) -> Array:
+        if pattern not in self._samples:
+            with self._working(pattern.scope):
+                self._samples[pattern] = self._choose_sampler(pattern)(pattern)
+        return self._samples[pattern]
+
+    def _choose_sampler(self, pattern: Pattern) -> Callable[[Pattern], Array]:
+        if self.is_listed:
+            return self._look_up
+        # Fewer elements than entries: each would be computed several times over.
+        is_cheaper_whole = self.size < pattern.nse and self.fits and not self.support
+        return self._gather if is_cheaper_whole else self._sample
+
+    def stored(self) -> Stored:
+        """Its entries, free of duplicates. It must have a support."""
+        if self._stored is None:
+            with self._working():
+                self._stored = self._list().distinct()
+            self.depth = 0
+        return self._stored
+
+    def summands(self) -> Stored:
+        """Its entries, perhaps with duplicates: all that a linear operation needs."""
+        if self._summands is None:
+            with self._working():
+                self._summands = self._list_summands()
+        return self._summands
+
+    def compact(self) -> Array:
+        """Dense, but of length one along the axes that it does not vary along."""
+        shape = [size if axis in self.varies else 1 for axis, size in enumerate(self.shape)]
+        if tuple(shape) == self.shape:
+            return self.dense()
+        grid = Pattern.full(shape)
+        with grid.deriving(shape=self.shape):
+            grid = grid.renamed(grid.coords, self.shape, unique=False)
+        return self.at(grid).reshape(shape)
+
+    # The ways of getting one form from another.
+
+    def _gather(self, pattern: Pattern) -> Array:
+        array = self.dense()
+        is_partner = self.ndim > 1 and pattern.unique and self.size > pattern.nse
+        if is_partner and not self.fits and not self.comes_from_sparse and not self.is_given:
+            array = notes.made_dense(array, f"its partner from {self.site}")
+        if self.size <= MOST_ENTRIES:
+            return indices.take(array.reshape(-1), pattern.key(range(self.ndim)))
+        return array.at[tuple(pattern.coords)].get(mode="promise_in_bounds")
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the caller has built it already."""
+        return False
+
+    def _look_up(self, pattern: Pattern) -> Array:
+        stored = self.stored()
+        if pattern.is_within(stored.pattern):
+            return stored.values
+        found = joins.locate(pattern, stored.pattern)
+        return lax.select(found >= 0, indices.take(stored.values, found), self.fill.at(pattern))
+
+    def _scatter(self) -> Array:
+        adds = self.has_zero_fill
+        stored = self.summands() if adds else self.stored()
+        if not adds:
+            dense = scatter(stored.pattern, stored.values, self.fill.dense(), adds=False)
+        else:
+            dense = stored.converted(
+                ("dense", stored.pattern.axes),
+                lambda values: scatter(stored.pattern, values, jnp.zeros(self.shape, self.dtype)),
+            )
+        return notes.made_dense(dense, "a sparse array", planner().result_limit)
+
+
+def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) -> Array:
+    shape, dtype = into.shape, into.dtype
+    with pattern.deriving():
+        if into.size <= MOST_ENTRIES:
+            where = [indices.masked(pattern.key(range(len(shape))), pattern.valid, into.size)]
+        else:
+            first, *rest = pattern.coords
+            where = [indices.masked(first, pattern.valid, shape[0]), *rest]
+    work = indices.arithmetic_dtype(dtype) if adds and not pattern.unique else dtype
+    places = into.astype(work).reshape(shape if len(where) > 1 else -1).at[tuple(where)]
+    update = places.add if adds and not pattern.unique else places.set
+    updated = update(values.astype(work), mode="drop", wrap_negative_indices=False)
+    return updated.reshape(shape).astype(dtype)
+
+
+class Dense(Value):
+    """A real buffer."""
+
+    def __init__(self, array: Any, *, given: bool = False, lasting: bool = False) -> None:
+        super().__init__(getattr(array, "shape", ()), getattr(array, "dtype", None))
+        self._array, self._given = array, given
+        self.lasting = lasting  # it follows from constants of the program
+        self.known: Any = None  # the constant itself
+
+    @classmethod
+    def of_constant(cls, constant: Any) -> Dense:
+        with inspecting(planner().root):
+            # As a tracer, or else operations on it would be run eagerly, by NumPy for one.
+            value = cls(notes.traced(constant), given=True, lasting=True)
+        value.known = constant
+        return value
+
+    @property
+    def is_given(self) -> bool:
+        return self._given
+
+
+class Constant(Value):
+    def __init__(self, scalar: Any, shape: Sequence[int], dtype: Any) -> None:
+        super().__init__(shape, dtype, varies=(), positional=True)
+        self._scalar = scalar
+
+    def constant(self) -> Any:
+        return np.asarray(self._scalar).astype(self.dtype)[()]
+
+    def dense(self) -> Array:
+        # A literal goes back as it came, and so keeps its weak type.
+        is_literal = not self.shape and getattr(self._scalar, "dtype", None) == self.dtype
+        return self._scalar if is_literal else lax.full(self.shape, self.constant(), self.dtype)
+
+    def at(self, pattern: Pattern) -> Array:
+        return lax.full((pattern.nse,), self.constant(), self.dtype)
+
+
+def zeros(shape: Sequence[int], dtype: Any) -> Constant:
+    return Constant(0, shape, dtype)
+
+
+class Sparse(Value):
+    """Entries that exist already. With duplicates among them, the fill must be zero."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        sources: Iterable[str],
+        fill: Value | None = None,
+        natural: bool = True,
+    ) -> None:
+        shape, dtype = stored.pattern.shape, stored.values.dtype
+        fill = fill or zeros(shape, dtype)
+        bound = min(stored.pattern.nse, fill.size)
+        super().__init__(shape, dtype, support=Support(fill, bound, 0, natural, frozenset(sources)))
+        self._summands, self.scope = stored, deepest(stored.scope, fill.scope)
+
+    def _list(self) -> Stored:
+        return self.summands()
+
+    def _sample(self, pattern: Pattern) -> Array:
+        return self._look_up(pattern)
+
+
+class Deferred(Value):
+    """A value whose forms come from functions. Those left out derive from the others."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        operands: Sequence[Value],
+        *,
+        build: Callable[[], Array] | None = None,
+        sample: Callable[[Pattern], Array | None] | None = None,
+        entries: Callable[[], Stored] | None = None,
+        summands: Callable[[], Stored] | None = None,
+        factors: Callable[[], Factors | None] | None = None,
+        **facts: Any,
+    ) -> None:
+        """`sample` may return None, to have the dense array or the entries used instead."""
+        super().__init__(shape, dtype, operands, **facts)
+        self._builder, self._sampler, self._factors = build, sample, factors
+        self._lister, self._summer = entries, summands
+
+    def _build(self) -> Array:
+        return self._builder() if self._builder else self._scatter()
+
+    def _sample(self, pattern: Pattern) -> Array:
+        sampled = self._sampler(pattern) if self._sampler and not self.is_built else None
+        if sampled is not None:
+            return sampled
+        return self._look_up(pattern) if self.is_sparse else self._gather(pattern)
+
+    def _list(self) -> Stored:
+        return self._lister() if self._lister else self.summands()
+
+    def _list_summands(self) -> Stored:
+        return self._summer() if self._summer else self.stored()
+
+    def factors(self) -> Factors | None:
+        return self._factors() if self._factors and not self.is_built else None
+
+
+def viewed(value: Value, support: Support | None) -> Value:
+    """The same elements, with other claims about them."""
+    return Deferred(
+        value.shape, value.dtype, [value], build=value.dense, sample=value.at, entries=value.stored,
+        summands=value.summands, factors=value.factors, varies=value.varies, support=support,
+    )  # fmt: skip

@@ -1,0 +1,132 @@
+"""The primitive `sample . f . scatter`. Only its lowering knows about sparsity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+
+from ..errors import ArgumentError
+from ..execution.executable import Executable
+from ..execution.runner import JitOptions
+from ..planning import indices
+from ..planning.plan import Knowledge, check_dense_arrays, in_clean_context, make_plan, plain
+from ..planning.rules.calls import CALL_PRIMITIVE
+from ..planning.signature import Call, Storage
+from ..planning.staging import Phase, Stages
+
+call_p = Primitive(CALL_PRIMITIVE)
+call_p.multiple_results = True
+
+
+def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
+    if any(isinstance(aval, jax.ref.AbstractRef) for aval in call.program.in_avals):
+        # JAX lets no outside primitive take a ref, so the plan itself stands in the trace.
+        return as_function(call, [jax.typeof(operand) for operand in operands])(*operands)
+    results: list[Any] = call_p.bind(*operands, call=call)
+    return results
+
+
+def reshaped(aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
+    """On the same mesh, and varying along the same axes of it."""
+    replicated = aval.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return aval.update(
+        shape=tuple(shape),
+        dtype=np.dtype(dtype or aval.dtype),
+        weak_type=False,
+        sharding=replicated,
+    )
+
+
+def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
+    shapes = [(*storage.batch_shape, length) for length in storage.index_lengths(nse)]
+    extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
+    if storage.format == "coo":
+        return [
+            reshaped(
+                like, (*shapes[0], len(extents)), indices.index_dtype(max(extents, default=0) + 1)
+            )
+        ]
+    coordinates = extents if len(shapes) == 2 * len(extents) else extents[-1:]
+    dtypes = [dtype for extent in coordinates for dtype in (np.int32, indices.index_dtype(extent))]
+    return [reshaped(like, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+
+@call_p.def_effectful_abstract_eval
+def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
+    results, buffers = [], call.index_buffers(avals)
+    for output, aval in zip(call.outputs, call.program.out_avals, strict=True):
+        if output.pattern is not None:
+            slot = call.patterns[output.pattern]
+            nse = slot.storage.nse(slot.constants or buffers[output.pattern])
+            results.append(reshaped(aval, slot.storage.data_shape(nse)))
+        elif output.storage is not None and output.nse is not None:
+            results.append(reshaped(aval, output.storage.data_shape(output.nse)))
+            results += _index_avals(aval, output.storage, output.nse)
+        else:
+            results.append(aval)
+    return results, call.program.effects
+
+
+@call_p.def_impl
+def _run(*operands: Any, call: Call) -> list[Any]:
+    key = (
+        "executable",
+        jax.config.jax_enable_x64,
+        *(
+            jax.typeof(x) if each.pattern is None else x.dtype
+            for x, each in zip(operands, call.inputs, strict=False)
+        ),
+    )
+    if key not in call.memo:
+        call.memo[key] = Executable(call, JitOptions(), resizes=True)
+    results: list[Any] = call.memo[key](list(operands))[1]
+    return results
+
+
+def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
+    """The planned program, with constant patterns converted already."""
+    plan = make_plan(call, avals, Knowledge())
+    check_dense_arrays(plan)
+    stages = Stages(plan.program, [Phase.CALL] * len(avals), len(plan.program.out_avals))
+    stage = stages.stages[Phase.CALL]
+
+    def sparse_call(*operands: Any) -> list[Any]:
+        given = dict(zip(stages.operands, operands, strict=True))
+        return stage(*(given[variable] for variable in stage.inputs))
+
+    return sparse_call
+
+
+def _lower(context: Any, *operands: Any, call: Call) -> Any:
+    avals = tuple(map(plain, context.avals_in))
+    key = "lowered", avals, jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
+    if key not in call.memo:
+        # Inside a `jit`, the plan is safe from being traced again with varying-axis checks on.
+        function = jax.jit(as_function(call, context.avals_in))
+        call.memo[key] = in_clean_context(call, lambda make_jaxpr: make_jaxpr(function)(*avals))
+    lower = mlir.lower_fun(jaxpr_as_fun(call.memo[key]))
+    inner = context.replace(avals_in=avals)
+    results = lower(inner, *operands)
+    if context.tokens_out is None and inner.tokens_out is not None:
+        context.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def _refuse_platform(context: Any, *operands: Any, call: Call) -> Any:
+    raise ArgumentError(wrong_platform(", ".join(context.module_context.platforms)))
+
+
+def wrong_platform(platform: str) -> str:
+    return (
+        f"sparse_jit runs on the CPU, and was given an array or a program on {platform}. "
+        "Move the arrays with jax.device_put(x, jax.devices('cpu')[0])."
+    )
+
+
+mlir.register_lowering(call_p, _lower, platform="cpu")
+mlir.register_lowering(call_p, _refuse_platform)

@@ -1,0 +1,135 @@
+"""Cutting a linearized program in two: what the forward pass saves, and what is recomputed.
+
+Dense buffers are saved. Sparse and lazy values, which are huge on paper, are recomputed from them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Literal
+
+from ..planning.boundary import Boundaries
+from ..planning.context import Planner
+from ..planning.interpreter import evaluate
+from ..planning.plan import Knowledge, trace_values
+from ..planning.rules.control import Resampled
+from ..planning.rules.table import bind, has_effects
+from ..planning.signature import Call
+from ..planning.staging import Stage, variables
+
+
+@dataclasses.dataclass(frozen=True)
+class Halves:
+    forward: ClosedJaxpr  # the inputs, to the outputs and then the residuals
+    linear: ClosedJaxpr  # some inputs, the residuals and the tangents, to some output tangents
+    needed_inputs: list[int]
+    moving_outputs: list[int]  # of the output tangents, those that are not zero
+
+
+def without_jit(program: ClosedJaxpr, *arguments: Any) -> list[Any]:
+    """Run it with each `jit` inlined, so that the values inside can be told apart."""
+    jaxpr = program.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        operands, origin = map(read, equation.invars), equation.source_info
+        has_line = bool(source_info_util.summarize(origin))
+        with source_info_util.user_context(origin.traceback if has_line else None):
+            is_jit = equation.primitive.name == "jit"
+            results = (
+                without_jit(equation.params["jaxpr"], *operands)
+                if is_jit
+                else bind(equation, list(operands))
+            )
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _program(
+    joint: ClosedJaxpr, inputs: list[Any], equations: list[Any], outputs: list[Any]
+) -> ClosedJaxpr:
+    stage = Stage(
+        inputs, equations, outputs, dict(zip(joint.jaxpr.constvars, joint.consts, strict=True))
+    )
+    program: ClosedJaxpr = jax.make_jaxpr(stage)(*(variable.aval for variable in inputs))
+    return program
+
+
+def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> list[bool]:
+    """For each extra output of `forward`, whether the call builds it as a dense array anyway."""
+    found: list[bool] = []
+
+    def finish(planner: Planner, ends: Boundaries) -> list[Any]:
+        values = evaluate(forward, ends.inputs)
+        for output, value, aval in zip(call.outputs, values, forward.out_avals, strict=False):
+            ends.give(output, value, aval)
+        for value in values[len(call.outputs) :]:
+            exists = value.is_built or (isinstance(value, Resampled) and value.fits)
+            found.append(exists and not value.is_sparse)
+        return []
+
+    trace_values(call, avals, Knowledge(), finish)
+    return found
+
+
+def cut(call: Call, avals: Sequence[Any], joint: ClosedJaxpr) -> Halves:
+    """`joint` takes the inputs and then tangents, to the outputs and then tangents."""
+    jaxpr, count = joint.jaxpr, len(call.inputs)
+    inputs, tangents = list(jaxpr.invars[:count]), list(jaxpr.invars[count:])
+    outputs, output_tangents = (
+        list(jaxpr.outvars[: len(call.outputs)]),
+        jaxpr.outvars[len(call.outputs) :],
+    )
+    moving, known, linear = set(tangents), [], []
+    for equation in jaxpr.eqns:
+        is_linear = not moving.isdisjoint(variables(equation.invars))
+        (linear if is_linear else known).append(equation)
+        moving.update(equation.outvars if is_linear else ())
+
+    made = [
+        variable
+        for equation in known
+        for variable in equation.outvars
+        if isinstance(variable.aval, jax.core.ShapedArray)
+    ]
+    is_buffer = dict(
+        zip(
+            made,
+            _dense_buffers(call, avals, _program(joint, inputs, known, outputs + made)),
+            strict=True,
+        )
+    )
+    needed = {variable for equation in linear for variable in variables(equation.invars)}
+    saved, recomputed = [], []
+    for equation in reversed(known):
+        wanted = [variable for variable in equation.outvars if variable in needed]
+        runs_once = has_effects(equation)
+        saved += [variable for variable in wanted if runs_once or is_buffer[variable]]
+        if not runs_once and not all(is_buffer[variable] for variable in wanted):
+            recomputed.append(equation)
+            needed.update(variables(equation.invars))
+
+    needed_inputs = [n for n, variable in enumerate(inputs) if variable in needed]
+    moving_outputs = [
+        n for n, atom in enumerate(output_tangents) if variables([atom]) and atom in moving
+    ]
+    linear_inputs = [inputs[n] for n in needed_inputs] + saved + tangents
+    return Halves(
+        _program(joint, inputs, known, outputs + saved),
+        _program(
+            joint,
+            linear_inputs,
+            recomputed[::-1] + linear,
+            [output_tangents[n] for n in moving_outputs],
+        ),
+        needed_inputs,
+        moving_outputs,
+    )

@@ -1,0 +1,99 @@
+"""A call under an outer transform: sizes become static, and the primitive is bound."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import transforms
+from .arrays import containers
+from .planning.plan import Knowledge, make_plan
+from .planning.signature import Call, Input, PatternSlot
+from .tracing import Traced
+
+
+def is_explicitly_sharded(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and any(aval.sharding.spec)
+
+
+def normalized(leaf: Any) -> Any:
+    """With the types that the primitive needs, by operations that JAX can differentiate."""
+    if not isinstance(leaf, containers.OURS):
+        return _replicated(leaf)
+    buffers, tree = jax.tree.flatten(leaf)
+    data, *index = map(_replicated, buffers)
+    varying = frozenset().union(*(jax.typeof(buffer).mat.varying for buffer in index))
+    if missing := varying - jax.typeof(data).mat.varying:
+        data = lax.pcast(data, tuple(missing), to="varying")
+    return tree.unflatten([data, *index])
+
+
+def _replicated(array: Any) -> Any:
+    """A kernel sees whole operands. With automatic sharding XLA gathers them by itself."""
+    aval = getattr(array, "aval", None)
+    return (
+        jax.reshard(array, jax.NamedSharding(aval.sharding.mesh, jax.P()))
+        if aval is not None and is_explicitly_sharded(aval)
+        else array
+    )
+
+
+def _with_static_sizes(call: Call, operands: Sequence[Any]) -> Call:
+    avals = tuple(map(jax.typeof, operands))
+    if all(output.kind == "dense" for output in call.outputs):
+        return call
+    if ("outputs", avals) not in call.memo:
+        call.memo["outputs", avals] = make_plan(call, avals, Knowledge()).outputs
+    outputs = call.memo["outputs", avals]
+    settled: Call = call.memo.setdefault(
+        ("settled", outputs), dataclasses.replace(call, outputs=outputs)
+    )
+    return settled
+
+
+def _is_concrete(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer)
+
+
+def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
+    """Patterns and values that an outer `jit` closes over go into the call, to be converted once."""
+    buffers = call.index_buffers(operands)
+    known = [all(map(_is_concrete, own)) for own in buffers]
+    if not any(known) or _is_concrete(lax.iota(jnp.int32, 1)):  # or nothing is being staged
+        return call, list(operands)
+    patterns = tuple(
+        PatternSlot(slot.storage, tuple(own)) if is_known else slot
+        for slot, own, is_known in zip(call.patterns, buffers, known, strict=True)
+    )
+    inputs = tuple(
+        Input(each.pattern, x)
+        if each.pattern is not None and known[each.pattern] and _is_concrete(x)
+        else each
+        for each, x in zip(call.inputs, operands, strict=False)
+    )
+    index = [
+        buffer
+        for own, is_known in zip(buffers, known, strict=True)
+        if not is_known
+        for buffer in own
+    ]
+    return dataclasses.replace(call, patterns=patterns, inputs=inputs), [
+        *operands[: len(inputs)],
+        *index,
+    ]
+
+
+def apply(traced: Traced, operands: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    call, operands = traced.call, [*traced.closure, *operands]
+    call = _with_static_sizes(call, operands)
+    for n, each in enumerate(call.inputs):
+        storage = None if each.pattern is None else call.patterns[each.pattern].storage
+        if storage is not None and operands[n].shape[: storage.n_batch] != storage.batch_shape:
+            shape = storage.data_shape(operands[n].shape[storage.n_batch])
+            operands[n] = jnp.broadcast_to(operands[n], shape)  # its gradient is then a sum
+    return traced.results(call.outputs, transforms.bind(*_with_constants(call, operands)), leaves)
