@@ -1,37 +1,36 @@
-"""Check every load and store of a flat buffer. For tests: SPARSE_JIT_CHECKED=1 turns it on.
+"""Check every load and store of a bound kernel. For tests: SPARSE_JIT_CHECKED=1 turns it on.
 
 Before:  memref.load %buffer[%i]
-After:   memref.load %buffer[fits(%i) ? %i : 0], after a call of @sparse_jit_out_of_bounds if not
+After:   memref.load %buffer[fits(%i) ? %i : 0], having set the flag in the scratch if it does not
 
-The runtime defines that function, and fails the call once the kernel has returned.
+The runtime then fails the call, once the kernel has returned.
 """
 
 from mlir import ir
-from mlir.dialects import arith, func, memref, scf
+from mlir.dialects import arith, memref
 
-from . import irtools
-from .binding.builders import Index
+from . import attributes, irtools
+from .binding.builders import Buffer, Index, when
+from .binding.frame import SCRATCH_ARGUMENT
 
-REPORT = "sparse_jit_out_of_bounds"
+_ACCESSES = ("memref.load", "memref.store", "vector.load", "vector.store")
 
 
 def run(module: ir.Operation) -> None:
-    accesses = irtools.walk(module, "memref.load", "memref.store", "vector.load", "vector.store")
-    flat = [op for op in accesses if len(op.operands) == 2 + op.name.endswith("store")]
-    if not flat:
+    if attributes.LAUNCH not in module.attributes:
         return
-    with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]), module.location:
-        func.FuncOp(REPORT, ([], []), visibility="private")
-    for op in flat:
-        *stored, buffer, at = op.operands
-        moved = (stored or op.results)[0].type
-        count = moved.shape[0] if op.name.startswith("vector") else 1
-        with ir.InsertionPoint(op), op.location:
-            size = memref.dim(buffer, Index(0).value)
-            before = arith.cmpi(arith.CmpIPredicate.slt, at, Index(0).value)
-            beyond = arith.cmpi(arith.CmpIPredicate.sgt, (Index(at) + count).value, size)
-            outside = arith.ori(before, beyond)
-            with ir.InsertionPoint(scf.IfOp(outside).then_block):
-                func.call([], REPORT, [])
-                scf.yield_([])
-            op.operands[len(op.operands) - 1] = arith.select(outside, Index(0).value, at)
+    for function in irtools.functions(module):
+        flags = Buffer(function.arguments[SCRATCH_ARGUMENT])
+        for op in irtools.walk(function.operation, *_ACCESSES):
+            with ir.InsertionPoint(op), op.location:
+                _guard(op, flags)
+
+
+def _guard(op: ir.Operation, flags: Buffer) -> None:
+    *stored, buffer, at = op.operands
+    count = (stored or op.results)[0].type.shape[0] if op.name.startswith("vector") else 1
+    size = Index(memref.dim(buffer, Index(0).value))
+    outside = arith.ori(Index(at).below(0), size.below(Index(at) + count))
+    with when(outside):
+        flags.store(Index(1))
+    op.operands[len(op.operands) - 1] = arith.select(outside, Index(0).value, at)

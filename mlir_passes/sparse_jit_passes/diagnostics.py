@@ -22,7 +22,9 @@ class Diagnostic:
         place = _PLACE.search(str(location))
         if place is None:
             return cls(message, severity=severity)
-        return cls(message, place[1], int(place[2]), int(place[3]), severity)
+        # The bindings name text that was parsed from a string after the text itself.
+        file = "" if place[1] == "-" or "\\0A" in place[1] else place[1]
+        return cls(message, file, int(place[2]), int(place[3]), severity)
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}:{self.column}: " if self.line else ""

@@ -21,7 +21,7 @@ _PASSES = {
 
 
 def serve(request: Request) -> Reply:
-    with ir.Context() as context, ir.Location.name(request.source_name):
+    with ir.Context() as context, ir.Location.unknown():
         context.allow_unregistered_dialects = True
         context.enable_multithreading(False)
         try:

@@ -53,7 +53,6 @@ class Request:
 
     text: str
     passes: tuple[str, ...]
-    source_name: str = "<kernel>"
     keep_each_step: bool = False
     make_object: bool = False
 

@@ -8,6 +8,7 @@ from mlir.dialects import func
 from .. import irtools
 from .builders import Buffer, Index
 
+SCRATCH_ARGUMENT = 3
 _CACHE_LINE = 64
 
 
@@ -23,7 +24,8 @@ class Frame:
         self.function = func.FuncOp("kernel", ([index, index, index, self._bytes], []))
         self.block = self.function.add_entry_block()
         self.begin, self.end, self.tile = (Index(self.block.arguments[n]) for n in range(3))
-        self.scratch_bytes = self.zeroed_bytes = 0
+        # The first byte is a flag: the runtime fails the call if the kernel sets it.
+        self.scratch_bytes = self.zeroed_bytes = _CACHE_LINE
 
     def next_buffer(self, element: ir.Type) -> Buffer:
         return Buffer.view(self.block.add_argument(self._bytes, ir.Location.current), element)
@@ -34,7 +36,7 @@ class Frame:
         self.scratch_bytes += -(-size // _CACHE_LINE) * _CACHE_LINE
         if zeroed:
             self.zeroed_bytes = self.scratch_bytes
-        return Buffer.view(self.block.arguments[3], element, offset, count)
+        return Buffer.view(self.block.arguments[SCRATCH_ARGUMENT], element, offset, count)
 
 
 def _bytes_type() -> ir.Type:

@@ -34,7 +34,7 @@ class Sampled(Sink):
             zero = irtools.constant(self.buffer.element, 0)
             self.buffer.fill(zero, first * (count * width), end * (count * width))
         for mark in entry_marks:
-            with ir.InsertionPoint(mark):
+            with ir.InsertionPoint.at_block_begin(mark.block):
                 for n in range(count):
                     self.totals.store(site.start_value(), n)
             with ir.InsertionPoint.at_block_terminator(mark.block):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
@@ -29,12 +29,22 @@ def parsed(text: str) -> Iterator[ir.Module]:
             raise PassError.from_mlir(error) from None
 
 
+def inlined(module: ir.Module) -> ir.Module:
+    """Without the private functions that JAX makes of its `jit`s."""
+    if any(op.name == "func.call" for op in _ops(module)):
+        passmanager.PassManager.parse("builtin.module(inline{default-pipeline=''})").run(module.operation)
+    return module
+
+
 def _stablehlo_ops(module: ir.Module) -> list[ir.Operation]:
+    return [op for op in _ops(module) if op.name.startswith("stablehlo.")]
+
+
+def _ops(module: ir.Module) -> list[ir.Operation]:
     found = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name.startswith("stablehlo."):
-            found.append(op)
+        found.append(op)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)

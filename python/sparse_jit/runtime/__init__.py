@@ -34,8 +34,7 @@ def library() -> ctypes.CDLL:
     with _lock:
         if not _loaded:
             try:
-                # Global, so that checked kernels can call it.
-                loaded = ctypes.CDLL(str(_path()), mode=ctypes.RTLD_GLOBAL)
+                loaded = ctypes.CDLL(str(_path()))
             except (OSError, importlib.metadata.PackageNotFoundError) as error:
                 message = f"the runtime library did not load ({error}). Reinstall sparse-jit."
                 raise CompileError(message) from error

@@ -30,8 +30,6 @@ struct Registry {
 };
 Registry& registry = *new Registry;
 
-thread_local bool went_out_of_bounds = false;
-
 struct Bytes {  // a memref<?xi8>, field by field
   void *allocated, *aligned;
   int64_t offset, size, stride;
@@ -86,9 +84,9 @@ class Worker {
   Worker(const Worker&) = delete;
 
   ~Worker() {
+    // A checked kernel sets the first byte.
+    if (scratch_.aligned && *static_cast<char*>(scratch_.aligned)) call_.out_of_bounds = true;
     Arena::OfThisThread().Trim();
-    if (went_out_of_bounds) call_.out_of_bounds = true;
-    went_out_of_bounds = false;
   }
 
   void operator()(int64_t task) {
@@ -158,8 +156,6 @@ SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
   std::unique_lock lock(registry.mutex);
   registry.kernels[key] = {function, launch[0], launch[1], launch[2], launch[3], launch[4]};
 }
-
-SPARSE_JIT_EXPORT void sparse_jit_out_of_bounds() { went_out_of_bounds = true; }
 
 // The most that all arenas have held at once, since the last time that this was asked.
 SPARSE_JIT_EXPORT int64_t sparse_jit_arena_peak() { return arena_peak_bytes.exchange(arena_bytes); }

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
 from ..planning.signature import DENSE, Call, Input, Output, PatternSlot
@@ -22,6 +22,13 @@ def _replaced(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -
     return [changes.get(n, item) for n, item in enumerate(items)]
 
 
+def _as_function(program: ClosedJaxpr) -> Any:
+    # A custom rule may index a constant with a tracer, which a NumPy array would refuse.
+    with jax.core.eval_context():
+        constants = [jnp.asarray(constant) for constant in program.consts]
+    return jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Linearized:
     forward: Call
@@ -31,7 +38,7 @@ class _Linearized:
 
 
 def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Linearized:
-    program, run = call.program, jaxpr_as_fun(call.program)
+    program, run = call.program, _as_function(call.program)
     inexact = [
         n for n, aval in enumerate(program.out_avals) if jnp.issubdtype(aval.dtype, jnp.inexact)
     ]
@@ -114,7 +121,7 @@ def _jvp(
 
 
 def _transposed(call: Call, linear: tuple[int, ...], live: tuple[int, ...]) -> Call:
-    program, run = call.program, jaxpr_as_fun(call.program)
+    program, run = call.program, _as_function(call.program)
     fixed = [n for n in range(len(call.inputs)) if n not in linear]
 
     def backward(known: list[Any], cotangents: list[Any]) -> Any:

@@ -1,0 +1,151 @@
+"""Run sparse-jit's passes, and upstream's, on StableHLO, upstream MLIR or a Python function."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from sparse_jit_passes import stages
+from sparse_jit_passes.diagnostics import Diagnostic, PassError
+from sparse_jit_passes.stages import OWN_PASSES, STAGES, Request
+
+from ..backend import crossing
+from ..backend.worker import worker
+from ..errors import ArgumentError, SparseJitError
+from . import expectations, python_input
+
+_SEPARATOR = "// -----"
+_STABLEHLO = re.compile(r"\b(?:stablehlo|chlo)\.\w")
+_EXAMPLES = """examples:
+  sparse-jit-opt kernel.mlir --stablehlo-to-linalg --fuse-generics
+  sparse-jit-opt kernel.mlir --pass-pipeline='builtin.module(stablehlo-to-linalg,cse)'
+  sparse-jit-opt model.py:layer --arg 'csr:f32[512,256]' --arg 'f32[256]' --emit=sparsified
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(1, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="sparse-jit-opt", description=__doc__, epilog=_EXAMPLES, allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )  # fmt: skip
+    add = parser.add_argument
+    add("input", nargs="?", default="-", help="an MLIR file, FILE.py:FUNCTION, or - for stdin")
+    add("-o", dest="output", default="-", metavar="FILE", help="write here instead of to stdout")
+    add("--arg", action="append", default=[], help="for a function: [FORMAT:]TYPE or [FORMAT:]FILE.mtx")
+    add("--emit", choices=list(STAGES), help="run the pipeline up to this stage, before other passes")
+    add("--pass-pipeline", "-p", metavar="PASSES", help="a textual pipeline, of our passes and upstream's")
+    add("--mlir-print-ir-after-all", action="store_true", help="print the IR to stderr after each pass")
+    add("--split-input-file", action="store_true", help=f"treat each part between '{_SEPARATOR}' alone")
+    add("--verify-diagnostics", action="store_true", help="check the expected-error comments")
+    passes = parser.add_argument_group("passes, which run in the order given")
+    for name, summary in OWN_PASSES.items():
+        passes.add_argument(f"--{name}", dest="passes", action="append_const", const=name, help=summary)
+    return parser
+
+
+def split_pipeline(text: str) -> list[str]:
+    """Its top-level elements. Ours are module passes, so they can stand nowhere else."""
+    elements, depth, start = [], 0, 0
+    for at, character in enumerate(text + ","):
+        depth += (character in "({") - (character in ")}")
+        if character == "," and depth == 0:
+            elements.append(text[start:at].strip())
+            start = at + 1
+    if depth:
+        raise ArgumentError(f"--pass-pipeline has unbalanced brackets: {text}")
+    whole = re.fullmatch(r"(?:builtin\.module|any)\((.*)\)", elements[0], re.DOTALL)
+    return split_pipeline(whole[1]) if whole and len(elements) == 1 else list(filter(None, elements))
+
+
+def _transform(source: str, passes: Sequence[str], prints_steps: bool) -> str:
+    if _STABLEHLO.search(re.sub(r"//.*", "", source)):
+        with crossing.parsed(source) as module:
+            source = crossing.for_upstream(crossing.inlined(module), locations=True)
+    reply = worker.run(Request(source, tuple(passes), keep_each_step=prints_steps))
+    for name, text in reply.steps:
+        print(f"// -----// IR Dump After {name} //----- //\n{crossing.for_people(text)}", file=sys.stderr)
+    return crossing.for_people(reply.text)
+
+
+def _parts(source: str) -> list[str]:
+    """Each begins with as many empty lines as came before it, so that locations stay true."""
+    parts, lines = [], 0
+    for part in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t\r]*$", source):
+        parts.append("\n" * lines + part)
+        lines += part.count("\n")
+    return parts
+
+
+def _read(name: str) -> str:
+    try:
+        content = sys.stdin.buffer.read() if name == "-" else pathlib.Path(name).read_bytes()
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise ArgumentError(f"{name}: cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"{name}: not MLIR text: byte {error.start} is not UTF-8") from error
+
+
+def _sources(options: argparse.Namespace) -> list[str]:
+    if function := python_input.FUNCTION.fullmatch(options.input):
+        kernels = python_input.lower(function[1], function[2], options.arg).as_text(stage="stablehlo")
+        if not kernels:
+            print(f"{options.input}: note: it needs no kernel for these arguments", file=sys.stderr)
+        return _parts(kernels) if kernels else []
+    if options.arg or options.input.endswith(".py"):
+        raise ArgumentError("name a Python function as FILE.py:FUNCTION, with an --arg for each argument")
+    source = _read(options.input)
+    return _parts(source) if options.split_input_file else [source]
+
+
+def _run(options: argparse.Namespace) -> int:
+    passes = [*stages.passes_up_to(options.emit or "stablehlo"), *(options.passes or ())]
+    passes += split_pipeline(options.pass_pipeline or "")
+    name, outputs, failed = "<stdin>" if options.input == "-" else options.input, [], False
+    worker.start()
+    for source in _sources(options):
+        reported: Sequence[Diagnostic] = ()
+        try:
+            outputs.append(_transform(source, passes, options.mlir_print_ir_after_all))
+        except PassError as error:
+            reported = error.diagnostics
+        if options.verify_diagnostics:
+            reported = expectations.mismatches(source, name, reported)
+        first_line = len(source) - len(source.lstrip("\n")) + 1
+        for each in reported:
+            place = {"file": name} if each.line else {"file": name, "line": first_line, "column": 1}
+            print(dataclasses.replace(each, **place) if not each.file else each, file=sys.stderr)
+        failed |= bool(reported)
+    text = f"{_SEPARATOR}\n".join(outputs)
+    if options.output == "-":
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    elif not failed:
+        pathlib.Path(options.output).write_text(text)
+    return int(failed)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return _run(options)
+    except PassError as error:
+        print(error, file=sys.stderr)
+    except BrokenPipeError:  # whatever read the output has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (SparseJitError, OSError) as error:
+        print(f"sparse-jit-opt: error: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1

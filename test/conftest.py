@@ -1,0 +1,29 @@
+import os
+import pathlib
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    """Real matrices, which are not part of the project."""
+    default = pathlib.Path(__file__).parents[2] / "shared" / "data"
+    folder = pathlib.Path(os.environ.get("SPARSE_JIT_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("no folder of real matrices: set SPARSE_JIT_DATA")
+    return folder
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Kernels compiled during the test check every load and store."""
+    monkeypatch.setenv("SPARSE_JIT_CHECKED", "1")

@@ -1,0 +1,140 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental.sparse import BCOO, BCSR
+
+from helpers import assert_close, bcoo, bcsr, check, densify, in_new_process, normal, pruned, random_csr
+from sparse_jit import asarray, sparse_jit
+
+
+def test_dot_of_a_vector_with_itself():
+    index = jnp.array([0, 2, 4, 20, 500, 999])[:, None]
+    x = BCOO((jnp.arange(1.0, 7.0), index), shape=(1000,))
+    assert sparse_jit(lambda x: jnp.dot(x, x))(x) == 91.0
+
+
+@pytest.mark.parametrize("convert", [bcoo, bcsr])
+@pytest.mark.parametrize("shape", [(8, 10000), (10000, 8)])
+def test_two_sparse_operands_at_every_density(convert, shape):
+    matmul = sparse_jit(jnp.matmul)
+    for density in np.arange(10) / 10:
+        a, b = pruned(*shape, density=density), pruned(*shape[::-1], density=density, seed=1)
+        got = matmul(convert(a), convert(b))
+        assert isinstance(got, jax.Array)
+        assert_close(np.asarray(got)[::50], a[::50] @ b)
+
+
+@pytest.mark.parametrize("density", [1e-5, 1e-3, 0.1, 1])
+def test_flax_dense_with_sparse_parameters_and_input(density):
+    kernel, bias = pruned(10000, 8, density=density), pruned(8, density=density)
+    parameters = {"params": {"kernel": bcoo(kernel), "bias": bcoo(bias)}}
+    got = check(nn.Dense(8).apply, parameters, bcoo(pruned(8, 10000, density=density, seed=1)))
+    assert isinstance(got, jax.Array)
+
+
+def test_flax_attention_with_3d_kernels():
+    block, x = nn.MultiHeadDotProductAttention(num_heads=4, qkv_features=32), normal(2, 9, 24)
+    parameters = jax.tree.map(
+        lambda w: bcoo(pruned(*w.shape) / 4) if w.ndim == 3 else w, block.init(jax.random.key(0), x)
+    )
+    check(block.apply, parameters, x, max_dense_bytes=0)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "numbers"),
+    [
+        ((5, 7, 3), (3, 7, 4), (((1, 2), (1, 0)), ((), ()))),
+        ((2, 5, 7), (7, 2, 17), (((2,), (0,)), ((0,), (1,)))),
+        ((3, 4), (4, 3), (((), ()), ((0, 1), (1, 0)))),
+        ((3,), (2, 5), (((), ()), ((), ()))),
+    ],
+)
+@pytest.mark.parametrize("sparse", ["left", "right", "both"])
+def test_dot_general(left, right, numbers, sparse):
+    a, b = pruned(*left), pruned(*right, seed=1)
+    a, b = a if sparse == "right" else bcoo(a), b if sparse == "left" else bcoo(b)
+    assert isinstance(check(lambda a, b: lax.dot_general(a, b, numbers), a, b), jax.Array)
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("columns", [1, 7, 64, 197])
+@pytest.mark.parametrize("format", ["csr", "bsr"])
+def test_tiles_panels_and_threads(columns, format):
+    w = pruned(404, 700, density=0.25)
+    array = asarray(w, format, block=(4, 7) if format == "bsr" else None)
+    check(lambda w, x, y: (w @ x, y @ w), array, normal(700, columns), normal(columns, 404))
+
+
+@pytest.mark.parametrize("shape", [(5003, 4001), (70, 70001)])
+def test_matrix_vector_with_uneven_rows(shape):
+    a = random_csr(*shape, 40000).tolil()
+    a[3, ::2], a[10:40] = 1, 0
+    x, y = normal(shape[1]), normal(shape[0])
+    function = sparse_jit(lambda a, x, y: (a @ x, y @ a))
+    for convert in (bcsr, bcoo):
+        for call in (function, jax.jit(function)):
+            assert_close(call(convert(a), x, y), (a @ x, y @ a), 1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float16", "bfloat16", "float64", "complex64"])
+def test_dtypes(dtype):
+    a, x = (jnp.asarray(abs(4 * v).round()).astype(dtype) for v in (pruned(9, 11), normal(11, 5)))
+    sparse = BCOO.fromdense(a, index_dtype=np.int64)
+    check(lambda a, x: (a @ x, a.T @ a, a @ x[:, 0]), sparse, x, tolerance=1e-12)
+
+
+def test_narrow_floats_accumulate_in_float32():
+    ones = BCSR.fromdense(jnp.ones((2, 4096), jnp.bfloat16))
+    assert_close(sparse_jit(jnp.matmul)(ones, jnp.ones(4096, jnp.bfloat16)), np.full(2, 4096.0))
+
+
+def test_operations_around_a_product():
+    a, x = bcoo(pruned(13, 7)), normal(13)
+    check(lambda a, x: jnp.tanh(2 * jnp.sin(a).T @ x).sum() + abs(a).sum(), a, x, max_dense_bytes=0)
+
+
+def test_a_fill_that_is_not_zero():
+    a = pruned(6, 5)
+    a[2] = 1
+    functions = [jnp.exp, lambda a: a - a.mean(0), lambda a: jnp.where(a != 0, a, -9e15)[2:3]]
+    check(lambda a, x: [f(a) @ x for f in functions], bcsr(a), normal(5, 3), max_dense_bytes=0)
+
+
+@pytest.mark.parametrize("sparse", ["image", "filter"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window_strides": (2, 1), "padding": "SAME"},
+        {"window_strides": (1, 1), "padding": [(1, 0), (-1, 2)], "lhs_dilation": (2, 1), "rhs_dilation": (1, 2)},
+        {"window_strides": (1, 1), "padding": "VALID", "feature_group_count": 2},
+        {"window_strides": (1, 1), "padding": "VALID", "batch_group_count": 2},
+    ],
+)
+def test_convolution(sparse, options):
+    image, filter = pruned(2, 7, 8, 4), pruned(3, 2, 4 // options.get("feature_group_count", 1), 6)
+    arguments = (bcoo(image), filter) if sparse == "image" else (image, bcoo(filter))
+
+    def convolve(image, filter):
+        return lax.conv_general_dilated(image, filter, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
+
+    check(convolve, *arguments, max_dense_bytes=0)
+
+
+def test_scipy_arguments_in_a_pytree():
+    a = random_csr(6, 5, 12)
+    arguments = {"csr": a, "csc": a.tocsc(), "coo": a.tocoo(), "lil": a.tolil()}
+    got = sparse_jit(lambda arrays, x: {k: m @ x for k, m in arrays.items()})(arguments, normal(5))
+    assert_close(got, dict.fromkeys(arguments, densify(a) @ normal(5)))
+
+
+def test_a_million_rows_in_under_a_gigabyte():
+    peak = in_new_process("""
+        a, x = random_csr(10**6, 10**6, 5 * 10**6), normal(10**6)
+        np.testing.assert_allclose(sparse_jit(jnp.matmul)(bcsr(a), x), a @ x, atol=1e-4)
+        print(megabytes("VmHWM"))
+    """)
+    assert float(peak) < 1000

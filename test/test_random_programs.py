@@ -1,0 +1,128 @@
+"""Random programs against the dense program. SPARSE_JIT_PROGRAMS=5000 is the long mode."""
+
+import os
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies
+from jax.experimental.sparse import BCOO, BCSR
+
+from random_programs import DifferentiableProgram, Program, dense_of
+from sparse_jit import SparseArray, sparse_jit
+
+COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "80"))
+SHARDS = 2
+pytestmark = [pytest.mark.usefixtures("x64", "checked"), pytest.mark.parametrize("shard", range(SHARDS))]
+
+
+def for_random_choices(check, count, shard):
+    @hypothesis.seed(int(os.environ.get("SPARSE_JIT_SEED", "0")) * SHARDS + shard)
+    @hypothesis.settings(
+        max_examples=count // SHARDS, deadline=None, database=None, phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )  # fmt: skip
+    @hypothesis.given(strategies.randoms(use_true_random=True))
+    def run(choose):
+        check(choose)
+        if choose.random() < 0.01:
+            jax.clear_caches()  # a process may map only so many compiled programs
+
+    run()
+
+
+def is_sparse(x):
+    return isinstance(x, (BCOO, BCSR, SparseArray))
+
+
+def assert_same(got, want, program):
+    got, want = dense_of(got), np.asarray(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), program
+    if want.dtype.kind in "iub":
+        np.testing.assert_array_equal(got, want, err_msg=repr(program))
+        return
+    tolerance = max(2e-5, 4 * float(jnp.finfo(want.dtype).eps))
+    got, want = got.astype(complex), want.astype(complex)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=1)
+    if not np.allclose(got, want, tolerance, tolerance * scale, equal_nan=True):
+        pytest.fail(f"{got} != {want} for {program!r}")
+
+
+def assert_canonical(array):
+    flat = array.to_bcoo() if isinstance(array, BCSR) else array
+    if isinstance(flat, BCOO):
+        assert array.indices_sorted and array.unique_indices
+        stored = [tuple(at) for at in np.asarray(flat.indices).tolist() if at[0] < flat.shape[0]]
+        assert stored == sorted(set(stored))
+
+
+def check_program(choose):
+    program = Program(choose)
+    function = sparse_jit(program, output_format=choose.choice([None, None, "dense", "sparse"]))
+    how = choose.choice(["direct", "direct", "jit", "closed over"])
+    if how == "closed over":
+        got = jax.jit(lambda: function(*program.arguments))()
+    else:
+        got = (jax.jit(function) if how == "jit" else function)(*program.arguments)
+    assert_same(got, jax.jit(program)(*map(dense_of, program.arguments)), program)
+    assert_canonical(got)
+
+
+def with_data(array, data):
+    return jax.tree.unflatten(jax.tree.structure(array), [data, *jax.tree.leaves(array)[1:]])
+
+
+def by_jax(array):
+    array = array.to_bcoo() if isinstance(array, SparseArray) else array
+    return array.todense() if is_sparse(array) else array
+
+
+def total(f):
+    return lambda x: (jnp.sin(jnp.arange(f(x).size).reshape(f(x).shape)) * f(x)).sum()
+
+
+TRANSFORMS = {
+    "grad": lambda f: jax.grad(total(f)),
+    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (x * x + 1,))[1],
+    "vmap": lambda f: lambda x: jax.vmap(f)(jnp.stack([x, 2 * x])).sum(0),
+    "checkpoint": jax.checkpoint,
+    "jit": jax.jit,
+    "scan": lambda f: lambda x: jax.lax.map(f, jnp.stack([x, -x]))[1],
+    "cond": lambda f: lambda x: jax.lax.cond(x.sum() > 0, f, lambda y: -f(y), x),
+}
+
+
+def nested(function, names):
+    for name in names:
+        function = TRANSFORMS[name](function)
+    return function
+
+
+def check_transforms(choose):
+    program = DifferentiableProgram(choose)
+    inside = choose.choices(list(TRANSFORMS), k=choose.randint(0, 1))
+    outside = choose.choices([*TRANSFORMS, "grad", "grad"], k=choose.randint(1, 2))
+    first, *rest = program.arguments
+    # JAX's own todense, which is the oracle here, cannot index an axis of length zero.
+    hypothesis.assume(all(0 not in array.shape for array in program.arguments))
+
+    def inner(a, *others):
+        return nested(lambda x: program(x, *others).real.astype("float32"), inside)(a)
+
+    dense_rest = [jnp.asarray(dense_of(array)) for array in rest]
+    ours = sparse_jit(inner, output_format=choose.choice([None, "dense"]))
+    got = nested(lambda data: by_jax(ours(with_data(first, data), *rest)), outside)
+    want = nested(lambda data: inner(by_jax(with_data(first, data)), *dense_rest), outside)
+    expected = jax.jit(want)(first.data)
+    hypothesis.assume(np.isfinite(expected).all())  # 0 * inf may be 0
+    assert_same((jax.jit(got) if choose.random() < 0.7 else got)(first.data), expected, (inside, outside, program))
+
+
+def test_programs(shard):
+    for_random_choices(check_program, COUNT, shard)
+
+
+def test_nested_transforms(shard):
+    for_random_choices(check_transforms, COUNT // 3, shard)
