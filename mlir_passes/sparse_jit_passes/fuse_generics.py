@@ -97,7 +97,7 @@ def _mask_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
     steps, result = _steps(consumer), consumer.operands[-1]
     if len(consumer.operands) != 3 or consumer.sparse_inputs != [1 - at]:
         return None
-    if consumer.reduction_loops or consumer.indexing[at] != consumer.indexing[-1]:
+    if consumer.reduction_loops or sorted(consumer.indexing[at]) != sorted(consumer.indexing[-1]):
         return None
     factors = set(list(consumer.op.regions[0].blocks[0].arguments)[:2])
     is_product = (
@@ -121,8 +121,9 @@ def _mask_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
         total.owner.operands[1] = term
         return total
 
-    mask = tuple(
-        n if n == FIXED else consumer.indexing[-1].index(n) for n in consumer.indexing[1 - at]
+    mask, whole = (
+        tuple(n if n == FIXED else consumer.indexing[at].index(n) for n in loops)
+        for loops in (consumer.indexing[1 - at], consumer.indexing[-1])
     )
     operands = [consumer.operands[1 - at], *source.operands[:-1], result]
-    return Generic(operands, [mask, *source.indexing], body)
+    return Generic(operands, [mask, *source.indexing[:-1], whole], body)

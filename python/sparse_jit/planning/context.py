@@ -7,6 +7,7 @@ import contextvars
 import dataclasses
 import functools
 import pathlib
+import sysconfig
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,7 +25,9 @@ INSPECT = "sparse_jit_inspect"
 _ALWAYS_MODEST, _MODEST_GROWTH = 1 << 22, 16
 SMALL_CAPACITY = 4096  # padding up to this costs less than compiling again
 
-source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + "/")
+_PACKAGE = f"{pathlib.Path(__file__).parents[1]}/"
+_LIBRARIES = _PACKAGE, str(pathlib.Path(jax.__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen"
+source_info_util.register_exclusion(_PACKAGE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,8 +53,14 @@ class Site:
 
     @functools.cached_property
     def line(self) -> str:
-        own = source_info_util.summarize(self.source_info) if self.source_info else ""
-        return own or (self.caller.line if self.caller else "")
+        """The innermost that is the user's own rather than a library's, if there is one."""
+        lines = [f"{frame.file_name}:{frame.line_num}" for frame in self._frames()]
+        own = (line for line in lines if not line.startswith(_LIBRARIES))
+        return next(own, source_info_util.summarize(self.source_info) if self.source_info else "")
+
+    def _frames(self) -> list[Any]:
+        traceback = self.source_info and self.source_info.traceback
+        return [*(traceback.frames if traceback else ()), *(self.caller._frames() if self.caller else ())]
 
     def __str__(self) -> str:
         return f"{self.line}: {self.operation}" if self.line else self.operation

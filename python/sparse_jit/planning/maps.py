@@ -103,13 +103,14 @@ class Map(Value):
 
     def _selection(self) -> Support | None:
         test, *cases = self.operands
+        agree = _all_equal([case.fill.constant() for case in cases])
         if test.support and (choice := test.fill.constant()) is not None:
             chosen, other = cases[int(choice)], cases[int(choice) - 1]
             if len(cases) == 2 and chosen.is_zero and other.has_zero_fill:
                 return self._intersection([test, other], chosen)
-            return self._union([test, chosen], chosen.fill)
-        fills = [case.fill.constant() for case in cases]
-        if any(fill is None or fill != fills[0] for fill in fills):
+            if not (agree and chosen.support):  # else the cases' own entries are enough
+                return self._union([test, chosen], chosen.fill)
+        if not agree:
             return None
         if test.positional and len(cases) == 2 and not all(case.support for case in cases):
             self.keep = test, cases[1].support is not None
@@ -186,6 +187,10 @@ class Map(Value):
         return Stored.here(terms.pattern, self.op.on_entries(*vectors))
 
 
+def _all_equal(constants: Sequence[Any]) -> bool:
+    return all(constant is not None and constant == constants[0] for constant in constants)
+
+
 def _intersect(whole: Pattern, kept: Pattern, other: Pattern) -> Pattern:
     if joins.includes(other, whole):
         return kept
@@ -209,6 +214,9 @@ def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
         and dtype.kind == "i"
     ):
         return Iota(shape, dtype, first.axis, first.offset + int(last.constant()))
+    if op.name == "select_n" and all(isinstance(x, Constant) for x in operands[1:]):
+        if _all_equal([x.constant() for x in operands[1:]]) and not first.comes_from_sparse:
+            return last
     value = Map(op, operands, dtype)
     if op.name == "eq" and isinstance(first, Iota) and isinstance(last, Iota):
         return _diagonal(value, first, last)

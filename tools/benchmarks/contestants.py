@@ -1,0 +1,128 @@
+"""Each library's form of a SciPy matrix, and our three cases."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax.experimental.sparse import BCOO, BCSR
+
+from sparse_jit import sparse_jit
+
+from .timing import Setup, Unavailable, waited
+
+OURS, NEW_VALUES, NEW_PATTERN = "sparse_jit", "sparse_jit, new values", "sparse_jit, new pattern"
+OURS_BCOO = "sparse_jit, BCOO"
+THREADS = len(os.sched_getaffinity(0))
+_LARGEST_DENSE = 1 << 25  # elements
+_FACTS = {"indices_sorted": True, "unique_indices": True}
+
+
+def bcsr(matrix: Any) -> BCSR:
+    index = (jnp.asarray(x, np.int32) for x in (matrix.indices, matrix.indptr))
+    return BCSR((jnp.asarray(matrix.data), *index), shape=matrix.shape, **_FACTS)
+
+
+def bcoo(matrix: Any) -> BCOO:
+    index = jnp.asarray(np.stack(matrix.tocoo().coords, -1), np.int32)
+    return BCOO((jnp.asarray(matrix.data), index), shape=matrix.shape, **_FACTS)
+
+
+def dense(matrix: Any) -> jax.Array:
+    if np.prod(matrix.shape, dtype=float) > _LARGEST_DENSE:
+        raise Unavailable("too large to be dense")
+    return jnp.asarray(matrix.toarray())
+
+
+def converted(convert: Callable[[Any], Any], operands: Sequence[Any]) -> list[Any]:
+    return [convert(x) if scipy.sparse.issparse(x) else jax.tree.map(jnp.asarray, x) for x in operands]
+
+
+def with_jax(function: Callable[..., Any], convert: Callable[[Any], Any], *operands: Any) -> Setup:
+    return lambda: waited(jax.jit(function), *converted(convert, operands))
+
+
+def ours(function: Callable[..., Any], *operands: Any, convert: Any = bcsr, fresh: int = 0, **options: Any) -> Setup:
+    """The first `fresh` buffers of each sparse operand are other arrays on each call."""
+
+    def setup() -> Callable[[], Any]:
+        compiled, arguments = sparse_jit(function, **options), converted(convert, operands)
+        if not fresh:
+            return waited(compiled, *arguments)
+
+        def renewed(array: Any) -> Any:
+            buffers, tree = jax.tree.flatten(array)
+            is_sparse = isinstance(array, (BCOO, BCSR))
+            return tree.unflatten([_alias(x) if is_sparse and n < fresh else x for n, x in enumerate(buffers)])
+
+        # More of them than the library watches for repeats, and none is copied while timing.
+        stream = itertools.cycle([list(map(renewed, arguments)) for _ in range(40)])
+        compiled(*arguments)
+        return waited(lambda: compiled(*next(stream)))
+
+    return setup
+
+
+def _alias(array: jax.Array) -> jax.Array:
+    """Another array object, and so unknown to any cache, on the same memory."""
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
+
+
+def our_three_cases(function: Callable[..., Any], *operands: Any, **options: Any) -> dict[str, Setup]:
+    cases = {OURS: 0, NEW_VALUES: 1, NEW_PATTERN: 3}
+    return {name: ours(function, *operands, fresh=fresh, **options) for name, fresh in cases.items()}
+
+
+def torch_module() -> Any:
+    import torch
+
+    warnings.filterwarnings("ignore", "Sparse")
+    torch.set_num_threads(THREADS)
+    return torch
+
+
+def torch_csr(matrix: Any) -> Any:
+    torch = torch_module()
+    buffers = matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32), matrix.data
+    return torch.sparse_csr_tensor(*map(torch.tensor, buffers), matrix.shape)
+
+
+@dataclasses.dataclass
+class Lazily:
+    """An answer that is converted for checking only, outside the timing."""
+
+    to_comparable: Callable[[], Any]
+
+
+def graphblas_module() -> Any:
+    import graphblas
+
+    graphblas.ss.config["nthreads"] = THREADS
+    return graphblas
+
+
+def with_graphblas(function: Callable[..., Any], *operands: Any) -> Setup:
+    def setup() -> Callable[[], Any]:
+        gb = graphblas_module()
+        arguments = [
+            gb.io.from_scipy_sparse(x) if scipy.sparse.issparse(x) else (gb.Vector if x.ndim == 1 else gb.Matrix).from_dense(x)
+            for x in operands
+        ]
+        is_dense = not all(map(scipy.sparse.issparse, operands))
+
+        def call() -> Lazily:
+            result = function(gb, *arguments).new()
+            result.wait()  # this also sorts it
+            return Lazily(lambda: result.to_dense(0) if is_dense else gb.io.to_scipy_sparse(result))
+
+        return call
+
+    return setup
