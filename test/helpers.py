@@ -78,7 +78,9 @@ def assert_close(got, want, tolerance=1e-5):
         got, want = np.asarray(densify(got)), np.asarray(want)
         assert got.shape == want.shape
         scale = max(np.abs(want[np.isfinite(want)].astype(complex)).max(initial=0), 1)
-        np.testing.assert_allclose(got.astype(complex), want.astype(complex), tolerance, tolerance * scale)
+        np.testing.assert_allclose(
+            got.astype(complex), want.astype(complex), tolerance, tolerance * scale
+        )
 
     jax.tree.map(one, got, want, is_leaf=is_sparse)
 
@@ -88,7 +90,9 @@ def check(function, *arguments, tolerance=1e-5, **options):
     want, ours = jax.jit(function)(*densify(arguments)), sparse_jit(function, **options)
     for got in (jax.jit(ours)(*arguments), ours(*arguments)):
         assert_close(got, want, tolerance)
-        assert [x.dtype for x in jax.tree.leaves(got, is_sparse)] == [x.dtype for x in jax.tree.leaves(want)]
+        assert [x.dtype for x in jax.tree.leaves(got, is_sparse)] == [
+            x.dtype for x in jax.tree.leaves(want)
+        ]
     return got
 
 

@@ -224,7 +224,8 @@ class Program:
         if self.choose.random() < 0.5:
             steps = [1, 1, 2, -1]
             parts = tuple(
-                slice(self.choose.choice([None, 1]), None, self.choose.choice(steps)) for _ in x.shape
+                slice(self.choose.choice([None, 1]), None, self.choose.choice(steps))
+                for _ in x.shape
             )
             return lambda a: a[parts], []
         sizes = [self.choose.randint(min(n, 1), n) for n in x.shape]
@@ -232,12 +233,17 @@ class Program:
         return lambda a, at: lax.dynamic_slice(a, list(at), sizes), [starts]
 
     def pad(self, x):
-        config = [tuple(self.choose.choice([0, 0, 1, 2, low]) for low in (-1, -1, 0)) for _ in x.shape]
+        config = [
+            tuple(self.choose.choice([0, 0, 1, 2, low]) for low in (-1, -1, 0)) for _ in x.shape
+        ]
         outside = self.choose.choice([0, 0, 1])
         return lambda a: lax.pad(a, jnp.asarray(outside, a.dtype), config), []
 
     def join(self, x):
-        axis, function = self.choose.randrange(x.ndim), self.choose.choice([jnp.concatenate, jnp.stack])
+        axis, function = (
+            self.choose.randrange(x.ndim),
+            self.choose.choice([jnp.concatenate, jnp.stack]),
+        )
         if self.choose.random() < 0.2:
             return lambda a: jnp.split(a, [1], axis)[1], []
         return lambda a, b: function([a, b], axis), [self.operand(x.shape)]
@@ -250,7 +256,9 @@ class Program:
             parts.append(kind)
             if kind != "all":
                 shape = () if kind == "scalar" else (2,) + (1,) * len(arrays) * crosses
-                found = self.rng.choice(extent, shape, replace=not unique) - extent * (self.choose.random() < 0.2)
+                found = self.rng.choice(extent, shape, replace=not unique) - extent * (
+                    self.choose.random() < 0.2
+                )
                 arrays.append(self.argument(jnp.asarray(found)))
 
         def indexer(given):
@@ -272,7 +280,9 @@ class Program:
         indexer, arrays = self._indexer(x, unique=method == "set")
         if self.choose.random() < 0.4:
             scalar = self.choose.choice([0, 0, 1])
-            return lambda a, *at: getattr(a.at[indexer(at)], method)(jnp.asarray(scalar, a.dtype)), arrays
+            return lambda a, *at: getattr(a.at[indexer(at)], method)(
+                jnp.asarray(scalar, a.dtype)
+            ), arrays
         shape = jax.eval_shape(lambda a, *at: a[indexer(at)], x, *(n.aval for n in arrays)).shape
 
         def function(a, new, *at):
@@ -293,7 +303,9 @@ class Program:
         return function, [self.operand((2, x.shape[0], *[2] * space))]
 
     def control(self, x):
-        step = self.choose.choice([lambda c, b: c + b, lambda c, b: c * b, lambda c, b: jnp.roll(c, 1, 0) + b])
+        step = self.choose.choice(
+            [lambda c, b: c + b, lambda c, b: c * b, lambda c, b: jnp.roll(c, 1, 0) + b]
+        )
         flag = self.argument(jnp.asarray(self.choose.random() < 0.5))
 
         def turn(c, b):
@@ -303,7 +315,9 @@ class Program:
             lambda a, b, p: lax.cond(p, turn, lambda c, _: c, a, b),
             lambda a, b, p: lax.fori_loop(0, 2, lambda _, c: turn(c, b), a),
             lambda a, b, p: lax.scan(lambda c, _: (turn(c, b), c), a, length=2)[1],
-            lambda a, b, p: lax.scan(lambda c, x: (turn(c, x), None), jnp.zeros_like(a[0]), b * a)[0],
+            lambda a, b, p: lax.scan(lambda c, x: (turn(c, x), None), jnp.zeros_like(a[0]), b * a)[
+                0
+            ],
             lambda a, b, p: jax.vmap(turn)(a, b),
         ]
         if self.dtype != "float32" or not self.differentiable:

@@ -43,8 +43,20 @@ CASES = {
         lambda: B.minimum(1).maximum(-1) * (A > 0),
     ),
     "reductions": (
-        lambda a, *_: (a.min(0), a.argmax(1), jnp.count_nonzero(a, 0), (a > 1).any(1), jnp.linalg.norm(a)),
-        lambda: (A.min(0).toarray(), A.argmax(1), (A != 0).sum(0), (A > 1).sum(1) > 0, sp.linalg.norm(A)),
+        lambda a, *_: (
+            a.min(0),
+            a.argmax(1),
+            jnp.count_nonzero(a, 0),
+            (a > 1).any(1),
+            jnp.linalg.norm(a),
+        ),
+        lambda: (
+            A.min(0).toarray(),
+            A.argmax(1),
+            (A != 0).sum(0),
+            (A > 1).sum(1) > 0,
+            sp.linalg.norm(A),
+        ),
     ),
     "variance": (
         lambda a, *_: (N * a.var(1), jnp.exp(a).mean(), (a + 1).prod(0)[:50]),
@@ -59,7 +71,10 @@ CASES = {
         lambda a, b, x, u, v, _: (a * (u @ v.T), a * (a @ b), jnp.where(a != 0, a - u @ v.T, 0)),
         lambda: (on_pattern(A.data * SCORES), A * (A @ B), on_pattern(A.data - SCORES)),
     ),
-    "scaling": (lambda a, b, x, u, *_: (x[:, None] * a * x) @ u, lambda: x[:, None] * (A @ (x[:, None] * U))),
+    "scaling": (
+        lambda a, b, x, u, *_: (x[:, None] * a * x) @ u,
+        lambda: x[:, None] * (A @ (x[:, None] * U)),
+    ),
     "attention": (
         lambda a, b, x, u, v, _: (
             jax.nn.softmax(u @ v.T, where=a != 0) @ v,
@@ -68,11 +83,28 @@ CASES = {
         lambda: (attention(0), attention(V.mean(0))),
     ),
     "diagonals": (
-        lambda a, b, x, *_: (a + 2 * jnp.eye(N), a + jnp.diag(x), jnp.tril(a), jnp.trace(a), 1 + jnp.diagonal(a, 1)),
-        lambda: (A + 2 * sp.eye_array(N), A + sp.diags_array(x), sp.tril(A), A.trace(), 1 + A.diagonal(1)),
+        lambda a, b, x, *_: (
+            a + 2 * jnp.eye(N),
+            a + jnp.diag(x),
+            jnp.tril(a),
+            jnp.trace(a),
+            1 + jnp.diagonal(a, 1),
+        ),
+        lambda: (
+            A + 2 * sp.eye_array(N),
+            A + sp.diags_array(x),
+            sp.tril(A),
+            A.trace(),
+            1 + A.diagonal(1),
+        ),
     ),
     "structure": (
-        lambda a, b, *_: (a.reshape(2 * N, -1), jnp.hstack([a, b]), a[5::3, ::-1], jnp.pad(a, 1)[1:-1, 1:-1]),
+        lambda a, b, *_: (
+            a.reshape(2 * N, -1),
+            jnp.hstack([a, b]),
+            a[5::3, ::-1],
+            jnp.pad(a, 1)[1:-1, 1:-1],
+        ),
         lambda: (A.reshape(2 * N, -1), sp.hstack([A, B]), A[5::3, ::-1], A),
     ),
     "indexing": (
@@ -80,8 +112,14 @@ CASES = {
         lambda: (A[rows], A[rows][:, rows], A[:, rows], 1 + A[rows, rows], A[rows] @ x),
     ),
     "updates": (
-        lambda a, b, x, u, v, r: (a.at[r].set(0).at[:, r].set(0).at[r, r].set(1), a.at[r, r].add(1)),
-        lambda: (zeroed(rows) @ A @ zeroed(rows) + sp.eye_array(N) - zeroed(rows), A + sp.eye_array(N) - zeroed(rows)),
+        lambda a, b, x, u, v, r: (
+            a.at[r].set(0).at[:, r].set(0).at[r, r].set(1),
+            a.at[r, r].add(1),
+        ),
+        lambda: (
+            zeroed(rows) @ A @ zeroed(rows) + sp.eye_array(N) - zeroed(rows),
+            A + sp.eye_array(N) - zeroed(rows),
+        ),
     ),
     "control flow": (
         lambda a, b, x, *_: (
@@ -101,22 +139,36 @@ def test_without_densifying(name, convert, under_jit):
     want = oracle()
     formats = jax.tree.map(lambda result: "sparse" if sp.issparse(result) else None, want)
     ours = sparse_jit(function, output_format=formats, nse=8 * N if under_jit else None)
-    assert_close((jax.jit(ours) if under_jit else ours)(convert(A), convert(B), x, U, V, rows), want, 1e-4)
+    assert_close(
+        (jax.jit(ours) if under_jit else ours)(convert(A), convert(B), x, U, V, rows), want, 1e-4
+    )
 
 
 GRADIENTS = {
     "product": (lambda a: (U * (a @ V)).sum(), lambda: SCORES),
     "two products": (lambda a: (a @ a).sum(), lambda: A.sum(0)[ROW] + A.sum(1)[COLUMN]),
     "selected rows": (lambda a: (a[rows] @ x).sum(), lambda: np.isin(ROW, rows) * x[COLUMN]),
-    "cleared rows": (lambda a: (a.at[rows].set(0) @ x).sum(), lambda: ~np.isin(ROW, rows) * x[COLUMN]),
-    "diagonal": (lambda a: jnp.diagonal(a).sum() + (a[1:] ** 2).sum(), lambda: (ROW == COLUMN) + 2 * A.data * (ROW > 0)),
+    "cleared rows": (
+        lambda a: (a.at[rows].set(0) @ x).sum(),
+        lambda: ~np.isin(ROW, rows) * x[COLUMN],
+    ),
+    "diagonal": (
+        lambda a: jnp.diagonal(a).sum() + (a[1:] ** 2).sum(),
+        lambda: (ROW == COLUMN) + 2 * A.data * (ROW > 0),
+    ),
     "row maxima": (lambda a: a.max(1).sum(), lambda: A.data == A.max(1).toarray()[ROW]),
     "scan": (
         lambda a: lax.scan(lambda h, _: (a @ h, None), x, length=2)[0].sum(),
         lambda: (A @ x)[COLUMN] + A.sum(0)[ROW] * x[COLUMN],
     ),
-    "cond": (lambda a: lax.cond(a.sum() > 1e9, jnp.sum, lambda a: x @ a @ x, a), lambda: x[ROW] * x[COLUMN]),
-    "checkpoint": (jax.checkpoint(lambda a: jnp.sin(a @ x).sum()), lambda: np.cos(A @ x)[ROW] * x[COLUMN]),
+    "cond": (
+        lambda a: lax.cond(a.sum() > 1e9, jnp.sum, lambda a: x @ a @ x, a),
+        lambda: x[ROW] * x[COLUMN],
+    ),
+    "checkpoint": (
+        jax.checkpoint(lambda a: jnp.sin(a @ x).sum()),
+        lambda: np.cos(A @ x)[ROW] * x[COLUMN],
+    ),
 }
 
 
@@ -154,7 +206,9 @@ def test_a_billion_columns():
 
 def test_sparse_objects_that_the_function_closes_over():
     a, b = bcoo(A), bcoo(B)
-    got = sparse_jit(lambda x: (a @ x, x @ a, bcsr(A) @ x, (a @ b) @ x, sparse.todense(a).sum(0), a.T @ x))(x)
+    got = sparse_jit(
+        lambda x: (a @ x, x @ a, bcsr(A) @ x, (a @ b) @ x, sparse.todense(a).sum(0), a.T @ x)
+    )(x)
     assert_close(got, (A @ x, x @ A, A @ x, A @ (B @ x), A.sum(0), x @ A), 1e-4)
 
 

@@ -6,7 +6,17 @@ import pytest
 from jax import lax
 from jax.experimental.sparse import BCOO, BCSR
 
-from helpers import assert_close, bcoo, bcsr, check, densify, in_new_process, normal, pruned, random_csr
+from helpers import (
+    assert_close,
+    bcoo,
+    bcsr,
+    check,
+    densify,
+    in_new_process,
+    normal,
+    pruned,
+    random_csr,
+)
 from sparse_jit import asarray, sparse_jit
 
 
@@ -80,7 +90,9 @@ def test_matrix_vector_with_uneven_rows(shape):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "int64", "float16", "bfloat16", "float64", "complex64"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint32", "int64", "float16", "bfloat16", "float64", "complex64"]
+)
 def test_dtypes(dtype):
     a, x = (jnp.asarray(abs(4 * v).round()).astype(dtype) for v in (pruned(9, 11), normal(11, 5)))
     sparse = BCOO.fromdense(a, index_dtype=np.int64)
@@ -109,7 +121,12 @@ def test_a_fill_that_is_not_zero():
     "options",
     [
         {"window_strides": (2, 1), "padding": "SAME"},
-        {"window_strides": (1, 1), "padding": [(1, 0), (-1, 2)], "lhs_dilation": (2, 1), "rhs_dilation": (1, 2)},
+        {
+            "window_strides": (1, 1),
+            "padding": [(1, 0), (-1, 2)],
+            "lhs_dilation": (2, 1),
+            "rhs_dilation": (1, 2),
+        },
         {"window_strides": (1, 1), "padding": "VALID", "feature_group_count": 2},
         {"window_strides": (1, 1), "padding": "VALID", "batch_group_count": 2},
     ],
@@ -119,7 +136,9 @@ def test_convolution(sparse, options):
     arguments = (bcoo(image), filter) if sparse == "image" else (image, bcoo(filter))
 
     def convolve(image, filter):
-        return lax.conv_general_dilated(image, filter, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
+        return lax.conv_general_dilated(
+            image, filter, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options
+        )
 
     check(convolve, *arguments, max_dense_bytes=0)
 

@@ -15,7 +15,10 @@ from sparse_jit import SparseArray, sparse_jit
 
 COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "80"))
 SHARDS = 2
-pytestmark = [pytest.mark.usefixtures("x64", "checked"), pytest.mark.parametrize("shard", range(SHARDS))]
+pytestmark = [
+    pytest.mark.usefixtures("x64", "checked"),
+    pytest.mark.parametrize("shard", range(SHARDS)),
+]
 
 
 def for_random_choices(check, count, shard):
@@ -117,7 +120,11 @@ def check_transforms(choose):
     want = nested(lambda data: inner(by_jax(with_data(first, data)), *dense_rest), outside)
     expected = jax.jit(want)(first.data)
     hypothesis.assume(np.isfinite(expected).all())  # 0 * inf may be 0
-    assert_same((jax.jit(got) if choose.random() < 0.7 else got)(first.data), expected, (inside, outside, program))
+    assert_same(
+        (jax.jit(got) if choose.random() < 0.7 else got)(first.data),
+        expected,
+        (inside, outside, program),
+    )
 
 
 def test_programs(shard):

@@ -41,16 +41,25 @@ def pagerank(links):
 
 
 def work(options):
-    jax.distributed.initialize(options.coordinator, options.processes, options.process, initialization_timeout=options.timeout)
+    jax.distributed.initialize(
+        options.coordinator,
+        options.processes,
+        options.process,
+        initialization_timeout=options.timeout,
+    )
     mesh, height = jax.sharding.Mesh(jax.devices(), "rows"), options.nodes // options.processes
     own = rows_of_links(options.process * height, (options.process + 1) * height, options.nodes)
     by_rows = jax.NamedSharding(mesh, jax.P("rows"))
-    links = jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_rows, np.asarray(x)[None]), own)
+    links = jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(by_rows, np.asarray(x)[None]), own
+    )
 
     @jax.jit
     @functools.partial(jax.grad, has_aux=True)
     def sensitivity(weights, links):
-        rank = jax.shard_map(pagerank, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))(links.with_data(weights))
+        rank = jax.shard_map(pagerank, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))(
+            links.with_data(weights)
+        )
         return ((options.nodes * rank) ** 2).mean(), rank
 
     gradient, rank = (np.asarray(x.addressable_data(0)) for x in sensitivity(links.data, links))

@@ -30,7 +30,9 @@ def train(name, apply, parameters, inputs, labels, steps):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3))
 
     def loss(parameters):
-        return optax.softmax_cross_entropy_with_integer_labels(apply(parameters, inputs), labels).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(
+            apply(parameters, inputs), labels
+        ).mean()
 
     @jax.jit
     def step(parameters, state):
@@ -57,7 +59,9 @@ def main(arguments=None):
     parameters = model.init(jax.random.key(0), inputs)
     parameters, _ = train("dense", model.apply, parameters, inputs, labels, options.steps)
     parameters = jax.tree.map(lambda weights: prune(weights, options.sparsity), parameters)
-    return parameters, *train("pruned", sparse_jit(model.apply), parameters, inputs, labels, options.steps)
+    return parameters, *train(
+        "pruned", sparse_jit(model.apply), parameters, inputs, labels, options.steps
+    )
 
 
 if __name__ == "__main__":

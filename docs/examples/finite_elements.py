@@ -26,14 +26,18 @@ def solve(stiffness, load, boundary):
     """With the temperature held at zero on the boundary."""
     held = stiffness.at[boundary, :].set(0).at[:, boundary].set(0).at[boundary, boundary].set(1)
     diagonal = jnp.diagonal(held)
-    return jax.scipy.sparse.linalg.cg(held, load.at[boundary].set(0), tol=1e-10, M=lambda r: r / diagonal)[0]
+    return jax.scipy.sparse.linalg.cg(
+        held, load.at[boundary].set(0), tol=1e-10, M=lambda r: r / diagonal
+    )[0]
 
 
 def mean_temperature(conductivity, corners, is_inside, boundary, nodes):
     values = jnp.where(is_inside, conductivity, 1.0)[:, None] * ELEMENT.ravel()
     rows, columns = jnp.repeat(corners, 4, 1), jnp.tile(corners, 4)
     # Neighbouring elements list the same positions. Those add up.
-    stiffness = asarray((values.ravel(), (rows.ravel(), columns.ravel())), shape=(nodes, nodes), nse=9 * nodes)
+    stiffness = asarray(
+        (values.ravel(), (rows.ravel(), columns.ravel())), shape=(nodes, nodes), nse=9 * nodes
+    )
     return solve(stiffness, jnp.full(nodes, 1 / nodes), boundary).mean()
 
 

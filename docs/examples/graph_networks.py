@@ -53,7 +53,9 @@ class GAT(nn.Module):
     def __call__(self, adjacency, features, train):
         adjacency = with_loops(adjacency)
         hidden = nn.elu(Attention(4, 8)(adjacency, by_row_sum(features)))
-        return Attention(1, self.classes)(adjacency, nn.Dropout(0.6)(hidden, deterministic=not train))
+        return Attention(1, self.classes)(
+            adjacency, nn.Dropout(0.6)(hidden, deterministic=not train)
+        )
 
 
 def load(path):
@@ -61,7 +63,10 @@ def load(path):
     if path:
         with np.load(path) as file:
             matrices = (
-                scipy.sparse.csr_array(tuple(file[f"{name}_{part}"] for part in ("data", "indices", "indptr")), file[f"{name}_shape"])
+                scipy.sparse.csr_array(
+                    tuple(file[f"{name}_{part}"] for part in ("data", "indices", "indptr")),
+                    file[f"{name}_shape"],
+                )
                 for name in ("adj", "feat")
             )
             return *matrices, file["labels"], file["train_idx"], file["test_idx"]
@@ -74,7 +79,9 @@ def load(path):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graph", nargs="?", help="an .npz such as Cora's; by default, a random graph")
+    parser.add_argument(
+        "graph", nargs="?", help="an .npz such as Cora's; by default, a random graph"
+    )
     parser.add_argument("--model", default="gcn", choices=["gcn", "gat"])
     parser.add_argument("--epochs", type=int, default=200)
     options = parser.parse_args(arguments)
@@ -94,7 +101,9 @@ def main(arguments=None):
         updates, state = optimizer.update(gradients, state, parameters)
         return optax.apply_updates(parameters, updates), state, value
 
-    parameters = sparse_jit(model.init, static_argnames="train")(jax.random.key(0), *graph, train=False)
+    parameters = sparse_jit(model.init, static_argnames="train")(
+        jax.random.key(0), *graph, train=False
+    )
     state = optimizer.init(parameters)
     for epoch in range(1, options.epochs + 1):
         parameters, state, value = step(parameters, state, epoch)

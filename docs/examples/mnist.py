@@ -40,7 +40,9 @@ def train(name, layers, images, labels, epochs, rng):
     @jax.jit
     def step(layers, state, *batch):
         values = regrowth.values_of(layers)
-        gradients = jax.grad(lambda v: sparse_jit(loss)(regrowth.with_values(layers, v), *batch))(values)
+        gradients = jax.grad(lambda v: sparse_jit(loss)(regrowth.with_values(layers, v), *batch))(
+            values
+        )
         updates, state = optimizer.update(gradients, state)
         return regrowth.with_values(layers, optax.apply_updates(values, updates)), state
 
@@ -74,7 +76,14 @@ def main(arguments=None):
         "dense": [rng.standard_normal(shape, np.float32) * shape[0] ** -0.5 for shape in shapes],
     }
     return {
-        name: train(name, [(w, np.zeros(w.shape[1], np.float32)) for w in weights], images, labels, options.epochs, rng)
+        name: train(
+            name,
+            [(w, np.zeros(w.shape[1], np.float32)) for w in weights],
+            images,
+            labels,
+            options.epochs,
+            rng,
+        )
         for name, weights in networks.items()
     }
 

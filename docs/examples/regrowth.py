@@ -32,8 +32,12 @@ def dense_of(parameters):
 
 def _ones_at(places, shape, block):
     """A BSR array of ones, at the blocks with these row-major numbers."""
-    grid = jnp.zeros(shape[0] * shape[1] // block**2).at[places].set(1).reshape(shape[0] // block, -1)
-    return asarray(jnp.kron(grid, jnp.ones((block, block))), "bsr", block=(block, block), nse=len(places))
+    grid = (
+        jnp.zeros(shape[0] * shape[1] // block**2).at[places].set(1).reshape(shape[0] // block, -1)
+    )
+    return asarray(
+        jnp.kron(grid, jnp.ones((block, block))), "bsr", block=(block, block), nse=len(places)
+    )
 
 
 def random_layer(rng, shape, density, block):

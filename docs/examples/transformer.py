@@ -103,7 +103,9 @@ def main(arguments=None):
         logits = model.apply(parameters, batch[:, :-1], mask)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
-    @functools.partial(jax.shard_map, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    @functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P()
+    )
     def mean_loss(parameters, batch):
         return jax.lax.pmean(sparse_jit(loss)(parameters, mask, batch), "data")
 
@@ -111,7 +113,9 @@ def main(arguments=None):
     def train(parameters, state, batch):
         # Differentiated from outside: one number for each stored entry.
         values = regrowth.values_of(parameters)
-        value, gradients = jax.value_and_grad(lambda v: mean_loss(regrowth.with_values(parameters, v), batch))(values)
+        value, gradients = jax.value_and_grad(
+            lambda v: mean_loss(regrowth.with_values(parameters, v), batch)
+        )(values)
         updates, state = optimizer.update(gradients, state)
         return regrowth.with_values(parameters, optax.apply_updates(values, updates)), state, value
 
@@ -137,8 +141,13 @@ def main(arguments=None):
         path.write_bytes(flax.serialization.to_bytes(regrowth.dense_of(parameters)))
         restored = flax.serialization.from_bytes(template, path.read_bytes())
     batch = next_batch()
-    final = float(jax.jit(mean_loss)(parameters, batch)), float(jax.jit(loss)(restored, dense_mask, batch))
-    print(f"loss {final[0]:.4f} sparse, and {final[1]:.4f} in the dense model restored from the checkpoint")
+    final = (
+        float(jax.jit(mean_loss)(parameters, batch)),
+        float(jax.jit(loss)(restored, dense_mask, batch)),
+    )
+    print(
+        f"loss {final[0]:.4f} sparse, and {final[1]:.4f} in the dense model restored from the checkpoint"
+    )
     return losses, final
 
 

@@ -34,7 +34,9 @@ class ViT(nn.Module):
 
     @nn.compact
     def __call__(self, images, train):
-        patches = nn.Conv(WIDTH, (16, 16), 16, name="patches")(images).reshape(len(images), -1, WIDTH)
+        patches = nn.Conv(WIDTH, (16, 16), 16, name="patches")(images).reshape(
+            len(images), -1, WIDTH
+        )
         token = self.param("token", nn.initializers.normal(0.02), (1, 1, WIDTH))
         x = jnp.concatenate([jnp.tile(token, (len(images), 1, 1)), patches], 1)
         x = x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
@@ -61,7 +63,10 @@ def pretrained(name, layers):
 
     def layer(prefix):
         by_head = HEADS, WIDTH // HEADS
-        attention = {x: dense(f"{prefix}.attention.attention.{x}", outputs=by_head) for x in ("query", "key", "value")}
+        attention = {
+            x: dense(f"{prefix}.attention.attention.{x}", outputs=by_head)
+            for x in ("query", "key", "value")
+        }
         return {
             "attention": attention | {"out": dense(f"{prefix}.attention.output.dense", by_head)},
             "before": norm(f"{prefix}.layernorm_before"),
@@ -72,13 +77,19 @@ def pretrained(name, layers):
 
     patches = "vit.embeddings.patch_embeddings.projection"
     parameters = {
-        "patches": {"kernel": tensors[f"{patches}.weight"].transpose(2, 3, 1, 0), "bias": tensors[f"{patches}.bias"]},
+        "patches": {
+            "kernel": tensors[f"{patches}.weight"].transpose(2, 3, 1, 0),
+            "bias": tensors[f"{patches}.bias"],
+        },
         "token": tensors["vit.embeddings.cls_token"],
         "positions": tensors["vit.embeddings.position_embeddings"],
         "norm": norm("vit.layernorm"),
         "head": dense("classifier"),
     }
-    return {"params": parameters | {f"layer_{n}": layer(f"vit.encoder.layer.{n}") for n in range(layers)}}
+    return {
+        "params": parameters
+        | {f"layer_{n}": layer(f"vit.encoder.layer.{n}") for n in range(layers)}
+    }
 
 
 def pruned(parameters, sparsity):
@@ -102,13 +113,18 @@ def main(arguments=None):
     parser.add_argument("--sparsity", type=float, default=0.8)
     parser.add_argument("--layers", type=int, default=12)
     options = parser.parse_args(arguments)
-    model, image = ViT(options.layers), jax.random.uniform(jax.random.key(0), (1, 224, 224, 3), minval=-1)
+    model, image = (
+        ViT(options.layers),
+        jax.random.uniform(jax.random.key(0), (1, 224, 224, 3), minval=-1),
+    )
     if options.weights:
         parameters = pretrained(options.weights, options.layers)
     else:
         parameters = model.init(jax.random.key(1), image, train=False)
     logits = []
-    for jit, weights in zip((jax.jit, sparse_jit), pruned(parameters, options.sparsity), strict=True):
+    for jit, weights in zip(
+        (jax.jit, sparse_jit), pruned(parameters, options.sparsity), strict=True
+    ):
         start = time.perf_counter()
         compiled = jit(functools.partial(model.apply, train=False)).lower(weights, image).compile()
         compiling, runs = time.perf_counter() - start, []

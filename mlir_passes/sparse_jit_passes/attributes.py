@@ -23,6 +23,7 @@ HLO_PREFIX = "hlo."
 
 RESULT_KINDS = (
     "dense",  # every element
+    "grouped",  # each lane of each group of the first operand, added to the row that it names
     "sampled",  # one value for each entry of the first operand
     "count",  # the number of entries in each row of a new pattern
     "fill",  # given those counts as positions: its coordinates and, without a sum, its values

@@ -92,7 +92,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
             op.erase()
     return {
         "rows": rows if row_loop is not None else 0,
-        "panels": panels,
+        "panels": 0 if isinstance(sink, dense_sinks.ByGroups) else panels,
         "tiles": math.ceil(result.columns / result.width) if result.is_tiled else 1,
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
@@ -132,6 +132,10 @@ def _sink(
         if site.panels > 1 or (result.is_tiled and not result.lanes_last):
             return dense_sinks.ThroughStrips(site)
         return dense_sinks.InRegisters(site)
+    if kind == "grouped":
+        if inputs[0].format.name != "groups" or inputs[0].shape[0] < 2:
+            raise PassError.at(function.location, "a 'grouped' result needs two windows of groups")
+        return dense_sinks.ByGroups(site, irtools.walk(function, "scf.for")[1].opview)
     if not by_rows or inputs[0].format.name != "csr" or len(inputs[0].shape) != 2:
         raise PassError.at(function.location, f"a '{kind}' result needs a CSR matrix first")
     if kind == "sampled":

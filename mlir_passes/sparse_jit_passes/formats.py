@@ -18,11 +18,16 @@ class Level:
     unique: bool = True
     outer: int = 0
     inner: int = 0
+    implied: str = ""  # "positions" or "coordinates": they count up, so no buffer holds them
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """Spelled as `csr`, `csr:u16` (narrow coordinates), `bsr(4,8)` or `bsr(4,8,columns)`."""
+    """Spelled as `csr`, `csr:u16` (narrow coordinates), `bsr(4,8)` or `bsr(4,8,columns)`.
+
+    `groups` is a matrix as [window, group, step, lane, column]. A group's lanes are pieces of rows,
+    all of one length, and each has one entry at each step.
+    """
 
     name: str
     block: tuple[int, int] | None = None
@@ -30,7 +35,7 @@ class Format:
     coordinate_bits: int = 32
 
     def __post_init__(self) -> None:
-        if self.name not in NAMES:
+        if self.name not in (*NAMES, "groups"):
             raise ValueError(f"unknown format '{self.name}'; use one of {', '.join(NAMES)}")
         if (self.name == "bsr") != (self.block is not None) or min(self.block or (1,)) < 1:
             raise ValueError("bsr, and no other format, takes a positive block size: bsr(4,4)")
@@ -54,6 +59,12 @@ class Format:
         last = rank - 1
         if rank < 1 or (self.name in ("csc", "dcsr", "bsr") and rank != 2):
             raise ValueError(f"{self.name} cannot describe {rank} dimensions; use coo or csf")
+        if self.name == "groups":
+            if rank != 5:
+                raise ValueError(f"groups has 5 dimensions, not {rank}")
+            runs = (Level("compressed", axis, implied="coordinates") for axis in (1, 2))
+            column = Level("compressed", 4, implied="positions")
+            return Level("dense", 0), *runs, Level("dense", 3), column
         if self.block:
             rows, columns = self.block
             within = Level("dense", 0, inner=rows), Level("dense", 1, inner=columns)

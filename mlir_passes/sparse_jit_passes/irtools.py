@@ -98,6 +98,14 @@ def constant(type: ir.Type, value: ir.Attribute | float) -> ir.Value:
     return arith.constant(type, value)
 
 
+def add(left: ir.Value, right: ir.Value) -> ir.Value:
+    """Of scalars or vectors of any type."""
+    scalar = left.type.element_type if isinstance(left.type, ir.VectorType) else left.type
+    if isinstance(scalar, ir.ComplexType):
+        return complex.add(left, right)
+    return (arith.addf if isinstance(scalar, ir.FloatType) else arith.addi)(left, right)
+
+
 def itemsize(type: ir.Type) -> int:
     if isinstance(type, ir.ComplexType):
         return 2 * itemsize(type.element_type)

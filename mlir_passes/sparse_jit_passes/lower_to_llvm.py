@@ -30,8 +30,7 @@ def run(module: ir.Operation) -> None:
     for function in irtools.walk(module, "llvm.func"):
         # Some CPU models would otherwise have 512-bit vectors split in two.
         notes = [("prefer-vector-width", str(8 * target.vector_bytes))]
-        if target.cpu:
-            notes += [("target-cpu", target.cpu), ("target-features", "")]
+        notes += [("target-cpu", target.cpu), ("target-features", target.features)]
         function.attributes["passthrough"] = ir.ArrayAttr.get(
             [ir.ArrayAttr.get([ir.StringAttr.get(text) for text in note]) for note in notes]
         )

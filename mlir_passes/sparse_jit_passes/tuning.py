@@ -17,15 +17,21 @@ class Target:
     isa: str
     vector_bytes: int
     registers: int
-    cpu: str = ""  # LLVM's name for it, where that is not the host's
+    cpu: str  # LLVM's name for it
+    features: str = ""
 
     def lanes(self, itemsize: int) -> int:
         return max(self.vector_bytes // itemsize, 1)
 
 
+# Scalar loads beat the gather instructions, by far where microcode mitigates Downfall.
+_NO_GATHERS = "+prefer-no-gather,+prefer-no-scatter"
+_AVX2_FLAGS = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}
+_AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
 TARGETS = {
-    "avx512": Target("avx512", 64, 32, "x86-64-v4"),
-    "avx2": Target("avx2", 32, 16, "x86-64-v3"),
+    "avx512": Target("avx512", 64, 32, "x86-64-v4", _NO_GATHERS),
+    "avx2": Target("avx2", 32, 16, "x86-64-v3", _NO_GATHERS),
     "sse": Target("sse", 16, 16, "x86-64"),
     "neon": Target("neon", 16, 32, "generic"),
 }
@@ -44,7 +50,7 @@ def cpu_features() -> frozenset[str]:
 def _supported_isas() -> list[str]:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return ["neon"]
-    needs = {"avx512": {"avx512f", "avx512bw", "avx512vl"}, "avx2": {"avx2", "fma"}, "sse": set()}
+    needs = {"avx512": _AVX512_FLAGS, "avx2": _AVX2_FLAGS, "sse": set()}
     return [isa for isa, features in needs.items() if features <= cpu_features()]
 
 
@@ -53,7 +59,7 @@ def target() -> Target:
     """The widest vectors of this CPU, unless SPARSE_JIT_ISA asks for narrower ones."""
     supported, asked = _supported_isas(), os.environ.get(ISA_VARIABLE)
     if not asked:
-        return dataclasses.replace(TARGETS[supported[0]], cpu="")
+        return TARGETS[supported[0]]
     if asked not in supported:
         raise ValueError(f"{ISA_VARIABLE}={asked} cannot run here; use {' or '.join(supported)}")
     return TARGETS[asked]

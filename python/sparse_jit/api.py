@@ -12,12 +12,13 @@ import jax
 from jax.extend.core import find_top_trace
 
 from . import tracing, under_transforms
-from .arguments import Arguments, restore
+from .arguments import Arguments, restore, settings
 from .arrays import containers
 from .backend import compiler
 from .errors import ArgumentError, OptionError
 from .execution.executable import Executable
 from .execution.runner import JitOptions
+from .execution.shortcut import MISS, Shortcuts
 from .explain import Report, report
 from .lowering import Lowered
 from .options import Options, Selection
@@ -59,6 +60,7 @@ class SparseJit(Generic[P, R]):
         self._dense = jax.jit(function, **options.jit)
         self._by_signature: dict[Any, _Specialization] = {}
         self._by_dense_shapes: dict[Any, _Specialization] = {}
+        self._shortcuts = Shortcuts()
 
         @functools.wraps(function, updated=())
         def staged(*args: Any, **kwargs: Any) -> Any:
@@ -69,8 +71,10 @@ class SparseJit(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         is_direct = find_top_trace(()) is _TOP_LEVEL
-        result: R
-        if not is_direct and tracing.nesting.depth and self._inlines:
+        result: Any = self._shortcuts.take(args, kwargs) if is_direct else MISS
+        if result is not MISS:
+            pass
+        elif not is_direct and tracing.nesting.depth and self._inlines:
             result = self._inlined(args, kwargs)
         elif self._is_placed:
             result = self._staged(*args, **kwargs)
@@ -87,6 +91,8 @@ class SparseJit(Generic[P, R]):
         if found.traced is None:
             return self._dense(*args, **kwargs)
         if is_direct and found.executable is not None:
+            if self._static is None and (repeat := found.executable.repeat(arguments.operands)):
+                self._shortcuts.record(arguments, found.traced, repeat)
             return found.traced.results(*found.executable(arguments.operands), arguments.leaves)
         return under_transforms.apply(found.traced, arguments.operands, arguments.leaves)
 
@@ -109,8 +115,9 @@ class SparseJit(Generic[P, R]):
         slots = tracing.patterns_of(arguments)
         storages = tuple((n, slot.storage) for n, slot in slots.items())
         key = (
-            *arguments.key[:2],
-            *arguments.key[3:-1],
+            arguments.tree,
+            arguments.static,
+            settings(),
             storages,
             tracing.dense_avals(arguments, slots),
         )
@@ -183,6 +190,7 @@ class SparseJit(Generic[P, R]):
         """Forget traces, plans and kept conversions."""
         self._by_signature.clear()
         self._by_dense_shapes.clear()
+        self._shortcuts = Shortcuts()
         self._dense.clear_cache()
         self._staged.clear_cache()
 

@@ -12,6 +12,11 @@ from .errors import ArgumentError, OptionError
 from .options import Selection
 
 
+def settings() -> tuple[Any, ...]:
+    """Those of JAX that change what a function is traced to."""
+    return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+
 class Arguments:
     """`operands` has one array for each leaf (a sparse one's data), and then all index buffers."""
 
@@ -39,15 +44,7 @@ class Arguments:
             avals = tuple([operand.aval for operand in self.operands])
         except AttributeError:
             avals = tuple(map(self._aval, range(len(self.operands))))
-        config = jax.config
-        self.key = (
-            self.tree,
-            self.static,
-            self.kinds,
-            config.jax_enable_x64,
-            config.jax_default_matmul_precision,
-            avals,
-        )
+        self.key = self.tree, self.static, self.kinds, settings(), avals
 
     @property
     def avals(self) -> tuple[Any, ...]:

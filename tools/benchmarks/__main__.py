@@ -32,10 +32,14 @@ PARTS = {
 def main() -> int:
     names = [*PARTS, "compile"]
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; by default, all")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; by default, all"
+    )
     parser.add_argument("--turns", type=int, default=9, help="timings of each contestant")
     parser.add_argument("--match", default="", help="run only the cases whose name contains this")
-    parser.add_argument("--output", type=pathlib.Path, default="bench-results", help="for the JSON and the plots")
+    parser.add_argument(
+        "--output", type=pathlib.Path, default="bench-results", help="for the JSON and the plots"
+    )
     options = parser.parse_args()
     if unknown := set(options.parts) - set(names):
         parser.error(f"no part is called {unknown.pop()}; use {', '.join(names)}")
@@ -44,11 +48,16 @@ def main() -> int:
 
     limits, parts, chosen = machine.limits(), {}, options.parts or names
     found = {"machine": machine.description() | limits, "parts": parts}
-    print(f"Limits: {limits['flops'] / 1e9:.0f} GFLOP/s, and {limits['bytes'] / 1e9:.0f} GB/s from memory")
+    print(
+        f"Limits: {limits['flops'] / 1e9:.0f} GFLOP/s, and {limits['bytes'] / 1e9:.0f} GB/s from memory"
+    )
     for name in (progress := tqdm.tqdm(chosen, unit="part", disable=None)):
         if name == "compile":
             found["cold compile"] = machine.cold_compile_seconds()
-            progress.write("\nA first product: " + ", ".join(f"{s:.2f} s for {k}" for k, s in found["cold compile"].items()))
+            progress.write(
+                "\nA first product: "
+                + ", ".join(f"{s:.2f} s for {k}" for k, s in found["cold compile"].items())
+            )
             continue
         parts[name] = []
         for case in (case for case in PARTS[name]() if options.match in case.name):
@@ -59,7 +68,13 @@ def main() -> int:
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "results.json").write_text(json.dumps(found, indent=1))
     plots.draw({name: results for name, results in parts.items() if results}, options.output)
-    own = [x for results in parts.values() for r in results for name, x in r["contestants"].items() if name.startswith(OURS)]
+    own = [
+        x
+        for results in parts.values()
+        for r in results
+        for name, x in r["contestants"].items()
+        if name.startswith(OURS)
+    ]
     return int(any("failed" in each for each in own))
 
 

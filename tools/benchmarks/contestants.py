@@ -26,6 +26,10 @@ _LARGEST_DENSE = 1 << 25  # elements
 _FACTS = {"indices_sorted": True, "unique_indices": True}
 
 
+def matmul(a: Any, b: Any) -> Any:
+    return a @ b
+
+
 def bcsr(matrix: Any) -> BCSR:
     index = (jnp.asarray(x, np.int32) for x in (matrix.indices, matrix.indptr))
     return BCSR((jnp.asarray(matrix.data), *index), shape=matrix.shape, **_FACTS)
@@ -43,14 +47,29 @@ def dense(matrix: Any) -> jax.Array:
 
 
 def converted(convert: Callable[[Any], Any], operands: Sequence[Any]) -> list[Any]:
-    return [convert(x) if scipy.sparse.issparse(x) else jax.tree.map(jnp.asarray, x) for x in operands]
+    return [
+        convert(x) if scipy.sparse.issparse(x) else jax.tree.map(jnp.asarray, x) for x in operands
+    ]
 
 
 def with_jax(function: Callable[..., Any], convert: Callable[[Any], Any], *operands: Any) -> Setup:
     return lambda: waited(jax.jit(function), *converted(convert, operands))
 
 
-def ours(function: Callable[..., Any], *operands: Any, convert: Any = bcsr, fresh: int = 0, **options: Any) -> Setup:
+def jax_bcoo(function: Callable[..., Any], terms: int, *operands: Any) -> Setup:
+    def refuse() -> Any:
+        raise Unavailable("its temporary of entries x columns is too large")
+
+    return with_jax(function, bcoo, *operands) if terms < 1 << 26 else refuse
+
+
+def ours(
+    function: Callable[..., Any],
+    *operands: Any,
+    convert: Any = bcsr,
+    fresh: int = 0,
+    **options: Any,
+) -> Setup:
     """The first `fresh` buffers of each sparse operand are other arrays on each call."""
 
     def setup() -> Callable[[], Any]:
@@ -61,7 +80,9 @@ def ours(function: Callable[..., Any], *operands: Any, convert: Any = bcsr, fres
         def renewed(array: Any) -> Any:
             buffers, tree = jax.tree.flatten(array)
             is_sparse = isinstance(array, (BCOO, BCSR))
-            return tree.unflatten([_alias(x) if is_sparse and n < fresh else x for n, x in enumerate(buffers)])
+            return tree.unflatten(
+                [_alias(x) if is_sparse and n < fresh else x for n, x in enumerate(buffers)]
+            )
 
         # More of them than the library watches for repeats, and none is copied while timing.
         stream = itertools.cycle([list(map(renewed, arguments)) for _ in range(40)])
@@ -76,9 +97,13 @@ def _alias(array: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
 
 
-def our_three_cases(function: Callable[..., Any], *operands: Any, **options: Any) -> dict[str, Setup]:
+def our_three_cases(
+    function: Callable[..., Any], *operands: Any, **options: Any
+) -> dict[str, Setup]:
     cases = {OURS: 0, NEW_VALUES: 1, NEW_PATTERN: 3}
-    return {name: ours(function, *operands, fresh=fresh, **options) for name, fresh in cases.items()}
+    return {
+        name: ours(function, *operands, fresh=fresh, **options) for name, fresh in cases.items()
+    }
 
 
 def torch_module() -> Any:
@@ -113,7 +138,9 @@ def with_graphblas(function: Callable[..., Any], *operands: Any) -> Setup:
     def setup() -> Callable[[], Any]:
         gb = graphblas_module()
         arguments = [
-            gb.io.from_scipy_sparse(x) if scipy.sparse.issparse(x) else (gb.Vector if x.ndim == 1 else gb.Matrix).from_dense(x)
+            gb.io.from_scipy_sparse(x)
+            if scipy.sparse.issparse(x)
+            else (gb.Vector if x.ndim == 1 else gb.Matrix).from_dense(x)
             for x in operands
         ]
         is_dense = not all(map(scipy.sparse.issparse, operands))

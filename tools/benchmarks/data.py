@@ -11,7 +11,9 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-FOLDER = pathlib.Path(os.environ.get("SPARSE_JIT_DATA", pathlib.Path(__file__).parents[3] / "shared" / "data"))
+FOLDER = pathlib.Path(
+    os.environ.get("SPARSE_JIT_DATA", pathlib.Path(__file__).parents[3] / "shared" / "data")
+)
 
 
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
@@ -59,7 +61,9 @@ def graphs() -> dict[str, Any]:
 def named(name: str) -> Any:
     """With its own values, or None."""
     file = FOLDER / "matrices" / f"{name}.mtx.gz"
-    return scipy.sparse.csr_array(scipy.io.mmread(file), dtype=np.float32) if file.exists() else None
+    return (
+        scipy.sparse.csr_array(scipy.io.mmread(file), dtype=np.float32) if file.exists() else None
+    )
 
 
 def digits() -> np.ndarray:

@@ -14,23 +14,13 @@ from jax.experimental import sparse
 
 from . import contestants as c
 from . import data, mkl
-from .timing import Case, Setup, Unavailable
-
-
-def matmul(a: Any, b: Any) -> Any:
-    return a @ b
+from .contestants import matmul
+from .timing import Case, Setup
 
 
 def _limits(matrix: Any, columns: int) -> dict[str, Any]:
     moved = 8 * matrix.nnz + 4 * matrix.shape[0] + 4 * columns * sum(matrix.shape)
     return {"entries": matrix.nnz, "flops": 2 * matrix.nnz * columns, "bytes": moved}
-
-
-def _jax_bcoo(function: Callable[..., Any], terms: int, *operands: Any) -> Setup:
-    def refuse() -> Any:
-        raise Unavailable("its temporary of entries x columns is too large")
-
-    return c.with_jax(function, c.bcoo, *operands) if terms < 1 << 26 else refuse
 
 
 def _peers(a: Any, x: np.ndarray) -> dict[str, Setup]:
@@ -40,7 +30,7 @@ def _peers(a: Any, x: np.ndarray) -> dict[str, Setup]:
 
     return {
         "dense XLA": c.with_jax(matmul, c.dense, a, x),
-        "JAX BCOO": _jax_bcoo(matmul, a.nnz * x[0].size, a, x),
+        "JAX BCOO": c.jax_bcoo(matmul, a.nnz * x[0].size, a, x),
         "JAX BCSR": c.with_jax(matmul, c.bcsr, a, x),
         "SciPy": lambda: lambda: a @ x,
         "MKL": lambda: mkl.product(a, x),
@@ -61,7 +51,12 @@ def matrix_matrix() -> Iterator[Case]:
         for columns in (16, 64, 256):
             x = data.normal(a.shape[1], columns)
             contestants = c.our_three_cases(matmul, a, x) | _peers(a, x)
-            yield Case(f"{name} x {columns}", contestants, a @ x, _limits(a, columns) | {"columns": columns})
+            yield Case(
+                f"{name} x {columns}",
+                contestants,
+                a @ x,
+                _limits(a, columns) | {"columns": columns},
+            )
 
 
 def _from_left(name: str, a: Any, x: np.ndarray) -> Case:
@@ -158,7 +153,10 @@ def density_sweep() -> Iterator[Case]:
     def layer(x: Any, kernel: Any) -> Any:
         return nn.Dense(kernel.shape[1], use_bias=False).apply({"params": {"kernel": kernel}}, x)
 
-    sweeps = [("matmul", matmul, (0, 1e-3, 0.01, 0.1, 0.3, 0.5, 0.9)), ("nn.Dense", layer, (1e-5, 1e-4, 0.01, 1))]
+    sweeps = [
+        ("matmul", matmul, (0, 1e-3, 0.01, 0.1, 0.3, 0.5, 0.9)),
+        ("nn.Dense", layer, (1e-5, 1e-4, 0.01, 1)),
+    ]
     for m, k in ((8, 10000), (10000, 8)):
         for title, function, densities in sweeps:
             for density in densities:
@@ -169,7 +167,12 @@ def density_sweep() -> Iterator[Case]:
                     "dense XLA": c.with_jax(function, c.dense, a, b),
                 }
                 facts = {"density": density, "sweep": f"{m} x {k}"}
-                yield Case(f"{title} {m} x {k} at {density:g}", contestants, a.toarray() @ b.toarray(), facts)
+                yield Case(
+                    f"{title} {m} x {k} at {density:g}",
+                    contestants,
+                    a.toarray() @ b.toarray(),
+                    facts,
+                )
 
 
 def tiny() -> Iterator[Case]:
@@ -182,12 +185,22 @@ def scaling() -> Iterator[Case]:
     for rows in (100_000, 1_000_000):
         rng = np.random.default_rng(0)
         at = np.repeat(np.arange(rows), 10)
-        a = data.canonical(scipy.sparse.coo_array((np.ones(at.size), (at, (at + rng.integers(0, 2000, at.size)) % rows))))
+        a = data.canonical(
+            scipy.sparse.coo_array(
+                (np.ones(at.size), (at, (at + rng.integers(0, 2000, at.size)) % rows))
+            )
+        )
         x = data.normal(a.shape[1])
-        peers = {name: setup for name, setup in _peers(a, x).items() if not name.startswith(("JAX", "dense"))}
+        peers = {
+            name: setup
+            for name, setup in _peers(a, x).items()
+            if not name.startswith(("JAX", "dense"))
+        }
         before = sum(array.nbytes for array in jax.live_arrays())
         call = c.ours(matmul, a, jnp.asarray(x))()
         call()
-        facts = _limits(a, 1) | {"held_bytes": sum(array.nbytes for array in jax.live_arrays()) - before}
+        facts = _limits(a, 1) | {
+            "held_bytes": sum(array.nbytes for array in jax.live_arrays()) - before
+        }
         del call
         yield Case(f"{rows:,} rows", {c.OURS: c.ours(matmul, a, x)} | peers, a @ x, facts)

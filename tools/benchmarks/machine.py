@@ -33,7 +33,10 @@ print(time.perf_counter() - start)
 def limits() -> dict[str, float]:
     """Per second: the FLOPs of a large dense matmul, and the bytes that a large sum reads."""
     square, long = jnp.ones((2048, 2048)), jnp.ones(1 << 26)
-    works = {"flops": (2 * 2048**3, jnp.matmul, square, square), "bytes": (long.nbytes, jnp.sum, long)}
+    works = {
+        "flops": (2 * 2048**3, jnp.matmul, square, square),
+        "bytes": (long.nbytes, jnp.sum, long),
+    }
     return {
         name: amount / min(timeit.repeat(waited(jax.jit(function), *operands), number=1, repeat=6))
         for name, (amount, function, *operands) in works.items()
@@ -43,7 +46,9 @@ def limits() -> dict[str, float]:
 def cold_compile_seconds() -> dict[str, float]:
     """In a new process, so with the start of the worker, and with the first run."""
     return {
-        name: float(subprocess.check_output([sys.executable, "-c", _FIRST_PRODUCT.format(columns=columns)]))
+        name: float(
+            subprocess.check_output([sys.executable, "-c", _FIRST_PRODUCT.format(columns=columns)])
+        )
         for name, columns in (("a vector", ()), ("64 columns", (64,)))
     }
 
@@ -53,4 +58,9 @@ def description() -> dict[str, Any]:
     names = (line.partition(":")[2].strip() for line in info if line.startswith("model name"))
     wanted = {"jax", "scipy", "mkl", "torch", "python-graphblas"}
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
-    return {"cpu": next(names, platform.machine()), "isa": tuning.target().isa, "threads": THREADS, "versions": versions}
+    return {
+        "cpu": next(names, platform.machine()),
+        "isa": tuning.target().isa,
+        "threads": THREADS,
+        "versions": versions,
+    }

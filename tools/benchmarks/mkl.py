@@ -54,7 +54,14 @@ class Handle:
     def __init__(self, matrix: Any = None) -> None:
         self.handle = ctypes.c_void_p()
         if matrix is not None:
-            self.buffers = [aligned(x) for x in (matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32), matrix.data)]
+            self.buffers = [
+                aligned(x)
+                for x in (
+                    matrix.indptr.astype(np.int32),
+                    matrix.indices.astype(np.int32),
+                    matrix.data,
+                )
+            ]
             positions, columns, values = self.buffers
             pointers = map(_pointer, (positions, positions[1:], columns, values))
             _call("s_create_csr", ctypes.byref(self.handle), 0, *matrix.shape, *pointers)
@@ -67,7 +74,11 @@ class Handle:
         base, rows, columns = (ctypes.c_int() for _ in range(3))
         begin, end, index = (ctypes.POINTER(ctypes.c_int)() for _ in range(3))
         values = ctypes.POINTER(ctypes.c_float)()
-        _call("s_export_csr", self.handle, *map(ctypes.byref, (base, rows, columns, begin, end, index, values)))
+        _call(
+            "s_export_csr",
+            self.handle,
+            *map(ctypes.byref, (base, rows, columns, begin, end, index, values)),
+        )
         positions = np.append(0, np.ctypeslib.as_array(end, (rows.value,)))
         buffers = (np.ctypeslib.as_array(x, (positions[-1],)).copy() for x in (values, index))
         return scipy.sparse.csr_array((*buffers, positions), (rows.value, columns.value))
@@ -84,7 +95,18 @@ def product(matrix: Any, dense: np.ndarray, *, from_left: bool = False) -> Calla
         n, layout = (len(x), _COLUMN_MAJOR) if from_left else (x.shape[1], _ROW_MAJOR)
         y = aligned(np.zeros((n, m) if from_left else (m, n), np.float32))
         _call("set_mm_hint", own.handle, _PLAIN, _GENERAL, layout, n, _EXPECTED_CALLS)
-        name, rest = "s_mm", (layout, _pointer(x), n, k if from_left else n, _ZERO, _pointer(y), m if from_left else n)
+        name, rest = (
+            "s_mm",
+            (
+                layout,
+                _pointer(x),
+                n,
+                k if from_left else n,
+                _ZERO,
+                _pointer(y),
+                m if from_left else n,
+            ),
+        )
     _call("optimize", own.handle)
 
     def call() -> Any:

@@ -19,7 +19,7 @@ from sparse_jit import asarray, sparse_jit
 
 from . import contestants as c
 from . import data
-from .kernels import matmul
+from .contestants import matmul
 from .timing import Case, Setup, waited
 
 sys.path.append(str(pathlib.Path(__file__).parents[2] / "docs" / "examples"))
@@ -33,12 +33,21 @@ def vit() -> Iterator[Case]:
     parameters = jax.jit(functools.partial(model.init, train=False))(jax.random.key(0), image)
 
     def compiled(jit: Any, weights: Any) -> Setup:
-        return lambda: waited(jit(functools.partial(model.apply, train=False)).lower(weights, image).compile(), weights, image)
+        return lambda: waited(
+            jit(functools.partial(model.apply, train=False)).lower(weights, image).compile(),
+            weights,
+            image,
+        )
 
     for sparsity in (0.8, 0.9):
         dense, sparse = vision_transformer.pruned(parameters, sparsity)
         contestants = {c.OURS: compiled(sparse_jit, sparse), "dense XLA": compiled(jax.jit, dense)}
-        yield Case(f"{sparsity:.0%} sparse", contestants, np.asarray(contestants["dense XLA"]()()), {"sparsity": sparsity})
+        yield Case(
+            f"{sparsity:.0%} sparse",
+            contestants,
+            np.asarray(contestants["dense XLA"]()()),
+            {"sparsity": sparsity},
+        )
 
 
 def mnist() -> Iterator[Case]:
@@ -51,12 +60,20 @@ def mnist() -> Iterator[Case]:
     for batch in (320, 3200, 32000, 60000):
         images = np.resize(data.digits(), (batch, 784))
         x = scipy.sparse.csr_array(images)
-        for title, function, other in (("product", matmul, weights), ("whole", lambda x, key: whole(key, x), key)):
+        for title, function, other in (
+            ("product", matmul, weights),
+            ("whole", lambda x, key: whole(key, x), key),
+        ):
             contestants = {
                 c.OURS: c.ours(function, x, other, convert=c.bcoo),
                 "dense XLA": c.with_jax(function, jnp.asarray, images, other),
             }
-            yield Case(f"{title}, {batch:,} images", contestants, np.asarray(function(images, other)), {"program": title})
+            yield Case(
+                f"{title}, {batch:,} images",
+                contestants,
+                np.asarray(function(images, other)),
+                {"program": title},
+            )
 
 
 def _conjugate_gradients(a: Any) -> Case:
@@ -65,7 +82,9 @@ def _conjugate_gradients(a: Any) -> Case:
     jacobi = scipy.sparse.linalg.LinearOperator(a.shape, lambda r: scale * r, dtype=np.float32)
 
     def solve(a: Any, b: Any, scale: Any) -> Any:
-        return jax.scipy.sparse.linalg.cg(lambda x: a @ x, b, tol=0, maxiter=200, M=lambda r: scale * r)[0]
+        return jax.scipy.sparse.linalg.cg(
+            lambda x: a @ x, b, tol=0, maxiter=200, M=lambda r: scale * r
+        )[0]
 
     def by_scipy() -> Any:
         return scipy.sparse.linalg.cg(a, b, rtol=0, maxiter=200, M=jacobi)[0]
@@ -84,12 +103,18 @@ def _pagerank(links: Any) -> Case:
             rank += (1 - rank.sum()) / count
         return rank
 
-    return Case("50 PageRank iterations", c.our_three_cases(pagerank.pagerank, links) | {"SciPy": lambda: by_scipy}, by_scipy())
+    return Case(
+        "50 PageRank iterations",
+        c.our_three_cases(pagerank.pagerank, links) | {"SciPy": lambda: by_scipy},
+        by_scipy(),
+    )
 
 
 def solvers() -> Iterator[Case]:
     stiffness, mesh = data.named("bcsstk16"), data.named("wave")
-    line = scipy.sparse.diags_array([-1, 2.01, -1], offsets=[-1, 0, 1], shape=(200, 200), dtype=np.float32)
+    line = scipy.sparse.diags_array(
+        [-1, 2.01, -1], offsets=[-1, 0, 1], shape=(200, 200), dtype=np.float32
+    )
     grid = scipy.sparse.csr_array(scipy.sparse.kronsum(line, line))
     yield _conjugate_gradients(grid if stiffness is None else stiffness)
     yield _pagerank(abs(grid) if mesh is None else mesh)
@@ -118,7 +143,12 @@ def _gcn(name: str, a: Any) -> Case:
 
         def call() -> Any:
             logits = Smooth.apply(Smooth.apply(features @ w[0]).relu() @ w[1])
-            return t.cat([g.ravel() for g in t.autograd.grad(t.nn.functional.cross_entropy(logits, targets), w)])
+            return t.cat(
+                [
+                    g.ravel()
+                    for g in t.autograd.grad(t.nn.functional.cross_entropy(logits, targets), w)
+                ]
+            )
 
         return call
 
@@ -146,6 +176,15 @@ def training_step() -> Iterator[Case]:
 
     for block in (1, 16):
         w = regrowth.random_layer(np.random.default_rng(0), (768, 3072), 0.1, block)
-        fixed = asarray(w, static=True) if block == 1 else asarray(w, "bsr", block=(block, block), static=True)
+        fixed = (
+            asarray(w, static=True)
+            if block == 1
+            else asarray(w, "bsr", block=(block, block), static=True)
+        )
         contestants = {c.OURS: step(sparse_jit, fixed), "dense XLA": step(jax.jit, w.todense())}
-        yield Case(f"{block} x {block} blocks", contestants, np.asarray(contestants["dense XLA"]()()), {"block": block})
+        yield Case(
+            f"{block} x {block} blocks",
+            contestants,
+            np.asarray(contestants["dense XLA"]()()),
+            {"block": block},
+        )

@@ -23,7 +23,9 @@ def seconds(result: Result, names: Sequence[str]) -> float | None:
 
 
 def speedups(results: Sequence[Result], peers: Sequence[str], ours: str = OURS) -> dict[str, float]:
-    pairs = {result["name"]: (seconds(result, peers), seconds(result, [ours])) for result in results}
+    pairs = {
+        result["name"]: (seconds(result, peers), seconds(result, [ours])) for result in results
+    }
     return {name: theirs / own for name, (theirs, own) in pairs.items() if theirs and own}
 
 
@@ -49,7 +51,9 @@ class Target:
         mean, wanted = geometric_mean(ratios), [f"{self.mean:.2g}x"] * bool(self.mean)
         wanted += [f"none below {self.least:.2g}x"] * bool(self.least)
         is_met = mean >= self.mean and min(ratios) >= self.least
-        others = [list(speedups(chosen, self.peers, case).values()) for case in (NEW_VALUES, NEW_PATTERN)]
+        others = [
+            list(speedups(chosen, self.peers, case).values()) for case in (NEW_VALUES, NEW_PATTERN)
+        ]
         return [
             self.title, f"{mean:.2f}x", f"{min(ratios):.2f}x",
             *(f"{geometric_mean(x):.2f}x" if x and self.ours == OURS else "" for x in others),
@@ -73,29 +77,87 @@ TARGETS = [
     Target("vit", "ViT-B/16 at 80%, against dense XLA", DENSE, 2, applies=_has(sparsity=0.8)),
     Target("vit", "ViT-B/16 at 90%, against dense XLA", DENSE, 3, applies=_has(sparsity=0.9)),
     *(
-        Target("spmv", f"matrix-vector over 100k entries, {form}, against {title}", peers, mean, 0, ours, _is_large)
+        Target(
+            "spmv",
+            f"matrix-vector over 100k entries, {form}, against {title}",
+            peers,
+            mean,
+            0,
+            ours,
+            _is_large,
+        )
         for form, ours in (("BCSR", OURS), ("BCOO", OURS_BCOO))
         for title, peers, mean in (("SciPy", ["SciPy"], 1.7), ("JAX's sparse", JAX_SPARSE, 5))
     ),
-    Target("spmv", "matrix-vector over 40k entries, against the fastest peer", SPARSE_PEERS + DENSE, 1.2, 0.8),
-    Target("spmv", "matrix-vector on a new pattern, against JAX's sparse", JAX_SPARSE, 1, ours=NEW_PATTERN),
-    Target("spmm", "times 64 and 256 columns, against JAX BCSR or MKL", ["JAX BCSR", "MKL"], 1.5, applies=lambda r: r["columns"] >= 64),
-    Target("spmm", "times 16 to 256 columns, against the fastest sparse peer", SPARSE_PEERS, 2.5, 1),
+    Target(
+        "spmv",
+        "matrix-vector over 40k entries, against the fastest peer",
+        SPARSE_PEERS + DENSE,
+        1.2,
+        0.8,
+    ),
+    Target(
+        "spmv",
+        "matrix-vector on a new pattern, against JAX's sparse",
+        JAX_SPARSE,
+        1,
+        ours=NEW_PATTERN,
+    ),
+    Target(
+        "spmm",
+        "times 64 and 256 columns, against JAX BCSR or MKL",
+        ["JAX BCSR", "MKL"],
+        1.5,
+        applies=lambda r: r["columns"] >= 64,
+    ),
+    Target(
+        "spmm", "times 16 to 256 columns, against the fastest sparse peer", SPARSE_PEERS, 2.5, 1
+    ),
     Target("left", "`x @ W`, against the fastest sparse peer", SPARSE_PEERS, 2.5, 1),
     Target("masked", "`M * (U @ V.T)`, against `torch.sparse.sampled_addmm`", ["torch"], 2),
     *(
-        Target("patterns", f"`{name}`, sorted, against SciPy", ["SciPy"], 1.2, applies=_has(operation=name))
+        Target(
+            "patterns",
+            f"`{name}`, sorted, against SciPy",
+            ["SciPy"],
+            1.2,
+            applies=_has(operation=name),
+        )
         for name in ("A + B", "A * B", "A @ B", "A.T")
     ),
     Target("patterns", "those four, against MKL or GraphBLAS", ["MKL", "GraphBLAS"], 0),
-    Target("sweep", "(8 x 10000) @ (10000 x 8) up to 1% dense, against dense XLA", DENSE, 3, applies=_is_thin),
+    Target(
+        "sweep",
+        "(8 x 10000) @ (10000 x 8) up to 1% dense, against dense XLA",
+        DENSE,
+        3,
+        applies=_is_thin,
+    ),
     Target("sweep", "that and the reverse shapes at every density", DENSE, 0, 1 / 1.3),
-    Target("mnist", "MNIST images times a dense layer, against dense XLA", DENSE, 2, applies=_has(program="product")),
-    Target("mnist", "the whole stax program, against dense XLA", DENSE, 1.2, applies=_has(program="whole")),
+    Target(
+        "mnist",
+        "MNIST images times a dense layer, against dense XLA",
+        DENSE,
+        2,
+        applies=_has(program="product"),
+    ),
+    Target(
+        "mnist",
+        "the whole stax program, against dense XLA",
+        DENSE,
+        1.2,
+        applies=_has(program="whole"),
+    ),
     Target("solvers", "CG and PageRank, against SciPy", ["SciPy"], 2),
     Target("gcn", "a GCN training step, against JAX's sparse", JAX_SPARSE, 2),
     Target("gcn", "a GCN training step, against `torch.sparse`", ["torch"], 1.5),
-    Target("training", "a layer's training step at 90%, against dense XLA", DENSE, 1.5, applies=_has(block=1)),
+    Target(
+        "training",
+        "a layer's training step at 90%, against dense XLA",
+        DENSE,
+        1.5,
+        applies=_has(block=1),
+    ),
     Target("training", "the same with 16 x 16 blocks", DENSE, 4, applies=_has(block=16)),
     Target("scaling", "1M and 10M entries, against the fastest peer", SPARSE_PEERS, 0, 1),
     Target("tiny", "a tiny product, against a tiny dense `jax.jit` call", DENSE, 0.4),
@@ -132,7 +194,14 @@ def part_table(results: Sequence[Result], limits: dict[str, float]) -> str:
             if "failed" in found:
                 failures[f"{name}: {found['failed']}"] = None
             spread = np.ptp(found.get("interval", [0])) / 2 / found.get("seconds", 1)
-            row.append(f"{1e6 * found['seconds']:,.0f} ±{spread:.0%}" if "seconds" in found else "n/a")
+            row.append(
+                f"{1e6 * found['seconds']:,.0f} ±{spread:.0%}" if "seconds" in found else "n/a"
+            )
         share, setup = share_of_limit(result, limits), result["contestants"][OURS].get("setup")
         rows.append([*row, f"{setup:.2f} s" if setup else "", f"{share:.0%}" if share else ""])
-    return "\n".join([_table(["microseconds", *names, "our setup", "of limit"], rows), *(f"n/a, {x}" for x in failures)])
+    return "\n".join(
+        [
+            _table(["microseconds", *names, "our setup", "of limit"], rows),
+            *(f"n/a, {x}" for x in failures),
+        ]
+    )

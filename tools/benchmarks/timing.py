@@ -16,7 +16,7 @@ from jax.experimental.sparse import BCOO, BCSR
 Setup = Callable[[], Callable[[], Any]]
 
 _BURST_S = 0.02  # each turn repeats the call for about this long
-_REST_S = 0.004  # and then lets the contestant's threads go to sleep
+_NAP_S, _MOST_NAPS = 0.003, 100
 _SLOW_S = 0.5  # a contestant this slow gets few turns
 
 
@@ -35,9 +35,13 @@ class Case:
 
 def comparable(answer: Any) -> Any:
     if isinstance(answer, BCSR):
-        return scipy.sparse.csr_array(tuple(map(np.asarray, (answer.data, answer.indices, answer.indptr))), answer.shape)
+        return scipy.sparse.csr_array(
+            tuple(map(np.asarray, (answer.data, answer.indices, answer.indptr))), answer.shape
+        )
     if isinstance(answer, BCOO):
-        return scipy.sparse.csr_array((np.asarray(answer.data), np.asarray(answer.indices).T), answer.shape)
+        return scipy.sparse.csr_array(
+            (np.asarray(answer.data), np.asarray(answer.indices).T), answer.shape
+        )
     if hasattr(answer, "to_comparable"):
         return answer.to_comparable()
     return answer if scipy.sparse.issparse(answer) else np.asarray(answer)
@@ -47,6 +51,8 @@ def _check(answer: Any, case: Case) -> None:
     got, want = comparable(answer), case.expected
     if got.shape != want.shape:
         raise Unavailable(f"wrong shape {got.shape}")
+    if 0 in want.shape:
+        return
     error, scale = abs(got - want).max(), abs(want).max()
     if not error <= case.tolerance * scale:
         raise Unavailable(f"wrong answer: off by {error:.3g} in {scale:.3g}")
@@ -57,7 +63,11 @@ def waited(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
 
     def call() -> Any:
         result = function(*arguments)
-        return result.block_until_ready() if isinstance(result, jax.Array) else jax.block_until_ready(result)
+        return (
+            result.block_until_ready()
+            if isinstance(result, jax.Array)
+            else jax.block_until_ready(result)
+        )
 
     return call
 
@@ -67,6 +77,15 @@ def _seconds(call: Callable[[], Any], repeats: int = 1) -> float:
     for _ in range(repeats):
         call()
     return (time.perf_counter() - start) / repeats
+
+
+def _wait_until_idle() -> None:
+    """OpenMP's threads spin for a while after their work, on cores that the next contestant needs."""
+    for _ in range(_MOST_NAPS):
+        before = time.process_time()
+        time.sleep(_NAP_S)
+        if time.process_time() - before < _NAP_S / 10:
+            return
 
 
 def interval(samples: list[float]) -> list[float]:
@@ -94,13 +113,14 @@ def run(case: Case, turns: int) -> dict[str, Any]:
             continue
         results[name] = {"setup": max(first - once, 0), "samples": []}
         ready[name] = call, max(int(_BURST_S / once), 1), once
+    _wait_until_idle()
     for turn in range(turns):
         for name, (call, repeats, once) in ready.items():
             if once < _SLOW_S or turn < 3:
                 if repeats > 1:
                     call()  # back into the caches
                 results[name]["samples"].append(_seconds(call, repeats))
-                time.sleep(_REST_S)
+                _wait_until_idle()
     for name in ready:
         samples = results[name].pop("samples")
         results[name] |= {"seconds": float(np.median(samples)), "interval": interval(samples)}

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 
 from mlir import ir
 
+from .. import irtools
 from . import repack
-from .builders import Buffer, Index, linearize, loop
+from .builders import Buffer, Index, linearize, loop, when
 from .sink import Sink, Site
 
+_NO_ROW = 0xFFFF  # the target of a lane that only fills its group up
 _STRIP_BYTES = 128 << 10  # of the result's tile: it stays in the level-2 cache
 
 
@@ -97,3 +99,42 @@ class ThroughStrips(InRegisters):
         if self.site.panels == 1:
             return self.site.start_value()
         return self.window.buffer.load(self.window.at(row, 0), self.result.element)
+
+
+class ByGroups(Sink):
+    """Accumulates the lanes of a group in registers, and adds each to a row of its window."""
+
+    def __init__(self, site: Site, group_loop: ir.OpView) -> None:
+        super().__init__(site)
+        self.first_rows = self.frame.next_buffer(ir.IntegerType.get_signless(32))
+        self.targets = self.frame.next_buffer(ir.IntegerType.get_signless(16))
+        self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        self.window = repack.Window(self.buffer, 0, 1)
+        if self.result.is_tiled:
+            self.window = self.result.window(self.buffer, self.frame.tile)
+        self.lanes, self.group_loop = self.result.shape[2], group_loop
+        self.totals = Buffer.local(self.result.element, self.lanes)
+
+    def start_row(self, row: Index) -> None:
+        first = self.first_rows.index(row)
+        with loop(first, self.first_rows.index(row + 1)) as each:
+            self.buffer.store(self.site.start_value(), self.window.at(each, 0))
+        with ir.InsertionPoint.at_block_begin(self.group_loop.body):
+            for lane in range(self.lanes):
+                self.totals.store(self.site.start_value(), lane)
+        with ir.InsertionPoint.at_block_terminator(self.group_loop.body):
+            for lane in range(self.lanes):
+                self._add_lane(first, lane)
+
+    def _add_lane(self, first_row: Index, lane: int) -> None:
+        target = self.targets.index(Index(self.group_loop.induction_variable) * self.lanes + lane)
+        total = self.totals.load(lane)
+        with when(target.differs_from(_NO_ROW)):
+            at = self.window.at(first_row + target, 0)
+            self.buffer.store(irtools.add(self.buffer.load(at, total.type), total), at)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.totals.load(indices[2])
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.totals.store(value, indices[2])

@@ -15,6 +15,11 @@ from .builders import Buffer, Index, linearize, when
 from .frame import Frame
 
 Read = Callable[[Sequence[ir.Value]], ir.Value]
+_LEVEL_ARRAYS = {
+    "dense": (),
+    "compressed": ("positions", "coordinates"),
+    "singleton": ("coordinates",),
+}
 _ALIASES = ("sparse_tensor.reinterpret_map", "bufferization.to_buffer")
 
 
@@ -90,17 +95,33 @@ def replace_loads(loads: list[ir.Operation], read: Read) -> None:
 def bind_sparse(frame: Frame, argument: Argument) -> Buffer:
     """Take its buffers, level by level and then the values. Returns the first positions."""
     buffers: dict[tuple[str, int], Buffer] = {}
+    bits = {"positions": 32, "coordinates": argument.format.coordinate_bits}
     for at, level in enumerate(argument.format.levels(len(argument.shape))):
-        if level.kind == "compressed":
-            buffers["positions", at] = frame.next_buffer(ir.IntegerType.get_signless(32))
-        if level.kind != "dense":
-            narrow = ir.IntegerType.get_signless(argument.format.coordinate_bits)
-            buffers["coordinates", at] = frame.next_buffer(narrow)
+        for array in _LEVEL_ARRAYS[level.kind]:
+            if array != level.implied:
+                buffers[array, at] = frame.next_buffer(ir.IntegerType.get_signless(bits[array]))
     for op in argument.accesses("sparse_tensor.positions", "sparse_tensor.coordinates"):
-        buffer = buffers[op.name.removeprefix("sparse_tensor."), op.attributes["level"].value]
-        op.result.replace_all_uses_with(buffer.memory)
+        key = op.name.removeprefix("sparse_tensor."), op.attributes["level"].value
+        if key in buffers:
+            op.result.replace_all_uses_with(buffers[key].memory)
+        else:
+            _read_as_counting(op.result)
     replace_loads(value_loads(argument), _value_reader(frame, argument))
     return next(iter(buffers.values()))
+
+
+def _read_as_counting(array: ir.Value) -> None:
+    """Element n is n. The casts after each load go too, so that LLVM sees loops of one turn."""
+    for load in irtools.users(array):
+        chain = [load]
+        while not isinstance(chain[-1].result.type, ir.IndexType) and irtools.users(
+            chain[-1].result
+        ):
+            (cast,) = irtools.users(chain[-1].result)
+            chain.append(cast)
+        chain[-1].result.replace_all_uses_with(load.operands[1])
+        for op in reversed(chain):
+            op.erase()
 
 
 def value_loads(argument: Argument) -> list[ir.Operation]:

@@ -32,7 +32,9 @@ def parsed(text: str) -> Iterator[ir.Module]:
 def inlined(module: ir.Module) -> ir.Module:
     """Without the private functions that JAX makes of its `jit`s."""
     if any(op.name == "func.call" for op in _ops(module)):
-        passmanager.PassManager.parse("builtin.module(inline{default-pipeline=''})").run(module.operation)
+        passmanager.PassManager.parse("builtin.module(inline{default-pipeline=''})").run(
+            module.operation
+        )
     return module
 
 

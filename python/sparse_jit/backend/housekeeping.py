@@ -28,6 +28,19 @@ def compress(rows: jax.Array, columns: jax.Array, height: int) -> list[jax.Array
     return _call("compress", [rows, columns], [(height + 1,), rows.shape, rows.shape])
 
 
+def tidy(positions: jax.Array, coordinates: jax.Array, width: int) -> list[jax.Array]:
+    """As `compress`, from the buffers of a BCSR. It is quick where they are well formed."""
+    shapes = [positions.shape, coordinates.shape, coordinates.shape]
+    return _call("tidy", [positions, coordinates], shapes, width=width)
+
+
+def group_rows(positions: jax.Array, nse: int, windows: int, lanes: int) -> list[jax.Array]:
+    """The buffers of `RowGroups` in runtime/row_groups.h, in their order."""
+    steps = nse // lanes + windows
+    shapes = [(windows + 1,), (windows + 1,), (steps + 1,), (steps * lanes,), (steps * lanes,)]
+    return _call("group_rows", [positions], shapes, lanes=lanes)
+
+
 def offsets(counts: jax.Array, capacity: int) -> list[jax.Array]:
     """Positions that stop at `capacity`, and the total of `counts`."""
     return _call("offsets", [counts], [(counts.size + 1,), ()], capacity=capacity)

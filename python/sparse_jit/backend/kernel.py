@@ -80,7 +80,7 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         ]
     )
     # A sampled result may be blocks, which no format here describes.
-    is_new = kernel.result not in ("dense", "sampled")
+    is_new = kernel.result not in ("dense", "grouped", "sampled")
     notes["res_attrs"] = ir.ArrayAttr.get(
         [_strings({attributes.FORMAT: "csr" if is_new else None})]
     )

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from sparse_jit_passes.diagnostics import Diagnostic
 
-_EXPECTED = re.compile(r"expected-(error|warning|remark|note)(-re)?\s*(@\s*[-+]\d+|@above|@below|@unknown)?\s*\{\{(.*)\}\}")
+_EXPECTED = re.compile(
+    r"expected-(error|warning|remark|note)(-re)?\s*(@\s*[-+]\d+|@above|@below|@unknown)?\s*\{\{(.*)\}\}"
+)
 
 
 def _target_line(lines: Sequence[str], at: int, place: str) -> int:
@@ -34,12 +36,16 @@ def mismatches(source: str, name: str, reported: Sequence[Diagnostic]) -> list[D
         severity, is_regex, place, text = expected.groups("")
         wanted, pattern = _target_line(lines, at, place), _pattern(text, bool(is_regex))
         for each in unmatched:
-            if (each.severity, each.line) == (severity, wanted) and re.search(pattern, each.message):
+            if (each.severity, each.line) == (severity, wanted) and re.search(
+                pattern, each.message
+            ):
                 unmatched.remove(each)
                 break
         else:
             message = f'expected {severity} "{text}" was not produced'
             problems.append(Diagnostic(message, name, at + 1, expected.start() + 1))
     for each in unmatched:
-        problems.append(Diagnostic(f"unexpected {each.severity}: {each.message}", name, each.line, each.column))
+        problems.append(
+            Diagnostic(f"unexpected {each.severity}: {each.message}", name, each.line, each.column)
+        )
     return problems

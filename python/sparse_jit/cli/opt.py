@@ -42,15 +42,39 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("input", nargs="?", default="-", help="an MLIR file, FILE.py:FUNCTION, or - for stdin")
     add("-o", dest="output", default="-", metavar="FILE", help="write here instead of to stdout")
-    add("--arg", action="append", default=[], help="for a function: [FORMAT:]TYPE or [FORMAT:]FILE.mtx")
-    add("--emit", choices=list(STAGES), help="run the pipeline up to this stage, before other passes")
-    add("--pass-pipeline", "-p", metavar="PASSES", help="a textual pipeline, of our passes and upstream's")
-    add("--mlir-print-ir-after-all", action="store_true", help="print the IR to stderr after each pass")
-    add("--split-input-file", action="store_true", help=f"treat each part between '{_SEPARATOR}' alone")
+    add(
+        "--arg",
+        action="append",
+        default=[],
+        help="for a function: [FORMAT:]TYPE or [FORMAT:]FILE.mtx",
+    )
+    add(
+        "--emit",
+        choices=list(STAGES),
+        help="run the pipeline up to this stage, before other passes",
+    )
+    add(
+        "--pass-pipeline",
+        "-p",
+        metavar="PASSES",
+        help="a textual pipeline, of our passes and upstream's",
+    )
+    add(
+        "--mlir-print-ir-after-all",
+        action="store_true",
+        help="print the IR to stderr after each pass",
+    )
+    add(
+        "--split-input-file",
+        action="store_true",
+        help=f"treat each part between '{_SEPARATOR}' alone",
+    )
     add("--verify-diagnostics", action="store_true", help="check the expected-error comments")
     passes = parser.add_argument_group("passes, which run in the order given")
     for name, summary in OWN_PASSES.items():
-        passes.add_argument(f"--{name}", dest="passes", action="append_const", const=name, help=summary)
+        passes.add_argument(
+            f"--{name}", dest="passes", action="append_const", const=name, help=summary
+        )
     return parser
 
 
@@ -65,7 +89,9 @@ def split_pipeline(text: str) -> list[str]:
     if depth:
         raise ArgumentError(f"--pass-pipeline has unbalanced brackets: {text}")
     whole = re.fullmatch(r"(?:builtin\.module|any)\((.*)\)", elements[0], re.DOTALL)
-    return split_pipeline(whole[1]) if whole and len(elements) == 1 else list(filter(None, elements))
+    return (
+        split_pipeline(whole[1]) if whole and len(elements) == 1 else list(filter(None, elements))
+    )
 
 
 def _transform(source: str, passes: Sequence[str], prints_steps: bool) -> str:
@@ -74,7 +100,10 @@ def _transform(source: str, passes: Sequence[str], prints_steps: bool) -> str:
             source = crossing.for_upstream(crossing.inlined(module), locations=True)
     reply = worker.run(Request(source, tuple(passes), keep_each_step=prints_steps))
     for name, text in reply.steps:
-        print(f"// -----// IR Dump After {name} //----- //\n{crossing.for_people(text)}", file=sys.stderr)
+        print(
+            f"// -----// IR Dump After {name} //----- //\n{crossing.for_people(text)}",
+            file=sys.stderr,
+        )
     return crossing.for_people(reply.text)
 
 
@@ -99,12 +128,16 @@ def _read(name: str) -> str:
 
 def _sources(options: argparse.Namespace) -> list[str]:
     if function := python_input.FUNCTION.fullmatch(options.input):
-        kernels = python_input.lower(function[1], function[2], options.arg).as_text(stage="stablehlo")
+        kernels = python_input.lower(function[1], function[2], options.arg).as_text(
+            stage="stablehlo"
+        )
         if not kernels:
             print(f"{options.input}: note: it needs no kernel for these arguments", file=sys.stderr)
         return _parts(kernels) if kernels else []
     if options.arg or options.input.endswith(".py"):
-        raise ArgumentError("name a Python function as FILE.py:FUNCTION, with an --arg for each argument")
+        raise ArgumentError(
+            "name a Python function as FILE.py:FUNCTION, with an --arg for each argument"
+        )
     source = _read(options.input)
     return _parts(source) if options.split_input_file else [source]
 

@@ -81,9 +81,13 @@ def lower(path: str, name: str, specs: Sequence[str]) -> Any:
         function = names[first]
         for attribute in rest:
             function = getattr(function, attribute)
-        return (function if isinstance(function, SparseJit) else sparse_jit(function)).lower(*arguments)
+        return (function if isinstance(function, SparseJit) else sparse_jit(function)).lower(
+            *arguments
+        )
     except Exception as error:  # the user's own code may raise anything
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
         line = getattr(error, "lineno", None) or (frames[-1].lineno if frames else 1)
         reason = str(error).partition("\n--------")[0].strip()
-        raise PassError(Diagnostic(f"{type(error).__name__}: {reason}", path, line or 1, 1)) from error
+        raise PassError(
+            Diagnostic(f"{type(error).__name__}: {reason}", path, line or 1, 1)
+        ) from error

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from ..planning.plan import Knowledge
 from ..planning.signature import Call, Output, split
 from . import resize
 from .identity import ByIdentity
-from .runner import JitOptions, Runner
+from .runner import CompiledStage, JitOptions, Runner
 
 _SIGHTINGS_TO_INSPECT = 3
 _MOST_WATCHED = 32  # patterns whose sightings are counted; an epoch of mini-batches has more
@@ -36,6 +36,17 @@ class _Inspection:
     arrays: list[Any]  # what the pattern stage gave
     counts: list[int | None]
     for_values: ByIdentity[list[Any]] = dataclasses.field(default_factory=ByIdentity)
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeat:
+    """What is left to do for a call whose conversions are all kept."""
+
+    converted: list[int]  # the operands that they came from
+    kept: list[Any]
+    stage: CompiledStage
+    outputs: tuple[Output, ...]
+    finish: Callable[[list[Any]], Results]
 
 
 class Executable:
@@ -60,8 +71,7 @@ class Executable:
                 array.block_until_ready()  # raises JAX's own error
         runner = kept.runner
         pool = operands + kept.arrays
-        if not runner.values.is_empty:
-            pool += self._converted_values(kept, runner, pool)
+        pool += self._converted_values(kept, runner, pool)
         results = runner.main(pool)
         if not kept.counts:
             return runner.plan.outputs, results
@@ -70,6 +80,22 @@ class Executable:
             self._inspect(operands)
             return self(operands)
         return self._trimmed(runner, results, counts, operands)
+
+    def repeat(self, operands: list[Any]) -> Repeat | None:
+        """None unless an earlier call had the same sparse arrays."""
+        kept = self._inspected.get(operands[self._first_index :])
+        if kept is None:
+            return None
+        runner, counts = kept.runner, kept.counts
+        values = kept.for_values.get([operands[n] for n in runner.sparse_inputs])
+        keeps_pattern = any(output.pattern is not None for output in runner.plan.outputs)
+        if values is None or runner.has_late_counts or keeps_pattern:
+            return None
+        converted, avals = [*runner.sparse_inputs, *range(self._first_index, len(operands))], runner.avals
+        return Repeat(
+            converted, kept.arrays + values, runner.main, runner.plan.outputs,
+            lambda results: self._trimmed(runner, results, counts, avals),
+        )  # fmt: skip
 
     def prepare(self, operands: list[Any]) -> Runner:
         """The plan that these operands, which may be abstract, would run."""
@@ -183,7 +209,7 @@ class Executable:
         return True
 
     def _trimmed(
-        self, runner: Runner, results: list[Any], counts: Sequence[int | None], operands: list[Any]
+        self, runner: Runner, results: list[Any], counts: Sequence[int | None], operands: Sequence[Any]
     ) -> Results:
         plan, buffers, trimmed = runner.plan, self.call.index_buffers(operands), []
         each = split(results, [output.buffer_count for output in plan.outputs])

@@ -22,6 +22,12 @@ class JitOptions:
     compiler_options: Mapping[str, Any] | None = None
 
 
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda items: [items[place] for place in places]
+
+
 class CompiledStage:
     """Takes the pool: the operands, followed by the outputs of the stages before it."""
 
@@ -38,11 +44,7 @@ class CompiledStage:
         self.jitted = jax.jit(
             function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
         )
-        self.pick: Callable[[Sequence[Any]], Sequence[Any]] = (
-            operator.itemgetter(*self.places)
-            if len(self.places) > 1
-            else lambda pool: [pool[n] for n in self.places]
-        )
+        self.pick = picker(self.places)
 
     def __call__(self, pool: Sequence[Any]) -> list[Any]:
         return [] if self.is_empty else self.jitted(*self.pick(pool))

@@ -26,7 +26,12 @@ _ALWAYS_MODEST, _MODEST_GROWTH = 1 << 22, 16
 SMALL_CAPACITY = 4096  # padding up to this costs less than compiling again
 
 _PACKAGE = f"{pathlib.Path(__file__).parents[1]}/"
-_LIBRARIES = _PACKAGE, str(pathlib.Path(jax.__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen"
+_LIBRARIES = (
+    _PACKAGE,
+    str(pathlib.Path(jax.__file__).parents[1]),
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+)
 source_info_util.register_exclusion(_PACKAGE)
 
 
@@ -60,7 +65,10 @@ class Site:
 
     def _frames(self) -> list[Any]:
         traceback = self.source_info and self.source_info.traceback
-        return [*(traceback.frames if traceback else ()), *(self.caller._frames() if self.caller else ())]
+        return [
+            *(traceback.frames if traceback else ()),
+            *(self.caller._frames() if self.caller else ()),
+        ]
 
     def __str__(self) -> str:
         return f"{self.line}: {self.operation}" if self.line else self.operation

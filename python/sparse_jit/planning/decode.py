@@ -65,12 +65,24 @@ def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | N
     return index.astype(dtype), (index >= 0) & (index < extent)
 
 
+def _as_int32(index: Array, extent: int) -> Array:
+    """What is out of range, even after wrapping, stays so."""
+    if index.dtype.itemsize > 4 or index.dtype == np.uint32:
+        index = jnp.clip(index, 0 if index.dtype.kind == "u" else -extent - 1, extent)
+    return index.astype(np.int32)
+
+
 def _parents(positions: Array, children: int) -> Array:
-    if positions.dtype.itemsize > 4 or positions.dtype == np.uint32:
-        positions = jnp.clip(
-            positions, 0 if positions.dtype.kind == "u" else -children - 1, children
-        )
-    return housekeeping.expand(positions.astype(np.int32), children)
+    return housekeeping.expand(_as_int32(positions, children), children)
+
+
+def _own_matrix(storage: Storage, buffers: Sequence[Array], shape: Any, known: Survey) -> Matrix:
+    """Of buffers that are compressed rows already."""
+    positions, stored = _as_int32(buffers[0], buffers[1].size), _as_int32(buffers[1], shape[1])
+    if known.canonical:
+        return Matrix(shape, positions, stored)
+    positions, stored, order = housekeeping.tidy(positions, stored, shape[1])
+    return Matrix(shape, positions, stored, None if storage.container == "SparseArray" else order)
 
 
 def _raw_coords(storage: Storage, buffers: Sequence[Array]) -> list[Array]:
@@ -106,11 +118,21 @@ def decode_pattern(
         return Pattern.empty([max(size, 1) for size in storage.shape])
     known = found or Survey()
     is_canonical = known.canonical or storage.container == "SparseArray"
-    facts = {"lasting": found is not None, "uniform": uniform, "unique": is_canonical}
+    facts: dict[str, Any] = {
+        "lasting": found is not None,
+        "uniform": uniform,
+        "unique": is_canonical,
+    }
     is_transposed = storage.format == "csc"
     extents = extents[::-1] if is_transposed else extents
+    is_matrix = (
+        len(extents) == 2 and not storage.n_batch and max(extents) < housekeeping.MOST_ENTRIES
+    )
     with inspecting(scope, *storage.shape):
         raw = _raw_coords(storage, buffers)
+        if is_matrix and len(buffers) == 4:
+            rows = jnp.clip(buffers[1], 0, extents[0] - 1).astype(np.int32)
+            facts["fibers"] = _parents(buffers[2], nse), rows
         checked = [_in_range(index, n, known.full) for index, n in zip(raw, extents, strict=True)]
         grid, valid = (*storage.batch_shape, nse), None
         for _, mask in checked:
@@ -122,9 +144,8 @@ def decode_pattern(
             None if valid is None else jnp.broadcast_to(valid, grid).reshape(-1), nse=math.prod(grid),
             ordered=is_canonical, packed=valid is None or (is_canonical and not storage.n_batch), **facts,
         )  # fmt: skip
-        if known.canonical and len(buffers) == 2 and max(extents) <= housekeeping.MOST_ENTRIES:
-            positions, stored = (buffer.astype(np.int32) for buffer in buffers)
-            pattern.adopt(Matrix((extents[0], extents[1]), positions, stored))
+        if is_matrix and len(buffers) == 2:
+            pattern.adopt(_own_matrix(storage, buffers, extents, known))
         if is_transposed:
             pattern = pattern.project(
                 [*range(storage.n_batch), storage.n_batch + 1, storage.n_batch]

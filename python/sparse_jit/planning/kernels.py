@@ -77,6 +77,11 @@ def _product(a: Array, x: Array, summed: Shape = (0,), rows_first: bool = True) 
     return lax.dot_general(x, a, ((summed, own), _NO_BATCH))
 
 
+def _grouped_product(a: Array, x: Array) -> Array:
+    at_each_step = lax.broadcast(x, a.shape[2:3])
+    return lax.dot_general(a, at_each_step, (((2, 4), (0, 1)), _NO_BATCH))
+
+
 def _masked_product(mask: Array, u: Array, v: Array) -> Array:
     return lax.mul(mask, lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH)))
 
@@ -101,6 +106,7 @@ def _intersect(a: Array, b: Array) -> Array:
 
 
 product = Family(_product, "rows, their entries, dense columns")
+grouped_product = Family(_grouped_product, "windows of rows, groups, their entries, lanes")
 _sparse_product = Family(_product, "rows, their entries, the right operand's rows")
 _masked = Family(_masked_product, "rows of the mask, their entries, the sum")
 _blocks = Family(_masked_blocks, "block rows of the mask, their blocks, the sum, the block")

@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparse_jit_passes.formats import Format
-
 from ..backend import housekeeping
 from . import indices, notes
 from .context import Scope, deepest, inspecting, planner
@@ -49,14 +47,6 @@ class Matrix:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Native:
-    """The caller's own buffers, made safe. A product that runs once need not convert them."""
-
-    format: Format
-    buffers: tuple[Array, ...]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Entries:
     """A list of coordinates, of a static length of at least one.
 
@@ -75,7 +65,7 @@ class Entries:
     uniform: bool = False  # it is the same on every device
     base: Entries | None = None  # of which it is a selection, place for place
     blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
-    native: Native | None = None
+    fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:

@@ -12,7 +12,7 @@ from jax import lax
 
 from sparse_jit_passes import tuning
 
-from . import indices, kernels, maps, notes, reductions, spgemm, spmm
+from . import indices, kernels, layouts, maps, notes, reductions, spgemm, spmm
 from .indices import Array, Shape
 from .pattern import Axes, Pattern
 from .spread import spread
@@ -168,7 +168,7 @@ def _sampled(product: Product, pattern: Pattern) -> Array:
     if pattern.in_order(sides(product.swapped())[2]) and not pattern.in_order(sides(product)[2]):
         product = product.swapped()
     rows, columns, row_axes, column_axes = sides(product)
-    blocks = spmm.block_pattern(pattern, row_axes, column_axes)
+    blocks = layouts.block_pattern(pattern, row_axes, column_axes)
     if blocks and product.work_dtype.kind != "c":
         return _sampled_blocks(product.swapped() if blocks[1] else product, pattern, blocks[0])
     u = product.merged(product.left.dense(), product.left_labels, rows, product.summed)
@@ -237,8 +237,11 @@ def _spmm(product: Product) -> Array:
         side = spmm.DenseSide(
             product.merged(product.right.dense(), own, *groups), k_first, rows_first
         )
-    axes = (axes_of(product.left_labels, labels) for labels in (rows, inner))
-    result = spmm.multiply(product.entries_of(product.left), *axes, side)
+    row_axes, inner_axes = (axes_of(product.left_labels, labels) for labels in (rows, inner))
+    stored = product.entries_of(product.left)
+    result = spmm.multiply(
+        layouts.SparseSide(stored, row_axes, inner_axes, product.work_dtype), side
+    )
     return product.finished(result, rows + free if rows_first else free + rows)
 
 

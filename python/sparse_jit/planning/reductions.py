@@ -16,7 +16,7 @@ from . import indices, kernels, maps
 from .context import planner
 from .indices import Array, pick
 from .pattern import Axes, Matrix, Pattern
-from .spmm import arranged
+from .layouts import arranged
 from .values import Constant, Deferred, Stored, Support, Value, zeros
 
 HUGE_BYTES = 1 << 30

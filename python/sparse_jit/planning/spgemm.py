@@ -15,7 +15,7 @@ from .context import deepest, inspecting, planner
 from .indices import Array
 from .kernels import Argument
 from .pattern import Axes, Matrix, Pattern
-from .spmm import arranged
+from .layouts import arranged
 from .values import Stored
 
 _FEW_TERMS = 1 << 27  # so few multiplications are not worth a second plan

@@ -4,6 +4,7 @@
 
 #include "exports.h"
 #include "indices.h"
+#include "row_groups.h"
 #include "tasks.h"
 
 namespace sparse_jit {
@@ -25,6 +26,28 @@ ffi::Error CompressCall(In rows, In columns, Out positions, Out coordinates, Out
            positions->element_count() - 1, positions->typed_data(), coordinates->typed_data(),
            order->typed_data());
   return ffi::Error::Success();
+}
+
+ffi::Error TidyCall(In positions, In coordinates, Out tidy, Out safe, Out order, int64_t width) {
+  return Guarded([&] {
+    Tidy(positions.typed_data(), coordinates.typed_data(), coordinates.element_count(),
+         tidy->element_count() - 1, width, tidy->typed_data(), safe->typed_data(),
+         order->typed_data());
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error GroupRowsCall(In positions, Out first_rows, Out first_groups, Out first_steps,
+                         Out targets, Out order, int64_t lanes) {
+  for (Out* unused : {&first_steps, &targets, &order})
+    std::fill_n((*unused)->typed_data(), (*unused)->element_count(), 0);
+  RowGroups out{int64_t(first_rows->element_count()) - 1, lanes, first_rows->typed_data(),
+                first_groups->typed_data(), first_steps->typed_data(), targets->typed_data(),
+                order->typed_data()};
+  return Guarded([&] {
+    RowGrouper(positions.typed_data(), positions.element_count() - 1, out).Run();
+    return ffi::Error::Success();
+  });
 }
 
 ffi::Error OffsetsCall(In counts, Out positions, Out total, int64_t capacity) {
@@ -79,6 +102,11 @@ ffi::Error RequireCall(In count, Out passed, int64_t capacity, std::string_view 
 SPARSE_JIT_HANDLER(sparse_jit_expand, ExpandCall, Arg<In>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_compress, CompressCall,
                    Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_tidy, TidyCall,
+                   Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Attr<int64_t>("width"));
+SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
+                   Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Attr<int64_t>(
+                       "lanes"));
 SPARSE_JIT_HANDLER(sparse_jit_offsets, OffsetsCall,
                    Arg<In>().Ret<In>().Ret<In>().Attr<int64_t>("capacity"));
 SPARSE_JIT_HANDLER(sparse_jit_rank, RankCall,

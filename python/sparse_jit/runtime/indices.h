@@ -55,6 +55,33 @@ inline void Compress(const int32_t* rows, const int32_t* columns, int64_t entrie
   std::fill(order + kept, order + entries, entries);
 }
 
+// `Compress` for a CSR matrix as the caller gave it. A well-formed one is only copied.
+inline void Tidy(const int32_t* given, const int32_t* columns, int64_t entries, int64_t height,
+                 int32_t width, int32_t* positions, int32_t* coordinates, int32_t* order) {
+  int32_t kept = given[height];
+  int malformed = given[0] != 0 || !Within(kept, entries + 1);
+  for (int64_t r = 0; r < height; ++r) malformed |= given[r] > given[r + 1];
+  if (!malformed) {
+    for (int32_t e = 0; e < kept; ++e) {
+      malformed |= uint32_t(coordinates[e] = columns[e]) >= uint32_t(width);
+      order[e] = e;
+    }
+  }
+  if (!malformed) {
+    std::copy_n(given, height + 1, positions);
+    std::fill(coordinates + kept, coordinates + entries, 0);
+    std::fill(order + kept, order + entries, entries);
+    return;
+  }
+  std::vector<int32_t> rows(entries), wrapped(entries);
+  Expand(given, height + 1, rows.data(), entries);
+  for (int64_t e = 0; e < entries; ++e) {
+    wrapped[e] = columns[e] < 0 ? columns[e] + width : columns[e];
+    rows[e] = !Within(wrapped[e], width) ? -1 : rows[e] < 0 ? rows[e] + height : rows[e];
+  }
+  Compress(rows.data(), wrapped.data(), entries, height, positions, coordinates, order);
+}
+
 // Counts to positions that stop at `capacity`. Returns the total, or INT32_MAX if it is more.
 inline int32_t Offsets(const int32_t* counts, int64_t height, int64_t capacity, int32_t* positions) {
   int64_t total = positions[0] = 0;

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -72,6 +74,55 @@ class TaskQueue {
   std::atomic<int64_t> remaining_;
 };
 
+// Waking a pool thread takes as long as a small kernel does. So where calls come in quick
+// succession, as in a solver, a helper waits a moment for the next before it goes back to the pool.
+class alignas(64) Mailbox {
+ public:
+  using Job = std::function<void()>;
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::microseconds kPatience{150};
+
+  static Mailbox& Of(int64_t worker) {
+    static Mailbox boxes[kCount];
+    return boxes[worker % kCount];
+  }
+
+  // Takes the job only if a helper is waiting.
+  bool Post(Job& job) {
+    State waiting = kWaiting;
+    if (!state_.compare_exchange_strong(waiting, kClaimed)) return false;
+    job_ = std::move(job);
+    state_.store(kFull, std::memory_order_release);
+    return true;
+  }
+
+  void Linger() {
+    for (Job job; Receive(job);) job();
+  }
+
+ private:
+  enum State { kVacant, kWaiting, kClaimed, kFull };
+  static constexpr int64_t kCount = 256;
+
+  bool Receive(Job& job) {
+    State state = kVacant;
+    if (!state_.compare_exchange_strong(state, kWaiting)) return false;
+    for (auto end = Clock::now() + kPatience; (state = state_.load()) != kFull;) {
+      bool is_late = state == kWaiting && Clock::now() > end;
+      if (is_late && state_.compare_exchange_strong(state, kVacant)) return false;
+      std::this_thread::yield();  // XLA may have work of its own for this core
+    }
+    job = std::move(job_);
+    state_.store(kVacant);
+    return true;
+  }
+
+  std::atomic<State> state_{kVacant};
+  Job job_;
+};
+
+inline std::atomic<Mailbox::Clock::time_point> last_tasks_ended{};
+
 // Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
 // Neither may throw. The caller works too, and waits only for tasks already taken, so a busy pool
 // cannot deadlock.
@@ -84,10 +135,18 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
     return;
   }
   auto queue = std::make_shared<TaskQueue>(tasks, workers);
-  for (int64_t w = 1; w < workers; ++w)
-    pool.Schedule([queue, w, make = &make_worker] { queue->Drain(w, make); });
+  bool lingers = Mailbox::Clock::now() - last_tasks_ended.load() < Mailbox::kPatience;
+  for (int64_t w = 1; w < workers; ++w) {
+    Mailbox::Job job = [queue, w, make = &make_worker] { queue->Drain(w, make); };
+    if (Mailbox::Of(w).Post(job)) continue;
+    pool.Schedule([job, w, lingers] {
+      job();
+      if (lingers) Mailbox::Of(w).Linger();
+    });
+  }
   queue->Drain(0, &make_worker);
   queue->Wait();
+  last_tasks_ended = Mailbox::Clock::now();
 }
 
 // How many threads to use where the planner found work for `useful` of them.
