@@ -1,10 +1,11 @@
-"""Lower to the LLVM dialect.
+"""Lower to the LLVM dialect, with hints for the code generator.
 
 A bound kernel is loops over buffers already. Any other function still has tensors, and goes
 through the rest of upstream's `sparsifier` pipeline.
 """
 
 from mlir import ir
+from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
 from . import attributes, irtools, tuning
@@ -24,13 +25,41 @@ _FROM_TENSORS = ("sparsifier{enable-runtime-library=false}",)
 
 def run(module: ir.Operation) -> None:
     bound = attributes.LAUNCH in module.attributes
+    if bound:
+        _keep_loops_rolled(module)
     passes = ",".join(_FROM_LOOPS if bound else _FROM_TENSORS)
     PassManager.parse(f"builtin.module({passes})").run(module)
+    if bound:
+        _pin_tile_addresses(module)
+    _name_target(module)
+
+
+def _keep_loops_rolled(module: ir.Operation) -> None:
+    """Unrolling a loop over a row's entries adds a branch on its length, which mispredicts."""
+    rolled = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+    for loop in irtools.walk(module, "scf.for"):
+        is_counted = all(irtools.producer(x, "arith.constant") for x in list(loop.operands)[:2])
+        if not is_counted:
+            loop.attributes["loop_annotation"] = rolled
+
+
+def _pin_tile_addresses(module: ir.Operation) -> None:
+    """Compute a tile's address once. Intel splits an FMA that has an index register in two."""
+    for load in irtools.walk(module, "llvm.load"):
+        type = load.result.type
+        if isinstance(type, ir.VectorType) and irtools.itemsize(type) > tuning.target().vector_bytes:
+            address = load.operands[0]
+            if any(user.name == "llvm.fmul" for user in irtools.users(load.result)):
+                with ir.InsertionPoint(load), load.location:
+                    load.operands[0] = llvm.inline_asm(address.type, [address], "", "=r,0")
+
+
+def _name_target(module: ir.Operation) -> None:
     target = tuning.target()
+    # Without the width, some CPU models would have 512-bit vectors split in two.
+    notes = [("prefer-vector-width", str(8 * target.vector_bytes))]
+    notes += [("target-cpu", target.cpu), ("target-features", target.features)]
     for function in irtools.walk(module, "llvm.func"):
-        # Some CPU models would otherwise have 512-bit vectors split in two.
-        notes = [("prefer-vector-width", str(8 * target.vector_bytes))]
-        notes += [("target-cpu", target.cpu), ("target-features", target.features)]
         function.attributes["passthrough"] = ir.ArrayAttr.get(
             [ir.ArrayAttr.get([ir.StringAttr.get(text) for text in note]) for note in notes]
         )

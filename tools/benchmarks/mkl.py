@@ -52,7 +52,7 @@ def aligned(array: np.ndarray) -> np.ndarray:
 
 class Handle:
     def __init__(self, matrix: Any = None) -> None:
-        self.handle = ctypes.c_void_p()
+        self.handle, self._destroy = ctypes.c_void_p(), _library().mkl_sparse_destroy
         if matrix is not None:
             self.buffers = [
                 aligned(x)
@@ -68,7 +68,7 @@ class Handle:
 
     def __del__(self) -> None:
         if self.handle:
-            _library().mkl_sparse_destroy(self.handle)
+            self._destroy(self.handle)
 
     def to_comparable(self) -> Any:
         base, rows, columns = (ctypes.c_int() for _ in range(3))

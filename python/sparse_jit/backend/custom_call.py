@@ -17,8 +17,8 @@ from .kernel import Kernel
 Shape = tuple[int, ...]
 Results = Sequence[tuple[Shape, Any]]  # shapes and dtypes
 
-# Below this many units of work (about a cycle each), waking a thread costs more than it saves.
-_WORK_PER_THREAD = 40_000
+# Below this many units of work (about a cycle each), another thread costs more than it saves.
+_WORK_PER_THREAD = 10_000
 
 
 def _primitive(name: str) -> Primitive:

@@ -71,7 +71,7 @@ ffi::Error RankCall(ffi::Buffer<ffi::PRED> valid, ffi::RemainingArgs arrays, Out
 }
 
 ffi::Error SortRowsCall(ffi::ThreadPool pool, In positions, In coordinates, Out sorted) {
-  constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 14;
+  constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 12;
   const int32_t *at = positions.typed_data(), *source = coordinates.typed_data();
   int32_t* target = sorted->typed_data();
   int64_t height = positions.element_count() - 1;

@@ -123,6 +123,10 @@ class alignas(64) Mailbox {
 
 inline std::atomic<Mailbox::Clock::time_point> last_tasks_ended{};
 
+inline bool InQuickSuccession() {
+  return Mailbox::Clock::now() - last_tasks_ended.load() < Mailbox::kPatience;
+}
+
 // Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
 // Neither may throw. The caller works too, and waits only for tasks already taken, so a busy pool
 // cannot deadlock.
@@ -132,10 +136,11 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
   if (workers <= 1) {
     auto run = make_worker();
     for (int64_t task = 0; task < tasks; ++task) run(task);
+    last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
     return;
   }
   auto queue = std::make_shared<TaskQueue>(tasks, workers);
-  bool lingers = Mailbox::Clock::now() - last_tasks_ended.load() < Mailbox::kPatience;
+  bool lingers = InQuickSuccession();
   for (int64_t w = 1; w < workers; ++w) {
     Mailbox::Job job = [queue, w, make = &make_worker] { queue->Drain(w, make); };
     if (Mailbox::Of(w).Post(job)) continue;
@@ -146,13 +151,15 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
   }
   queue->Drain(0, &make_worker);
   queue->Wait();
-  last_tasks_ended = Mailbox::Clock::now();
+  last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
 }
 
-// How many threads to use where the planner found work for `useful` of them.
+// How many threads to use where the planner found work for `useful` that are awake.
 template <typename Pool>
 int64_t Workers(Pool& pool, int64_t useful) {
   static const int64_t cores = UsableCores();
+  constexpr int64_t kCostOfWaking = 4;
+  if (useful > 1 && !InQuickSuccession()) useful /= kCostOfWaking;
   return useful <= 1 ? 1 : std::max<int64_t>(1, std::min({useful, cores, pool.num_threads()}));
 }
 
