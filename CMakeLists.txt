@@ -1,8 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(sparse_jit LANGUAGES CXX)
 
-set(SPARSE_JIT_SANITIZE "" CACHE STRING "A sanitizer to build with: address or thread")
-
 # The headers must be the oldest supported jaxlib's, which pyproject.toml pins for the build:
 # a handler built against newer ones breaks the whole CPU backend of an older jaxlib.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
@@ -23,8 +21,4 @@ target_compile_features(sparse_jit_runtime PRIVATE cxx_std_17)
 target_compile_options(sparse_jit_runtime PRIVATE -Wall -Wno-return-type)
 target_link_libraries(sparse_jit_runtime PRIVATE Threads::Threads)
 set_target_properties(sparse_jit_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden SUFFIX ".so")
-if(SPARSE_JIT_SANITIZE)
-  target_compile_options(sparse_jit_runtime PRIVATE -g -fsanitize=${SPARSE_JIT_SANITIZE})
-  target_link_options(sparse_jit_runtime PRIVATE -fsanitize=${SPARSE_JIT_SANITIZE})
-endif()
 install(TARGETS sparse_jit_runtime LIBRARY DESTINATION sparse_jit/runtime)

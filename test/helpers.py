@@ -56,6 +56,8 @@ def is_sparse(x):
 def densify(tree):
     def one(x):
         x = x.to_bcoo() if isinstance(x, SparseArray) else x
+        if is_sparse(x) and x.dtype == bool:  # JAX's todense cannot add these up
+            return with_data(x, x.data.astype(int)).todense() != 0
         return x.todense() if is_sparse(x) else x.toarray() if sp.issparse(x) else x
 
     return jax.tree.map(one, tree, is_leaf=is_sparse)

@@ -135,9 +135,9 @@ class Program:
             self.try_step(lambda x: (choose.choice(INEXACT_UNARY), []))  # it rounds, so it is last
 
     def operand(self, shape, sparse=None):
-        if sparse is None and (same := [v for v in self.values if v.aval.shape == shape]):
-            if self.choose.random() < 0.3:
-                return self.choose.choice(same)
+        same = [v for v in self.values if v.aval.shape == shape] if sparse is None else []
+        if same and self.choose.random() < 0.3:
+            return self.choose.choice(same)
         if shape and (sparse or (sparse is None and self.choose.random() < 0.6)):
             array = draw_sparse(self.choose, self.rng, shape, self.dtype)
         else:
@@ -172,7 +172,7 @@ class Program:
             lists["results"].append(function(*(lists[x.where][x.number] for x in operands)))
         return lists[self.last.where][self.last.number]
 
-    def __repr__(self):
+    def describe(self):
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.arguments]
         return f"{self.arguments}\n{jax.make_jaxpr(self)(*shapes)}"
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import strategies
 from jax.experimental.sparse import BCOO, BCSR
 
+from helpers import is_sparse, with_data
 from random_programs import DifferentiableProgram, Program, dense_of
 from sparse_jit import SparseArray, sparse_jit
 
@@ -24,8 +25,8 @@ pytestmark = [
 def for_random_choices(check, count, shard):
     @hypothesis.seed(int(os.environ.get("SPARSE_JIT_SEED", "0")) * SHARDS + shard)
     @hypothesis.settings(
-        max_examples=count // SHARDS, deadline=None, database=None, phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
+        max_examples=count // SHARDS, deadline=None, database=None,
+        phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck),
     )  # fmt: skip
     @hypothesis.given(strategies.randoms(use_true_random=True))
     def run(choose):
@@ -36,21 +37,17 @@ def for_random_choices(check, count, shard):
     run()
 
 
-def is_sparse(x):
-    return isinstance(x, (BCOO, BCSR, SparseArray))
-
-
 def assert_same(got, want, program):
     got, want = dense_of(got), np.asarray(want)
-    assert (got.shape, got.dtype) == (want.shape, want.dtype), program
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), program.describe()
     if want.dtype.kind in "iub":
-        np.testing.assert_array_equal(got, want, err_msg=repr(program))
+        assert np.array_equal(got, want), f"{got} != {want} for {program.describe()}"
         return
     tolerance = max(2e-5, 4 * float(jnp.finfo(want.dtype).eps))
     got, want = got.astype(complex), want.astype(complex)
     scale = np.abs(want[np.isfinite(want)]).max(initial=1)
-    if not np.allclose(got, want, tolerance, tolerance * scale, equal_nan=True):
-        pytest.fail(f"{got} != {want} for {program!r}")
+    is_close = np.allclose(got, want, tolerance, tolerance * scale, equal_nan=True)
+    assert is_close, f"{got} != {want} for {program.describe()}"
 
 
 def assert_canonical(array):
@@ -71,10 +68,6 @@ def check_program(choose):
         got = (jax.jit(function) if how == "jit" else function)(*program.arguments)
     assert_same(got, jax.jit(program)(*map(dense_of, program.arguments)), program)
     assert_canonical(got)
-
-
-def with_data(array, data):
-    return jax.tree.unflatten(jax.tree.structure(array), [data, *jax.tree.leaves(array)[1:]])
 
 
 def by_jax(array):
@@ -120,11 +113,8 @@ def check_transforms(choose):
     want = nested(lambda data: inner(by_jax(with_data(first, data)), *dense_rest), outside)
     expected = jax.jit(want)(first.data)
     hypothesis.assume(np.isfinite(expected).all())  # 0 * inf may be 0
-    assert_same(
-        (jax.jit(got) if choose.random() < 0.7 else got)(first.data),
-        expected,
-        (inside, outside, program),
-    )
+    hypothesis.note(f"{inside} inside, and {outside} outside")
+    assert_same((jax.jit(got) if choose.random() < 0.7 else got)(first.data), expected, program)
 
 
 def test_programs(shard):

@@ -146,7 +146,8 @@ def main(arguments=None):
         float(jax.jit(loss)(restored, dense_mask, batch)),
     )
     print(
-        f"loss {final[0]:.4f} sparse, and {final[1]:.4f} in the dense model restored from the checkpoint"
+        f"loss {final[0]:.4f} sparse, and {final[1]:.4f} in the dense model restored from the "
+        "checkpoint"
     )
     return losses, final
 

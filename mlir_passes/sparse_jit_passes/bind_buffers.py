@@ -12,6 +12,7 @@ the loads and stores refer to: see `binding.operands` and the sinks. The module 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from mlir import ir
 from mlir.dialects import func, scf
@@ -141,7 +142,7 @@ def _sink(
     if kind == "sampled":
         may_skip = any(irtools.is_sparse(argument.value) for argument in inputs[1:])
         return sparse_sinks.Sampled(site, marks, may_skip=may_skip)
-    assemblers = {
+    assemblers: dict[str, Callable[[Site], Sink]] = {
         "count": sparse_sinks.Count,
         "fill": sparse_sinks.Fill,
         "values": sparse_sinks.ThroughWorkspace,

@@ -27,6 +27,9 @@ def run(module: ir.Operation) -> None:
     bound = attributes.LAUNCH in module.attributes
     if bound:
         _keep_loops_rolled(module)
+    # The sparsifier wraps buffers that it has just made. Bufferizing after it must be told so.
+    for op in irtools.walk(module, "bufferization.to_tensor"):
+        op.attributes["restrict"] = op.attributes["writable"] = ir.UnitAttr.get()
     passes = ",".join(_FROM_LOOPS if bound else _FROM_TENSORS)
     PassManager.parse(f"builtin.module({passes})").run(module)
     if bound:
@@ -47,7 +50,10 @@ def _pin_tile_addresses(module: ir.Operation) -> None:
     """Compute a tile's address once. Intel splits an FMA that has an index register in two."""
     for load in irtools.walk(module, "llvm.load"):
         type = load.result.type
-        if isinstance(type, ir.VectorType) and irtools.itemsize(type) > tuning.target().vector_bytes:
+        if (
+            isinstance(type, ir.VectorType)
+            and irtools.itemsize(type) > tuning.target().vector_bytes
+        ):
             address = load.operands[0]
             if any(user.name == "llvm.fmul" for user in irtools.users(load.result)):
                 with ir.InsertionPoint(load), load.location:

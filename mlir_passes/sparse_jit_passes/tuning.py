@@ -47,7 +47,7 @@ def cpu_features() -> frozenset[str]:
     return frozenset(listed.partition(":")[2].split())
 
 
-def _supported_isas() -> list[str]:
+def supported_isas() -> list[str]:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return ["neon"]
     needs = {"avx512": _AVX512_FLAGS, "avx2": _AVX2_FLAGS, "sse": set()}
@@ -57,7 +57,7 @@ def _supported_isas() -> list[str]:
 @functools.cache
 def target() -> Target:
     """The widest vectors of this CPU, unless SPARSE_JIT_ISA asks for narrower ones."""
-    supported, asked = _supported_isas(), os.environ.get(ISA_VARIABLE)
+    supported, asked = supported_isas(), os.environ.get(ISA_VARIABLE)
     if not asked:
         return TARGETS[supported[0]]
     if asked not in supported:

@@ -17,10 +17,10 @@ from . import attributes, irtools
 from .diagnostics import PassError
 from .generic import Generic
 
-_KEEP_ZERO = ("vector.broadcast", "math.tan", "math.cbrt", "math.round", "math.roundeven")
-_KEEP_ZERO += ("complex.tan", "complex.conj")
-_ZERO_IS_IDENTITY = ("arith.addf", "arith.addi", "complex.add", "arith.subf", "arith.subi")
-_ZERO_IS_IDENTITY += ("arith.ori", "arith.xori")
+_KEEP_ZERO = {"vector.broadcast", "math.tan", "math.cbrt", "math.round", "math.roundeven"}
+_KEEP_ZERO |= {"complex.tan", "complex.conj"}
+_ZERO_IS_IDENTITY = {"arith.addf", "arith.addi", "complex.add", "arith.subf", "arith.subi"}
+_ZERO_IS_IDENTITY |= {"arith.ori", "arith.xori"}
 
 
 def run(module: ir.Operation) -> None:

@@ -11,8 +11,8 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import jax
 from jax.extend.core import find_top_trace
 
-from . import tracing, under_transforms
-from .arguments import Arguments, restore, settings
+from . import settings, tracing, under_transforms
+from .arguments import Arguments, restore
 from .arrays import containers
 from .backend import compiler
 from .errors import ArgumentError, OptionError
@@ -22,8 +22,8 @@ from .execution.shortcut import MISS, Shortcuts
 from .explain import Report, report
 from .lowering import Lowered
 from .options import Options, Selection
-from .planning.rules.table import named_axes
 from .planning.rules.control import mentions_sparse
+from .planning.rules.table import named_axes
 from .tracing import Traced
 from .transforms.primitive import wrong_platform
 
@@ -57,7 +57,7 @@ class SparseJit(Generic[P, R]):
         self._function, self._options, self._inlines = function, options, inlines
         self._static = Selection.of(function, options.jit, "static") or None
         self._donated = Selection.of(function, options.jit, "donate")
-        self._dense = jax.jit(function, **options.jit)
+        self._dense: Any = jax.jit(function, **options.jit)
         self._by_signature: dict[Any, _Specialization] = {}
         self._by_dense_shapes: dict[Any, _Specialization] = {}
         self._shortcuts = Shortcuts()
@@ -66,7 +66,7 @@ class SparseJit(Generic[P, R]):
         def staged(*args: Any, **kwargs: Any) -> Any:
             return self._call(Arguments(args, kwargs, self._static), args, kwargs, is_direct=False)
 
-        self._staged = jax.jit(staged, **options.jit)
+        self._staged: Any = jax.jit(staged, **options.jit)
         self._is_placed = any(options.jit.get(name) is not None for name in _PLACEMENT_OPTIONS)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -117,7 +117,7 @@ class SparseJit(Generic[P, R]):
         key = (
             arguments.tree,
             arguments.static,
-            settings(),
+            settings.for_tracing(),
             storages,
             tracing.dense_avals(arguments, slots),
         )

@@ -7,14 +7,10 @@ from typing import Any
 
 import jax
 
+from . import settings
 from .arrays import containers
 from .errors import ArgumentError, OptionError
 from .options import Selection
-
-
-def settings() -> tuple[Any, ...]:
-    """Those of JAX that change what a function is traced to."""
-    return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
 
 
 class Arguments:
@@ -28,8 +24,11 @@ class Arguments:
         self.static: tuple[Any, ...] = ()
         if static is not None:
             args, kwargs = self._set_aside(static, args, kwargs)
+        self.tree: Any
         self.leaves, self.tree = jax.tree_util.tree_flatten((args, kwargs), containers.is_sparse)
-        operands, index, kinds = [], [], []
+        operands: list[Any] = []
+        index: list[Any] = []
+        kinds: list[tuple[Any, int] | None] = []
         for leaf in self.leaves:
             if containers.is_sparse(leaf):
                 kind, leaf, buffers = containers.take_apart(leaf)
@@ -44,7 +43,7 @@ class Arguments:
             avals = tuple([operand.aval for operand in self.operands])
         except AttributeError:
             avals = tuple(map(self._aval, range(len(self.operands))))
-        self.key = self.tree, self.static, self.kinds, settings(), avals
+        self.key = self.tree, self.static, self.kinds, settings.for_tracing(), avals
 
     @property
     def avals(self) -> tuple[Any, ...]:
@@ -56,8 +55,10 @@ class Arguments:
             return jax.typeof(self.operands[n])
         except TypeError as error:
             raise OptionError(
-                f"{self.name(n)} is a {type(self.operands[n]).__name__}, which is not an array that "
-                "JAX or sparse_jit knows. Convert it, or list it in static_argnums or static_argnames."
+                f"{self.name(n)} is a {type(self.operands[n]).__name__}, "
+                "which is not an array that "
+                "JAX or sparse_jit knows. Convert it, "
+                "or list it in static_argnums or static_argnames."
             ) from error
 
     def _set_aside(

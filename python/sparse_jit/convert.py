@@ -32,11 +32,13 @@ class _Target:
         rank = len(shape) if self.format in ("coo", "csf") else 2
         if len(shape) < max(rank, 1):
             raise ArgumentError(
-                f"{self.format} cannot hold an array of shape {shape}. Reshape it, or use format='coo' for a vector."
+                f"{self.format} cannot hold an array of shape {shape}. Reshape it, "
+                "or use format='coo' for a vector."
             )
         if self.block and any(n % size for n, size in zip(shape[-2:], self.block, strict=True)):
             raise ArgumentError(
-                f"block={self.block} does not divide the shape {shape}. Pad the array, or choose another block."
+                f"block={self.block} does not divide the shape {shape}. Pad the array, "
+                "or choose another block."
             )
         return Storage(self.format, shape, len(shape) - rank, block=self.block)
 
@@ -73,12 +75,14 @@ def _from_triplets(values: Any, coords: Any, shape: tuple[int, ...]) -> BCOO:
         index = index[:, None] if index.ndim == rank == 1 else index
         if index.shape == (rank, rank) == (values.size, rank) and rank > 1:
             raise ArgumentError(
-                f"coords of shape {index.shape} could be read either way. Pass a tuple of one array for each axis."
+                f"coords of shape {index.shape} could be read either way. "
+                "Pass a tuple of one array for each axis."
             )
         index = index.T if index.shape == (rank, values.size) else index
     if values.ndim != 1 or index.shape != (values.size, rank):
         raise ArgumentError(
-            f"values of shape {values.shape} and coords of shape {index.shape} do not describe an array "
+            f"values of shape {values.shape} and coords of shape {index.shape} do not describe an "
+            "array "
             f"of shape {shape}. Pass n values, and a tuple of {rank} arrays of n coordinates."
         )
     facts = {"shape": shape, "indices_sorted": False, "unique_indices": False}
@@ -101,7 +105,9 @@ def asarray(
     nse: int | None = None,
     static: bool = False,
 ) -> SparseArray:
-    """Make a `SparseArray`, sorted and free of duplicates. Traceable, and differentiable in the values.
+    """Make a `SparseArray`, sorted and free of duplicates.
+
+    It is traceable, and differentiable in the values.
 
     Args:
       x: A dense, BCOO, BCSR, SciPy or sparse array; or `(values, coords)` with one array of
@@ -137,7 +143,8 @@ def _with_static_pattern(x: Any, target: _Target, nse: int | None) -> SparseArra
         data, *index = jax.tree.leaves(x)
         if not containers.is_sparse(x) or _is_traced(index):
             raise ArgumentError(
-                "static=True needs a pattern that is known now, and this one is traced. Call asarray outside the transform."
+                "static=True needs a pattern that is known now, and this one is traced. "
+                "Call asarray outside the transform."
             )
         known = jax.tree.unflatten(
             jax.tree.structure(x), [np.zeros(data.shape, data.dtype), *index]

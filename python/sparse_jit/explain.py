@@ -37,7 +37,8 @@ def _kernel(number: int, params: dict[str, Any]) -> list[str]:
         f"  {number}. {params['where']}",
         f"     formats: {', '.join(map(_operand, kernel.operands))} -> {kernel.result}",
         f"     loop order: {kernel.loops}",
-        f"     vector width: {kernel.width or 1}{', packed tiles' * kernel.pack}; threads: {min(params['threads'], cores)}",
+        f"     vector width: {kernel.width or 1}{', packed tiles' * kernel.pack}; threads: "
+        f"{min(params['threads'], cores)}",
     ]
 
 
@@ -46,7 +47,7 @@ def _section(title: str, lines: list[str]) -> list[str]:
 
 
 def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
-    """Of the plan for a direct call on these arguments. An array that is too large is marked, not raised."""
+    """Of the plan for a direct call. An array that is too large is marked, not raised."""
     if traced is None:
         return Report(f"{name}: nothing is sparse, so this is jax.jit")
     call, operands = traced.call, [*traced.closure, *arguments.operands]
@@ -68,7 +69,8 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
 
     sparse = [
         f"  - {arguments.name(leaf)}: {slot.storage.container} {slot.storage.format} "
-        f"{arguments.avals[leaf].dtype}{list(slot.storage.shape)}, {arguments.avals[leaf].size:,} stored"
+        f"{arguments.avals[leaf].dtype}{list(slot.storage.shape)}, "
+        f"{arguments.avals[leaf].size:,} stored"
         for leaf, slot in zip(traced.sparse_leaves, call.patterns, strict=True)
     ]
     lines = [name, *_section("Sparse arguments", sparse)]

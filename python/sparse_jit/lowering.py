@@ -34,7 +34,7 @@ class Lowered:
             executable,
             whole,
         )
-        self._runner = executable and executable.prepare(arguments.operands)
+        self._runner = executable.prepare(arguments.operands) if executable else None
 
     def as_text(
         self, dialect: str | None = None, *, stage: str | None = None, **options: Any
@@ -73,7 +73,7 @@ class Lowered:
 
 
 class Compiled:
-    """Takes the arguments that are not static. Its other attributes are those of JAX's `Compiled`."""
+    """Takes the arguments that are not static. Its other attributes are JAX's `Compiled`'s."""
 
     def __init__(
         self, arguments: Arguments, traced: Traced, executable: Executable, runner: Runner
@@ -88,13 +88,15 @@ class Compiled:
         if arguments.key not in self._known:
             if _signature(arguments) != self._signature:
                 raise OptionError(
-                    f"this was compiled for {self._signature}, and called with {_signature(arguments)}. "
+                    f"this was compiled for {self._signature}, "
+                    f"and called with {_signature(arguments)}. "
                     "Lower it again for these, or call the sparse_jit function itself."
                 )
             self._known.add(arguments.key)
         if any(isinstance(operand, jax.core.Tracer) for operand in arguments.operands):
             raise OptionError(
-                "a compiled function cannot be transformed. Transform the sparse_jit function itself."
+                "a compiled function cannot be transformed. "
+                "Transform the sparse_jit function itself."
             )
         return self._traced.results(*self._executable(arguments.operands), arguments.leaves)
 

@@ -72,7 +72,8 @@ class Options:
         for format in jax.tree.leaves(self.output_format):
             if not callable(format) and format not in ("dense", "sparse"):
                 raise ArgumentError(
-                    f"unknown output_format {format!r}. Use None, 'dense', 'sparse', or a pytree of these."
+                    f"unknown output_format {format!r}. Use None, 'dense', 'sparse', "
+                    "or a pytree of these."
                 )
         for nse in jax.tree.leaves(self.nse):
             check_count("nse", nse)
@@ -105,7 +106,8 @@ class Options:
         except ValueError as error:
             structure = jax.tree.structure(results, is_sparse)
             raise ArgumentError(
-                f"{name}={prefix!r} does not match the results, {structure}. Give one value, or a pytree prefix of them."
+                f"{name}={prefix!r} does not match the results, {structure}. Give one value, "
+                "or a pytree prefix of them."
             ) from error
         return spread
 

@@ -119,7 +119,7 @@ def trace(
             found["choices"] += [("dense", None) if is_object else (format, nse)] * len(
                 jax.tree.leaves(kept[-1])
             )
-        buffers, found["tree"] = jax.tree.flatten(tree.unflatten(kept))
+        buffers, found["tree"] = jax.tree.flatten(jax.tree.unflatten(tree, kept))
         return buffers
 
     flat.__name__ = getattr(function, "__name__", "function")
@@ -129,10 +129,10 @@ def trace(
         Input(numbers.get(n)) for n in range(len(arguments.leaves))
     ]
     outputs = tuple(
-        output_for(*choice, aval)
+        output_for(format, nse, aval)
         if jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool
         else DENSE
-        for choice, aval in zip(found["choices"], program.out_avals, strict=True)
+        for (format, nse), aval in zip(found["choices"], program.out_avals, strict=True)
     )
     call = Call(
         program,

@@ -30,7 +30,7 @@ def normalized(leaf: Any) -> Any:
     varying = frozenset().union(*(jax.typeof(buffer).mat.varying for buffer in index))
     if missing := varying - jax.typeof(data).mat.varying:
         data = lax.pcast(data, tuple(missing), to="varying")
-    return tree.unflatten([data, *index])
+    return jax.tree.unflatten(tree, [data, *index])
 
 
 def _replicated(array: Any) -> Any:
@@ -61,7 +61,7 @@ def _is_concrete(array: Any) -> bool:
 
 
 def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
-    """Patterns and values that an outer `jit` closes over go into the call, to be converted once."""
+    """What an outer `jit` closes over goes into the call, to be converted once."""
     buffers = call.index_buffers(operands)
     known = [all(map(_is_concrete, own)) for own in buffers]
     if not any(known) or _is_concrete(lax.iota(jnp.int32, 1)):  # or nothing is being staged

@@ -49,7 +49,8 @@ def main() -> int:
     limits, parts, chosen = machine.limits(), {}, options.parts or names
     found = {"machine": machine.description() | limits, "parts": parts}
     print(
-        f"Limits: {limits['flops'] / 1e9:.0f} GFLOP/s, and {limits['bytes'] / 1e9:.0f} GB/s from memory"
+        f"Limits: {limits['flops'] / 1e9:.0f} GFLOP/s, "
+        f"and {limits['bytes'] / 1e9:.0f} GB/s from memory"
     )
     for name in (progress := tqdm.tqdm(chosen, unit="part", disable=None)):
         if name == "compile":

@@ -60,10 +60,10 @@ def _race(title: str, a: Any, x: np.ndarray) -> bool:
     return own is not None
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tools/demo", description=__doc__)
     parser.add_argument("file", nargs="?", help="a Matrix Market file; by default, a random matrix")
-    path = parser.parse_args().file
+    path = parser.parse_args(arguments).file
     try:
         a = _load(path)
     except SparseJitError as error:

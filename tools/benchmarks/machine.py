@@ -22,7 +22,8 @@ _FIRST_PRODUCT = """
 import time, jax, numpy as np, scipy.sparse
 from jax.experimental.sparse import BCSR
 from sparse_jit import sparse_jit
-a = BCSR.from_scipy_sparse(scipy.sparse.random_array((2000, 2000), density=0.01, format="csr", rng=0))
+a = scipy.sparse.random_array((2000, 2000), density=0.01, format="csr", rng=0)
+a = BCSR.from_scipy_sparse(a)
 x = jax.device_put(np.ones((2000, *{columns}), np.float32))
 start = time.perf_counter()
 sparse_jit(lambda a, x: a @ x)(a, x).block_until_ready()

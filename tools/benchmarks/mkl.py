@@ -85,7 +85,7 @@ class Handle:
 
 
 def product(matrix: Any, dense: np.ndarray, *, from_left: bool = False) -> Callable[[], Any]:
-    """With a hinted, optimised handle and a preallocated result. `from_left` is `dense @ matrix.T`."""
+    """With an optimised handle and a preallocated result. `from_left` is `dense @ matrix.T`."""
     own, x, (m, k) = Handle(matrix), aligned(dense), matrix.shape
     if x.ndim == 1:
         y = aligned(np.zeros(m, np.float32))

@@ -184,7 +184,7 @@ def share_of_limit(result: Result, limits: dict[str, float]) -> float | None:
 
 
 def part_table(results: Sequence[Result], limits: dict[str, float]) -> str:
-    """Microseconds, with half the width of the 95% interval, and then why any contestant is absent."""
+    """Microseconds, with half the width of the 95% interval; then why any contestant is absent."""
     names = list(dict.fromkeys(name for result in results for name in result["contestants"]))
     rows, failures = [], {}
     for result in results:

@@ -80,7 +80,7 @@ def _seconds(call: Callable[[], Any], repeats: int = 1) -> float:
 
 
 def _wait_until_idle() -> None:
-    """OpenMP's threads spin for a while after their work, on cores that the next contestant needs."""
+    """OpenMP's threads spin on after their work, on cores that the next contestant needs."""
     for _ in range(_MOST_NAPS):
         before = time.process_time()
         time.sleep(_NAP_S)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from mlir import ir
 from mlir.dialects import arith, memref, scf, vector
@@ -49,7 +50,7 @@ class Index:
         return arith.index_cast(type, self.value)
 
 
-IndexLike = Index | int | ir.Value
+IndexLike: TypeAlias = Index | int | ir.Value
 
 
 def linearize(indices: Sequence[IndexLike], shape: Sequence[int]) -> Index:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
+from .. import settings
 from ..errors import ArgumentError
 from ..planning.signature import Storage
 from .sparse_array import SparseArray
@@ -47,7 +47,7 @@ def take_apart(array: Any) -> tuple[Any, Any, tuple[Any, ...]]:
 
 
 def _narrowed(index: np.ndarray[Any, Any], shape: Sequence[int]) -> np.ndarray[Any, Any]:
-    if max(shape) > np.iinfo(np.int32).max and not jax.config.jax_enable_x64:
+    if max(shape) > np.iinfo(np.int32).max and not settings.is_x64():
         raise ArgumentError(
             f"a SciPy array of shape {shape} needs 64-bit indices. Set jax_enable_x64."
         )

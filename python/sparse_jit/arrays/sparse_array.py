@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -66,10 +66,10 @@ class SparseArray:
         raise ArgumentError("a SparseArray is not constructed directly. Use sparse_jit.asarray.")
 
     @classmethod
-    def _assemble(cls, layout: _Layout, leaves: Sequence[Any]) -> SparseArray:
+    def _assemble(cls, layout: _Layout, leaves: Iterable[Any]) -> SparseArray:
         array = object.__new__(cls)
-        array.data, array._layout = leaves[0], layout
-        array._indices = layout.static.buffers if layout.static else tuple(leaves[1:])
+        (array.data, *index), array._layout = leaves, layout
+        array._indices = layout.static.buffers if layout.static else tuple(index)
         return array
 
     @classmethod
@@ -86,7 +86,8 @@ class SparseArray:
     def _storage(self) -> Storage:
         if self._n_batch < 0:
             raise ArgumentError(
-                f"a {self.format} SparseArray cannot have data of shape {self.data.shape}; only its batch axes can be sliced"
+                f"a {self.format} SparseArray cannot have data of shape {self.data.shape}; "
+                "only its batch axes can be sliced"
             )
         return Storage(self.format, self.shape, self._n_batch, block=self._layout.block)
 

@@ -12,12 +12,11 @@ import platform
 import struct
 import tempfile
 
-import jax
-
 import sparse_jit_passes
 from sparse_jit_passes import tuning
 from sparse_jit_passes.stages import LAUNCH_FIELDS, Reply, Request
 
+from .. import settings
 from . import loader
 
 # An entry is the SHA-256 of its name and of the rest, then these fields, then the object code.
@@ -26,8 +25,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> pathlib.Path | None:
-    root = jax.config.jax_compilation_cache_dir
-    if not root or not jax.config.jax_enable_compilation_cache or "://" in str(root):
+    root = settings.compilation_cache()
+    if root is None or "://" in root:
         return None
     return pathlib.Path(root).expanduser() / "sparse_jit"
 

@@ -58,7 +58,7 @@ def argument(spec: str) -> Any:
             if typed[1] is None:
                 return dense
             nse = min(math.ceil(_DENSITY * math.prod(shape)), 1 << 24)
-            buffers = np.zeros(0, dense.dtype), np.zeros((0, len(shape)), np.int32)
+            buffers: Any = np.zeros(0, dense.dtype), np.zeros((0, len(shape)), np.int32)
             return jax.eval_shape(lambda: _in_format(typed[1], BCOO(buffers, shape=shape), nse))
         named = _FILE.fullmatch(spec)
         if named is None or not pathlib.Path(named[2]).exists():

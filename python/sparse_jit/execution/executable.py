@@ -91,7 +91,10 @@ class Executable:
         keeps_pattern = any(output.pattern is not None for output in runner.plan.outputs)
         if values is None or runner.has_late_counts or keeps_pattern:
             return None
-        converted, avals = [*runner.sparse_inputs, *range(self._first_index, len(operands))], runner.avals
+        converted, avals = (
+            [*runner.sparse_inputs, *range(self._first_index, len(operands))],
+            runner.avals,
+        )
         return Repeat(
             converted, kept.arrays + values, runner.main, runner.plan.outputs,
             lambda results: self._trimmed(runner, results, counts, avals),
@@ -152,7 +155,8 @@ class Executable:
 
     def _padded(self, operands: list[Any]) -> list[Any]:
         call = self.call
-        data, patterns = operands[: self._first_index], []
+        data = operands[: self._first_index]
+        patterns: list[Any] = []
         for n, (slot, buffers) in enumerate(
             zip(call.patterns, call.index_buffers(operands), strict=True)
         ):
@@ -209,9 +213,14 @@ class Executable:
         return True
 
     def _trimmed(
-        self, runner: Runner, results: list[Any], counts: Sequence[int | None], operands: Sequence[Any]
+        self,
+        runner: Runner,
+        results: list[Any],
+        counts: Sequence[int | None],
+        operands: Sequence[Any],
     ) -> Results:
-        plan, buffers, trimmed = runner.plan, self.call.index_buffers(operands), []
+        plan, buffers = runner.plan, self.call.index_buffers(operands)
+        trimmed: list[Any] = []
         each = split(results, [output.buffer_count for output in plan.outputs])
         for output, own, exact in zip(plan.outputs, each, plan.exact_counts, strict=True):
             if exact is not None and output.storage is not None:

@@ -11,7 +11,8 @@ import jax
 from jax.experimental.sparse import BCOO, BCSR
 from jax.tree_util import tree_flatten, tree_leaves
 
-from ..arguments import Arguments, settings
+from .. import settings
+from ..arguments import Arguments
 from ..planning.signature import DENSE
 from ..tracing import Traced
 from .executable import Repeat
@@ -34,7 +35,8 @@ class _Recording:
 def _flatten(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """The buffers, and the structure. JAX's own flattening of a BCOO takes twice as long."""
     buffers: list[Any] = []
-    structure: list[Any] = [settings(), len(args)]
+    structure: list[Any] = [settings.for_tracing(), len(args)]
+    arg: Any
     for arg in (*args, kwargs) if kwargs else args:
         kind = type(arg)
         if kind is BCSR:

@@ -176,7 +176,8 @@ class Boundaries:
         ):
             array = notes.remark(
                 array,
-                f"{value.site} updates a sparse argument everywhere, so that comes back dense. where(W != 0, update, 0) keeps its pattern.",
+                f"{value.site} updates a sparse argument everywhere, so that comes back dense. "
+                "where(W != 0, update, 0) keeps its pattern.",
             )
         if getattr(aval, "weak_type", None) not in (
             None,

@@ -173,7 +173,8 @@ def probe(
     body: Callable[[Any], Sequence[Value]], packed: Any, *, is_loop: bool
 ) -> list[Description | None]:
     """Trace `body` only to see what kinds of value come out."""
-    depth, found = planner().scope.depth, []
+    depth = planner().scope.depth
+    found: list[Description | None] = []
 
     def traced(inner: Any) -> None:
         with planner().nested(is_loop=is_loop):

@@ -1,4 +1,4 @@
-"""The state of one planning run: its options, the scope being traced, and the line being planned."""
+"""The state of one planning run: its options, and the scope and line being planned."""
 
 from __future__ import annotations
 

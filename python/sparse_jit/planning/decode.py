@@ -35,7 +35,7 @@ def survey(storage: Storage, buffers: Sequence[Any]) -> Survey:
     *positions, stored = (np.asarray(buffer) for buffer in buffers)
     extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
     if positions:
-        lengths = np.diff(positions[0].astype(np.int64))
+        lengths: Any = np.diff(positions[0].astype(np.int64))
         if positions[0][0] != 0 or (lengths < 0).any() or positions[0][-1] > len(stored):
             return Survey()
         coords = [np.repeat(np.arange(extents[0]), lengths), stored[: positions[0][-1]]]
@@ -141,8 +141,9 @@ def decode_pattern(
         coords += [jnp.broadcast_to(coord, grid) for coord, _ in checked]
         pattern = Pattern.listing(
             [coord.reshape(-1) for coord in coords], storage.batch_shape + extents,
-            None if valid is None else jnp.broadcast_to(valid, grid).reshape(-1), nse=math.prod(grid),
-            ordered=is_canonical, packed=valid is None or (is_canonical and not storage.n_batch), **facts,
+            None if valid is None else jnp.broadcast_to(valid, grid).reshape(-1),
+            nse=math.prod(grid), ordered=is_canonical,
+            packed=valid is None or (is_canonical and not storage.n_batch), **facts,
         )  # fmt: skip
         if is_matrix and len(buffers) == 2:
             pattern.adopt(_own_matrix(storage, buffers, extents, known))
@@ -171,8 +172,8 @@ def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
     return Pattern.listing(
         [coord.reshape(-1) for coord in coords], storage.shape,
         None if old.valid is None else lax.broadcast_in_dim(old.valid, grid, [0]).reshape(-1),
-        unique=old.unique, ordered=old.ordered and (storage.block or (1,))[0] == 1, packed=old.packed,
-        lasting=old.lasting, uniform=old.uniform,
+        unique=old.unique, ordered=old.ordered and (storage.block or (1,))[0] == 1,
+        packed=old.packed, lasting=old.lasting, uniform=old.uniform,
         blocks=(old, storage.block) if storage.block and not storage.n_batch else None,
     )  # fmt: skip
 

@@ -101,7 +101,7 @@ class Addressing:
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:
         """The target axes that are taken whole, each with its axis here."""
-        found = {}
+        found: dict[int, int] = {}
         for target, each in enumerate(self.coordinates):
             axis = each.offset_axis
             if axis is not None and each.start is None and self.shape[axis] == self.target[target]:
@@ -385,20 +385,11 @@ def _pulled(updates: Value, addressing: Addressing, pattern: Pattern, last_wins:
 
 def scatter(value: Value, updates: Value, addressing: Addressing, *, adds: bool) -> Value:
     if not adds:
-        masks = []
+        hit: Value = Constant(True, addressing.target, np.dtype(bool))
         for group in addressing.groups:
             selection = addressing.selection(group)
-            masks.append(
-                _reached(
-                    selection,
-                    group.targets,
-                    addressing.target,
-                    range(len(group.axes), len(selection.shape)),
-                )
-            )
-        hit = functools.reduce(
-            maps.multiply, masks, Constant(True, addressing.target, np.dtype(bool))
-        )
+            own = range(len(group.axes), len(selection.shape))
+            hit = maps.multiply(hit, _reached(selection, group.targets, addressing.target, own))
         value = maps.where(hit, zeros(value.shape, value.dtype), value)
     new = _scattered(updates, addressing, last_wins=not adds)
     return value if new.is_zero else maps.add(value, new)

@@ -37,7 +37,7 @@ def evaluate(program: Any, arguments: Sequence[Value], caller: Site | None = Non
 
 
 def is_numeric(aval: Any) -> bool:
-    """Keys, refs and tokens are not; nor, for our rules, are arrays with a sharding in their type."""
+    """Keys, refs and tokens are not; nor are arrays with a sharding in their type."""
     if not isinstance(aval, jax.core.ShapedArray) or not isinstance(aval.dtype, np.dtype):
         return False
     return aval.dtype != jax.dtypes.float0 and not any(aval.sharding.spec)

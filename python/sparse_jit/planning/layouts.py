@@ -90,7 +90,7 @@ class SparseSide:
         matrix = blocks.matrix([int(transposed)], [int(not transposed)])
 
         def by_columns(values: Array) -> Array:
-            # So the kernel loads each row of the dense operand once for a whole column of the block.
+            # So each row of the dense operand is loaded once for a whole column of the block.
             tiles = matrix.arranged(values.reshape(-1, *block)).astype(self.dtype)
             return tiles if transposed else tiles.transpose(0, 2, 1)
 

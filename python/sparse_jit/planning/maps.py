@@ -1,4 +1,4 @@
-"""Elementwise operations. Whether one keeps zeros is found by applying it to its operands' fills."""
+"""Elementwise operations. Whether one keeps zeros is found by applying it to the fills."""
 
 from __future__ import annotations
 
@@ -214,9 +214,13 @@ def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
         and dtype.kind == "i"
     ):
         return Iota(shape, dtype, first.axis, first.offset + int(last.constant()))
-    if op.name == "select_n" and all(isinstance(x, Constant) for x in operands[1:]):
-        if _all_equal([x.constant() for x in operands[1:]]) and not first.comes_from_sparse:
-            return last
+    is_choice = op.name == "select_n" and all(isinstance(x, Constant) for x in operands[1:])
+    if (
+        is_choice
+        and _all_equal([x.constant() for x in operands[1:]])
+        and not first.comes_from_sparse
+    ):
+        return last
     value = Map(op, operands, dtype)
     if op.name == "eq" and isinstance(first, Iota) and isinstance(last, Iota):
         return _diagonal(value, first, last)

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
+from .. import settings
 from ..backend import compiler
 from ..errors import TooDenseError
 from . import notes
@@ -50,7 +51,7 @@ def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
 
     JAX has no public switch for the last, but all are per thread.
     """
-    mesh, x64 = jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
+    mesh, x64 = jax.sharding.get_abstract_mesh(), settings.is_x64()
     names = named_axes(call.program) | set(mesh.manual_axes)
     axes = [
         (name, mesh.shape[name] if name in mesh.manual_axes else jax.lax.axis_size(name))

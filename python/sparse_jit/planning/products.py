@@ -103,15 +103,15 @@ class Product(Factors):
         return lax.transpose(unmerged, axes_of(labels, self.labels))
 
     def by_xla(self) -> Array:
-        pairs = [
+        summed, batch = [
             (axes_of(self.left_labels, x), axes_of(self.right_labels, x))
             for x in (self.summed, self.batch)
         ]
-        operands = (value.dense().astype(self.work_dtype) for value in (self.left, self.right))
+        left, right = (value.dense().astype(self.work_dtype) for value in (self.left, self.right))
         free = [
             n for n in self.left_labels + self.right_labels if n in self.left_free + self.right_free
         ]
-        return self.finished(lax.dot_general(*operands, tuple(pairs)), (*self.batch, *free))
+        return self.finished(lax.dot_general(left, right, (summed, batch)), (*self.batch, *free))
 
     def elementwise(self) -> Value:
         """The same, as a sum of broadcast operands: slower, but it needs no dense array."""

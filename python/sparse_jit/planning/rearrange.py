@@ -203,8 +203,12 @@ def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -
             for start, size, whole in zip(starts, shape, value.shape, strict=True)
         ]
 
+    def sliced(array: Array) -> Array:
+        corner = [start.dense() for start in starts]
+        return lax.dynamic_slice(array, corner, shape, allow_negative_indices=False)
+
     return Renaming(
-        shape, lambda array: lax.dynamic_slice(array, [s.dense() for s in starts], shape, allow_negative_indices=False),
+        shape, sliced,
         lambda coords: _inward(clamped(), steps, shape, value.shape)(coords),
         lambda coords: _outward(clamped(), steps, value.shape, False)(coords),
         operands=starts,
@@ -217,7 +221,8 @@ def embed(value: Value, starts: Sequence[Array], shape: Shape) -> Value:
     return Renaming(
         shape, lambda array: lax.dynamic_update_slice(jnp.zeros(shape, array.dtype), array, starts),
         _outward(starts, steps, shape, False), _inward(starts, steps, value.shape, shape),
-        lambda axes: None, outside=Constant(0, (), value.dtype), operands=[Dense(x) for x in starts],
+        lambda axes: None, outside=Constant(0, (), value.dtype),
+        operands=[Dense(x) for x in starts],
     )(value)  # fmt: skip
 
 
@@ -314,12 +319,13 @@ class Concatenation(Deferred):
                 pieces.append((part.stored(), start))
         patterns = [stored.pattern for stored, _ in pieces]
         indices.check_count(sum(pattern.nse for pattern in patterns), planner().site)
+        is_outermost = math.prod(self.shape[: self.axis]) == 1
         with inspecting(deepest(*(pattern.scope for pattern in patterns)), *self.shape):
             shifted = [self._shifted(stored.pattern, start) for stored, start in pieces]
             joined = Pattern.listing(
                 [jnp.concatenate(each) for each in zip(*shifted, strict=True)], self.shape,
                 jnp.concatenate([pattern.mask() for pattern in patterns]), unique=True,
-                ordered=math.prod(self.shape[: self.axis]) == 1 and all(p.in_order() for p in patterns),
+                ordered=is_outermost and all(p.in_order() for p in patterns),
                 lasting=all(pattern.entries.lasting for pattern in patterns),
             )  # fmt: skip
         return Stored.here(joined, jnp.concatenate([stored.values for stored, _ in pieces]))

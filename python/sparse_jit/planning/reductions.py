@@ -15,8 +15,8 @@ from jax import lax
 from . import indices, kernels, maps
 from .context import planner
 from .indices import Array, pick
-from .pattern import Axes, Matrix, Pattern
 from .layouts import arranged
+from .pattern import Axes, Matrix, Pattern
 from .values import Constant, Deferred, Stored, Support, Value, zeros
 
 HUGE_BYTES = 1 << 30

@@ -14,8 +14,8 @@ from . import indices, joins, kernels
 from .context import deepest, inspecting, planner
 from .indices import Array
 from .kernels import Argument
-from .pattern import Axes, Matrix, Pattern
 from .layouts import arranged
+from .pattern import Axes, Matrix, Pattern
 from .values import Stored
 
 _FEW_TERMS = 1 << 27  # so few multiplications are not worth a second plan
@@ -172,4 +172,5 @@ def _by_inner_products(
             pattern = Pattern.listing(coords, matrix.shape, _valid(matrix)).project(axes)
             stored = Stored.here(pattern, argument.buffers[-1]).canonical()
             sorted_operands.append(Argument.sparse(stored.pattern.matrix([0], [1]), stored.values))
-        return kernels.masked_inner_products(wanted, *sorted_operands, work=20 * wanted.nse)
+        rows, columns = sorted_operands
+        return kernels.masked_inner_products(wanted, rows, columns, work=20 * wanted.nse)

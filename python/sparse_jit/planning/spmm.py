@@ -62,7 +62,7 @@ def multiply(side: SparseSide, dense: DenseSide) -> Array:
     elif lanes := _group_lanes(side, dense):
         sparse, given = side.in_groups(lanes)
         arguments, results = [sparse, Argument.dense(x)], [(shape(height), dtype)]
-        options = {"given": given, "result": "grouped", "width": width}
+        options: Any = {"given": given, "result": "grouped", "width": width}
         return kernels.grouped_product(arguments, results, work, **options)[0]
     elif vectorizes and (panel := _panel_size(side, n)):
         width, size = panel

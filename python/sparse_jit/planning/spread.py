@@ -10,7 +10,6 @@ from typing import Any
 from jax import lax
 
 from . import indices
-from .context import planner
 from .indices import Array, Shape
 from .pattern import Pattern
 from .values import Constant, Factors, Stored, Value

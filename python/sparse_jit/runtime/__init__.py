@@ -13,8 +13,8 @@ import jax
 
 from ..errors import CompileError
 
-_HANDLERS = ("kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows")
-_HANDLERS += ("require",)
+_HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows"]
+_HANDLERS += ["require"]
 _FILE = "libsparse_jit_runtime.so"
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []

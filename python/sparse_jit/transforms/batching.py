@@ -13,7 +13,7 @@ from jax.interpreters import batching
 
 from ..planning.rules.table import named_axes
 from ..planning.signature import Call, Input, PatternSlot
-from .primitive import call_p
+from .primitive import bind, call_p
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +96,11 @@ def _with_batch(slot: PatternSlot, size: int) -> PatternSlot:
 
 
 def _batch(
-    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], *, call: Call
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], *, call: Call, **_: Any
 ) -> tuple[list[Any], list[int | None]]:
     name = axis_data.name if axis_data.name in named_axes(call.program) else None
     if name is None and all(axis is None for axis in axes):
-        results = call_p.bind(*operands, call=call)
+        results = bind(call, operands)
         return results, [None] * len(results)
     mapped_data = tuple(axis is not None for axis in axes[: len(call.inputs)])
     mapped_patterns = tuple(
@@ -126,7 +126,7 @@ def _batch(
     for n, mapped in batched.sources:  # a shared pattern gets a batch axis of length one
         arguments += [leading(buffer, axis, 1) if mapped else buffer for buffer, axis in buffers[n]]
     pairs = zip(call.outputs, batched.outputs, strict=True)
-    return call_p.bind(*arguments, call=batched.call), [
+    return bind(batched.call, arguments), [
         0 if mapped else None for output, mapped in pairs for _ in range(output.buffer_count)
     ]
 

@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 
 from ..planning.rules.table import has_effects
 from ..planning.signature import Call
-from .primitive import call_p
+from .primitive import call_p, parameters
 
 
 def _pruned(call: Call, wanted: tuple[bool, ...]) -> tuple[Call, list[bool]]:
@@ -27,7 +27,8 @@ def _pruned(call: Call, wanted: tuple[bool, ...]) -> tuple[Call, list[bool]]:
     return pruned, inputs
 
 
-def _eliminate(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _eliminate(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # later versions of JAX first say which refs are live
     if not any(used) and not has_effects(equation):
         return [False] * len(equation.invars), None
     call: Call = equation.params["call"]
@@ -40,7 +41,7 @@ def _eliminate(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     return needed, equation.replace(
         invars=list(itertools.compress(equation.invars, needed)),
         outvars=[variable for own in results for variable in own],
-        params={"call": pruned},
+        params=parameters(pruned),
         effects=pruned.program.effects,
     )
 

@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from ..planning.signature import DENSE, Call, Input, Output, PatternSlot
 from . import residuals
-from .primitive import call_p
+from .primitive import bind, call_p
 
 
 def _replaced(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -87,7 +87,7 @@ def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Li
 
 
 def _jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], *, call: Call
+    operands: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: Any
 ) -> tuple[list[Any], list[Any]]:
     count = len(call.inputs)
     active = tuple(
@@ -99,7 +99,7 @@ def _jvp(
     if ("jvp", active) not in call.memo:
         call.memo["jvp", active] = _linearize(call, [jax.typeof(x) for x in operands], active)
     parts: _Linearized = call.memo["jvp", active]
-    forward = parts.forward.by_output(call_p.bind(*operands, call=parts.forward))
+    forward = parts.forward.by_output(bind(parts.forward, operands))
     results, saved = (
         forward[: len(call.outputs)],
         [buffers[0] for buffers in forward[len(call.outputs) :]],
@@ -114,7 +114,7 @@ def _jvp(
             *saved,
             *(tangents[n] for n in active),
         ]
-        moved = call_p.bind(*inputs, *operands[count:], *new_patterns, call=parts.linear)
+        moved = bind(parts.linear, [*inputs, *operands[count:], *new_patterns])
         for n, tangent in zip(parts.moving_outputs, moved, strict=True):
             found[n][0] = tangent
     return [x for buffers in results for x in buffers], [x for buffers in found for x in buffers]
@@ -140,7 +140,7 @@ def _transposed(call: Call, linear: tuple[int, ...], live: tuple[int, ...]) -> C
     )
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) -> list[Any]:
     if any(output.kind == "new" for output in call.outputs):
         raise NotImplementedError(
             "a sparse result with a new pattern has no linear_transpose; use jax.vjp"
@@ -153,7 +153,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
         call.memo["transpose", linear, live] = _transposed(call, linear, live)
     known = [operand for n, operand in enumerate(operands[: len(call.inputs)]) if n not in linear]
     arguments = [*known, *(cotangents[n] for n in live), *operands[len(call.inputs) :]]
-    results = call_p.bind(*arguments, call=call.memo["transpose", linear, live])
+    results = bind(call.memo["transpose", linear, live], arguments)
     return _replaced([None] * len(operands), linear, results)
 
 

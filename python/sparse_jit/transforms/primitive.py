@@ -10,14 +10,17 @@ import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
+from .. import settings
 from ..errors import ArgumentError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
-from ..planning import indices
+from ..planning import indices, notes
 from ..planning.plan import Knowledge, check_dense_arrays, in_clean_context, make_plan, plain
 from ..planning.rules.calls import CALL_PRIMITIVE
 from ..planning.signature import Call, Storage
 from ..planning.staging import Phase, Stages
+
+_PLACING = ("shard_map", "sharding_constraint", "device_put")
 
 call_p = Primitive(CALL_PRIMITIVE)
 call_p.multiple_results = True
@@ -26,9 +29,17 @@ call_p.multiple_results = True
 def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
     if any(isinstance(aval, jax.ref.AbstractRef) for aval in call.program.in_avals):
         # JAX lets no outside primitive take a ref, so the plan itself stands in the trace.
-        return as_function(call, [jax.typeof(operand) for operand in operands])(*operands)
-    results: list[Any] = call_p.bind(*operands, call=call)
-    return results
+        planned = jax.jit(as_function(call, [jax.typeof(operand) for operand in operands]))
+        return list(planned(*operands))
+    return list(call_p.bind(*operands, **parameters(call)))
+
+
+def parameters(call: Call) -> dict[str, Any]:
+    """An outer `jit` chooses its devices by the meshes that it finds in jaxprs among these."""
+    if "is_placed" not in call.memo:
+        equations = notes.equations(call.program.jaxpr)
+        call.memo["is_placed"] = any(each.primitive.name in _PLACING for each in equations)
+    return {"call": call} | ({"placed": call.program} if call.memo["is_placed"] else {})
 
 
 def reshaped(aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
@@ -57,7 +68,7 @@ def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
 
 
 @call_p.def_effectful_abstract_eval
-def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
+def _abstract_eval(*avals: Any, call: Call, **_: Any) -> tuple[list[Any], Any]:
     results, buffers = [], call.index_buffers(avals)
     for output, aval in zip(call.outputs, call.program.out_avals, strict=True):
         if output.pattern is not None:
@@ -73,10 +84,10 @@ def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
 
 
 @call_p.def_impl
-def _run(*operands: Any, call: Call) -> list[Any]:
+def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
     key = (
         "executable",
-        jax.config.jax_enable_x64,
+        settings.is_x64(),
         *(
             jax.typeof(x) if each.pattern is None else x.dtype
             for x, each in zip(operands, call.inputs, strict=False)
@@ -102,9 +113,9 @@ def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
     return sparse_call
 
 
-def _lower(context: Any, *operands: Any, call: Call) -> Any:
+def _lower(context: Any, *operands: Any, call: Call, **_: Any) -> Any:
     avals = tuple(map(plain, context.avals_in))
-    key = "lowered", avals, jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
+    key = "lowered", avals, jax.sharding.get_abstract_mesh(), settings.is_x64()
     if key not in call.memo:
         # Inside a `jit`, the plan is safe from being traced again with varying-axis checks on.
         function = jax.jit(as_function(call, context.avals_in))
@@ -117,7 +128,7 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
     return results
 
 
-def _refuse_platform(context: Any, *operands: Any, call: Call) -> Any:
+def _refuse_platform(context: Any, *operands: Any, call: Call, **_: Any) -> Any:
     raise ArgumentError(wrong_platform(", ".join(context.module_context.platforms)))
 
 

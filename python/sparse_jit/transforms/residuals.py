@@ -88,7 +88,9 @@ def cut(call: Call, avals: Sequence[Any], joint: ClosedJaxpr) -> Halves:
         list(jaxpr.outvars[: len(call.outputs)]),
         jaxpr.outvars[len(call.outputs) :],
     )
-    moving, known, linear = set(tangents), [], []
+    moving = set(tangents)
+    known: list[Any] = []
+    linear: list[Any] = []
     for equation in jaxpr.eqns:
         is_linear = not moving.isdisjoint(variables(equation.invars))
         (linear if is_linear else known).append(equation)

@@ -98,10 +98,11 @@ def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
         return lax.switch(index.dense(), [functools.partial(run, branch) for branch in branches])
 
     if needs_planning(step, operands):
-        found = [
-            carriers.probe(lambda _, b=b: step.evaluate(b, operands), (), is_loop=False)
-            for b in branches
-        ]
+
+        def probed(branch: Any) -> list[Description | None]:
+            return carriers.probe(lambda _: step.evaluate(branch, operands), (), is_loop=False)
+
+        found = map(probed, branches)
         kinds = [carriers.carrier_for(each) for each in zip(*found, strict=True)]
         results = _unpack(kinds, switch(lambda values: _pack(kinds, values)))
     else:

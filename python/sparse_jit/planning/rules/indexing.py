@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 from jax import lax
 
 from .. import indexing, indices, maps, rearrange, spread

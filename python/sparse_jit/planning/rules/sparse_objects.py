@@ -107,7 +107,7 @@ def _transpose(step: Step, data: Value, index: Value) -> list[Value]:
 
 @rule(FAMILY, "bcoo_spdot_general", takes_anything=True)
 def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
-    """JAX sizes these buffers for the worst case, so they are built only if they are read as such."""
+    """JAX sizes these buffers for the worst case, so they are built only if they are read."""
     left = _array(step.params["lhs_spinfo"].shape, *buffers[:2])
     product = _product(step, left, _array(step.params["rhs_spinfo"].shape, *buffers[2:]))
     storage = _storage(product.shape, step.avals[1:])

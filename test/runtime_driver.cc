@@ -1,0 +1,107 @@
+// Exercises the runtime's headers without XLA, whose own threads ThreadSanitizer cannot follow.
+#include <climits>
+#include <cstdio>
+#include <map>
+#include <mutex>
+#include <random>
+
+#include "arena.h"
+#include "indices.h"
+#include "row_groups.h"
+#include "tasks.h"
+
+using namespace sparse_jit;
+using Ints = std::vector<int32_t>;
+
+#define CHECK(condition) \
+  if (!(condition)) std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)
+
+std::mt19937 rng(0);
+
+// In [0, extent), but for a share of wild ones.
+Ints Draw(int count, int extent, int wild_percent, bool sorted = false) {
+  const int32_t wild[] = {INT_MIN, -extent - 1, -1, extent, extent + 1, INT_MAX};
+  Ints drawn(count);
+  for (int32_t& x : drawn) x = rng() % extent;
+  if (sorted) std::sort(drawn.begin(), drawn.end());
+  for (int32_t& x : drawn)
+    if (int(rng() % 100) < wild_percent) x = wild[rng() % 6];
+  return drawn;
+}
+
+void CheckGroups(const Ints& positions, int entries) {
+  int windows = 2 + rng() % 3, lanes = 1 << rng() % 4, steps = entries / lanes + windows;
+  Ints rows(windows + 1), groups(windows + 1), first(steps + 1), targets(steps * lanes);
+  Ints order(steps * lanes), visits(positions.back());
+  RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(), order.data()};
+  RowGrouper(positions.data(), positions.size() - 1, out).Run();
+  for (int g = 0; g < groups.back(); ++g)
+    for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at)
+      if (targets[g * lanes + at % lanes] >= 0) ++visits.at(order[at]);
+  CHECK(std::count(visits.begin(), visits.end(), 1) == positions.back());
+}
+
+void CheckIndices(int wild) {
+  int height = 1 + rng() % 20, width = 1 + rng() % 20, entries = 1 + rng() % 600;
+  Ints given = Draw(height + 1, entries + 1, wild, true), columns = Draw(entries, width, wild);
+  Ints positions(height + 1), coordinates(entries), order(entries);
+  if (!wild) given[0] = 0;
+  Tidy(given.data(), columns.data(), entries, height, width, positions.data(), coordinates.data(),
+       order.data());
+  CHECK(positions[0] == 0 && positions.back() <= entries);
+  CHECK(std::is_sorted(positions.begin(), positions.end()));
+  for (int32_t column : coordinates) CHECK(Within(column, width));
+  CheckGroups(positions, entries);
+
+  Ints rows = Draw(entries, height, wild, rng() % 2), group(entries), first(entries);
+  Compress(rows.data(), columns.data(), entries, height, positions.data(), coordinates.data(),
+           order.data());
+  for (int r = 0; r < height; ++r)
+    CHECK(positions[r + 1] - positions[r] == std::count(rows.begin(), rows.end(), r));
+
+  auto valid = std::make_unique<bool[]>(entries);
+  std::map<std::pair<int, int>, int> distinct;
+  for (int e = 0; e < entries; ++e)
+    if ((valid[e] = Within(rows[e], height) && Within(columns[e], width)))
+      distinct[{rows[e], columns[e]}];
+  int bits = rng() % 2 ? 5 : 32;
+  std::vector<Key> keys = {{rows.data(), false, bits}, {columns.data(), false, bits}};
+  CHECK(Rank(keys, valid.get(), entries, group.data(), first.data()) == int(distinct.size()));
+
+  Offsets(given.data(), height, entries, positions.data());
+  CHECK(std::is_sorted(positions.begin(), positions.end()) && positions.back() <= entries);
+}
+
+struct Pool {
+  void Schedule(std::function<void()> job) {
+    std::lock_guard lock(mutex);
+    threads.emplace_back(job);
+  }
+  ~Pool() {
+    for (std::thread& thread : threads) thread.join();
+  }
+  std::mutex mutex;
+  std::vector<std::thread> threads;
+};
+
+void CheckTasks(Pool* pool) {
+  for (int tasks = 1; tasks < 150; ++tasks) {
+    Ints done(tasks);
+    RunTasks(*pool, tasks, 3, [&] {
+      auto* scratch = static_cast<int32_t*>(Arena::OfThisThread().Reserve(4 * tasks));
+      return [&, scratch](int64_t task) { done[task] += scratch[task] = 1; };
+    });
+    CHECK(done == Ints(tasks, 1));
+  }
+}
+
+int main() {
+  for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);
+  {
+    Pool pool;
+    std::vector<std::thread> callers;
+    for (int n = 0; n < 4; ++n) callers.emplace_back(CheckTasks, &pool);
+    for (std::thread& caller : callers) caller.join();
+  }
+  std::puts("ok");
+}

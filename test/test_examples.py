@@ -1,0 +1,78 @@
+"""The examples, small, on the input that they generate."""
+
+import jax
+import numpy as np
+import pytest
+
+import conjugate_gradients
+import cp_decomposition
+import finetune
+import finite_elements
+import graph_networks
+import graphs
+import mnist
+import pagerank
+import transformer
+import triangles
+import vision_transformer
+from helpers import assert_close
+
+
+def test_conjugate_gradients():
+    residual, steps = conjugate_gradients.main([])
+    assert residual < 2e-8 and steps < 200
+
+
+def test_pagerank():
+    links, rank = graphs.adjacency().toarray(), np.full(2000, 1 / 2000)
+    walk = np.where(links.sum(0) > 0, links / np.maximum(links.sum(0), 1), 1 / 2000)
+    for _ in range(50):
+        rank = 0.85 * walk @ rank + 0.15 / 2000
+    assert_close(2000 * pagerank.main([]), 2000 * rank, 1e-4)
+
+
+def test_triangles():
+    links = graphs.adjacency()
+    assert triangles.main([]) == (links @ links @ links).trace() / 6
+
+
+def test_cp_decomposition():
+    tensor, factors, fit = cp_decomposition.main([])
+    dense = np.asarray(tensor.todense())
+    error = np.linalg.norm(dense - np.einsum("ir,jr,kr->ijk", *factors)) / np.linalg.norm(dense)
+    assert error < 0.05 and fit == pytest.approx(1 - error, abs=0.01)
+
+
+def test_finite_elements():
+    slope, estimate = finite_elements.main(["--unknowns", "900"])
+    assert slope == pytest.approx(estimate, rel=1e-4)
+
+
+def test_finetune():
+    before, after, losses = finetune.main(["--steps", "40"])
+    assert jax.tree.structure(after) == jax.tree.structure(before)  # and so the patterns too
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.slow
+def test_transformer():
+    sizes = "--width 32 --layers 1 --length 16 --steps 30 --regrow-every 10 --shards 2"
+    losses, (sparse, restored) = transformer.main(sizes.split())
+    assert losses[-1] < 0.7 * losses[0] and sparse == pytest.approx(restored, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_mnist():
+    assert mnist.main(["--epochs", "4"])["sparse"] > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["gcn", "gat"])
+def test_graph_networks(model):
+    assert graph_networks.main(["--model", model, "--epochs", "60"]) > 0.85
+
+
+@pytest.mark.slow
+def test_vision_transformer():
+    dense, sparse = vision_transformer.main(["--layers", "1"])
+    assert_close(sparse, dense, 1e-4)

@@ -1,0 +1,76 @@
+"""The contract's rules for the format, the pattern and the capacity of a result."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.sparse import BCOO, BCSR
+
+from helpers import HUGE, assert_close, bcoo, bcsr, check, is_sparse, normal, pruned, random_csr
+from sparse_jit import SparseArray, SparseJitError, asarray, sparse_jit
+
+A, B, D = pruned(6, 6), pruned(6, 6, seed=1), normal(6, 6)
+
+
+def test_which_results_are_sparse():
+    def sparse(a, b, d):
+        moved = a.T, a.reshape(4, 9), a[1:], a[::-1], jnp.pad(a, 1), jnp.tril(a), a.at[0].set(0)
+        return abs(a), a * d, a / d, a + b, jnp.where(a > 0, d, 0), jnp.vstack([a, b]), *moved
+
+    def dense(a, b, d):
+        return a.sum(0), a @ b, a @ d, jnp.exp(a), a + d, a[0, 0], jnp.pad(a, 1, constant_values=1)
+
+    assert all(map(is_sparse, check(sparse, bcoo(A), bcsr(B), D)))
+    assert not any(map(is_sparse, check(dense, bcoo(A), bcsr(B), D)))
+
+
+def test_the_class_of_a_sparse_result():
+    double, add = sparse_jit(lambda a: 2 * a), sparse_jit(jnp.add)
+    assert isinstance(double(asarray(A, "csc")), SparseArray)
+    assert isinstance(add(bcsr(A), asarray(B)), BCSR)
+    assert isinstance(add(bcsr(A), bcoo(B)), BCOO)
+    assert isinstance(sparse_jit(lambda a: a[0])(bcsr(A)), BCOO)
+
+
+def test_formats_and_capacities_result_by_result():
+    def f(a, d):
+        return {"one": abs(a), "more": (a @ a, jnp.maximum(d, 0), a.sum())}
+
+    formats, nse = {"one": "dense", "more": "sparse"}, {"one": None, "more": (40, 30, None)}
+    got = check(f, bcoo(A), D, output_format=formats, nse=nse)
+    assert not is_sparse(got["one"]) and not is_sparse(got["more"][2])
+    assert [x.nse for x in got["more"][:2]] == [40, 30]
+
+
+def test_a_direct_result_has_exactly_its_entries():
+    got = sparse_jit(lambda a, b: (a + b, a * b, a - a, a.at[0].set(0)))(bcoo(A), bcsr(B))
+    counts = [np.count_nonzero(x) for x in (abs(A) + abs(B), A * B, A, A)]
+    assert [x.nse for x in got[:3]] == counts[:3]  # what cancels stays stored
+    assert got[3].nse <= counts[3]
+    assert all(x.indices_sorted and x.unique_indices for x in got)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_too_small_a_capacity_names_the_count(transform):
+    f, count = sparse_jit(jnp.add, nse=3), np.count_nonzero(abs(A) + abs(B))
+    with pytest.raises(
+        (SparseJitError, jax.errors.JaxRuntimeError), match=f"{count} entries.*nse="
+    ):
+        jax.block_until_ready(transform(f)(bcoo(A), bcoo(B)))
+    assert_close(sparse_jit(jnp.add, nse=count)(bcoo(A), bcoo(B)), A + B)
+
+
+def test_without_a_modest_bound_a_static_result_asks_for_nse():
+    a = bcsr(random_csr(HUGE, HUGE, HUGE))
+    with pytest.raises(SparseJitError, match="Pass nse="):
+        jax.jit(sparse_jit(jnp.matmul, output_format="sparse"))(a, a)
+
+
+def test_a_count_past_int32_is_refused():
+    line = bcoo(np.ones(50_000, np.float32))
+    with pytest.raises(SparseJitError, match="the most is 2,147,483,646"):
+        sparse_jit(jnp.outer, output_format="sparse")(line, line)
+
+
+def test_what_has_no_sparse_form_runs_dense():
+    check(lambda a: (jnp.linalg.inv(a + 9 * jnp.eye(6)), jnp.fft.fft(a), jnp.sort(a)), bcsr(A))

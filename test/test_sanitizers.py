@@ -1,0 +1,54 @@
+"""The C++ runtime under AddressSanitizer and ThreadSanitizer, driven by `runtime_driver.cc`."""
+
+import os
+import pathlib
+import platform
+import subprocess
+
+import jaxlib
+import pytest
+
+from helpers import in_new_process
+
+HERE = pathlib.Path(__file__).parent
+RUNTIME = HERE.parent / "python" / "sparse_jit" / "runtime"
+COMPILER = [os.environ.get("CXX", "c++"), "-std=c++17", "-g1", "-O1", "-pthread"]
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_housekeeping_tasks_and_arenas(sanitizers, tmp_path):
+    flags = f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", f"-I{RUNTIME}"
+    run(*COMPILER, *flags, HERE / "runtime_driver.cc", "-o", tmp_path / "driver")
+    # Older sanitizers cannot start in a widely randomised address space.
+    fixed_layout = ["setarch", platform.machine(), "-R"]
+    may_fix = subprocess.run([*fixed_layout, "true"], capture_output=True).returncode == 0
+    assert run(*fixed_layout * may_fix, tmp_path / "driver") == "ok\n"
+
+
+def test_the_handlers_inside_xla_with_bad_indices(tmp_path):
+    library, headers = tmp_path / "runtime.so", pathlib.Path(jaxlib.__file__).parent / "include"
+    flags = "-O0", "-w", "-fsanitize=address", "-shared", "-fPIC", "-isystem", headers
+    run(*COMPILER, *flags, *RUNTIME.glob("*.cc"), "-o", library)
+    preloaded = [
+        run(COMPILER[0], f"-print-file-name={x}.so").strip() for x in ("libasan", "libstdc++")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(preloaded),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "SPARSE_JIT_RUNTIME": str(library),
+    }
+    code = """
+    import test_bad_indices as bad
+    del os.environ["LD_PRELOAD"]  # the compiler's process is not under test
+    bad.test_they_mean_what_todense_says(bad.bad_bcsr, lambda f: f)
+    print(os.environ["SPARSE_JIT_RUNTIME"] in open("/proc/self/maps").read())
+    """
+    assert in_new_process(code, environment) == "True\n"

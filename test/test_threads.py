@@ -1,0 +1,77 @@
+"""Threads, cores, instruction sets and memory, where they are not as usual."""
+
+import concurrent.futures
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from helpers import assert_close, bcsr, in_new_process, normal, random_csr
+from sparse_jit import sparse_jit
+from sparse_jit_passes import tuning
+
+PRODUCTS = """
+import hashlib
+matrix, x = random_csr(3000, 3000, 90_000), normal(3000, 70)
+f = sparse_jit(lambda a, x: (a @ x, x.T @ a, a @ x[:, 0], (a * (x @ x.T)).sum(1)))
+got = f(bcsr(matrix), x)
+assert_close(got, (matrix @ x, x.T @ matrix, matrix @ x[:, 0], (matrix @ x * x).sum(1)))
+print(hashlib.sha256(b"".join(map(bytes, map(np.asarray, got)))).hexdigest())
+"""
+
+
+def test_eight_threads_compile_and_call_at_once():
+    shared, matrix = sparse_jit(jnp.matmul), random_csr(900, 900, 40_000)
+    a = bcsr(matrix)
+
+    def work(n):
+        x, own = normal(900, 1 + n % 4, seed=n), sparse_jit(lambda a, x: n * a @ x)
+        for _ in range(30):
+            got = shared(a, x), own(a, x)
+        assert_close(got, (matrix @ x, n * matrix @ x))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_kernels_side_by_side_in_one_program_give_the_same_bits_each_time():
+    matrix, xs = random_csr(3000, 3000, 90_000), [normal(3000, 40, seed=n) for n in range(8)]
+    f, a = sparse_jit(lambda a, xs: [a @ x for x in xs]), bcsr(matrix)
+    first = f(a, xs)
+    assert_close(first, [matrix @ x for x in xs])
+    for _ in range(20):
+        jax.tree.map(np.testing.assert_array_equal, f(a, xs), first)
+
+
+def test_a_single_core_gives_the_same_bits():
+    pinned = f"os.sched_setaffinity(0, {{{min(os.sched_getaffinity(0))}}})\n"
+    assert in_new_process(pinned + PRODUCTS) == in_new_process(PRODUCTS)
+
+
+@pytest.mark.parametrize("isa, lanes", [("avx2", 8), ("sse", 4)])
+def test_narrower_vectors(isa, lanes):
+    if isa not in tuning.supported_isas():
+        pytest.skip(f"this CPU has no {isa}")
+    text = """print(sparse_jit(jnp.matmul).lower(bcsr(matrix), x).as_text(stage="llvm"))"""
+    printed = in_new_process(PRODUCTS + text, os.environ | {"SPARSE_JIT_ISA": isa})
+    assert f'"prefer-vector-width", "{32 * lanes}"' in printed
+
+
+def test_a_kernel_that_cannot_allocate_raises_and_the_process_goes_on():
+    code = """
+    # The kernel copies a tile of x, and this x is one tile of 160 MB.
+    matrix, x = random_csr(4, 10_000_000, 100), jnp.ones((4, 10_000_000))
+    f, a = sparse_jit(lambda a, x: x @ a.T), bcsr(matrix)
+    f(a, x).block_until_ready()
+    _, hard = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (int(megabytes("VmSize") + 20) << 20, hard))
+    try:
+        f(a, x).block_until_ready()
+    except Exception as error:
+        print(error)
+    resource.setrlimit(resource.RLIMIT_AS, (hard, hard))
+    assert_close(f(a, x)[0], matrix.sum(1))
+    """
+    assert "sparse_jit: out of memory" in in_new_process(code)
