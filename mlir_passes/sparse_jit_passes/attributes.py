@@ -2,7 +2,9 @@
 
 # On an argument or a result.
 FORMAT = "sparse_jit.format"  # the text of a `Format`
-VALUES = "sparse_jit.values"  # "ones" or "numbers" (entry + 1): no buffer holds the values
+# "ones" or "numbers" (entry + 1): no buffer holds the values. "factors": each multiplies a sampled
+# sum once, rather than each of its terms.
+VALUES = "sparse_jit.values"
 LANE_AXIS = "sparse_jit.lane_axis"  # the axis that vector elements run along
 BUFFER = "sparse_jit.buffer"  # the type from before vectorization
 
@@ -11,6 +13,7 @@ RESULT = "sparse_jit.result"  # makes it a kernel; one of RESULT_KINDS
 STORED_ONLY = "sparse_jit.stored_only"  # its reductions see stored entries alone
 WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose
 PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
+PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense rows
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
 ROW_LEVEL = "sparse_jit.row_level"  # the first operand's level whose loop tasks divide

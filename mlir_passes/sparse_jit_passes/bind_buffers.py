@@ -64,14 +64,19 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         row_loop = _row_loop(function, rows, depth=int(panels > 1))
 
     marks = [_mark(load) for load in operands.value_loads(driver)]
-    positions = operands.bind_sparse(frame, driver)
+    positions, factors = operands.bind_sparse(frame, driver)
+    pack, ahead = attributes.PACK in function.attributes, 0
+    if attributes.PREFETCH in function.attributes:
+        ahead = function.attributes[attributes.PREFETCH].value
     for argument in inputs[1:]:
         if irtools.is_sparse(argument.value):
             operands.bind_sparse(frame, argument)
         else:
-            operands.bind_dense(frame, argument, pack=attributes.PACK in function.attributes)
+            operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
     initial = function.attributes[attributes.INITIAL]
-    site = Site(frame, result, initial, positions, block_rows, panels, bool(result.loads()))
+    site = Site(
+        frame, result, initial, positions, block_rows, panels, bool(result.loads()), factors
+    )
     sink = _sink(function, site, inputs, marks)
     for op in marks + result.accesses("linalg.fill"):
         op.erase()

@@ -46,9 +46,9 @@ def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 
 
-def producer(value: ir.Value, name: str) -> ir.Operation | None:
+def producer(value: ir.Value, *names: str) -> ir.Operation | None:
     owner = value.owner
-    return None if isinstance(owner, ir.Block) or owner.name != name else owner.operation
+    return None if isinstance(owner, ir.Block) or owner.name not in names else owner.operation
 
 
 def argument_attributes(function: func.FuncOp) -> list[dict[str, ir.Attribute]]:

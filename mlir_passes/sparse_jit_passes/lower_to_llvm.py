@@ -33,6 +33,7 @@ def run(module: ir.Operation) -> None:
     passes = ",".join(_FROM_LOOPS if bound else _FROM_TENSORS)
     PassManager.parse(f"builtin.module({passes})").run(module)
     if bound:
+        _declare_buffers_distinct(module)
         _pin_tile_addresses(module)
     _name_target(module)
 
@@ -44,6 +45,18 @@ def _keep_loops_rolled(module: ir.Operation) -> None:
         is_counted = all(irtools.producer(x, "arith.constant") for x in list(loop.operands)[:2])
         if not is_counted:
             loop.attributes["loop_annotation"] = rolled
+
+
+def _declare_buffers_distinct(module: ir.Operation) -> None:
+    """XLA never lets a result overlap an operand, so loads may move past the stores."""
+    distinct = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()})
+    for function in irtools.walk(module, "llvm.func"):
+        for body in function.regions[0].blocks:
+            is_pointer = [str(argument.type) == "!llvm.ptr" for argument in body.arguments]
+            function.attributes["arg_attrs"] = ir.ArrayAttr.get(
+                [distinct if each else ir.DictAttr.get({}) for each in is_pointer]
+            )
+            break
 
 
 def _pin_tile_addresses(module: ir.Operation) -> None:

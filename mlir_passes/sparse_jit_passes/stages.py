@@ -15,6 +15,7 @@ OWN_PASSES = {
     "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
+    "split-vectors": "split vectors into lengths that stay in registers",
     "contract-floats": "allow fused multiply-adds",
     "check-bounds": "check every load and store",
     "lower-to-llvm": "lower to the LLVM dialect",
@@ -37,7 +38,7 @@ STAGES: dict[str, tuple[str, ...]] = {
         "sparsification",
         "verify-sparsified",
     ),
-    "llvm": ("bind-buffers", "contract-floats", "check-bounds", "lower-to-llvm"),
+    "llvm": ("bind-buffers", "split-vectors", "contract-floats", "check-bounds", "lower-to-llvm"),
 }
 
 

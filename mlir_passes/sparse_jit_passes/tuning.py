@@ -10,6 +10,7 @@ import pathlib
 import platform
 
 ISA_VARIABLE = "SPARSE_JIT_ISA"
+_MOST_VECTORS = 8  # of a tile: enough independent sums to keep the multipliers busy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,18 +79,23 @@ def cache_bytes(level: int) -> int:
     return 32 << 10 if level == 1 else 512 << 10
 
 
-def tile_width(columns: int, itemsize: int, rows_at_once: int = 1, most_vectors: int = 8) -> int:
+def tile_width(columns: int, itemsize: int, rows_at_once: int = 1) -> int:
     """How many of a dense operand's columns to keep in registers along a sparse row.
 
     The last tile overlaps the one before, so a width that does not divide `columns` repeats work.
     """
     lanes = target().lanes(itemsize)
-    vectors = max(min(most_vectors, (target().registers * 3 // 4) // rows_at_once), 1)
+    vectors = max(min(_MOST_VECTORS, (target().registers * 3 // 4) // rows_at_once), 1)
     if columns <= lanes * vectors:
         return columns
     # Each tile reads the sparse operand again, which costs about as much as one more vector.
     best = min(range(vectors, 0, -1), key=lambda v: math.ceil(columns / (v * lanes)) * (v + 1))
     return best * lanes
+
+
+def prefetch_distance(dense_bytes: int) -> int:
+    """In entries, for a dense operand whose rows they pick. Nothing is gained within the cache."""
+    return 10 if dense_bytes > cache_bytes(2) // 2 else 0
 
 
 def reduction_width(length: int, itemsize: int) -> int:

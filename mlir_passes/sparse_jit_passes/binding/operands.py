@@ -10,7 +10,7 @@ from mlir import ir
 
 from .. import attributes, irtools
 from ..formats import Format
-from . import repack
+from . import prefetch, repack
 from .builders import Buffer, Index, linearize, when
 from .frame import Frame
 
@@ -44,6 +44,11 @@ class Argument:
     @property
     def format(self) -> Format:
         return Format.parse(self.notes[attributes.FORMAT].value)
+
+    @property
+    def implied_values(self) -> str | None:
+        note = self.notes.get(attributes.VALUES)
+        return None if note is None else note.value
 
     @property
     def width(self) -> int:
@@ -92,8 +97,11 @@ def replace_loads(loads: list[ir.Operation], read: Read) -> None:
         op.erase()
 
 
-def bind_sparse(frame: Frame, argument: Argument) -> Buffer:
-    """Take its buffers, level by level and then the values. Returns the first positions."""
+def bind_sparse(frame: Frame, argument: Argument) -> tuple[Buffer, Buffer | None]:
+    """Take its buffers, level by level and then the values.
+
+    Returns the first positions, and the values if they are factors, for the sink to apply.
+    """
     buffers: dict[tuple[str, int], Buffer] = {}
     bits = {"positions": 32, "coordinates": argument.format.coordinate_bits}
     for at, level in enumerate(argument.format.levels(len(argument.shape))):
@@ -107,7 +115,10 @@ def bind_sparse(frame: Frame, argument: Argument) -> Buffer:
         else:
             _read_as_counting(op.result)
     replace_loads(value_loads(argument), _value_reader(frame, argument))
-    return next(iter(buffers.values()))
+    has_factors = argument.implied_values == "factors"
+    return next(iter(buffers.values())), frame.next_buffer(
+        argument.element
+    ) if has_factors else None
 
 
 def _read_as_counting(array: ir.Value) -> None:
@@ -130,16 +141,15 @@ def value_loads(argument: Argument) -> list[ir.Operation]:
 
 
 def _value_reader(frame: Frame, argument: Argument) -> Read:
-    implied = argument.notes.get(attributes.VALUES)
-    if implied is None:
+    if argument.implied_values is None:
         values = frame.next_buffer(argument.element)
         return lambda indices: values.load(indices[0])
-    if implied.value == "ones":
+    if argument.implied_values != "numbers":
         return lambda _: irtools.constant(argument.element, 1)
     return lambda indices: (Index(indices[0]) + 1).cast(argument.element)
 
 
-def bind_dense(frame: Frame, argument: Argument, *, pack: bool) -> None:
+def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> None:
     buffer = frame.next_buffer(argument.stored_type.element_type)
     window = repack.Window(buffer, 0, argument.width)
     if argument.is_tiled:
@@ -148,6 +158,8 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool) -> None:
             window = _packed(frame, argument, window)
 
     def read(indices: Sequence[ir.Value]) -> ir.Value:
+        if ahead and (later := prefetch.coordinate_ahead(indices[0], ahead)) is not None:
+            prefetch.fetch(window, linearize([later, *indices[1:]], argument.shape), argument.width)
         row = linearize(indices, argument.shape)
         return window.buffer.load(window.at(row, 0), argument.element)
 

@@ -26,6 +26,7 @@ class Site:
     block_rows: int  # rows of the result in one turn of the row loop
     panels: int  # times that the row loop runs over the same rows
     sums: bool  # whether one element of the result may be stored several times
+    factors: Buffer | None  # for each entry of the first operand, of its sampled sum
 
     def start_value(self) -> ir.Value:
         return irtools.constant(self.result.element, self.initial)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from mlir import ir
 from mlir.dialects import arith, vector
 
-from .. import irtools
+from .. import irtools, scalar_rules
 from .builders import Buffer, Index, linearize, loop, when
 from .sink import Sink, Site
 
@@ -42,6 +42,9 @@ class Sampled(Sink):
                     total = self.totals.load(n)
                     if width < self.result.width:
                         total = _add_lanes(total)
+                    if site.factors is not None:
+                        factor = site.factors.load(mark.operands[0])
+                        total = scalar_rules.apply("multiply", factor.type, factor, total)
                     self.buffer.store(total, (Index(mark.operands[0]) * count + n) * width)
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:

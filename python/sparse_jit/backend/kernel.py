@@ -35,6 +35,7 @@ class Kernel:
     stored_only: bool = False
     width: int = 0
     pack: bool = False
+    prefetch: int = 0
     loops: str = ""  # their order in words, for `explain`
 
     def __repr__(self) -> str:
@@ -85,8 +86,9 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         [_strings({attributes.FORMAT: "csr" if is_new else None})]
     )
     notes[attributes.RESULT] = ir.StringAttr.get(kernel.result)
-    if kernel.width:
-        notes[attributes.WIDTH] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), kernel.width)
+    for name, number in ((attributes.WIDTH, kernel.width), (attributes.PREFETCH, kernel.prefetch)):
+        if number:
+            notes[name] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
     for name, wanted in (
         (attributes.STORED_ONLY, kernel.stored_only),
         (attributes.PACK, kernel.pack),

@@ -95,10 +95,14 @@ class Executable:
             [*runner.sparse_inputs, *range(self._first_index, len(operands))],
             runner.avals,
         )
-        return Repeat(
-            converted, kept.arrays + values, runner.main, runner.plan.outputs,
-            lambda results: self._trimmed(runner, results, counts, avals),
-        )  # fmt: skip
+        plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
+
+        def finish(results: list[Any]) -> Results:
+            if is_exact:
+                return plan.outputs, results
+            return self._trimmed(runner, results, counts, avals)
+
+        return Repeat(converted, kept.arrays + values, runner.main, plan.outputs, finish)
 
     def prepare(self, operands: list[Any]) -> Runner:
         """The plan that these operands, which may be abstract, would run."""

@@ -16,7 +16,10 @@ class ByIdentity(Generic[T]):
         self._entries: dict[tuple[int, ...], tuple[T, list[weakref.ref[Any]]]] = {}
 
     def get(self, arrays: Sequence[Any]) -> T | None:
-        entry = self._entries.get(tuple(map(id, arrays)))
+        return self.by_ids(tuple(map(id, arrays)))
+
+    def by_ids(self, ids: tuple[int, ...]) -> T | None:
+        entry = self._entries.get(ids)
         return None if entry is None else entry[0]
 
     def put(self, arrays: Sequence[Any], item: T, most: int | None = None) -> None:

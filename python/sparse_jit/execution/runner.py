@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,12 +19,6 @@ class JitOptions:
     name: str = "sparse_call"
     donated: frozenset[int] = frozenset()  # operands
     compiler_options: Mapping[str, Any] | None = None
-
-
-def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return lambda items: [items[place] for place in places]
 
 
 class CompiledStage:
@@ -44,7 +37,9 @@ class CompiledStage:
         self.jitted = jax.jit(
             function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
         )
-        self.pick = picker(self.places)
+
+    def pick(self, pool: Sequence[Any]) -> list[Any]:
+        return [pool[place] for place in self.places]
 
     def __call__(self, pool: Sequence[Any]) -> list[Any]:
         return [] if self.is_empty else self.jitted(*self.pick(pool))

@@ -1,9 +1,13 @@
-"""Repeating a direct call on the same sparse arrays, with as little Python as there can be."""
+"""Repeating a direct call on the same sparse arrays, with as little Python as there can be.
+
+Beside XLA's dispatch, which fills the instruction cache, generic loops over the arguments cost as
+much as the dispatch itself. So the checks are written out for the arguments at hand.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,91 +21,109 @@ from ..planning.signature import DENSE
 from ..tracing import Traced
 from .executable import Repeat
 from .identity import ByIdentity
-from .runner import picker
 
 MISS = object()
-_AVAL, _IS_DELETED = operator.attrgetter("aval"), operator.methodcaller("is_deleted")
+_FIELDS = {BCOO: ("data", "indices"), BCSR: ("data", "indices", "indptr")}  # as JAX flattens them
+
+_TAKE = """
+def take(args, kwargs):
+    try:
+        {unpack}
+        found = recordings.by_ids(({ids}))
+        if found is None or found.signature != (for_tracing(), {signature}) or {deleted}:
+            return MISS
+    except (AttributeError, ValueError):
+        return MISS
+    kept = found.kept
+    return found.finish(found.run({inputs}))
+"""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Recording:
-    signature: list[Any]
+    signature: tuple[Any, ...]
     kept: list[Any]
-    pick: Callable[[Sequence[Any]], Sequence[Any]]  # from the buffers, followed by `kept`
     run: Callable[..., list[Any]]
     finish: Callable[[list[Any]], Any]
 
 
-def _flatten(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The buffers, and the structure. JAX's own flattening of a BCOO takes twice as long."""
-    buffers: list[Any] = []
-    structure: list[Any] = [settings.for_tracing(), len(args)]
-    arg: Any
-    for arg in (*args, kwargs) if kwargs else args:
-        kind = type(arg)
-        if kind is BCSR:
-            buffers += arg.data, arg.indices, arg.indptr
-            structure += kind, arg.shape
-        elif kind is BCOO:
-            buffers += arg.data, arg.indices
-            structure += kind, arg.shape
-        elif hasattr(arg, "aval"):
-            buffers.append(arg)
-            structure.append(None)
+class _Reader:
+    """Statements that put each buffer into a variable, and what else must be as it is now."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        names = [f"arg{n}" for n in range(len(args))]
+        self.statements = [f"[{', '.join(names)}] = args"]
+        self.buffers: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {} if kwargs else {"kwargs": {}}
+        for name, value in [*zip(names, args, strict=True), *[("kwargs", kwargs)] * bool(kwargs)]:
+            self._read(name, value)
+
+    def _read(self, name: str, value: Any) -> None:
+        if isinstance(value, jax.Array):
+            self.buffers[name] = value
+        elif fields := _FIELDS.get(type(value)):
+            self.facts |= {f"type({name})": type(value), f"{name}.shape": value.shape}
+            self.statements += [f"{name}_{field} = {name}.{field}" for field in fields]
+            self.buffers |= {f"{name}_{field}": getattr(value, field) for field in fields}
         else:
-            leaves, tree = tree_flatten(arg)
-            buffers += leaves
-            structure.append(tree)
-    return buffers, structure
+            leaves, self.facts[f"{name}_tree"] = tree_flatten(value)
+            own = {f"{name}_{n}": leaf for n, leaf in enumerate(leaves)}
+            self.statements.append(f"[{', '.join(own)}], {name}_tree = tree_flatten({name})")
+            self.buffers |= own
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> Any:
+    return compile(source, "<sparse_jit shortcut>", "exec")
 
 
 class Shortcuts:
     """Each is found by the identity of the buffers that were converted, and goes with them."""
 
     def __init__(self) -> None:
-        self._table: tuple[list[int], ByIdentity[_Recording]] = [], ByIdentity()
-
-    def take(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The result, or `MISS`."""
-        places, recordings = self._table
-        if not places:
-            return MISS
-        try:
-            buffers, signature = _flatten(args, kwargs)
-            # Equal avals are nearly always one object, so comparing them runs no Python.
-            signature += map(_AVAL, buffers)
-            watched = list(map(buffers.__getitem__, places))
-        except (IndexError, AttributeError):
-            return MISS
-        found = recordings.get(watched)
-        if found is None or found.signature != signature or any(map(_IS_DELETED, watched)):
-            return MISS
-        return found.finish(found.run(*found.pick(buffers + found.kept)))
+        self.take: Callable[[Sequence[Any], dict[str, Any]], Any] = lambda args, kwargs: MISS
+        self._table: tuple[str, ByIdentity[_Recording]] = "", ByIdentity()
 
     def record(self, arguments: Arguments, traced: Traced, repeat: Repeat) -> None:
+        reader = _Reader(*arguments.tree.unflatten(arguments.leaves))
+        if not all(isinstance(buffer, jax.Array) for buffer in reader.buffers.values()):
+            return
+        places, constants = _places(arguments, len(reader.buffers))
+        kept = constants + repeat.kept
+        names = [*reader.buffers, *(f"kept[{n}]" for n in range(len(kept)))]
+        pool = [*(names[place] for place in places), *names[len(names) - len(repeat.kept) :]]
+        watched = [pool[n] for n in repeat.converted if pool[n] in reader.buffers]
+        others = {name: x for name, x in reader.buffers.items() if name not in watched}
+        facts = reader.facts | {f"{name}.aval": x.aval for name, x in others.items()}
+        source = _TAKE.format(
+            unpack="; ".join(reader.statements),
+            ids="".join(f"id({name}), " for name in watched),
+            signature=", ".join(facts),
+            deleted=" or ".join(f"{name}.is_deleted()" for name in watched) or False,
+            inputs=", ".join(pool[n] for n in repeat.stage.places),
+        )
+
         def rebuilt(results: list[Any]) -> Any:
             return traced.results(*repeat.finish(results), ())
 
         is_dense = all(output is DENSE for output in repeat.outputs)
         finish = traced.result_tree.unflatten if is_dense else rebuilt
-        buffers, structure = _flatten(*arguments.tree.unflatten(arguments.leaves))
-        if not all(isinstance(buffer, jax.Array) for buffer in buffers):
-            return
-        places, constants = _places(arguments, buffers)
-        watched = [places[n] for n in repeat.converted if places[n] < len(buffers)]
-        first_kept = len(buffers) + len(constants)
-        places += range(first_kept, first_kept + len(repeat.kept))
-        pick = picker([places[n] for n in repeat.stage.places])
-        signature, kept = [*structure, *map(_AVAL, buffers)], constants + repeat.kept
-        if self._table[0] != watched:
-            self._table = watched, ByIdentity()
-        own, recordings = self._table
-        if own == watched:
-            recording = _Recording(signature, kept, pick, repeat.stage.jitted, finish)
-            recordings.put([buffers[place] for place in watched], recording)
+        signature = settings.for_tracing(), *facts.values()
+        recording = _Recording(signature, kept, repeat.stage.jitted, finish)
+        self._recordings_for(source).put([reader.buffers[name] for name in watched], recording)
+
+    def _recordings_for(self, source: str) -> ByIdentity[_Recording]:
+        current, recordings = self._table
+        if current != source:
+            recordings = ByIdentity()
+            scope: dict[str, Any] = {"recordings": recordings, "MISS": MISS}
+            scope |= {"for_tracing": settings.for_tracing, "tree_flatten": tree_flatten}
+            exec(_compiled(source), scope)
+            self._table, self.take = (source, recordings), scope["take"]
+        return recordings
 
 
-def _places(arguments: Arguments, buffers: list[Any]) -> tuple[list[int], list[Any]]:
+def _places(arguments: Arguments, buffer_count: int) -> tuple[list[int], list[Any]]:
     """Where each operand is among the buffers, or after them, among the static patterns."""
     firsts, index, constants, start = [], [], [], 0
     remaining = iter(arguments.operands[len(arguments.leaves) :])
@@ -111,7 +133,7 @@ def _places(arguments: Arguments, buffers: list[Any]) -> tuple[list[int], list[A
             operand = next(remaining)
             if id(operand) not in own:
                 constants.append(operand)
-            index.append(own.get(id(operand), len(buffers) + len(constants) - 1))
+            index.append(own.get(id(operand), buffer_count + len(constants) - 1))
         firsts.append(start)
         start += len(tree_leaves(leaf))
     return firsts + index, constants

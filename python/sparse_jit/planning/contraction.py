@@ -35,7 +35,7 @@ def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = N
         if (rewritten := rewrite(side)) is not None:
             return rewritten
     if not left.is_sparse and not right.is_sparse:
-        return products.dense_times_dense(product, build)
+        return products.DenseProduct(product, build)
     if left.is_sparse and right.is_sparse and product.left_free + product.right_free:
         return products.sparse_times_sparse(product)
     if not product.summed or (left.is_sparse and right.is_sparse):

@@ -86,7 +86,8 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
         data = data.at[slot, within].set(flat.values, mode="drop").reshape(*valid.shape, -1)
         data = jnp.where(valid[..., None], data, jnp.zeros((), data.dtype))
     else:
-        data = indices.masked(picked(flat.values), valid)
+        is_full = pattern.valid is None and not batch and capacity <= pattern.nse
+        data = indices.masked(picked(flat.values), None if is_full else valid)
     if not math.prod(storage.batch_shape):
         data, levels = data[:0], [level[:0] for level in levels]
     shaped = [level.reshape(*storage.batch_shape, *level.shape[1:]) for level in levels]

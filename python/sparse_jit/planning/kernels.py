@@ -123,15 +123,19 @@ def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
     return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True)[0]
 
 
-def masked_product(mask: Matrix, u: Array, v: Array) -> Array:
-    """`u @ v.T` at each entry of `mask`."""
+def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:
+    """`u @ v.T` at each entry of `mask`, times its factor."""
     size = u.dtype.itemsize
     if extra := tuning.padded_length(u.shape[1], size) - u.shape[1]:
         u, v = (jnp.pad(x, ((0, 0), (0, extra))) for x in (u, v))
-    arguments = [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)]
+    first = Argument.pattern(mask, u.dtype, "ones" if factors is None else "factors")
+    if factors is not None:
+        first = Argument(first.operand, (*first.buffers, factors))
+    arguments = [first, Argument.dense(u), Argument.dense(v)]
     work = mask.nse * (8 + u.shape[1] / tuning.target().lanes(size))
     width = 0 if u.dtype.kind == "c" else tuning.reduction_width(u.shape[1], size)
-    return _masked(arguments, [((mask.nse,), u.dtype)], work, result="sampled", width=width)[0]
+    results, ahead = [((mask.nse,), u.dtype)], tuning.prefetch_distance(v.size * size)
+    return _masked(arguments, results, work, result="sampled", width=width, prefetch=ahead)[0]
 
 
 def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:

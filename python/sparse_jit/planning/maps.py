@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -145,6 +146,9 @@ class Map(Value):
     def _sample(self, pattern: Pattern) -> Array:
         if self.is_built and self.fits and not self.comes_from_sparse:
             return self._gather(pattern)
+        for one, other in itertools.permutations(self.operands) if self.op.name == "mul" else ():
+            if (product := one.times_at(other, pattern)) is not None:
+                return product
         vectors = [operand.at(pattern) for operand in self.operands]
         if self.positional:
             with pattern.deriving():

@@ -13,14 +13,15 @@ from jax import lax
 from sparse_jit_passes import tuning
 
 from . import indices, kernels, layouts, maps, notes, reductions, spgemm, spmm
+from .context import planner
 from .indices import Array, Shape
 from .pattern import Axes, Pattern
 from .spread import spread
-from .values import Deferred, Factors, Stored, Support, Value, zeros
+from .values import Deferred, Factors, Sparse, Stored, Support, Value, zeros
 
 Labels = tuple[int, ...]
 
-_DENSE_ENOUGH = 0.45  # beyond this density XLA's matmul wins
+_DENSE_ENOUGH = 0.55  # beyond this density XLA's matmul wins
 _WORTH_CHOOSING = 1 << 18  # multiplications; for fewer, a call costs the same either way
 
 
@@ -131,16 +132,35 @@ class Product(Factors):
         )
 
 
-def dense_times_dense(product: Product, build: Callable[[], Array] | None) -> Value:
-    def sample(pattern: Pattern) -> Array | None:
-        if value.fits and value.size <= 3 * pattern.nse and product.terms > _WORTH_CHOOSING:
+class DenseProduct(Deferred):
+    """XLA's, unless it is wanted at few entries."""
+
+    def __init__(self, product: Product, build: Callable[[], Array] | None) -> None:
+        super().__init__(
+            product.shape, product.dtype, [product.left, product.right],
+            build=build or product.by_xla, sample=self._by_kernel, factors=lambda: product,
+        )  # fmt: skip
+        self.product, self._was_fused = product, False
+
+    def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
+        product = self.product
+        if self.fits and self.size <= 3 * pattern.nse and product.terms > _WORTH_CHOOSING:
             return None
         if product.extent(product.summed) == 1:
-            return _outer_at(product, pattern)
-        return _sampled(product, pattern).astype(product.dtype)
+            return None if factor else _outer_at(product, pattern)
+        sampled = _sampled(product, pattern, factor)
+        return None if sampled is None else sampled.astype(product.dtype)
 
-    value = product.deferred(build=build or product.by_xla, sample=sample)
-    return value
+    def times_at(self, other: Value, pattern: Pattern) -> Array | None:
+        # Only a mask as it was given: a computed one needs a pass of XLA's anyway.
+        is_mask = isinstance(other, Sparse) and other.summands().pattern == pattern
+        is_needed_anyway = self.is_built or pattern in self._samples or self._was_fused
+        is_exact = other.dtype == self.dtype == self.product.work_dtype
+        if not is_mask or is_needed_anyway or not is_exact or not pattern.unique:
+            return None
+        self._was_fused = True
+        with planner().within(planner().scope, self.site):
+            return self._by_kernel(pattern, other)
 
 
 def _outer_at(product: Product, pattern: Pattern) -> Array:
@@ -160,7 +180,7 @@ def _outer_at(product: Product, pattern: Pattern) -> Array:
     )
 
 
-def _sampled(product: Product, pattern: Pattern) -> Array:
+def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array | None:
     def sides(p: Product) -> tuple[Labels, Labels, Axes, Axes]:
         rows, columns = p.batch + p.left_free, p.batch + p.right_free
         return rows, columns, axes_of(p.labels, rows), axes_of(p.labels, columns)
@@ -170,11 +190,13 @@ def _sampled(product: Product, pattern: Pattern) -> Array:
     rows, columns, row_axes, column_axes = sides(product)
     blocks = layouts.block_pattern(pattern, row_axes, column_axes)
     if blocks and product.work_dtype.kind != "c":
-        return _sampled_blocks(product.swapped() if blocks[1] else product, pattern, blocks[0])
+        upright = product.swapped() if blocks[1] else product
+        return None if factor else _sampled_blocks(upright, pattern, blocks[0])
     u = product.merged(product.left.dense(), product.left_labels, rows, product.summed)
     v = product.merged(product.right.dense(), product.right_labels, columns, product.summed)
     matrix = pattern.matrix(row_axes, column_axes)
-    return matrix.restored(kernels.masked_product(matrix, u, v), pattern.scope)
+    factors = layouts.arranged(factor.summands(), matrix, u.dtype) if factor else None
+    return matrix.restored(kernels.masked_product(matrix, u, v, factors), pattern.scope)
 
 
 def _sampled_blocks(product: Product, pattern: Pattern, blocks: Pattern) -> Array:

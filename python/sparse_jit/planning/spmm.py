@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import os
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,9 +17,10 @@ from .kernels import Argument
 from .layouts import SparseSide
 
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
-_ENTRIES_PER_PANEL_ROW = 6  # with fewer, reloading the accumulators costs more than the cache saves
+# With fewer multiply-adds in a row of a panel, reloading its sums costs more than the cache saves.
+_VECTORS_PER_PANEL_ROW = 80
 _WORTH_CONVERTING = 2048  # multiplications; fewer take less time than the call does
-E = lambda k, d: type(d)(os.environ.get(k, d))
+_GROUP_VECTORS = 8  # sums that are under way at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ def multiply(side: SparseSide, dense: DenseSide) -> Array:
 
     width = tuning.tile_width(n, dtype.itemsize) if vectorizes else 0
     work = (pattern.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
-    x, summed, rows = dense.array, (0 if dense.k_first else 1,), height
+    x, summed, rows, ahead = dense.array, (0 if dense.k_first else 1,), height, 0
     if (blocks := layouts.block_pattern(pattern, side.rows, side.columns)) and dtype.kind != "c":
         sparse = side.in_blocks(*blocks)
         assert sparse.operand.format is not None and sparse.operand.format.block is not None
@@ -64,17 +65,17 @@ def multiply(side: SparseSide, dense: DenseSide) -> Array:
         arguments, results = [sparse, Argument.dense(x)], [(shape(height), dtype)]
         options: Any = {"given": given, "result": "grouped", "width": width}
         return kernels.grouped_product(arguments, results, work, **options)[0]
-    elif vectorizes and (panel := _panel_size(side, n)):
-        width, size = panel
+    elif vectorizes and (size := _panel_size(side, width)):
         sparse = side.in_panels(size)
         x, summed = _split_into_panels(dense, size)
     else:
         sparse = side.in_rows()
+        ahead = tuning.prefetch_distance(k * width * dtype.itemsize)
 
     pack = vectorizes and _pays_to_pack(pattern.nse, k, n, width, dtype.itemsize)
     arguments, results = [sparse, Argument.dense(x)], [(shape(rows), dtype)]
     (result,) = kernels.product(
-        arguments, results, work, summed, dense.rows_first, width=width, pack=pack
+        arguments, results, work, summed, dense.rows_first, width=width, pack=pack, prefetch=ahead
     )
     return result if rows == height else result[:height]
 
@@ -91,8 +92,8 @@ def _group_lanes(side: SparseSide, dense: DenseSide) -> int:
         return 0
     vectors = -(-dense.columns // tuning.target().lanes(side.dtype.itemsize))
     if dense.columns == 1:
-        return E("L1", 8)
-    return E("LN", 8) // vectors if vectors <= E("GV", 2) and side.dtype.kind != "c" else 0
+        return _GROUP_VECTORS
+    return _GROUP_VECTORS // vectors if vectors <= 2 and side.dtype.kind != "c" else 0
 
 
 def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:
@@ -102,15 +103,18 @@ def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:
     return fits and nse >= _REUSE_TO_PACK * k and not is_packed_already
 
 
-def _panel_size(side: SparseSide, n: int) -> tuple[int, int] | None:
-    """A tile width, and how many columns of the sparse operand meet a tile that stays in L1."""
-    pattern, (height, k), itemsize = side.pattern, side.shape, side.dtype.itemsize
-    width = E("W", 0) or tuning.tile_width(n, itemsize, most_vectors=4)
-    most = E("PS", 0) or min(tuning.cache_bytes(1) * 3 // 4 // (width * itemsize), 256)
-    if not pattern.entries.lasting or height < 64 or k <= most * 3 // 2:
-        return None
-    size = next((s for s in range(most, most * 2 // 3, -1) if k % s == 0), most)
-    return (width, size) if pattern.nse * size >= E("EP", 6) * height * k else None
+def _panel_size(side: SparseSide, width: int) -> int:
+    """How many columns of the sparse operand meet a part of the tile that stays in a cache."""
+    pattern, (height, k), row_bytes = side.pattern, side.shape, width * side.dtype.itemsize
+    if not pattern.entries.lasting or height < 64:
+        return 0
+    vectors_per_column = pattern.nse / (height * k) * row_bytes / tuning.target().vector_bytes
+    for room, least_panels in ((tuning.cache_bytes(1), 2.5), (tuning.cache_bytes(2) // 4, 3)):
+        most = min(room // row_bytes, 1 << 16)
+        if k >= least_panels * most and most * vectors_per_column >= _VECTORS_PER_PANEL_ROW:
+            even = (size for size in range(most, most * 2 // 3, -1) if k % size == 0)
+            return next(even, math.ceil(k / math.ceil(k / most)))
+    return 0
 
 
 def _split_into_panels(dense: DenseSide, size: int) -> tuple[Array, Any]:

@@ -81,6 +81,8 @@ class Stages:
             else:
                 self.equations.append((equation, self._place(equation)))
 
+        self.inspects = Phase.PATTERN in operand_phases
+        early = [count for count in self.counts if self.is_early(count)]
         late = [count for count in self.counts if not self.is_early(count)]
         wanted = [*jaxpr.outvars[:result_count], *late]
         self.stages = {Phase.CALL: self._cut(Phase.CALL, wanted)}
@@ -88,12 +90,14 @@ class Stages:
         given = {*self.operands, *self.constants}
         for phase in (Phase.VALUES, Phase.PATTERN, Phase.COMPILE):
             outputs = [x for x in needed if self.phases[x] == phase and x not in given]
+            if phase == Phase.PATTERN:
+                outputs = list(dict.fromkeys(outputs + early))
             self.stages[phase] = self._cut(phase, outputs)
             needed |= dict.fromkeys(self.stages[phase].inputs)
         self._fold_constants()
 
     def is_early(self, count: Any) -> bool:
-        return not isinstance(count, Literal) and self.phases[count] == Phase.PATTERN
+        return self.inspects and bool(variables([count])) and self.phases[count] <= Phase.PATTERN
 
     def _place(self, equation: Any) -> Phase:
         phase = max((self.phases[x] for x in variables(equation.invars)), default=Phase.NOTHING)

@@ -148,6 +148,10 @@ class Value:
     def factors(self) -> Factors | None:
         return None
 
+    def times_at(self, other: Value, pattern: Pattern) -> Array | None:
+        """A sample of its product with `other`, where that takes no more than its own sample."""
+        return None
+
     # What rules ask.
 
     @property

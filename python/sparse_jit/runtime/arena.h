@@ -5,7 +5,22 @@
 #include <cstdint>
 #include <cstdlib>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace sparse_jit {
+
+// A large buffer comes fresh from the system, and faulting it in 4 kB at a time takes longer than
+// the kernel that fills it. NumPy gives the same hint.
+inline void PreferHugePages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  uintptr_t begin = (uintptr_t(memory) + kHugePage - 1) / kHugePage * kHugePage;
+  uintptr_t end = (uintptr_t(memory) + bytes) / kHugePage * kHugePage;
+  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 inline std::atomic<int64_t> arena_bytes{0}, arena_peak_bytes{0};
 
@@ -25,6 +40,7 @@ class Arena {
       int64_t rounded = (bytes / kAlignment + 1) * kAlignment;
       memory_ = std::aligned_alloc(kAlignment, rounded);
       size_ = memory_ ? rounded : 0;
+      PreferHugePages(memory_, size_);
       int64_t now = arena_bytes += size_, peak = arena_peak_bytes;
       while (now > peak && !arena_peak_bytes.compare_exchange_weak(peak, now)) {}
     }

@@ -128,7 +128,11 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
     call.buffers[call.buffer_count++] = {buffer.untyped_data(), int64_t(buffer.size_bytes())};
   };
   for (size_t n = 0; n < args.size(); ++n) add(*args.get<ffi::AnyBuffer>(n));
-  for (size_t n = 0; n < rets.size(); ++n) add(**rets.get<ffi::AnyBuffer>(n));
+  for (size_t n = 0; n < rets.size(); ++n) {
+    ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(n);
+    PreferHugePages(result.untyped_data(), result.size_bytes());
+    add(result);
+  }
 
   const Kernel& kernel = call.kernel;
   int64_t workers = Workers(pool, threads);
