@@ -33,7 +33,8 @@ void CheckGroups(const Ints& positions, int entries) {
   int windows = 2 + rng() % 3, lanes = 1 << rng() % 4, steps = entries / lanes + windows;
   Ints rows(windows + 1), groups(windows + 1), first(steps + 1), targets(steps * lanes);
   Ints order(steps * lanes), visits(positions.back());
-  RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(), order.data()};
+  RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
+                order.data()};
   RowGrouper(positions.data(), positions.size() - 1, out).Run();
   for (int g = 0; g < groups.back(); ++g)
     for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at)
@@ -72,6 +73,16 @@ void CheckIndices(int wild) {
   CHECK(std::is_sorted(positions.begin(), positions.end()) && positions.back() <= entries);
 }
 
+void CheckSortRow() {
+  Ints want(rng() % 300), got(want.size());
+  int32_t gap = 1 << rng() % 12, last = 0;
+  for (int32_t& x : want) x = last += 1 + rng() % gap;
+  Ints shuffled = want;
+  std::shuffle(shuffled.begin(), shuffled.end(), rng);
+  SortRow(shuffled.data(), got.data(), got.size());
+  CHECK(got == want);
+}
+
 struct Pool {
   void Schedule(std::function<void()> job) {
     std::lock_guard lock(mutex);
@@ -97,6 +108,7 @@ void CheckTasks(Pool* pool) {
 
 int main() {
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);
+  for (int round = 0; round < 500; ++round) CheckSortRow();
   {
     Pool pool;
     std::vector<std::thread> callers;

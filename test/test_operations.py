@@ -14,6 +14,18 @@ from sparse_jit import sparse_jit
 
 A, B = np.tanh(pruned(6, 6)), pruned(6, 6, seed=1)
 UNARY = "abs asin asinh atan atanh bessel_i1e expm1 log1p neg sign sin sinh square tan tanh"
+LATER = "asinpi atanpi exp2m1 log2p1 sinpi tanpi"
+
+
+def with_a_custom_rule(a, b):
+    jax.config.update("jax_custom_jvp3", True)
+    try:
+        square = jax.custom_jvp(jnp.square)
+        square.defjvps(lambda tangent, _, x: 2 * x * tangent)
+        return square(a)
+    finally:
+        jax.config.update("jax_custom_jvp3", False)
+
 
 # What `jax.experimental.sparse.sparsify` has a rule for, as programs that bind each.
 KNOWN_TO_JAX = {name: lambda a, b, name=name: getattr(lax, name)(a) for name in UNARY.split()} | {
@@ -49,6 +61,12 @@ KNOWN_TO_JAX = {name: lambda a, b, name=name: getattr(lax, name)(a) for name in 
     "transpose": lambda a, b: a.T,
     "while": lambda a, b: lax.while_loop(lambda c: abs(c).sum() > 1, lambda c: c / 2, a),
 }
+
+if hasattr(lax, "sinpi"):  # those of later versions
+    KNOWN_TO_JAX |= {name: lambda a, b, name=name: getattr(lax, name)(a) for name in LATER.split()}
+    KNOWN_TO_JAX["complex"] = lax.complex
+    KNOWN_TO_JAX["call_hi_primitive"] = with_a_custom_rule
+    KNOWN_TO_JAX["eval_jaxpr"] = lambda a, b: jax.jit(jnp.negative).trace(a)(a)
 
 
 def test_every_primitive_that_jax_knows_is_listed():

@@ -10,8 +10,9 @@ import jax
 from .arguments import Arguments
 from .backend.custom_call import kernel_p
 from .backend.kernel import Operand
-from .planning import decode, notes
+from .planning import notes
 from .planning.plan import Knowledge, make_plan
+from .planning.survey import survey
 from .tracing import Traced
 
 
@@ -52,7 +53,7 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
         return Report(f"{name}: nothing is sparse, so this is jax.jit")
     call, operands = traced.call, [*traced.closure, *arguments.operands]
     surveys = tuple(
-        decode.survey(slot.storage, own)
+        survey(slot.storage, own)
         if all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in own)
         else None
         for slot, own in zip(call.patterns, call.index_buffers(operands), strict=True)

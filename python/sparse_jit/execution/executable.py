@@ -8,6 +8,7 @@ converts as it goes, with `nse` rounded up, until they have been seen to come ba
 from __future__ import annotations
 
 import dataclasses
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +16,11 @@ from typing import Any
 import jax
 
 from ..backend.housekeeping import MOST_ENTRIES
-from ..planning import decode, indices
+from ..planning import indices
 from ..planning.context import SMALL_CAPACITY
 from ..planning.plan import Knowledge
 from ..planning.signature import Call, Output, split
+from ..planning.survey import survey
 from . import resize
 from .identity import ByIdentity
 from .runner import CompiledStage, JitOptions, Runner
@@ -59,6 +61,7 @@ class Executable:
         self._capacities: dict[Any, tuple[int, ...]] = {}
         self._sizes: list[set[int]] = [set() for _ in call.patterns]  # that have a plan
         self._buckets: list[set[int]] = [set() for _ in call.patterns]
+        self._may_be_canonical = True
         self._lock = threading.RLock()
 
     def __call__(self, operands: list[Any]) -> Results:
@@ -123,11 +126,15 @@ class Executable:
                     return None
             return self._inspect(operands)
 
-    def _inspect(self, operands: list[Any]) -> _Inspection:
+    def _surveys(self, operands: list[Any], **facts: bool) -> tuple[Any, ...]:
         pairs = zip(self.call.patterns, self.call.index_buffers(operands), strict=True)
-        surveys = tuple(
-            decode.survey(slot.storage, buffers) if buffers else None for slot, buffers in pairs
+        return tuple(
+            dataclasses.replace(survey(slot.storage, buffers), **facts) if buffers else None
+            for slot, buffers in pairs
         )
+
+    def _inspect(self, operands: list[Any]) -> _Inspection:
+        surveys = self._surveys(operands, lasting=True)
         while True:
             runner = self._runner(_avals(operands), surveys)
             arrays = runner.patterns(operands)
@@ -150,12 +157,21 @@ class Executable:
 
     def _run_once(self, operands: list[Any]) -> Results:
         padded = self._padded(operands)
+        avals = _avals(padded)
+        runner = self._runner(avals, ())
+        if self._may_be_canonical and runner.is_worth_a_survey:
+            # Padding comes and goes in a stream, and is not worth a plan of its own.
+            surveys = self._surveys(padded, lasting=False, full=False)
+            self._may_be_canonical = any(x and x.canonical for x in surveys)
+            runner = self._runner(avals, surveys) if self._may_be_canonical else runner
         while True:
-            runner = self._runner(_avals(padded), ())
             results = runner.main(padded)
+            if not runner.plan.capacities and all(map(operator.is_, padded, operands)):
+                return runner.plan.outputs, results
             counts = runner.counts(padded, results)
             if not self._refit(runner, counts, exact=False):
                 return self._trimmed(runner, results, counts, operands)
+            runner = self._runner(avals, runner.surveys)
 
     def _padded(self, operands: list[Any]) -> list[Any]:
         call = self.call
@@ -186,17 +202,17 @@ class Executable:
         with self._lock:
             capacities = self._capacities.get((avals, surveys), ()) if self.resizes else None
             key = avals, surveys, capacities
-            if key not in self._runners:
+            if (runner := self._runners.get(key)) is None:
                 if len(self._runners) >= _MOST_RUNNERS:
                     del self._runners[next(iter(self._runners))]
-                self._runners[key] = Runner(
+                self._runners[key] = runner = Runner(
                     self.call, avals, Knowledge(surveys, capacities), self.options
                 )
                 for sizes, slot, buffers in zip(
                     self._sizes, self.call.patterns, self.call.index_buffers(avals), strict=True
                 ):
                     sizes.update([slot.storage.nse(buffers)] if buffers else [])
-            return self._runners[key]
+            return runner
 
     def _refit(self, runner: Runner, counts: Sequence[int | None], *, exact: bool) -> bool:
         """Whether the counts call for other capacities, which the next runner will then have."""
@@ -237,4 +253,4 @@ class Executable:
 
 
 def _avals(operands: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(map(jax.typeof, operands))
+    return tuple([x.aval if hasattr(x, "aval") else jax.typeof(x) for x in operands])

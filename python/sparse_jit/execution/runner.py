@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Literal
 
+from ..backend.custom_call import housekeeping_p
+from ..planning import notes
 from ..planning.plan import Knowledge, check_dense_arrays, make_plan
 from ..planning.signature import Call
 from ..planning.staging import Phase, Stage, Stages
+
+_MANY_ENTRIES = 1 << 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Runner:
         check_dense_arrays(plan)
         phases = [Phase.CALL] * len(avals)
         self.sparse_inputs = [n for n, each in enumerate(call.inputs) if each.pattern is not None]
-        if knowledge.surveys:
+        if knowledge.keeps_conversions:
             phases[len(call.inputs) :] = [Phase.PATTERN] * (len(avals) - len(call.inputs))
             for n in self.sparse_inputs:
                 phases[n] = Phase.VALUES
@@ -76,6 +81,16 @@ class Runner:
             None if isinstance(x, Literal) or not early else pool.index(x)
             for x, early in zip(stages.counts, self.is_early, strict=True)
         ]
+
+    @functools.cached_property
+    def is_worth_a_survey(self) -> bool:
+        """Whether it sorts indices, or copies many to check them. A look at them costs less."""
+        return any(
+            each.params["name"] == "rank"
+            or (each.params["name"] == "tidy" and each.invars[-1].aval.size > _MANY_ENTRIES)
+            for each in notes.equations(self.plan.program.jaxpr)
+            if each.primitive is housekeeping_p
+        )
 
     def compile(self, operands: Sequence[Any]) -> Any:
         """Ahead of the first call. Returns JAX's `Compiled` for the last stage."""

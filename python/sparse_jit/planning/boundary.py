@@ -13,11 +13,11 @@ from jax import lax
 
 from . import decode, encode, indices, notes
 from .context import deepest, planner
-from .decode import Survey
 from .indices import Array
 from .pattern import Pattern
 from .reductions import HUGE_BYTES
 from .signature import DENSE, Call, Output, Storage
+from .survey import Survey, survey
 from .values import Dense, Sparse, Support, Value, zeros
 
 
@@ -35,7 +35,7 @@ def pattern_from(
             isinstance(buffer, Dense) and buffer.lasting for buffer in buffers
         ):
             known = [buffer.known for buffer in buffers if isinstance(buffer, Dense)]
-            found = Survey() if any(x is None for x in known) else decode.survey(storage, known)
+            found = Survey() if any(x is None for x in known) else survey(storage, known)
             uniform = True
         scope = deepest(*(buffer.scope for buffer in buffers))
         with planner().within(scope):

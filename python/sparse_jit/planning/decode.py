@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,38 +16,8 @@ from .context import Scope, inspecting
 from .indices import Array
 from .pattern import Matrix, Pattern
 from .signature import Storage
+from .survey import Survey
 from .values import Stored
-
-
-@dataclasses.dataclass(frozen=True)
-class Survey:
-    """What a look at concrete index buffers found."""
-
-    canonical: bool = False  # sorted and free of duplicates, any padding last
-    full: bool = False  # there is no padding
-
-
-def survey(storage: Storage, buffers: Sequence[Any]) -> Survey:
-    is_plain = storage.format in ("coo", "csr", "csc", "bsr") and not storage.n_batch
-    if not is_plain or not storage.sparse_shape or not 0 < math.prod(storage.sparse_shape) < 2**63:
-        return Survey()
-    *positions, stored = (np.asarray(buffer) for buffer in buffers)
-    extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
-    if positions:
-        lengths: Any = np.diff(positions[0].astype(np.int64))
-        if positions[0][0] != 0 or (lengths < 0).any() or positions[0][-1] > len(stored):
-            return Survey()
-        coords = [np.repeat(np.arange(extents[0]), lengths), stored[: positions[0][-1]]]
-    else:
-        coords = list(stored[: np.count_nonzero(stored[:, 0] < extents[0])].T)
-    try:
-        flat = np.ravel_multi_index(
-            [coord.astype(np.int64, copy=False) for coord in coords], extents
-        )
-    except ValueError:  # out of range
-        return Survey()
-    canonical = bool((flat[1:] > flat[:-1]).all())
-    return Survey(canonical, canonical and len(flat) == len(stored))
 
 
 def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | None]:
@@ -110,7 +79,7 @@ def decode_pattern(
     *,
     uniform: bool = False,
 ) -> Pattern:
-    """`found` is given where the buffers are known, so that conversions will be made only once."""
+    """`found` is given where the buffers are known."""
     nse, extents = storage.nse(buffers), storage.sparse_shape
     total = math.prod(storage.data_shape(nse))
     indices.check_count(total, "a sparse array")
@@ -119,7 +88,7 @@ def decode_pattern(
     known = found or Survey()
     is_canonical = known.canonical or storage.container == "SparseArray"
     facts: dict[str, Any] = {
-        "lasting": found is not None,
+        "lasting": found is not None and found.lasting,
         "uniform": uniform,
         "unique": is_canonical,
     }

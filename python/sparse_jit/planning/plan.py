@@ -18,10 +18,10 @@ from ..errors import TooDenseError
 from . import notes
 from .boundary import Boundaries
 from .context import Planner, Site
-from .decode import Survey
 from .interpreter import evaluate
 from .rules.table import named_axes
 from .signature import Call, Output
+from .survey import Survey
 from .values import Dense, Value
 
 T = TypeVar("T")
@@ -31,8 +31,12 @@ T = TypeVar("T")
 class Knowledge:
     """What a direct call knows beyond shapes."""
 
-    surveys: tuple[Survey | None, ...] = ()  # of each pattern whose conversions will be kept
+    surveys: tuple[Survey | None, ...] = ()  # of each pattern that is not a constant
     capacities: tuple[int, ...] | None = None  # None: every size must be static
+
+    @property
+    def keeps_conversions(self) -> bool:
+        return bool(self.surveys) and all(x is None or x.lasting for x in self.surveys)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 #include <string>
 #include <string_view>
 
+#include "arena.h"
 #include "exports.h"
 #include "indices.h"
 #include "row_groups.h"
@@ -13,26 +14,29 @@ namespace {
 using In = ffi::Buffer<ffi::S32>;
 using Out = ffi::ResultBuffer<ffi::S32>;
 
+int32_t* Fresh(Out& result) {
+  PreferHugePages(result->untyped_data(), result->size_bytes());
+  return result->typed_data();
+}
+
 ffi::Error ExpandCall(In positions, Out rows) {
   int64_t length = positions.dimensions().back(), entries = rows->dimensions().back();
+  int32_t* target = Fresh(rows);
   for (size_t batch = 0; batch < positions.element_count() / length; ++batch)
-    Expand(positions.typed_data() + batch * length, length, rows->typed_data() + batch * entries,
-           entries);
+    Expand(positions.typed_data() + batch * length, length, target + batch * entries, entries);
   return ffi::Error::Success();
 }
 
 ffi::Error CompressCall(In rows, In columns, Out positions, Out coordinates, Out order) {
   Compress(rows.typed_data(), columns.typed_data(), rows.element_count(),
-           positions->element_count() - 1, positions->typed_data(), coordinates->typed_data(),
-           order->typed_data());
+           positions->element_count() - 1, Fresh(positions), Fresh(coordinates), Fresh(order));
   return ffi::Error::Success();
 }
 
 ffi::Error TidyCall(In positions, In coordinates, Out tidy, Out safe, Out order, int64_t width) {
   return Guarded([&] {
     Tidy(positions.typed_data(), coordinates.typed_data(), coordinates.element_count(),
-         tidy->element_count() - 1, width, tidy->typed_data(), safe->typed_data(),
-         order->typed_data());
+         tidy->element_count() - 1, width, Fresh(tidy), Fresh(safe), Fresh(order));
     return ffi::Error::Success();
   });
 }
@@ -65,7 +69,7 @@ ffi::Error RankCall(ffi::Buffer<ffi::PRED> valid, ffi::RemainingArgs arrays, Out
       keys.push_back({array.untyped_data(), array.element_type() == ffi::S64, int(bits[n])});
     }
     *count->typed_data() = Rank(keys, valid.typed_data(), valid.element_count(),
-                                group->typed_data(), first->typed_data());
+                                Fresh(group), Fresh(first));
     return ffi::Error::Success();
   });
 }
@@ -73,7 +77,7 @@ ffi::Error RankCall(ffi::Buffer<ffi::PRED> valid, ffi::RemainingArgs arrays, Out
 ffi::Error SortRowsCall(ffi::ThreadPool pool, In positions, In coordinates, Out sorted) {
   constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 12;
   const int32_t *at = positions.typed_data(), *source = coordinates.typed_data();
-  int32_t* target = sorted->typed_data();
+  int32_t* target = Fresh(sorted);
   int64_t height = positions.element_count() - 1;
   std::fill(target + at[height], target + sorted->element_count(), 0);
   auto sort_rows = [&](int64_t task) {

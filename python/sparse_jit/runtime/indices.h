@@ -152,9 +152,30 @@ inline int32_t Rank(const std::vector<Key>& keys, const bool* valid, int64_t ent
   return count;
 }
 
+// Declines if the coordinates lie too far apart.
+inline bool SortByBitmap(const int32_t* source, int32_t* target, int32_t length) {
+  constexpr int64_t kMostWords = 4096, kWordsPerEntry = 4;
+  int32_t low = source[0], high = source[0];
+  for (int32_t n = 1; n < length; ++n)
+    low = std::min(low, source[n]), high = std::max(high, source[n]);
+  int64_t words = (int64_t(high) - low) / 64 + 1;
+  if (words > std::min(kMostWords, kWordsPerEntry * length)) return false;
+  uint64_t bitmap[kMostWords];
+  std::fill_n(bitmap, words, 0);
+  for (int32_t n = 0; n < length; ++n) {
+    uint32_t bit = source[n] - low;
+    bitmap[bit / 64] |= uint64_t{1} << bit % 64;
+  }
+  for (int32_t w = 0; w < words; ++w)
+    for (uint64_t bits = bitmap[w]; bits; bits &= bits - 1)
+      *target++ = low + 64 * w + __builtin_ctzll(bits);
+  return true;
+}
+
 // Sorts distinct, non-negative coordinates from `source` into `target`.
 inline void SortRow(const int32_t* source, int32_t* target, int32_t length) {
-  constexpr int32_t kMostCounted = 96;
+  constexpr int32_t kFew = 12, kMostCounted = 96;
+  if (length > kFew && SortByBitmap(source, target, length)) return;
   if (length > kMostCounted) {
     std::copy_n(source, length, target);
     std::sort(target, target + length);

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+
+import jax
+
 from ..boundary import Boundaries
 from ..signature import split
 from ..values import Dense, Value
@@ -23,6 +27,14 @@ CALL_PRIMITIVE = "sparse_call"
 )
 def _inline(step: Step, *operands: Value) -> list[Value]:
     return step.evaluate(step.params.get("jaxpr", step.params.get("call_jaxpr")), operands)
+
+
+@rule(_FAMILY, "call_hi_primitive", takes_anything=True)
+def _expand(step: Step, *operands: Value) -> list[Value]:
+    """What later versions of JAX may make of `custom_jvp` and `custom_vjp`."""
+    expansion = functools.partial(step.equation.primitive.to_lojax, **step.params)
+    avals = (atom.aval for atom in step.equation.invars)
+    return step.evaluate(jax.make_jaxpr(lambda *xs: expansion(*xs))(*avals), operands)
 
 
 @rule(_FAMILY, "custom_linear_solve", takes_anything=True)
