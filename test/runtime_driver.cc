@@ -35,7 +35,8 @@ void CheckGroups(const Ints& positions, int entries) {
   Ints order(steps * lanes), visits(positions.back());
   RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
                 order.data()};
-  RowGrouper(positions.data(), positions.size() - 1, out).Run();
+  int height = positions.size() - 1, panels = height % 2 ? 1 : 2;
+  RowGrouper(positions.data(), panels, height / panels, out).Run(4);
   for (int g = 0; g < groups.back(); ++g)
     for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at)
       if (targets[g * lanes + at % lanes] >= 0) ++visits.at(order[at]);
@@ -43,7 +44,7 @@ void CheckGroups(const Ints& positions, int entries) {
 }
 
 void CheckIndices(int wild) {
-  int height = 1 + rng() % 20, width = 1 + rng() % 20, entries = 1 + rng() % 600;
+  int height = 1 + rng() % 90, width = 1 + rng() % 20, entries = 1 + rng() % 600;
   Ints given = Draw(height + 1, entries + 1, wild, true), columns = Draw(entries, width, wild);
   Ints positions(height + 1), coordinates(entries), order(entries);
   if (!wild) given[0] = 0;
@@ -65,7 +66,7 @@ void CheckIndices(int wild) {
   for (int e = 0; e < entries; ++e)
     if ((valid[e] = Within(rows[e], height) && Within(columns[e], width)))
       distinct[{rows[e], columns[e]}];
-  int bits = rng() % 2 ? 5 : 32;
+  int bits = rng() % 2 ? 7 : 32;
   std::vector<Key> keys = {{rows.data(), false, bits}, {columns.data(), false, bits}};
   CHECK(Rank(keys, valid.get(), entries, group.data(), first.data()) == int(distinct.size()));
 

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from jax import lax
 from jax.experimental.sparse import BCOO, BCSR
 
@@ -70,12 +71,20 @@ def test_dot_general(left, right, numbers, sparse):
 
 
 @pytest.mark.usefixtures("checked")
-@pytest.mark.parametrize("columns", [1, 7, 64, 197])
+@pytest.mark.parametrize("columns", [1, 7, 19, 64, 197])
 @pytest.mark.parametrize("format", ["csr", "bsr"])
 def test_tiles_panels_and_threads(columns, format):
-    w = pruned(404, 700, density=0.25)
-    array = asarray(w, format, block=(4, 7) if format == "bsr" else None)
-    check(lambda w, x, y: (w @ x, y @ w), array, normal(700, columns), normal(columns, 404))
+    w = pruned(416, 700, density=0.25) * (np.arange(416) % 50 > 2)[:, None]
+    array = asarray(w, format, block=(16, 14) if format == "bsr" else None)
+    x, y = normal(700, columns), normal(columns, 416)
+    check(lambda w, x, y: (w @ x, y @ w, x.T @ w.T, w * (x @ y).T), array, x, y)
+
+
+@pytest.mark.parametrize("columns", [1, 8, 64])
+def test_an_infinity_reaches_only_the_rows_that_store_its_column(columns):
+    w, x = sp.csr_array(pruned(203, 700, density=0.25)), normal(700, columns)
+    x[0] = np.inf
+    assert_close(sparse_jit(jnp.matmul)(bcsr(w), x), w @ x)
 
 
 @pytest.mark.parametrize("shape", [(5003, 4001), (70, 70001)])

@@ -16,7 +16,7 @@ PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
 PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense rows
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
-ROW_LEVEL = "sparse_jit.row_level"  # the first operand's level whose loop tasks divide
+BY_ROWS = "sparse_jit.by_rows"  # the outermost loop is over rows of the result: tasks divide it
 
 # On the module: what the runtime needs in order to call the kernel.
 LAUNCH = "sparse_jit.launch"

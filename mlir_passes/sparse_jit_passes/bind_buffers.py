@@ -55,13 +55,10 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     *inputs, result = map(Argument, function.arguments, notes)
     driver = inputs[0]
     block_rows = (driver.format.block or (1, 1))[0]
-    rows = panels = 1
-    row_loop = None
-    if attributes.ROW_LEVEL in function.attributes:
-        level = function.attributes[attributes.ROW_LEVEL].value
-        axis = driver.format.levels(len(driver.shape))[level].axis
-        rows, panels = driver.shape[axis] // block_rows, math.prod(driver.shape[:level])
-        row_loop = _row_loop(function, rows, depth=int(panels > 1))
+    rows, row_loop = 0, None
+    if attributes.BY_ROWS in function.attributes:
+        rows = driver.shape[driver.format.levels(len(driver.shape))[0].axis] // block_rows
+        row_loop = _row_loop(function, rows)
 
     marks = [_mark(load) for load in operands.value_loads(driver)]
     positions, factors = operands.bind_sparse(frame, driver)
@@ -74,9 +71,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
     initial = function.attributes[attributes.INITIAL]
-    site = Site(
-        frame, result, initial, positions, block_rows, panels, bool(result.loads()), factors
-    )
+    site = Site(frame, result, initial, positions, block_rows, bool(result.loads()), factors)
     sink = _sink(function, site, inputs, marks)
     for op in marks + result.accesses("linalg.fill"):
         op.erase()
@@ -97,8 +92,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
                 sink.store(op.operands[0], list(op.operands)[2:])
             op.erase()
     return {
-        "rows": rows if row_loop is not None else 0,
-        "panels": 0 if isinstance(sink, dense_sinks.ByGroups) else panels,
+        "rows": rows,
+        "balanced": int(isinstance(sink, dense_sinks.ByGroups)),
         "tiles": math.ceil(result.columns / result.width) if result.is_tiled else 1,
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
@@ -109,12 +104,10 @@ def _mark(load: ir.Operation) -> ir.Operation:
     return ir.Operation.create(_MARK, operands=[load.operands[1]], ip=ir.InsertionPoint(load))
 
 
-def _row_loop(function: func.FuncOp, rows: int, depth: int) -> scf.ForOp:
+def _row_loop(function: func.FuncOp, rows: int) -> scf.ForOp:
     if rows > 1:
-        return irtools.walk(function, "scf.for")[depth].opview
+        return irtools.walk(function, "scf.for")[0].opview
     # A loop of one turn was folded away. The sinks need it back.
-    if depth:
-        raise PassError.at(function.location, "a kernel with panels needs at least two rows")
     *body, terminator = function.regions[0].blocks[0].operations
     with ir.InsertionPoint(terminator):
         loop = scf.ForOp(*(Index(bound).value for bound in (0, 1, 1)))
@@ -130,13 +123,12 @@ def _sink(
     function: func.FuncOp, site: Site, inputs: list[Argument], marks: list[ir.Operation]
 ) -> Sink:
     kind, result = function.attributes[attributes.RESULT].value, site.result
-    by_rows = attributes.ROW_LEVEL in function.attributes
+    by_rows = attributes.BY_ROWS in function.attributes
     if kind == "dense":
         if not by_rows or len(result.shape) > 1:
-            rows_first = by_rows and function.attributes[attributes.ROW_LEVEL].value == 0
-            return dense_sinks.InMemory(site, by_rows=rows_first)
-        if site.panels > 1 or (result.is_tiled and not result.lanes_last):
-            return dense_sinks.ThroughStrips(site)
+            return dense_sinks.InMemory(site, by_rows=by_rows)
+        if result.is_tiled and not result.lanes_last:
+            return dense_sinks.Transposed(site)
         return dense_sinks.InRegisters(site)
     if kind == "grouped":
         if inputs[0].format.name != "groups" or inputs[0].shape[0] < 2:

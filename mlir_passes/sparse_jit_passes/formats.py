@@ -6,7 +6,7 @@ import dataclasses
 import re
 
 NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")
-_SPELLING = re.compile(r"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(8|16|32))?")
+_SPELLING = re.compile(r"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(16|32))?")
 
 
 @dataclasses.dataclass(frozen=True)

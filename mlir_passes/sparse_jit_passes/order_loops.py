@@ -36,12 +36,9 @@ def run(module: ir.Operation) -> None:
         order += sorted(dense, key=lambda loop: loop not in generic.reduction_loops)
 
         driver, loops = formats[generic.operands[0]], generic.indexing[0]
-        for at, level in enumerate(driver.levels(len(loops))):
-            if level.kind != "dense":
-                break
-            if loops[level.axis] in generic.indexing[-1]:
-                function.attributes[attributes.ROW_LEVEL] = irtools.integer(at)
-                break
+        outermost = driver.levels(len(loops))[0]
+        if outermost.kind == "dense" and loops[outermost.axis] in generic.indexing[-1]:
+            function.attributes[attributes.BY_ROWS] = ir.UnitAttr.get()
         op = generic.replace_with(
             Generic(generic.operands, generic.renumbered(order), generic.body)
         )

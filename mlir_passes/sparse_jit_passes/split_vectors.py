@@ -99,6 +99,6 @@ class _Splitter:
         copy = op.clone()
         for at, operand in enumerate(operands):
             copy.operands[at] = operand
-        for result in copy.results if type is not None else ():
-            result.set_type(ir.VectorType.get(type.shape, result.type.element_type))
+        if type is not None and len(copy.results):
+            copy.result.set_type(ir.VectorType.get(type.shape, copy.result.type.element_type))
         return next(iter(copy.results), None)

@@ -1,4 +1,4 @@
-"""The host CPU, and the cost model that sizes vectors, tiles and panels for it."""
+"""The host CPU, and the cost model that sizes vectors and tiles for it."""
 
 from __future__ import annotations
 
@@ -79,18 +79,29 @@ def cache_bytes(level: int) -> int:
     return 32 << 10 if level == 1 else 512 << 10
 
 
-def tile_width(columns: int, itemsize: int, rows_at_once: int = 1) -> int:
+def tile_width(
+    columns: int, itemsize: int, rows_at_once: int = 1, entries_in_cache: float = math.inf
+) -> int:
     """How many of a dense operand's columns to keep in registers along a sparse row.
 
     The last tile overlaps the one before, so a width that does not divide `columns` repeats work.
+    With panels, `entries_in_cache` is what a row has in one for a tile of one column.
     """
     lanes = target().lanes(itemsize)
-    vectors = max(min(_MOST_VECTORS, (target().registers * 3 // 4) // rows_at_once), 1)
-    if columns <= lanes * vectors:
-        return columns
-    # Each tile reads the sparse operand again, which costs about as much as one more vector.
-    best = min(range(vectors, 0, -1), key=lambda v: math.ceil(columns / (v * lanes)) * (v + 1))
-    return best * lanes
+    most = max(min(_MOST_VECTORS, (target().registers * 3 // 4) // rows_at_once), 1)
+
+    def cost(width: int) -> float:
+        # In loads for each entry: the tile, the entry itself, and its share of reloading the sums.
+        vectors = math.ceil(width / lanes)
+        return math.ceil(columns / width) * (vectors + 1 + 2 * vectors * width / entries_in_cache)
+
+    return min((min(vectors * lanes, columns) for vectors in range(most, 0, -1)), key=cost)
+
+
+def block_rows(rows: int, columns: int, itemsize: int) -> int:
+    """How many of a block's rows to sum at once, each in `columns` lanes: a divisor of `rows`."""
+    most = max((target().registers * 3 // 4) // math.ceil(columns / target().lanes(itemsize)), 1)
+    return max(count for count in range(1, min(rows, most) + 1) if rows % count == 0)
 
 
 def prefetch_distance(dense_bytes: int) -> int:

@@ -33,7 +33,7 @@ def _loop_to_vectorize(function: func.FuncOp, generic: Generic) -> int | None:
     elements = [value.type.element_type for value in generic.operands]
     if any(isinstance(element, (ir.ComplexType, ir.VectorType)) for element in elements):
         return None
-    if attributes.ROW_LEVEL not in function.attributes or len(generic.sparse_inputs) > 1:
+    if attributes.BY_ROWS not in function.attributes or len(generic.sparse_inputs) > 1:
         return None
     dense = [loop for loop in range(generic.loop_count) if loop not in generic.indexing[0]]
     kind = function.attributes[attributes.RESULT].value

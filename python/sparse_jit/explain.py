@@ -26,6 +26,8 @@ class Report(str):
 
 
 def _operand(operand: Operand) -> str:
+    if operand.format is not None and operand.format.name == "groups":
+        return f"groups of {operand.shape[3]} rows, {operand.dtype}[...,{operand.shape[4]}]"
     return f"{operand.format or 'dense'} {notes.type_text(operand)}"
 
 

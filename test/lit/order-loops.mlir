@@ -1,7 +1,7 @@
 // RUN: %opt %s --emit=annotated --stablehlo-to-linalg --detach-result --order-loops | FileCheck %s
 
 // CHECK-LABEL: func.func @by_rows
-// CHECK-SAME: sparse_jit.row_level = 0
+// CHECK-SAME: sparse_jit.by_rows
 // CHECK-NEXT: ["parallel", "reduction", "parallel"]{{.*}}sorted = true
 func.func @by_rows(%a: tensor<8x4xf32> {sparse_jit.format = "csr"}, %x: tensor<4x16xf32>) -> tensor<8x16xf32>
     attributes {sparse_jit.result = "dense"} {
@@ -13,7 +13,7 @@ func.func @by_rows(%a: tensor<8x4xf32> {sparse_jit.format = "csr"}, %x: tensor<4
 
 // Tasks would race for the result, so no loop is given to them.
 // CHECK-LABEL: func.func @by_columns
-// CHECK-NOT: row_level
+// CHECK-NOT: sparse_jit.by_rows
 // CHECK: ["reduction", "parallel", "parallel"]
 func.func @by_columns(%a: tensor<8x4xf32> {sparse_jit.format = "csc"}, %x: tensor<4x16xf32>) -> tensor<8x16xf32>
     attributes {sparse_jit.result = "dense"} {

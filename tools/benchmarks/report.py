@@ -197,11 +197,14 @@ def part_table(results: Sequence[Result], limits: dict[str, float]) -> str:
             row.append(
                 f"{1e6 * found['seconds']:,.0f} ±{spread:.0%}" if "seconds" in found else "n/a"
             )
-        share, setup = share_of_limit(result, limits), result["contestants"][OURS].get("setup")
-        rows.append([*row, f"{setup:.2f} s" if setup else "", f"{share:.0%}" if share else ""])
+        share = share_of_limit(result, limits)
+        setups = (result["contestants"].get(name, {}).get("setup") for name in (OURS, *DENSE))
+        rows.append(
+            [*row, " / ".join(f"{x:.2f} s" for x in setups if x), f"{share:.0%}" if share else ""]
+        )
     return "\n".join(
         [
-            _table(["microseconds", *names, "our setup", "of limit"], rows),
+            _table(["microseconds", *names, "setup, ours / dense", "of limit"], rows),
             *(f"n/a, {x}" for x in failures),
         ]
     )

@@ -54,10 +54,7 @@ class InRegisters(Sink):
     def start_row(self, row: Index) -> None:
         self.first_row = row * self.site.block_rows
         for n in range(self.site.block_rows):
-            self.totals.store(self.row_start(self.first_row + n), n)
-
-    def row_start(self, row: Index) -> ir.Value:
-        return self.site.start_value()
+            self.totals.store(self.site.start_value(), n)
 
     def end_row(self, row: Index) -> None:
         for n in range(self.site.block_rows):
@@ -70,8 +67,8 @@ class InRegisters(Sink):
         self.totals.store(value, Index(indices[0]) - self.first_row)
 
 
-class ThroughStrips(InRegisters):
-    """Gathers a strip of rows in scratch: to add up several panels, or to write it transposed."""
+class Transposed(InRegisters):
+    """Gathers a strip of rows in scratch, to write it transposed."""
 
     @contextlib.contextmanager
     def around_loops(self) -> Iterator[tuple[Index, Index]]:
@@ -82,56 +79,58 @@ class ThroughStrips(InRegisters):
             end = (begin + turns).at_most(self.frame.end)
             first, rows = begin * block_rows, (end - begin) * block_rows
             self.window = repack.Window(strip, Index(0) - first * width, width)
-            if self.site.panels > 1:
-                with loop(0, rows) as row:
-                    strip.store(self.site.start_value(), row * width)
             yield begin, end
-            tile = repack.Window(strip, 0, width)
-            target = repack.Window(self.buffer, first, 1)
-            if self.result.is_tiled:
-                target = self.result.window(self.buffer, self.frame.tile, first)
-            if not self.result.is_tiled or self.result.lanes_last:
-                repack.copy(tile, target, rows, width)
-            else:
-                repack.transpose(tile, target, rows, width, to_tile=False)
-
-    def row_start(self, row: Index) -> ir.Value:
-        if self.site.panels == 1:
-            return self.site.start_value()
-        return self.window.buffer.load(self.window.at(row, 0), self.result.element)
+            target = self.result.window(self.buffer, self.frame.tile, first)
+            repack.transpose(repack.Window(strip, 0, width), target, rows, width, to_tile=False)
 
 
 class ByGroups(Sink):
-    """Accumulates the lanes of a group in registers, and adds each to a row of its window."""
+    """Accumulates the lanes of a group in registers, and adds each to a row of its window.
+
+    The window of a tile, or of a transposed result, is gathered in scratch.
+    """
 
     def __init__(self, site: Site, group_loop: ir.OpView) -> None:
         super().__init__(site)
         self.first_rows = self.frame.next_buffer(ir.IntegerType.get_signless(32))
         self.targets = self.frame.next_buffer(ir.IntegerType.get_signless(16))
         self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
-        self.window = repack.Window(self.buffer, 0, 1)
-        if self.result.is_tiled:
-            self.window = self.result.window(self.buffer, self.frame.tile)
-        self.lanes, self.group_loop = self.result.shape[2], group_loop
-        self.totals = Buffer.local(self.result.element, self.lanes)
+        _, most_rows, self.lanes = self.result.shape
+        self.group_loop, self.totals = group_loop, Buffer.local(self.result.element, self.lanes)
+        self.strip, width = None, self.result.width
+        if self.result.is_tiled and (width < self.result.columns or not self.result.lanes_last):
+            self.strip = self.frame.scratch(self.buffer.element, most_rows * width)
 
     def start_row(self, row: Index) -> None:
-        first = self.first_rows.index(row)
-        with loop(first, self.first_rows.index(row + 1)) as each:
-            self.buffer.store(self.site.start_value(), self.window.at(each, 0))
+        self.first = self.first_rows.index(row)
+        self.rows, width = self.first_rows.index(row + 1) - self.first, self.result.width
+        self.window = repack.Window(self.buffer, self.first * width, width)
+        if self.strip is not None:
+            self.window = repack.Window(self.strip, 0, width)
+        with loop(0, self.rows) as each:
+            self.window.buffer.store(self.site.start_value(), self.window.at(each, 0))
         with ir.InsertionPoint.at_block_begin(self.group_loop.body):
             for lane in range(self.lanes):
                 self.totals.store(self.site.start_value(), lane)
         with ir.InsertionPoint.at_block_terminator(self.group_loop.body):
             for lane in range(self.lanes):
-                self._add_lane(first, lane)
+                self._add_lane(lane)
 
-    def _add_lane(self, first_row: Index, lane: int) -> None:
+    def end_row(self, row: Index) -> None:
+        if self.strip is not None:
+            height = self.first_rows.index(self.result.shape[0])
+            target = self.result.window(self.buffer, self.frame.tile, self.first, height)
+            if self.result.lanes_last:
+                repack.copy(self.window, target, self.rows, self.result.width)
+            else:
+                repack.transpose(self.window, target, self.rows, self.result.width, to_tile=False)
+
+    def _add_lane(self, lane: int) -> None:
         target = self.targets.index(Index(self.group_loop.induction_variable) * self.lanes + lane)
         total = self.totals.load(lane)
         with when(target.differs_from(_NO_ROW)):
-            at = self.window.at(first_row + target, 0)
-            self.buffer.store(irtools.add(self.buffer.load(at, total.type), total), at)
+            sums, at = self.window.buffer, self.window.at(target, 0)
+            sums.store(irtools.add(sums.load(at, total.type), total), at)
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:
         return self.totals.load(indices[2])

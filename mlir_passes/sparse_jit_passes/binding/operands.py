@@ -11,7 +11,7 @@ from mlir import ir
 from .. import attributes, irtools
 from ..formats import Format
 from . import prefetch, repack
-from .builders import Buffer, Index, linearize, when
+from .builders import Buffer, Index, IndexLike, linearize, when
 from .frame import Frame
 
 Read = Callable[[Sequence[ir.Value]], ir.Value]
@@ -68,12 +68,14 @@ class Argument:
         """The extent of the axis that is cut into tiles."""
         return self.stored_type.shape[self.notes[attributes.LANE_AXIS].value]
 
-    def window(self, buffer: Buffer, tile: Index, row: Index | int = 0) -> repack.Window:
+    def window(
+        self, buffer: Buffer, tile: Index, row: IndexLike = 0, rows: IndexLike | None = None
+    ) -> repack.Window:
         """Its tile, from `row` on. The last tile is moved back to end where the axis does."""
         lane = (tile * self.width).at_most(self.columns - self.width)
         if self.lanes_last:
             return repack.Window(buffer, Index(row) * self.columns + lane, self.columns)
-        rows = math.prod(self.shape)
+        rows = math.prod(self.shape) if rows is None else rows
         return repack.Window(buffer, lane * rows + row, rows)
 
     def accesses(self, *names: str) -> list[ir.Operation]:

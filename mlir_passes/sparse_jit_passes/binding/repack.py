@@ -19,7 +19,7 @@ class Window:
 
     buffer: Buffer
     origin: IndexLike
-    stride: int
+    stride: IndexLike
 
     def at(self, row: IndexLike, column: IndexLike) -> Index:
         return Index(row) * self.stride + column + self.origin

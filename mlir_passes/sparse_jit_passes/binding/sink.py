@@ -24,7 +24,6 @@ class Site:
     initial: ir.Attribute
     positions: Buffer  # of the first operand
     block_rows: int  # rows of the result in one turn of the row loop
-    panels: int  # times that the row loop runs over the same rows
     sums: bool  # whether one element of the result may be stored several times
     factors: Buffer | None  # for each entry of the first operand, of its sampled sum
 

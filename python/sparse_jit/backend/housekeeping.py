@@ -34,11 +34,13 @@ def tidy(positions: jax.Array, coordinates: jax.Array, width: int) -> list[jax.A
     return _call("tidy", [positions, coordinates], shapes, width=width)
 
 
-def group_rows(positions: jax.Array, nse: int, windows: int, lanes: int) -> list[jax.Array]:
+def group_rows(
+    positions: jax.Array, nse: int, windows: int, lanes: int, **settings: int
+) -> list[jax.Array]:
     """The buffers of `RowGroups` in runtime/row_groups.h, in their order."""
     steps = nse // lanes + windows
     shapes = [(windows + 1,), (windows + 1,), (steps + 1,), (steps * lanes,), (steps * lanes,)]
-    return _call("group_rows", [positions], shapes, lanes=lanes)
+    return _call("group_rows", [positions], shapes, lanes=lanes, **settings)
 
 
 def offsets(counts: jax.Array, capacity: int) -> list[jax.Array]:

@@ -23,7 +23,11 @@ from .executable import Repeat
 from .identity import ByIdentity
 
 MISS = object()
-_FIELDS = {BCOO: ("data", "indices"), BCSR: ("data", "indices", "indptr")}  # as JAX flattens them
+# In the order in which JAX flattens them.
+_FIELDS: dict[type, tuple[str, ...]] = {
+    BCOO: ("data", "indices"),
+    BCSR: ("data", "indices", "indptr"),
+}
 
 _TAKE = """
 def take(args, kwargs):

@@ -17,7 +17,7 @@ from ..backend import housekeeping
 from ..backend.custom_call import Results, call_kernel
 from ..backend.kernel import Kernel, Operand
 from .context import planner
-from .indices import Array, Shape
+from .indices import Array
 from .pattern import Matrix
 
 CSR = Format("csr")
@@ -70,16 +70,17 @@ class Family:
         )
 
 
-def _product(a: Array, x: Array, summed: Shape = (0,), rows_first: bool = True) -> Array:
-    own = (1,) if a.ndim == 2 else (0, 2)  # three axes: panels of columns
+def _product(a: Array, x: Array, summed: int = 0, rows_first: bool = True) -> Array:
     if rows_first:
-        return lax.dot_general(a, x, ((own, summed), _NO_BATCH))
-    return lax.dot_general(x, a, ((summed, own), _NO_BATCH))
+        return lax.dot_general(a, x, (((1,), (summed,)), _NO_BATCH))
+    return lax.dot_general(x, a, (((summed,), (1,)), _NO_BATCH))
 
 
-def _grouped_product(a: Array, x: Array) -> Array:
-    at_each_step = lax.broadcast(x, a.shape[2:3])
-    return lax.dot_general(a, at_each_step, (((2, 4), (0, 1)), _NO_BATCH))
+def _grouped_product(a: Array, x: Array, summed: int, rows_first: bool) -> Array:
+    at_each_step, axes = lax.broadcast(x, a.shape[2:3]), (0, 1 + summed)
+    if rows_first:
+        return lax.dot_general(a, at_each_step, (((2, 4), axes), _NO_BATCH))
+    return lax.dot_general(at_each_step, a, ((axes, (2, 4)), _NO_BATCH))
 
 
 def _masked_product(mask: Array, u: Array, v: Array) -> Array:

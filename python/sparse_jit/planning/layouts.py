@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sparse_jit_passes import tuning
 from sparse_jit_passes.formats import Format
 
 from ..backend import housekeeping
@@ -21,8 +22,8 @@ from .pattern import Axes, Matrix, Pattern
 from .values import Stored
 
 _LARGEST_BLOCK = 1024  # elements; the loops over a block are unrolled
-_LONGEST_PIECE, _ROW_COST = 128, 4  # as in runtime/row_groups.h
-_WINDOW_COST = 1 << 14  # in entries; a window's rows stay in the level-1 cache
+_BLOCK_VECTORS = 3  # of the dense operand for each value of a block, so that few loads are values
+_LONGEST_PIECE, _ROW_ALIGNMENT = 128, 16  # as in runtime/row_groups.h
 
 
 def arranged(stored: Stored, matrix: Matrix, dtype: Any) -> Array:
@@ -37,6 +38,40 @@ def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> tuple[Pattern,
     entries, block = pattern.entries.blocks
     is_useful = 1 < math.prod(block) <= _LARGEST_BLOCK
     return (Pattern.of(entries), own[0] == (1,)) if is_useful else None
+
+
+def block_slices(blocks: Pattern, count: int) -> Matrix:
+    """With each block cut into `count` slices of rows, which are numbered block by block."""
+
+    def derive() -> Matrix:
+        row, column, valid = (jnp.repeat(x, count) for x in (*blocks.coords, blocks.mask()))
+        row = row * count + indices.count_up(row.size) % count
+        shape = blocks.shape[0] * count, blocks.shape[1]
+        return Pattern.listing([row, column], shape, valid).matrix([0], [1])
+
+    if count == 1:
+        return blocks.matrix([0], [1])
+    return blocks.entries.once(("slices", blocks.axes, count), derive)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouping:
+    """How to lay a matrix out as `groups`."""
+
+    lanes: int
+    panel: int  # columns, or 0 for all
+    windows: int
+    row_cost: int
+    most_rows: int  # in a window
+
+    @classmethod
+    def of(
+        cls, side: SparseSide, lanes: int, panel: int, row_cost: int, window_cost: int
+    ) -> Grouping:
+        total = side.pattern.nse + row_cost * side.shape[0]
+        windows = max(math.ceil(total / window_cost), 2)
+        most_rows = math.ceil(total / windows / row_cost) + _ROW_ALIGNMENT + 1
+        return cls(lanes, panel, windows, row_cost, most_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,66 +119,65 @@ class SparseSide:
         values = self.stored.values.astype(self.dtype)
         return Argument(Operand(padded, self.dtype, Format("coo")), (*buffers, values))
 
-    def in_blocks(self, blocks: Pattern, transposed: bool) -> Argument:
+    def in_blocks(self, blocks: Pattern, transposed: bool, columns: int) -> Argument:
+        """Cut into slices whose sums fit in the registers, for a dense operand of `columns`."""
         assert self.pattern.entries.blocks is not None
-        _, block = self.pattern.entries.blocks
-        matrix = blocks.matrix([int(transposed)], [int(not transposed)])
+        block, itemsize = self.pattern.entries.blocks[1], self.dtype.itemsize
+        height, width = block[::-1] if transposed else block
+        tile = min(columns, _BLOCK_VECTORS * tuning.target().lanes(itemsize))
+        rows = tuning.block_rows(height, tile, itemsize) if columns > 1 else height
+        matrix = block_slices(blocks.project([1, 0]) if transposed else blocks, height // rows)
 
         def by_columns(values: Array) -> Array:
-            # So each row of the dense operand is loaded once for a whole column of the block.
-            tiles = matrix.arranged(values.reshape(-1, *block)).astype(self.dtype)
-            return tiles if transposed else tiles.transpose(0, 2, 1)
+            # So each row of the dense operand is loaded once for a whole column of the slice.
+            tiles = values.reshape(-1, *block).astype(self.dtype)
+            upright = tiles.transpose(0, 2, 1) if transposed else tiles
+            return matrix.arranged(upright.reshape(-1, rows, width)).transpose(0, 2, 1)
 
-        format = Format("bsr", block[::-1] if transposed else block, block_by_columns=True)
+        format = Format("bsr", (rows, width), block_by_columns=True)
         values = self.stored.converted((matrix, self.dtype), by_columns)
         buffers = matrix.positions, matrix.coordinates, values
         return Argument(Operand(self.shape, self.dtype, format), buffers)
 
-    def in_panels(self, size: int) -> Argument:
-        """One CSR for each `size` columns, whose part of the dense operand stays in the cache."""
-        pattern, (height, width) = self.pattern, self.shape
-        panels, format = math.ceil(width / size), _narrowest("csr", size)
-        row, column = pattern.key(self.rows), pattern.key(self.columns)
-
-        def derive() -> Matrix:
-            panel, within = lax.div(column, np.int32(size)), lax.rem(column, np.int32(size))
-            matrix = pattern.compressed(panel * height + row, within, (panels * height, size))
-            narrow = _narrowed(matrix.coordinates, format)
-            text = f"{panels} panels of {size} columns"
-            return dataclasses.replace(matrix, coordinates=notes.conversion(narrow, text))
-
-        matrix = pattern.entries.once(("panels", id(row), id(column), size), derive)
-        return self._argument((panels, height, size), format, matrix)
-
-    def in_groups(self, lanes: int) -> tuple[Argument, list[Array]]:
+    def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """Rows of one length side by side, and the buffers that say which rows they are."""
-        source, (height, width) = self.pattern.matrix(self.rows, self.columns), self.shape
-        windows = max(math.ceil((source.nse + _ROW_COST * height) / _WINDOW_COST), 2)
-        format = _narrowest("groups", width, least_bits=16)
+        width, lanes = self.shape[1], grouping.lanes
+        format = Format("groups", coordinate_bits=16 if width <= 1 << 16 else 32)
 
         def derive() -> tuple[Matrix, Array, list[Array]]:
+            source, panels = self._by_panels(grouping.panel)
             first_rows, first_groups, first_steps, targets, places = housekeeping.group_rows(
-                source.positions, source.nse, windows, lanes
+                source.positions, source.nse, grouping.windows, lanes,
+                panels=panels, row_cost=grouping.row_cost,
+            )  # fmt: skip
+            columns = indices.take(source.coordinates, places).astype(
+                f"uint{format.coordinate_bits}"
             )
-            columns = _narrowed(indices.take(source.coordinates, places), format)
-            columns = notes.conversion(columns, f"rows grouped by length, {lanes} at a time")
+            text = f"rows grouped by length, {lanes} at a time"
+            columns = notes.conversion(columns, text + f", in {panels} panels" * (panels > 1))
             order = places if source.order is None else indices.take(source.order, places)
-            matrix = Matrix(source.shape, first_steps, columns, order)
+            matrix = Matrix(self.shape, first_steps, columns, order)
             return matrix, first_groups, [first_rows, targets.astype(np.uint16)]
 
-        matrix, first_groups, rows = self.pattern.entries.once(("groups", source, lanes), derive)
-        shape = windows, _WINDOW_COST // lanes, _LONGEST_PIECE, lanes, width
+        key = (
+            "groups",
+            id(self.pattern.key(self.rows)),
+            id(self.pattern.key(self.columns)),
+            grouping,
+        )
+        matrix, first_groups, rows = self.pattern.entries.once(key, derive)
+        shape = grouping.windows, grouping.most_rows, _LONGEST_PIECE, lanes, width
         return self._argument(shape, format, matrix, first_groups), rows
+
+    def _by_panels(self, size: int) -> tuple[Matrix, int]:
+        """The rows of the first `size` columns, then those of the next, and so on."""
+        pattern, (height, width) = self.pattern, self.shape
+        if not size:
+            return pattern.matrix(self.rows, self.columns), 1
+        panels, column = math.ceil(width / size), pattern.key(self.columns)
+        row = lax.div(column, np.int32(size)) * height + pattern.key(self.rows)
+        return pattern.compressed(row, column, (panels * height, width)), panels
 
 
 def _span(count: int) -> Array:
     return indices.count_up(2) * count
-
-
-def _narrowest(name: str, width: int, least_bits: int = 8) -> Format:
-    bits = next(bits for bits in (8, 16, 32) if bits >= least_bits and width <= 1 << bits)
-    return Format(name, coordinate_bits=bits)
-
-
-def _narrowed(coordinates: Array, format: Format) -> Array:
-    return coordinates.astype(jnp.dtype(f"uint{format.coordinate_bits}"))

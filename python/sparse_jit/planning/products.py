@@ -201,11 +201,12 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
 
 def _sampled_blocks(product: Product, pattern: Pattern, blocks: Pattern) -> Array:
     assert pattern.entries.blocks is not None
-    operands = []
-    for side, size in zip((product, product.swapped()), pattern.entries.blocks[1], strict=True):
+    height, width = pattern.entries.blocks[1]
+    rows, operands = tuning.block_rows(height, width, product.work_dtype.itemsize), []
+    for side, size in ((product, rows), (product.swapped(), width)):
         array = side.merged(side.left.dense(), side.left_labels, product.summed, side.left_free)
         operands.append(array.reshape(len(array), -1, size).transpose(1, 0, 2))
-    matrix = blocks.matrix([0], [1])
+    matrix = layouts.block_slices(blocks, height // rows)
     return matrix.restored(kernels.masked_blocks(matrix, *operands), blocks.scope).reshape(-1)
 
 

@@ -1,12 +1,11 @@
-"""A sparse matrix times a dense one: choosing the layout, the tile and the panels."""
+"""A sparse matrix times a dense one: choosing the layout and the tile."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from typing import Any
-
-import jax.numpy as jnp
 
 from sparse_jit_passes import tuning
 
@@ -14,13 +13,15 @@ from . import kernels, layouts
 from .context import planner
 from .indices import Array
 from .kernels import Argument
-from .layouts import SparseSide
+from .layouts import Grouping, SparseSide
 
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
-# With fewer multiply-adds in a row of a panel, reloading its sums costs more than the cache saves.
-_VECTORS_PER_PANEL_ROW = 80
-_WORTH_CONVERTING = 2048  # multiplications; fewer take less time than the call does
-_GROUP_VECTORS = 8  # sums that are under way at once
+_WORTH_CONVERTING = 2048  # entries; fewer take less time than the call does
+_SUMS_AT_ONCE = 8  # vectors; fewer leave the multipliers waiting for each other
+_ROW_COST, _WINDOW_COST = 4, 1 << 14  # in entries; the sums of such a window stay in level 1
+_STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
+# With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
+_LEAST_IN_ROW, _LEAST_IN_PANEL = 32, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,11 @@ class DenseSide:
     def is_upright(self) -> bool:
         return self.k_first and self.rows_first
 
+    def result_shape(self, rows: int) -> tuple[int, ...]:
+        if self.array.ndim == 1:
+            return (rows,)
+        return (rows, self.columns) if self.rows_first else (self.columns, rows)
+
 
 def multiply(side: SparseSide, dense: DenseSide) -> Array:
     pattern, dtype, n, (height, k) = side.pattern, side.dtype, dense.columns, side.shape
@@ -47,53 +53,66 @@ def multiply(side: SparseSide, dense: DenseSide) -> Array:
         result = multiply(side, DenseSide(dense.array if dense.k_first else dense.array.T))
         return result if dense.rows_first else result.T
 
-    def shape(rows: int) -> tuple[int, ...]:
-        return (rows,) if dense.array.ndim == 1 else (rows, n) if dense.rows_first else (n, rows)
-
     width = tuning.tile_width(n, dtype.itemsize) if vectorizes else 0
-    work = (pattern.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
-    x, summed, rows, ahead = dense.array, (0 if dense.k_first else 1,), height, 0
+    family, rows = kernels.product, height
+    options: dict[str, Any] = {}
     if (blocks := layouts.block_pattern(pattern, side.rows, side.columns)) and dtype.kind != "c":
-        sparse = side.in_blocks(*blocks)
+        sparse = side.in_blocks(*blocks, n)
         assert sparse.operand.format is not None and sparse.operand.format.block is not None
         width = width and tuning.tile_width(n, dtype.itemsize, sparse.operand.format.block[0])
-    elif n == 1 and not (_is_reused(side) and pattern.nse >= _WORTH_CONVERTING):
+    elif _repays_converting(side) and (chosen := _narrow(side, dense) or _in_panels(side, dense)):
+        grouping, width = chosen
+        sparse, options["given"] = side.in_groups(grouping)
+        family, options["result"] = kernels.grouped_product, "grouped"
+    elif n == 1:
         sparse = side.as_stored()
         rows = sparse.operand.shape[0]
-    elif lanes := _group_lanes(side, dense):
-        sparse, given = side.in_groups(lanes)
-        arguments, results = [sparse, Argument.dense(x)], [(shape(height), dtype)]
-        options: Any = {"given": given, "result": "grouped", "width": width}
-        return kernels.grouped_product(arguments, results, work, **options)[0]
-    elif vectorizes and (size := _panel_size(side, width)):
-        sparse = side.in_panels(size)
-        x, summed = _split_into_panels(dense, size)
     else:
         sparse = side.in_rows()
-        ahead = tuning.prefetch_distance(k * width * dtype.itemsize)
+        options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize)
 
+    work = (pattern.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
     pack = vectorizes and _pays_to_pack(pattern.nse, k, n, width, dtype.itemsize)
-    arguments, results = [sparse, Argument.dense(x)], [(shape(rows), dtype)]
-    (result,) = kernels.product(
-        arguments, results, work, summed, dense.rows_first, width=width, pack=pack, prefetch=ahead
-    )
+    (result,) = family(
+        [sparse, Argument.dense(dense.array)], [(dense.result_shape(rows), dtype)], work,
+        int(not dense.k_first), dense.rows_first, width=width, pack=pack, **options,
+    )  # fmt: skip
     return result if rows == height else result[:height]
 
 
-def _is_reused(side: SparseSide) -> bool:
+def _repays_converting(side: SparseSide) -> bool:
     """Whether one conversion of its pattern would serve many products."""
     here = planner().scope
-    return side.pattern.entries.lasting or (here.is_loop and side.stored.scope is not here)
+    is_reused = side.pattern.entries.lasting or (here.is_loop and side.stored.scope is not here)
+    return is_reused and side.pattern.nse >= _WORTH_CONVERTING
 
 
-def _group_lanes(side: SparseSide, dense: DenseSide) -> int:
-    """How many rows to take at once. One row of few columns keeps too few multipliers busy."""
-    if not _is_reused(side) or side.pattern.nse < _WORTH_CONVERTING or not dense.is_upright:
-        return 0
-    vectors = -(-dense.columns // tuning.target().lanes(side.dtype.itemsize))
-    if dense.columns == 1:
-        return _GROUP_VECTORS
-    return _GROUP_VECTORS // vectors if vectors <= 2 and side.dtype.kind != "c" else 0
+def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
+    """Several rows at once, and the width: one row of few columns keeps few multipliers busy."""
+    n = dense.columns
+    vectors = math.ceil(n / tuning.target().lanes(side.dtype.itemsize))
+    if n > 1 and (vectors > 2 or side.dtype.kind == "c" or not dense.is_upright):
+        return None
+    return Grouping.of(side, _SUMS_AT_ONCE // vectors, 0, _ROW_COST, _WINDOW_COST), n * (n > 1)
+
+
+def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
+    """Panels of columns whose part of a tile stays in a cache, and the tile's width."""
+    (height, k), n, itemsize = side.shape, dense.columns, side.dtype.itemsize
+    in_row = side.pattern.nse // height
+    if height < 64 or in_row < _LEAST_IN_ROW or side.dtype.kind == "c":
+        return None
+    for room, least_panels in ((tuning.cache_bytes(1), 1.5), (tuning.cache_bytes(2) // 4, 3)):
+        width = tuning.tile_width(n, itemsize, entries_in_cache=in_row / k * room / itemsize)
+        panels = k * width * itemsize / room
+        if panels >= least_panels and in_row / panels >= _LEAST_IN_PANEL:
+            vectors = math.ceil(width / tuning.target().lanes(itemsize))
+            lanes = 2 if 3 * vectors < tuning.target().registers else 1
+            rows_for_each_core = height * math.ceil(n / width) // (2 * (os.cpu_count() or 1))
+            rows = min(_STRIP_BYTES // (width * itemsize), max(rows_for_each_core, 64))
+            panel = math.ceil(k / math.ceil(panels))
+            return Grouping.of(side, lanes, panel, in_row, 2 * in_row * rows), width
+    return None
 
 
 def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:
@@ -101,24 +120,3 @@ def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:
     is_packed_already = n == width and n % tuning.target().lanes(itemsize) == 0
     fits = k * width * itemsize <= 2 * tuning.cache_bytes(2)
     return fits and nse >= _REUSE_TO_PACK * k and not is_packed_already
-
-
-def _panel_size(side: SparseSide, width: int) -> int:
-    """How many columns of the sparse operand meet a part of the tile that stays in a cache."""
-    pattern, (height, k), row_bytes = side.pattern, side.shape, width * side.dtype.itemsize
-    if not pattern.entries.lasting or height < 64:
-        return 0
-    vectors_per_column = pattern.nse / (height * k) * row_bytes / tuning.target().vector_bytes
-    for room, least_panels in ((tuning.cache_bytes(1), 2.5), (tuning.cache_bytes(2) // 4, 3)):
-        most = min(room // row_bytes, 1 << 16)
-        if k >= least_panels * most and most * vectors_per_column >= _VECTORS_PER_PANEL_ROW:
-            even = (size for size in range(most, most * 2 // 3, -1) if k % size == 0)
-            return next(even, math.ceil(k / math.ceil(k / most)))
-    return 0
-
-
-def _split_into_panels(dense: DenseSide, size: int) -> tuple[Array, Any]:
-    axis, x = int(not dense.k_first), dense.array
-    if extra := -x.shape[axis] % size:
-        x = jnp.pad(x, [(0, extra if n == axis else 0) for n in range(2)])
-    return x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), (axis, axis + 1)

@@ -42,14 +42,16 @@ ffi::Error TidyCall(In positions, In coordinates, Out tidy, Out safe, Out order,
 }
 
 ffi::Error GroupRowsCall(In positions, Out first_rows, Out first_groups, Out first_steps,
-                         Out targets, Out order, int64_t lanes) {
+                         Out targets, Out order, int64_t lanes, int64_t panels,
+                         int64_t row_cost) {
   for (Out* unused : {&first_steps, &targets, &order})
     std::fill_n((*unused)->typed_data(), (*unused)->element_count(), 0);
   RowGroups out{int64_t(first_rows->element_count()) - 1, lanes, first_rows->typed_data(),
                 first_groups->typed_data(), first_steps->typed_data(), targets->typed_data(),
                 order->typed_data()};
   return Guarded([&] {
-    RowGrouper(positions.typed_data(), positions.element_count() - 1, out).Run();
+    int64_t height = (positions.element_count() - 1) / panels;
+    RowGrouper(positions.typed_data(), panels, height, out).Run(row_cost);
     return ffi::Error::Success();
   });
 }
@@ -109,8 +111,10 @@ SPARSE_JIT_HANDLER(sparse_jit_compress, CompressCall,
 SPARSE_JIT_HANDLER(sparse_jit_tidy, TidyCall,
                    Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Attr<int64_t>("width"));
 SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
-                   Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Attr<int64_t>(
-                       "lanes"));
+                   Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>()
+                       .Attr<int64_t>("lanes")
+                       .Attr<int64_t>("panels")
+                       .Attr<int64_t>("row_cost"));
 SPARSE_JIT_HANDLER(sparse_jit_offsets, OffsetsCall,
                    Arg<In>().Ret<In>().Ret<In>().Attr<int64_t>("capacity"));
 SPARSE_JIT_HANDLER(sparse_jit_rank, RankCall,

@@ -17,8 +17,8 @@ using PackedFunction = void (*)(void**);
 
 struct Kernel {
   PackedFunction function;
-  int64_t rows;    // 0: the loops cannot be divided
-  int64_t panels;  // the first operand's positions list the rows this many times; 0: all are alike
+  int64_t rows;      // 0: the loops cannot be divided
+  int64_t balanced;  // all rows cost alike; otherwise the first operand's positions tell
   int64_t tiles, scratch_bytes, zeroed_bytes;
 };
 
@@ -51,10 +51,7 @@ struct Call {
 
   int64_t CostBefore(int64_t row) const {
     auto* positions = static_cast<const int32_t*>(buffers[0].aligned);
-    int64_t cost = kernel.panels ? 0 : row;
-    for (int64_t p = 0; p < kernel.panels; ++p, positions += kernel.rows)
-      cost += positions[row] - positions[0] + kRowCost * row;
-    return cost;
+    return kernel.balanced ? row : positions[row] + kRowCost * row;
   }
 
   // Slabs hold equal numbers of entries, not of rows.

@@ -19,23 +19,27 @@ struct RowGroups {
 
 // Takes the longest pieces of a window's rows, cuts them to the length of the shortest among them,
 // and puts back what was cut off. So no row is ever padded, and an inf stays an inf.
+//
+// `positions` lists all rows once for each panel of columns. A window goes panel by panel, so that
+// the dense rows of one stay in the cache. Windows have equal costs: entries, and `row_cost` a row.
 class RowGrouper {
  public:
   static constexpr int32_t kLongestPiece = 128;
-  static constexpr int64_t kRowCost = 4;  // in entries
+  static constexpr int64_t kRowAlignment = 16;  // keeps the transposes of a window whole
 
-  RowGrouper(const int32_t* positions, int64_t height, RowGroups out)
-      : positions_(positions), height_(height), out_(out) {}
+  RowGrouper(const int32_t* positions, int64_t panels, int64_t height, RowGroups out)
+      : positions_(positions), panels_(panels), height_(height), out_(out) {}
 
-  void Run() {
-    int64_t cost = positions_[height_] + kRowCost * height_, row = 0;
+  void Run(int64_t row_cost) {
+    int64_t total = positions_[panels_ * height_] + row_cost * height_, row = 0;
     out_.first_rows[0] = out_.first_groups[0] = out_.first_steps[0] = 0;
     for (int64_t w = 1; w <= out_.windows; ++w) {
-      int64_t first = row, wanted = cost * w / out_.windows;
-      for (; row < height_ && positions_[row] + kRowCost * row < wanted; ++row)
-        for (int64_t at = positions_[row]; at < positions_[row + 1]; at += kLongestPiece)
-          Add(row - first, at, std::min<int64_t>(positions_[row + 1] - at, kLongestPiece));
-      GroupWindow();
+      int64_t first = row, wanted = total * w / out_.windows;
+      while (row < height_ && EntriesBefore(row) + row_cost * row < wanted)
+        row = std::min(row + kRowAlignment, height_);
+      for (int64_t panel = 0; panel < panels_; ++panel)
+        GroupRows(positions_ + panel * height_ + first, row - first);
+      GroupLeftovers();
       out_.first_rows[w] = row;
       out_.first_groups[w] = groups_;
     }
@@ -46,11 +50,23 @@ class RowGrouper {
     int32_t row, begin, length;
   };
 
-  void Add(int32_t row, int32_t begin, int32_t length) {
-    by_length_[length].push_back({row, begin, length});
+  int64_t EntriesBefore(int64_t row) const {
+    int64_t entries = 0;
+    for (int64_t panel = 0; panel < panels_; ++panel)
+      entries += positions_[panel * height_ + row] - positions_[panel * height_];
+    return entries;
   }
 
-  void GroupWindow() {
+  void GroupRows(const int32_t* positions, int32_t rows) {
+    for (int32_t row = 0; row < rows; ++row) {
+      for (int64_t at = positions[row]; at < positions[row + 1]; at += kLongestPiece) {
+        int32_t length = std::min<int64_t>(positions[row + 1] - at, kLongestPiece);
+        by_length_[length].push_back({row, int32_t(at), length});
+      }
+    }
+    // What the panel before left over takes part again.
+    for (const Piece& piece : waiting_) by_length_[piece.length].push_back(piece);
+    waiting_.clear();
     for (int32_t length = kLongestPiece; length > 0; --length) {
       std::vector<Piece>& pieces = by_length_[length];
       for (size_t n = 0; n < pieces.size(); ++n) {
@@ -59,7 +75,10 @@ class RowGrouper {
       }
       pieces.clear();
     }
-    // Too few are left to fill a group, so they go entry by entry.
+  }
+
+  // Too few are left to fill a group, so they go entry by entry.
+  void GroupLeftovers() {
     std::vector<Piece> rest;
     rest.swap(waiting_);
     for (const Piece& piece : rest) {
@@ -90,7 +109,7 @@ class RowGrouper {
   }
 
   const int32_t* positions_;
-  int64_t height_;
+  int64_t panels_, height_;
   RowGroups out_;
   int32_t groups_ = 0;
   std::array<std::vector<Piece>, kLongestPiece + 1> by_length_;
