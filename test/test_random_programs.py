@@ -10,9 +10,9 @@ import pytest
 from hypothesis import strategies
 from jax.experimental.sparse import BCOO, BCSR
 
-from helpers import is_sparse, with_data
+from helpers import bcoo, bcsr, is_sparse, with_data
 from random_programs import DifferentiableProgram, Program, dense_of
-from sparse_jit import SparseArray, sparse_jit
+from sparse_jit import SparseArray, asarray, sparse_jit
 
 COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "80"))
 SHARDS = 2
@@ -115,6 +115,35 @@ def check_transforms(choose):
     hypothesis.assume(np.isfinite(expected).all())  # 0 * inf may be 0
     hypothesis.note(f"{inside} inside, and {outside} outside")
     assert_same((jax.jit(got) if choose.random() < 0.7 else got)(first.data), expected, program)
+
+
+def check_layouts(choose):
+    """Products large enough for groups, panels, blocks, tiles and threads."""
+    block = choose.choice([None, None, None, (2, 3), (16, 16), (13, 4), (32, 8)])
+    rows, inner = (size * max(choose.randint(1, 1500) // size, 1) for size in block or (1, 1))
+    columns = choose.choice([1, 2, choose.randint(3, 40), choose.randint(41, 300)])
+    dtype = choose.choice(["float32", "float32", "float64", "int32", "int8", "complex64"])
+    rng = np.random.default_rng(choose.randrange(2**32))
+    density = choose.choice([0.01, 0.1, 0.5]) * rng.random((rows, 1)) ** choose.choice([0, 1, 8])
+    w = (rng.integers(-3, 4, (rows, inner)) * (rng.random((rows, inner)) < density)).astype(dtype)
+    x, y = (rng.integers(-3, 4, (n, columns)).astype(dtype) for n in (inner, rows))
+    function = choose.choice(
+        [
+            lambda w, x, y: w @ x,
+            lambda w, x, y: y @ w,
+            lambda w, x, y: (w @ x).T,
+            lambda w, x, y: w.T @ y.T,
+            lambda w, x, y: w * (x @ y).T,
+        ]
+    )
+    array = asarray(w, "bsr", block=block) if block else choose.choice([bcoo, bcsr, asarray])(w)
+    ours = sparse_jit(function, output_format="dense")
+    got = (jax.jit(ours) if choose.random() < 0.2 else ours)(array, x, y.T.copy())
+    np.testing.assert_array_equal(got, jax.jit(function)(w, x, y.T))  # small integers: exact
+
+
+def test_layouts(shard):
+    for_random_choices(check_layouts, COUNT // 4, shard)
 
 
 def test_programs(shard):

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from .arguments import Arguments
-from .backend.custom_call import kernel_p
 from .backend.kernel import Operand
 from .planning import notes
 from .planning.plan import Knowledge, make_plan
@@ -60,11 +59,8 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
         else None
         for slot, own in zip(call.patterns, call.index_buffers(operands), strict=True)
     )
-    jaxpr = make_plan(call, list(map(jax.typeof, operands)), Knowledge(surveys, ())).program.jaxpr
-    kernels = [
-        equation.params for equation in notes.equations(jaxpr) if equation.primitive is kernel_p
-    ]
-    found = notes.notes_in(jaxpr)
+    plan = make_plan(call, list(map(jax.typeof, operands)), Knowledge(surveys, ()))
+    kernels, found = plan.kernels, notes.notes_in(plan.program.jaxpr)
 
     def of_kind(kind: str) -> list[str]:
         texts = (note.refusal or note.text for note in found if note.kind == kind)

@@ -9,7 +9,6 @@ import jax
 
 from .arguments import Arguments
 from .backend import compiler
-from .backend.custom_call import kernel_p
 from .errors import OptionError
 from .execution.executable import Executable
 from .execution.runner import Runner
@@ -49,11 +48,7 @@ class Lowered:
         plan = (
             self._runner.plan if self._runner else make_plan(self._traced.call, avals, Knowledge())
         )
-        found = {
-            eqn.params["kernel"]: eqn.params["where"]
-            for eqn in notes.equations(plan.program.jaxpr)
-            if eqn.primitive is kernel_p
-        }
+        found = {each["kernel"]: each["where"] for each in plan.kernels}
         return "// -----\n".join(
             compiler.text_at(kernel, stage, where) for kernel, where in found.items()
         )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import tempfile
 import threading
+from collections.abc import Mapping
 
 from sparse_jit_passes import stages
 from sparse_jit_passes.diagnostics import PassError
@@ -48,6 +50,17 @@ def compile_kernel(kernel: Kernel, where: str) -> int:
             runtime.register_kernel(key, loader.load(reply.object_code), reply.launch)
             _registered.add(key)
     return key
+
+
+def compile_ahead(kernels: Mapping[Kernel, str]) -> None:
+    """Have the worker start on them, while XLA compiles what comes first."""
+
+    def compile_each() -> None:
+        with contextlib.suppress(Exception):  # it recurs, and is raised, where the kernel is needed
+            for kernel, where in kernels.items():
+                compile_kernel(kernel, where)
+
+    threading.Thread(target=compile_each, name="sparse_jit compiler").start()
 
 
 def check_stage(stage: str) -> None:

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
+from ..backend import compiler
 from ..backend.custom_call import housekeeping_p
 from ..planning import notes
 from ..planning.plan import Knowledge, check_dense_arrays, make_plan
 from ..planning.signature import Call
 from ..planning.staging import Phase, Stage, Stages
 
-_MANY_ENTRIES = 1 << 17
+_MANY_ENTRIES, _MANY_KERNELS = 1 << 17, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Runner:
         self.avals, self.surveys = avals, knowledge.surveys
         self.plan = plan = make_plan(call, avals, knowledge)
         check_dense_arrays(plan)
+        if knowledge.keeps_conversions and len(plan.kernels) >= _MANY_KERNELS:
+            compiler.compile_ahead({each["kernel"]: each["where"] for each in plan.kernels})
         phases = [Phase.CALL] * len(avals)
         self.sparse_inputs = [n for n, each in enumerate(call.inputs) if each.pattern is not None]
         if knowledge.keeps_conversions:

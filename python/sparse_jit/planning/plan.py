@@ -14,6 +14,7 @@ from jax.interpreters import partial_eval
 
 from .. import settings
 from ..backend import compiler
+from ..backend.custom_call import kernel_p
 from ..errors import TooDenseError
 from . import notes
 from .boundary import Boundaries
@@ -48,6 +49,12 @@ class Plan:
     capacities: tuple[int, ...]
     sites: tuple[Site, ...]  # where each count arises
     exact_counts: tuple[int | None, ...]  # for each output, the count that it is to be trimmed to
+
+    @property
+    def kernels(self) -> list[dict[str, Any]]:
+        """The parameters of each call of one."""
+        equations = notes.equations(self.program.jaxpr)
+        return [equation.params for equation in equations if equation.primitive is kernel_p]
 
 
 def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
