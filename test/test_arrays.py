@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from helpers import assert_close, bcoo, bcsr, counting_compiles, normal, pruned, random_csr
+from helpers import assert_close, bcoo, bcsr, check, counting_compiles, normal, pruned, random_csr
 from sparse_jit import asarray, sparse_jit
 
 W = pruned(8, 12)
@@ -22,6 +22,12 @@ def test_there_and_back(format, block):
     for dense in (a.todense(), a.to_bcoo().todense(), a.to_scipy().toarray()):
         np.testing.assert_array_equal(dense, W)
     assert_close(a.with_data(2 * a.data), 2 * W)
+
+
+@pytest.mark.parametrize("block", [(1, 4), (4, 1), (1, 1)])
+def test_blocks_with_a_side_of_one(block):
+    a, x = asarray(W, "bsr", block=block), normal(12, 8)
+    check(lambda w, x: (w @ x, x @ w, w @ x[:, 0], w * (x.T @ x @ x.T)), a, x)
 
 
 @pytest.mark.parametrize("convert", [bcoo, bcsr, sp.csc_matrix, sp.lil_array, asarray])

@@ -66,8 +66,11 @@ class Format:
             column = Level("compressed", 4, implied="positions")
             return Level("dense", 0), *runs, Level("dense", 3), column
         if self.block:
-            rows, columns = self.block
-            within = Level("dense", 0, inner=rows), Level("dense", 1, inner=columns)
+            # Upstream aborts on `floordiv 1` and `mod 1`, so such an axis is left whole.
+            rows, columns = sizes = [0 if size == 1 else size for size in self.block]
+            if rows and not columns:
+                raise ValueError(f"the sparsifier cannot map {self}; use csr")
+            within = tuple(Level("dense", n, inner=size) for n, size in enumerate(sizes) if size)
             across = Level("dense", 0, outer=rows), Level("compressed", 1, outer=columns)
             return across + (within[::-1] if self.block_by_columns else within)
         if self.name == "csc":

@@ -36,8 +36,10 @@ def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> tuple[Pattern,
     if pattern.entries.blocks is None or own not in (((0,), (1,)), ((1,), (0,))):
         return None
     entries, block = pattern.entries.blocks
-    is_useful = 1 < math.prod(block) <= _LARGEST_BLOCK
-    return (Pattern.of(entries), own[0] == (1,)) if is_useful else None
+    transposed = own[0] == (1,)
+    # The sparsifier has no blocks of one column.
+    is_useful = block[not transposed] > 1 and math.prod(block) <= _LARGEST_BLOCK
+    return (Pattern.of(entries), transposed) if is_useful else None
 
 
 def block_slices(blocks: Pattern, count: int) -> Matrix:
