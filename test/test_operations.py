@@ -105,6 +105,18 @@ def test_unstored_zeros_count_in_reductions():
     check(reductions, a, max_dense_bytes=0)
 
 
+def test_complex_reductions():
+    check(lambda a: (a.sum(0), (a + 1).prod(1), a.mean(1)), bcsr(A + 1j * B))
+
+
+def test_a_sum_with_a_dense_array_inside_a_branch_or_a_loop():
+    def f(a, d):
+        chosen = lax.cond(d[0, 0] > 0, lambda: a, lambda: jnp.roll(a, 1, 0) + d)
+        return chosen, lax.fori_loop(0, 2, lambda _, c: c * jnp.cos(a[::-1] + d), d)
+
+    check(f, bcoo(A), -abs(normal(6, 6)))
+
+
 def test_small_integers_widen_in_a_sum():
     check(lambda a: (a.sum(0), a + a), bcsr(np.full((3, 2), 200, np.uint8)))
 

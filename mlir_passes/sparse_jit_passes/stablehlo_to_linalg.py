@@ -91,12 +91,15 @@ def _elementwise(op: ir.Operation, *inputs: ir.Value) -> ir.Value:
 @rule("stablehlo.constant")
 def _constant(op: ir.Operation) -> ir.Value:
     value, type = op.attributes[attributes.HLO_PREFIX + "value"], signless(op.result.type)
-    if isinstance(type.element_type, ir.ComplexType) or not value.is_splat:
+    if isinstance(element := type.element_type, ir.ComplexType):
+        parts = ir.ArrayAttr.get([ir.FloatAttr.get(element.element_type, value[n]) for n in (0, 1)])
+        return _generic(op, [], [], lambda _: irtools.constant(element, parts))
+    if not value.is_splat:
         if type != op.result.type:
             value = ir.DenseElementsAttr.get(memoryview(value), type=type)
         return arith.constant(type, value)
     scalar = value.get_splat_value().value
-    return _generic(op, [], [], lambda _: irtools.constant(type.element_type, scalar))
+    return _generic(op, [], [], lambda _: irtools.constant(element, scalar))
 
 
 @rule("stablehlo.broadcast_in_dim")

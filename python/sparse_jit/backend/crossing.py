@@ -7,6 +7,7 @@ attributes that the lowering needs repeated as plain ones.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from jax.extend.mlir import ir, passmanager
@@ -53,7 +54,17 @@ def _ops(module: ir.Module) -> list[ir.Operation]:
     return found
 
 
+def _complex_parts(constant: ir.Operation) -> ir.Attribute:
+    """The bindings cannot read a complex attribute, so it goes as a pair of floats."""
+    splat = re.search(r"dense<\(([^()]*)\)> : tensor<.*complex<(\w+)>", str(constant))
+    if splat is None:
+        raise PassError.at(constant.location, "a complex constant must have one value throughout")
+    return ir.Attribute.parse(f"dense<[{splat[1]}]> : tensor<2x{splat[2]}>")
+
+
 def _plain_attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
+    if op.name == "stablehlo.constant" and "complex<" in str(op.result.type):
+        return {"value": _complex_parts(op)}
     plain = {name: op.attributes[name] for name in _COPIED if name in op.attributes}
     if op.name == "stablehlo.dot_general":
         numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])

@@ -122,6 +122,8 @@ class Value:
             self.scope = planner().root
         elif operands and (support or (self.scope.is_loop and len(self.varies) < 2)):
             self.scope = deepest(*(operand.scope for operand in operands))
+        reads = [operand._outermost_scope for operand in operands]
+        self._of_operands: Scope | None = deepest(*reads) if reads and not positional else None
         self._array: Array | None = None
         self._stored: Stored | None = None
         self._summands: Stored | None = None
@@ -208,7 +210,13 @@ class Value:
         return not self.fits or (is_thin and not self.is_built)
 
     def _working(self, *scopes: Scope) -> contextlib.AbstractContextManager[None]:
-        return planner().within(deepest(self.scope, *scopes), self.site)
+        # Work that has left a loop or a branch takes along what it reads, such as its fill.
+        own = min(self.scope, planner().scope, key=lambda scope: scope.depth)
+        return planner().within(deepest(own, self._outermost_scope, *scopes), self.site)
+
+    @property
+    def _outermost_scope(self) -> Scope:
+        return self._of_operands or self.scope
 
     def dense(self) -> Array:
         if self._array is None:

@@ -1,0 +1,56 @@
+"""The manual's code runs, what it shows as output is printed, and its links lead somewhere."""
+
+import os
+import pathlib
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import list_operations
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
+def test_python(page, capsys):
+    exec(compile("\n".join(blocks(page, "python")), "model.py", "exec"), {"__name__": "manual"})
+    printed = capsys.readouterr().out
+    for line in "".join(blocks(page, "text")).splitlines():
+        assert re.search(".*".join(map(re.escape, map(str.strip, line.split("...")))), printed), (
+            line
+        )
+
+
+def test_commands(tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    path = os.pathsep.join([str(pathlib.Path(sys.executable).parent), os.environ["PATH"]])
+    for command in blocks(ROOT / "docs" / "explain.md", "sh")[0].splitlines():
+        printed = subprocess.check_output(
+            shlex.split(command), cwd=tmp_path, env=os.environ | {"PATH": path}
+        )
+    assert b"scf.for" in printed
+
+
+def test_the_page_of_operations_is_current():
+    assert list_operations.PAGE.read_text() == list_operations.page()
+
+
+def test_links():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [x.lower().replace(" ", "-") for x in headings], (
+                    page.name,
+                    anchor,
+                )
