@@ -74,8 +74,13 @@ def assert_close(got, want, tolerance=1e-5):
     def one(got, want):
         if sp.issparse(want):
             assert got.shape == want.shape
-            scale = max(abs(want.data).max(initial=0), 1)
-            assert abs((to_scipy(got) - want).data).max(initial=0) <= tolerance * scale
+            got, want = to_scipy(got), sp.csr_array(want, copy=True)
+            scale = float(abs(want.data[np.isfinite(want.data)]).max(initial=1))
+            for each in (got, want):  # so that equal infinities cancel
+                each.data = np.nan_to_num(
+                    each.data, nan=9 * scale, posinf=7 * scale, neginf=-7 * scale
+                )
+            assert abs((got - want).data).max(initial=0) <= tolerance * scale
             return
         got, want = np.asarray(densify(got)), np.asarray(want)
         assert got.shape == want.shape

@@ -132,6 +132,9 @@ MISTAKES = {
         lambda a: jnp.sort(a)[0]
     )(huge()),
     "output_format='sparse' if it is a result": lambda: sparse_jit(product)(huge(), huge()),
+    "sparse argument's full size.*160 GB": lambda: sparse_jit(
+        lambda a, u: jnp.sort(u @ u.T)[0] @ a
+    )(huge(), jnp.ones((HUGE, 2))),
     "partner": lambda: sparse_jit(
         lambda a, key: a * jax.random.bernoulli(key, 0.5, a.shape), max_dense_bytes=10
     )(bcoo(W), jax.random.key(0)),

@@ -219,3 +219,15 @@ def test_scratch_follows_the_operands_not_the_terms():
     compiled(a, block).block_until_ready()
     used = compiled.memory_analysis().temp_size_in_bytes + runtime.arena_peak_bytes()
     assert used < a.nse * block[0].nbytes / 4
+
+
+def test_the_gradient_through_entries_that_are_overwritten():
+    a, at = bcsr(A), (ROW[:1000], COLUMN[:1000])
+    f = sparse_jit(lambda a, at: (a.at[at].set(1) @ x).sum())
+    got = jax.jit(jax.grad(lambda data: f(with_data(a, data), at)))(a.data)
+    assert_close(got, x[COLUMN] * (np.arange(A.nnz) >= 1000))
+
+
+def test_a_few_rows_of_a_dense_product():
+    f = sparse_jit(lambda a, u, v, r: ((u @ v.T)[r] @ a, (u @ v.T)[:2] @ a))
+    assert_close(f(bcsr(A), U, V, rows[:3]), (U[rows[:3]] @ V.T @ A, U[:2] @ V.T @ A))

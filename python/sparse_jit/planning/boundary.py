@@ -161,10 +161,14 @@ class Boundaries:
         encoded = encode.encode(encode.entries_of(value, whole), output.storage, output.nse)
         return dataclasses.replace(output, nse=encoded.nse), encoded.buffers
 
-    def _dense(self, value: Value, aval: Any) -> Array:
-        # A dense result was asked for, so the limit is only there to stop a huge one.
+    @property
+    def limit(self) -> int:
+        """On a dense array that the program itself asks for. It is there to stop a huge one."""
         given = [x.nbytes for x in self.inputs if not x.support and x.dtype is not None]
-        limit = max(planner().max_dense_bytes, HUGE_BYTES, *given)
+        return max(planner().max_dense_bytes, HUGE_BYTES, *given)
+
+    def _dense(self, value: Value, aval: Any) -> Array:
+        limit = self.limit
         with planner().building_results(limit):
             array = value.dense()
             if value.comes_from_sparse and value.nbytes > limit:

@@ -101,6 +101,7 @@ class Planner:
         self.site = self.consumer = Site("an argument")
         self.result_limit: int | None = None  # replaces max_dense_bytes while results are built
         self.boundary: Boundary | None = None
+        self.huge_shapes: set[tuple[int, ...]] = set()  # of sparse arguments, with no dense like
         self.memo: dict[Any, Any] = {}
 
     @contextlib.contextmanager

@@ -189,7 +189,7 @@ def gather(
         return indices.masked(value.at(source), inside, filler.constant())
 
     if not value.comes_from_sparse or not value.is_sparse:
-        return Deferred(shape, value.dtype, operands, build=build, sample=sample)
+        return Deferred(shape, value.dtype, operands, build=build, sample=sample, picks_from=value)
     assert value.support is not None
     if not addressing.groups:
         return addressing.through_selections(value)

@@ -109,7 +109,11 @@ def trace_values(
         planner = Planner(call.max_dense_bytes, call.nse or 0, knowledge.capacities)
         with planner.active():
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
-            return finish(planner, Boundaries.of(call, values, knowledge.surveys, uniform))
+            ends = Boundaries.of(call, values, knowledge.surveys, uniform)
+            planner.huge_shapes = {
+                x.shape for x in ends.inputs if x.support and x.nbytes > ends.limit
+            }
+            return finish(planner, ends)
 
     program: ClosedJaxpr = in_clean_context(
         call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals))

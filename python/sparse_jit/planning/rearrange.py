@@ -72,7 +72,7 @@ class Renaming:
             self.shape, value.dtype, operands, sample=sample, support=support,
             build=None if builds_sparsely else lambda: self.dense(value.dense()),
             entries=lambda: _trimmed(push(value.stored())), summands=lambda: push(value.summands()),
-            varies=self.varies(value.varies),
+            varies=self.varies(value.varies), picks_from=None if builds_sparsely else value,
         )  # fmt: skip
 
 

@@ -209,6 +209,11 @@ class Value:
         is_thin = self.is_large and 16 * self.support.expected < self.size
         return not self.fits or (is_thin and not self.is_built)
 
+    def dwarfs(self, part: Value) -> bool:
+        """Whether it had better not be built for the sake of `part`."""
+        is_avoidable = self.is_large and not (self.is_built or self.fits or self.positional)
+        return is_avoidable and 16 * part.size <= self.size and part.size <= MOST_ENTRIES
+
     def _working(self, *scopes: Scope) -> contextlib.AbstractContextManager[None]:
         # Work that has left a loop or a branch takes along what it reads, such as its fill.
         own = min(self.scope, planner().scope, key=lambda scope: scope.depth)
@@ -395,14 +400,22 @@ class Deferred(Value):
         entries: Callable[[], Stored] | None = None,
         summands: Callable[[], Stored] | None = None,
         factors: Callable[[], Factors | None] | None = None,
+        picks_from: Value | None = None,
         **facts: Any,
     ) -> None:
-        """`sample` may return None, to have the dense array or the entries used instead."""
+        """`sample` may return None, to have the dense array or the entries used instead.
+
+        `picks_from` is an operand that `build` needs whole, and `sample` only in part.
+        """
         super().__init__(shape, dtype, operands, **facts)
         self._builder, self._sampler, self._factors = build, sample, factors
-        self._lister, self._summer = entries, summands
+        self._lister, self._summer, self._picks_from = entries, summands, picks_from
 
     def _build(self) -> Array:
+        picks_few = self._picks_from is not None and self._picks_from.dwarfs(self)
+        picked = self._sampler(Pattern.full(self.shape)) if picks_few and self._sampler else None
+        if picked is not None:
+            return picked.reshape(self.shape)
         return self._builder() if self._builder else self._scatter()
 
     def _sample(self, pattern: Pattern) -> Array:

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..context import Site
+from .. import notes
+from ..context import Site, planner
 from ..indices import Array
 from ..values import Deferred, Dense, Value
 
@@ -81,7 +82,13 @@ class Step:
         return self.interpreter(jaxpr, arguments, self.site)
 
     def run_dense(self, operands: Sequence[Value]) -> list[Value]:
-        return [Dense(array) for array in bind(self.equation, [x.dense() for x in operands])]
+        arrays = bind(self.equation, [x.dense() for x in operands])
+        is_noted = any(operand.comes_from_sparse for operand in operands)
+        for n, array in enumerate(arrays):
+            if getattr(array, "shape", None) in planner().huge_shapes and not is_noted:
+                what = f"what has a sparse argument's full size, from {self.site},"
+                arrays[n] = notes.made_dense(array, what)
+        return [Dense(array) for array in arrays]
 
     def builder(self, operands: Sequence[Value]) -> Callable[[], Array]:
         return lambda: self.run_dense(operands)[0].dense()
