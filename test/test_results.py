@@ -60,6 +60,12 @@ def test_too_small_a_capacity_names_the_count(transform):
     assert_close(sparse_jit(jnp.add, nse=count)(bcoo(A), bcoo(B)), A + B)
 
 
+def test_a_capacity_holds_for_the_result_and_not_for_the_steps_to_it():
+    rows, columns = np.arange(5), np.array([1, 3])
+    nse = np.count_nonzero(A[np.ix_(rows, columns)])
+    check(lambda a, r, c: a[jnp.ix_(r, c)], bcsr(A), rows, columns, nse=nse)
+
+
 def test_without_a_modest_bound_a_static_result_asks_for_nse():
     a = bcsr(random_csr(HUGE, HUGE, HUGE))
     with pytest.raises(SparseJitError, match="Pass nse="):

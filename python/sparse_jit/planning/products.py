@@ -283,7 +283,8 @@ def sparse_times_sparse(product: Product) -> Value:
     bound = min(size, counts[0] * counts[1], reach)
 
     def operands() -> spgemm.Product:
-        a, b = product.entries_of(left), product.entries_of(right)
+        with planner().crossing(None):  # a factor may have more entries than the result
+            a, b = product.entries_of(left), product.entries_of(right)
         left_side = spgemm.Side(
             a.pattern, *(axes_of(product.left_labels, x) for x in (rows, inner))
         )
