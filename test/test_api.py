@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.sparse import BCSR
+from jax.experimental.sparse import BCOO, BCSR
 
 from helpers import HUGE, assert_close, bcoo, bcsr, in_new_process, normal, pruned, random_csr
 from sparse_jit import SparseJitError, asarray, sparse_jit
@@ -40,6 +40,15 @@ def test_methods_partials_and_nesting():
     assert isinstance(result, jax.Array)  # the outer options rule
     assert_close(result, W @ x)
     assert_close(sparse_jit(functools.partial(product, x=x))(bcoo(W)), W @ x)
+
+
+def test_under_disable_jit():
+    with jax.disable_jit():
+        assert_close(sparse_jit(product)(bcoo(W), x), W @ x)
+
+
+def test_an_array_of_rank_zero():
+    assert sparse_jit(lambda a: a + 1)(BCOO.fromdense(jnp.array(3.0))) == 4
 
 
 def test_it_keeps_the_signature():
@@ -127,6 +136,12 @@ MISTAKES = {
     "argument 1 is a str.*static_argnums": lambda: sparse_jit(product)(bcoo(W), "x"),
     "unknown format 'ell'.*Use one of": lambda: asarray(W, "ell"),
     "does not divide.*Pad": lambda: asarray(W, "bsr", block=(4, 4)),
+    "coords must be integers": lambda: asarray((x, (x, x)), shape=(5, 5)),
+    "not 3 items.*BCSR": lambda: asarray((x, x, x), shape=(5, 5)),
+    "no arithmetic.*sparse_jit function": lambda: asarray(W) @ x,
+    "without static=True": lambda: jax.vmap(sparse_jit(abs))(
+        asarray(np.stack([W, W]), static=True)
+    ),
     "needs shape=": lambda: asarray((x, (np.arange(5), np.arange(5)))),
     r"test_api.py:\d+: sort .*160 GB.*raise max_dense_bytes": lambda: sparse_jit(
         lambda a: jnp.sort(a)[0]

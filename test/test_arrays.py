@@ -36,6 +36,11 @@ def test_sources(convert):
     assert_close((a.data, a.coords), (want.data, want.tocoo().coords))
 
 
+@every_format
+def test_an_axis_of_length_zero(format, block):
+    assert asarray(np.zeros((0, 4)), format, block=block).to_scipy().shape == (0, 4)
+
+
 def test_triplets_add_up_and_differentiate():
     coords = np.array([2, 0, 2, 1]), np.array([1, 3, 1, 0])
 
@@ -105,3 +110,9 @@ def test_under_jit_a_new_pattern_does_not_recompile():
         got = f(second, x)
     assert not compiles
     assert_close(got, W[::-1] @ x)
+
+
+def test_numpy_indices_are_padded_as_the_program_sees_them():
+    for rows in ([0, 1, 2, 2, 4], [0, 5], [3, 3, 1]):  # int64, where JAX has int32
+        a = asarray((np.ones(len(rows)), (rows, [1] * len(rows))), shape=(6, 7))
+        assert a.coords[0].tolist() == sorted(set(rows))

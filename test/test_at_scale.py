@@ -231,3 +231,16 @@ def test_the_gradient_through_entries_that_are_overwritten():
 def test_a_few_rows_of_a_dense_product():
     f = sparse_jit(lambda a, u, v, r: ((u @ v.T)[r] @ a, (u @ v.T)[:2] @ a))
     assert_close(f(bcsr(A), U, V, rows[:3]), (U[rows[:3]] @ V.T @ A, U[:2] @ V.T @ A))
+
+
+def test_distances_along_the_edges():
+    f = sparse_jit(lambda a, u: a * abs(u[:, None] - u).max(-1) * ((u[:, None] - u) ** 2).sum(-1))
+    steps = U[ROW] - U[COLUMN]
+    assert_close(f(bcsr(A), U), on_pattern(A.data * abs(steps).max(1) * (steps**2).sum(1)))
+
+
+def test_sums_along_the_axis_that_the_fill_varies_along():
+    got = sparse_jit(lambda a, x: ((a - x).sum(1), ((a - x) ** 2).mean()))(bcsr(A), x / 100)
+    shift = x.astype(float) / 100
+    squares = (A * A).sum() - 2 * A.sum(0) @ shift + N * shift @ shift
+    assert_close((got[0], 1e4 * got[1]), (A.sum(1) - shift.sum(), 1e4 * squares / N**2), 1e-4)

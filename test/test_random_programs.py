@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies
 from jax.experimental.sparse import BCOO, BCSR
 
-from helpers import bcoo, bcsr, is_sparse, with_data
+from helpers import assert_close, bcoo, bcsr, densify, is_sparse, random_csr, with_data
 from random_programs import DifferentiableProgram, Program, dense_of
 from sparse_jit import SparseArray, asarray, sparse_jit
 
@@ -142,6 +142,34 @@ def check_layouts(choose):
     ours = sparse_jit(function, output_format="dense")
     got = (jax.jit(ours) if choose.random() < 0.2 else ours)(array, x, y.T.copy())
     np.testing.assert_array_equal(got, jax.jit(function)(w, x, y.T))  # small integers: exact
+
+
+def check_stream(choose):
+    """One function, on matrices of all sizes, orders and amounts of padding, some of them again."""
+    function = choose.choice(
+        [
+            lambda a: a @ jnp.ones(90),
+            lambda a: abs(a).max(1),
+            lambda a: 2 * a,
+            lambda a: a + a.T,
+            lambda a: a[::2] @ a,
+            lambda a: a * (a @ a),
+        ]
+    )
+    ours, seen = sparse_jit(function, output_format=choose.choice([None, "sparse"])), []
+    convert = choose.choice([bcoo, bcsr, lambda matrix: matrix, lambda matrix: matrix.tocoo()])
+    padded = choose.choice([lambda a, _: a, lambda a, nse: asarray(a, "dcsr", nse=nse)])
+    for seed in range(12):
+        matrix = random_csr(90, 90, choose.choice([0, 3, 500, 501, 4096, 9000]), seed)
+        seen.append(padded(convert(matrix), matrix.nnz + seed % 2) if seed % 3 else convert(matrix))
+        for array in (seen[-1], choose.choice(seen), seen[0]):
+            got = ours(array)
+            assert_close(dense_of(got), jax.jit(function)(densify(array)), 1e-4)
+            assert_canonical(got)
+
+
+def test_streams(shard):
+    for_random_choices(check_stream, COUNT // 40, shard)
 
 
 def test_layouts(shard):

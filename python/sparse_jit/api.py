@@ -194,6 +194,9 @@ class SparseJit(Generic[P, R]):
         self._dense.clear_cache()
         self._staged.clear_cache()
 
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        return self._staged.trace(*args, **kwargs)
+
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         return self._staged.eval_shape(*args, **kwargs)
 

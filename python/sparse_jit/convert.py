@@ -85,6 +85,8 @@ def _from_triplets(values: Any, coords: Any, shape: tuple[int, ...]) -> BCOO:
             "array "
             f"of shape {shape}. Pass n values, and a tuple of {rank} arrays of n coordinates."
         )
+    if index.size and index.dtype.kind not in "iu":
+        raise ArgumentError(f"coords must be integers, not {index.dtype}")
     facts = {"shape": shape, "indices_sorted": False, "unique_indices": False}
     array: BCOO = BCOO.tree_unflatten(
         facts, (values, index if index.size else index.astype(np.int32))
@@ -128,6 +130,11 @@ def asarray(
         if shape is None:
             raise ArgumentError("asarray((values, coords)) needs shape=")
         x = _from_triplets(x[0], x[1], shape)
+    elif isinstance(x, tuple) and shape is not None:
+        raise ArgumentError(
+            f"with shape=, asarray takes (values, coords), not {len(x)} items. For CSR buffers, "
+            "make a BCSR or a SciPy array of them first."
+        )
     elif not containers.is_sparse(x) and not hasattr(x, "shape"):
         x = jnp.asarray(x)
     if shape is not None and shape != tuple(x.shape):

@@ -82,10 +82,10 @@ class Compiled:
         arguments = Arguments(args, kwargs, None)
         if arguments.key not in self._known:
             if _signature(arguments) != self._signature:
+                was, now = ", ".join(self._signature[-1]), ", ".join(_signature(arguments)[-1])
                 raise OptionError(
-                    f"this was compiled for {self._signature}, "
-                    f"and called with {_signature(arguments)}. "
-                    "Lower it again for these, or call the sparse_jit function itself."
+                    f"this was compiled for other arguments: their buffers were {was}, and are "
+                    f"{now}. Lower it again for these, or call the sparse_jit function itself."
                 )
             self._known.add(arguments.key)
         if any(isinstance(operand, jax.core.Tracer) for operand in arguments.operands):

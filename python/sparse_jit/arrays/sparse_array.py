@@ -7,7 +7,7 @@ import functools
 import hashlib
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO
 
 from .. import transforms
-from ..errors import ArgumentError
+from ..errors import ArgumentError, OptionError
 from ..planning.signature import DENSE, Call, Input, PatternSlot, Storage
 from ..transforms.primitive import reshaped
 
@@ -95,6 +95,11 @@ class SparseArray:
     def _index_buffers(self) -> tuple[Any, ...]:
         """With as many batch axes as the data: a batch of values may share one pattern."""
         missing = self._n_batch + 1 + (self.format == "coo") - len(self._indices[0].shape)
+        if missing < 0 and self._layout.static:
+            raise ArgumentError(
+                "a static pattern is no leaf, so vmap, scan and shard_map cannot slice it. "
+                "Make this SparseArray without static=True."
+            )
         if missing <= 0:
             return self._indices
         with jax.ensure_compile_time_eval():
@@ -174,12 +179,12 @@ class SparseArray:
     def to_bcoo(self) -> BCOO:
         coords, data, block = self.coords, self.data, self._layout.block
         if block:
-            within = jnp.indices(block, np.int32)
+            within, count = jnp.indices(block, np.int32), self.nse * block[0] * block[1]
             coords = tuple(
-                (c[..., None, None] * n + w).reshape(*c.shape[:-1], -1)
+                (c[..., None, None] * n + w).reshape(*c.shape[:-1], count)
                 for c, n, w in zip(coords, block, within, strict=True)
             )
-            data = data.reshape(*data.shape[:-3], -1)
+            data = data.reshape(*data.shape[:-3], count)
         is_sorted = self.format != "csc" and (block or (1,))[0] == 1
         return BCOO(
             (data, jnp.stack(coords, -1)),
@@ -199,6 +204,14 @@ class SparseArray:
         is_stored = own[0] < self._layout.shape[0]
         coords = (*np.nonzero(is_stored)[:-1], *(coord[is_stored] for coord in own))
         return scipy.sparse.coo_array((np.asarray(flat.data)[is_stored], coords), shape=self.shape)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise OptionError(
+            "a SparseArray has no arithmetic of its own. Pass it to a sparse_jit function, or use "
+            "its todense(), which is free inside one."
+        )
+
+    __array__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __radd__ = _refuse
 
     def __repr__(self) -> str:
         if not hasattr(self.data, "shape") or self._n_batch < 0:

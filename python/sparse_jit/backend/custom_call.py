@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,12 @@ def _primitive(name: str) -> Primitive:
     primitive.def_abstract_eval(
         lambda *_, results, **__: [jax.core.ShapedArray(shape, dtype) for shape, dtype in results]
     )
+
+    @primitive.def_impl
+    def under_disable_jit(*buffers: Any, **parameters: Any) -> Any:
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **parameters))(*buffers)
+
     return primitive
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from ..backend.housekeeping import MOST_ENTRIES
+from ..errors import CapacityError
 from ..planning import indices
 from ..planning.context import SMALL_CAPACITY
 from ..planning.plan import Knowledge
@@ -229,6 +230,11 @@ class Executable:
                 better[n] = max(count, SMALL_CAPACITY)
         if better == list(runner.plan.capacities):
             return False
+        if tuple(better) == runner.asked:
+            raise CapacityError(
+                f"{runner.plan.sites[len(better) - 1]} has more entries than it can have: a "
+                "SparseArray's indices repeat. Make it again with sparse_jit.asarray."
+            )
         self._capacities[runner.avals, runner.surveys] = tuple(better)
         return True
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..planning import indices
 from ..planning.context import SMALL_CAPACITY
 from ..planning.signature import Storage
 
@@ -33,7 +34,7 @@ def padded_data(data: Any, nse: int) -> np.ndarray[Any, Any]:
 
 
 def padded_indices(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
-    arrays = [np.asarray(buffer) for buffer in buffers]
+    arrays = [indices.on_host(buffer) for buffer in buffers]
     arrays = [array.astype(np.int32) if array.itemsize < 4 else array for array in arrays]
     beyond = [np.iinfo(array.dtype).max for array in arrays]
     lengths = storage.index_lengths(nse)

@@ -55,7 +55,7 @@ class Runner:
     def __init__(
         self, call: Call, avals: Sequence[Any], knowledge: Knowledge, options: JitOptions
     ) -> None:
-        self.avals, self.surveys = avals, knowledge.surveys
+        self.avals, self.surveys, self.asked = avals, knowledge.surveys, knowledge.capacities
         self.plan = plan = make_plan(call, avals, knowledge)
         check_dense_arrays(plan)
         if knowledge.keeps_conversions and len(plan.kernels) >= _MANY_KERNELS:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -17,7 +16,7 @@ from .context import planner
 from .indices import Array
 from .products import Labels, Product, axes_of
 from .spread import Spread, spread
-from .values import Deferred, Dense, Factors, Sparse, Stored, Value, viewed, zeros
+from .values import Deferred, Dense, Factors, Stored, Value, viewed, zeros
 
 _MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
 
@@ -161,12 +160,7 @@ def _split_fill(product: Product) -> Value | None:
         and product.extent(product.summed) <= stored.pattern.nse
     ):
         fill = _zero_where_unused(fill, stored, summed)
-    below = fill.at(stored.pattern)
-    if dtype.kind in "fc":
-        below = indices.masked(below, jnp.isfinite(below))
-    excess = Sparse(
-        Stored.here(stored.pattern, stored.values.astype(dtype) - below), value.support.sources
-    )
+    excess, fill = reductions.excess_and_fill(maps.convert(value, dtype), fill)
     kept = sorted(fill.varies)
     one = Dense(lax.squeeze(fill.compact(), indices.others(fill.ndim, kept)), given=True)
     of_entries = _times_one_copy(product, excess, range(value.ndim))

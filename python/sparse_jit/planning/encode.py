@@ -83,7 +83,8 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
             member * capacity + block - indices.take(starts, member), flat.pattern.valid, valid.size
         )
         data = jnp.zeros((valid.size, math.prod(storage.block)), flat.values.dtype)
-        data = data.at[slot, within].set(flat.values, mode="drop").reshape(*valid.shape, -1)
+        data = data.at[slot, within].set(flat.values, mode="drop")
+        data = data.reshape(*valid.shape, data.shape[1])
         data = jnp.where(valid[..., None], data, jnp.zeros((), data.dtype))
     else:
         is_full = pattern.valid is None and not batch and capacity <= pattern.nse

@@ -22,6 +22,11 @@ def index_dtype(extent: int) -> np.dtype[Any]:
     return np.dtype(np.int32 if extent <= MOST_ENTRIES + 1 else np.int64)
 
 
+def on_host(buffer: Any) -> np.ndarray[Any, Any]:
+    """As a program will see it: without `jax_enable_x64`, NumPy's 64 bits become 32."""
+    return np.asarray(buffer).astype(jax.dtypes.canonicalize_dtype(buffer.dtype), copy=False)
+
+
 def check_count(count: int, what: object) -> None:
     if count > MOST_ENTRIES:
         raise CapacityError(

@@ -15,6 +15,7 @@ from .context import planner
 
 note_p = Primitive("sparse_note")
 note_p.def_abstract_eval(lambda aval, note: aval)
+note_p.def_impl(lambda array, note: array)
 mlir.register_lowering(note_p, lambda context, value, note: [value])
 
 
@@ -51,8 +52,9 @@ def made_dense(array: jax.Array, what: str, limit: int | None = None) -> jax.Arr
     size = math.prod(array.shape) * array.dtype.itemsize
     text = f"{planner().consumer} needs {what} as a dense {type_text(array)} ({size_text(size)})"
     refusal = (
-        f"{text}, more than max_dense_bytes={limit}. Use operations that keep it sparse, "
-        "ask for output_format='sparse' if it is a result, or raise max_dense_bytes."
+        f"{text}, more than max_dense_bytes={limit}. Keep its zeros, as in "
+        "where(A != 0, f(A), 0), ask for output_format='sparse' if it is a result with few "
+        "entries, or raise max_dense_bytes."
     )
     return _attach(array, Note("dense", text, refusal if size > limit else ""))
 

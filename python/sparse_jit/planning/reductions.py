@@ -17,7 +17,7 @@ from .context import planner
 from .indices import Array, pick
 from .layouts import arranged
 from .pattern import Axes, Matrix, Pattern
-from .values import Constant, Deferred, Stored, Support, Value, zeros
+from .values import Constant, Deferred, Sparse, Stored, Support, Value, zeros
 
 HUGE_BYTES = 1 << 30
 
@@ -161,6 +161,9 @@ def sum_over(value: Value, axes: Sequence[int]) -> Value:
         return value
     if can_reduce(value, axes):
         return reduce(MONOIDS["reduce_or"] if value.dtype == bool else SUM, value, axes)
+    if _has_a_broadcast_fill(value):
+        excess, fill = excess_and_fill(value, value.fill)
+        return maps.convert(maps.add(sum_over(excess, axes), sum_over(fill, axes)), value.dtype)
     shape = pick(value.shape, indices.others(value.ndim, axes))
     monoid = MONOIDS["reduce_or"] if value.dtype == bool else SUM
     if repeated := [axis for axis in axes if axis not in value.varies]:
@@ -172,7 +175,52 @@ def sum_over(value: Value, axes: Sequence[int]) -> Value:
 
         total = Deferred(shape, value.dtype, [value], build=build)
         return maps.multiply(total, Constant(copies, shape, value.dtype))
-    return Deferred(shape, value.dtype, [value], build=lambda: monoid.reduce(value.dense(), axes))
+    return lazily(monoid, value, axes)
+
+
+def _has_a_broadcast_fill(value: Value) -> bool:
+    """Only where it must be: subtracting the fill from the entries costs some precision."""
+    is_broadcast = value.is_sparse and len(value.fill.varies) < len(value.varies)
+    return is_broadcast and not value.fits and value.dtype != bool
+
+
+def excess_and_fill(value: Value, fill: Value) -> tuple[Value, Value]:
+    """Two values that add up to a sparse one, the first with a fill of zero."""
+    assert value.support is not None
+    dtype, stored = indices.arithmetic_dtype(value.dtype), value.stored()
+    fill = maps.convert(fill, dtype)
+    below = fill.at(stored.pattern)
+    if dtype.kind in "fc":
+        below = indices.masked(below, jnp.isfinite(below))
+    excess = Stored.here(stored.pattern, stored.values.astype(dtype) - below)
+    return Sparse(excess, value.support.sources), fill
+
+
+def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:
+    """Of a dense value. Under a sparse mask, only the lines that it keeps are evaluated."""
+    kept = indices.others(value.ndim, axes)
+    shape, extents = pick(value.shape, kept), pick(value.shape, axes)
+
+    def sample(pattern: Pattern) -> Array | None:
+        grid = pattern.nse, math.prod(extents)
+        if value.is_built or 16 * pattern.nse > math.prod(shape) or math.prod(grid) >= 2**31 - 1:
+            return None
+        with pattern.deriving():
+            along = dict(zip(axes, Pattern.full(extents).coords, strict=True))
+            across = dict(zip(kept, pattern.coords, strict=True))
+            coords = [
+                jnp.broadcast_to(along[n] if n in along else across[n][:, None], grid).reshape(-1)
+                for n in range(value.ndim)
+            ]
+            every = Pattern.listing(
+                coords, value.shape, None, unique=pattern.unique and pattern.valid is None
+            )
+        return monoid.reduce(value.at(every).reshape(grid), [1])
+
+    def build() -> Array:
+        return monoid.reduce(value.dense(), axes)
+
+    return Deferred(shape, value.dtype, [value], build=build, sample=sample)
 
 
 def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Value:

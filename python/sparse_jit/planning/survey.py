@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from . import indices
 from .signature import Storage
 
 
@@ -23,7 +24,7 @@ def survey(storage: Storage, buffers: Sequence[Any]) -> Survey:
     is_plain = storage.format in ("coo", "csr", "csc", "bsr") and not storage.n_batch
     if not is_plain or not storage.sparse_shape or not math.prod(storage.sparse_shape):
         return Survey()
-    *positions, stored = (np.asarray(buffer) for buffer in buffers)
+    *positions, stored = map(indices.on_host, buffers)
     extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
     count = _in_rows(positions[0], stored, extents[1]) if positions else _in_list(stored, extents)
     return Survey(count is not None, count == len(stored))

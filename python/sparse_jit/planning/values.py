@@ -275,7 +275,9 @@ class Value:
         array = self.dense()
         is_partner = self.ndim > 1 and pattern.unique and self.size > pattern.nse
         if is_partner and not self.fits and not self.comes_from_sparse and not self.is_given:
-            array = notes.made_dense(array, f"its partner from {self.site}")
+            array = notes.made_dense(
+                array, f"a sparse array's full-size partner, from {self.site},"
+            )
         if self.size <= MOST_ENTRIES:
             return indices.take(array.reshape(-1), pattern.key(range(self.ndim)))
         return array.at[tuple(pattern.coords)].get(mode="promise_in_bounds")
@@ -314,7 +316,7 @@ def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) 
             first, *rest = pattern.coords
             where = [indices.masked(first, pattern.valid, shape[0]), *rest]
     work = indices.arithmetic_dtype(dtype) if adds and not pattern.unique else dtype
-    places = into.astype(work).reshape(shape if len(where) > 1 else -1).at[tuple(where)]
+    places = jnp.asarray(into, work).reshape(shape if len(where) > 1 else -1).at[tuple(where)]
     update = places.add if adds and not pattern.unique else places.set
     updated = update(values.astype(work), mode="drop", wrap_negative_indices=False)
     return updated.reshape(shape).astype(dtype)

@@ -15,9 +15,10 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     if monoid is reductions.SUM and (operand.is_sparse or not operand.fits):
         return contraction.total(operand, axes)
     has_no_order = operand.dtype.kind == "c" and step.name in ("reduce_max", "reduce_min")
-    if has_no_order or not reductions.can_reduce(operand, axes):
-        return None
-    return reductions.reduce(monoid, operand, axes)
+    if not has_no_order and reductions.can_reduce(operand, axes):
+        return reductions.reduce(monoid, operand, axes)
+    is_lazy_matrix = not operand.is_built and operand.is_large and len(step.aval.shape) > 1
+    return reductions.lazily(monoid, operand, axes) if is_lazy_matrix else None
 
 
 @rule("Reductions", "argmax", "argmin")
