@@ -55,9 +55,11 @@ def test_finetune():
 
 
 @pytest.mark.slow
-def test_transformer():
+def test_transformer(caplog):
     sizes = "--width 32 --layers 1 --length 16 --steps 30 --regrow-every 10 --shards 2"
-    losses, (sparse, restored) = transformer.main(sizes.split())
+    with jax.log_compiles():
+        losses, (sparse, restored) = transformer.main(sizes.split())
+    assert [caplog.text.count(f"Compiling jit({name})") for name in ("train", "regrow")] == [1, 1]
     assert losses[-1] < 0.7 * losses[0] and sparse == pytest.approx(restored, rel=1e-4)
 
 

@@ -18,12 +18,12 @@ from .backend import compiler
 from .errors import ArgumentError, OptionError
 from .execution.executable import Executable
 from .execution.runner import JitOptions
-from .execution.shortcut import MISS, Shortcuts
 from .explain import Report, report
 from .lowering import Lowered
 from .options import Options, Selection
 from .planning.rules.control import mentions_sparse
 from .planning.rules.table import named_axes
+from .shortcut import MISS, Shortcuts
 from .tracing import Traced
 from .transforms.primitive import wrong_platform
 

@@ -15,7 +15,8 @@ from . import indices, joins, rearrange, reductions
 from .context import Boundary, planner
 from .indices import Array, Shape
 from .pattern import Pattern
-from .values import Constant, Deferred, Dense, Sparse, Stored, Value
+from .stored import Stored
+from .values import Constant, Deferred, Dense, Sparse, Value
 
 
 class NeedsWholeArray(Exception):
@@ -167,6 +168,14 @@ def carrier_for(descriptions: Sequence[Description | None]) -> Carrier:
     if len(patterns) == len(sparse):
         return AsValues(joint, joins.union(patterns))
     return AsEntries(joint, min(max(each.nse for each in sparse), math.prod(joint.shape)))
+
+
+def pack(kinds: Sequence[Carrier], values: Sequence[Value]) -> list[Any]:
+    return [kind.pack(value) for kind, value in zip(kinds, values, strict=True)]
+
+
+def unpack(kinds: Sequence[Carrier], packed: Sequence[Any]) -> list[Value]:
+    return [kind.unpack(each) for kind, each in zip(kinds, packed, strict=True)]
 
 
 def probe(

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from . import indices, maps, products, reductions
+from . import indices, maps, reductions, sparse_products
 from .context import planner
 from .indices import Array
-from .products import Labels, Product, axes_of
+from .masked import DenseProduct
+from .product import Labels, Product, axes_of
 from .spread import Spread, spread
-from .values import Deferred, Dense, Factors, Stored, Value, viewed, zeros
+from .stored import Stored
+from .values import Deferred, Dense, Factors, Value, viewed, zeros
 
 _MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
 
@@ -34,13 +36,13 @@ def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = N
         if (rewritten := rewrite(side)) is not None:
             return rewritten
     if not left.is_sparse and not right.is_sparse:
-        return products.DenseProduct(product, build)
+        return DenseProduct(product, build)
     if left.is_sparse and right.is_sparse and product.left_free + product.right_free:
-        return products.sparse_times_sparse(product)
+        return sparse_products.sparse_times_sparse(product)
     if not product.summed or (left.is_sparse and right.is_sparse):
         result = product.elementwise()
         return viewed(result, result.support and dataclasses.replace(result.support, natural=False))
-    return products.sparse_times_dense(product if left.is_sparse else product.swapped())
+    return sparse_products.sparse_times_dense(product if left.is_sparse else product.swapped())
 
 
 def _summed_to(value: Value, labels: Labels, needed: Sequence[int]) -> tuple[Value, Labels]:

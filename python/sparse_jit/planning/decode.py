@@ -16,8 +16,8 @@ from .context import Scope, inspecting
 from .indices import Array
 from .pattern import Matrix, Pattern
 from .signature import Storage
+from .stored import Stored
 from .survey import Survey
-from .values import Stored
 
 
 def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | None]:

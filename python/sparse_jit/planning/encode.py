@@ -15,7 +15,8 @@ from .context import Boundary, planner
 from .indices import Array
 from .pattern import Pattern
 from .signature import Storage
-from .values import Stored, Value
+from .stored import Stored
+from .values import Value
 
 _MODEST_DENSE = 1 << 22  # elements of a dense array, for a sparse result as large as it is
 

@@ -19,7 +19,7 @@ from . import indices, notes
 from .indices import Array
 from .kernels import Argument
 from .pattern import Axes, Matrix, Pattern
-from .values import Stored
+from .stored import Stored
 
 _LARGEST_BLOCK = 1024  # elements; the loops over a block are unrolled
 _BLOCK_VECTORS = 3  # of the dense operand for each value of a block, so that few loads are values

@@ -18,7 +18,8 @@ from .context import Scope, planner
 from .indices import Array
 from .pattern import Pattern
 from .spread import Iota, broadcast_to
-from .values import Constant, Deferred, Sparse, Stored, Support, Value, zeros
+from .stored import Stored
+from .values import Constant, Deferred, Sparse, Support, Value, zeros
 
 # The operands whose unstored zeros make the result zero, whatever the others hold.
 _ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}

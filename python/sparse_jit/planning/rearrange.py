@@ -17,7 +17,8 @@ from .context import deepest, inspecting, planner
 from .indices import Array, Shape
 from .pattern import Pattern
 from .spread import spread
-from .values import Constant, Deferred, Dense, Stored, Support, Value
+from .stored import Stored
+from .values import Constant, Deferred, Dense, Support, Value
 
 # Coordinates to coordinates, with a mask of the ones that have a counterpart.
 Rename = Callable[[list[Array]], tuple[list[Array], Array | None]]

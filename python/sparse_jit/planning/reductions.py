@@ -17,7 +17,8 @@ from .context import planner
 from .indices import Array, pick
 from .layouts import arranged
 from .pattern import Axes, Matrix, Pattern
-from .values import Constant, Deferred, Sparse, Stored, Support, Value, zeros
+from .stored import Stored
+from .values import Constant, Deferred, Sparse, Support, Value, zeros
 
 HUGE_BYTES = 1 << 30
 

@@ -16,7 +16,7 @@ from .indices import Array
 from .kernels import Argument
 from .layouts import arranged
 from .pattern import Axes, Matrix, Pattern
-from .values import Stored
+from .stored import Stored
 
 _FEW_TERMS = 1 << 27  # so few multiplications are not worth a second plan
 

@@ -12,7 +12,8 @@ from jax import lax
 from . import indices
 from .indices import Array, Shape
 from .pattern import Pattern
-from .values import Constant, Factors, Stored, Value
+from .stored import Stored
+from .values import Constant, Factors, Value
 
 
 class Iota(Value):

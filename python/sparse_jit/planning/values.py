@@ -21,43 +21,9 @@ from . import indices, joins, notes
 from .context import Scope, deepest, inspecting, planner
 from .indices import Array, Shape
 from .pattern import Pattern
+from .stored import Stored, scatter
 
 _SMALL_BYTES = 1 << 16  # nothing is gained by keeping an array of this size sparse or lazy
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stored:
-    """Entries with their values. Where the pattern has duplicates, they add up."""
-
-    pattern: Pattern
-    values: Array
-    scope: Scope
-    as_given: bool = False  # they are an argument's own, so a conversion of them may be kept
-
-    @classmethod
-    def here(cls, pattern: Pattern, values: Array) -> Stored:
-        return cls(pattern, values, planner().scope)
-
-    def moved(self, pattern: Pattern) -> Stored:
-        return dataclasses.replace(self, pattern=pattern, scope=deepest(self.scope, pattern.scope))
-
-    def converted(self, key: Any, convert: Callable[[Array], Array], *scopes: Scope) -> Array:
-        """`convert(values)`, made once and as far outside any loops as it can be."""
-        memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
-        if key not in memo:
-            scope = deepest(self.scope, *scopes)
-            with inspecting(scope) if self.as_given else planner().within(scope):
-                memo[key] = convert(self.values), self.values  # holding them keeps the id theirs
-        result: Array = memo[key][0]
-        return result
-
-    def canonical(self) -> Stored:
-        form = self.pattern.canonical()
-        values = self.converted(("canonical", self.pattern.axes), form.forward)
-        return dataclasses.replace(self, pattern=form.pattern, values=values)
-
-    def distinct(self) -> Stored:
-        return self if self.pattern.unique else self.canonical()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -305,21 +271,6 @@ class Value:
                 lambda values: scatter(stored.pattern, values, jnp.zeros(self.shape, self.dtype)),
             )
         return notes.made_dense(dense, "a sparse array", planner().result_limit)
-
-
-def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) -> Array:
-    shape, dtype = into.shape, into.dtype
-    with pattern.deriving():
-        if into.size <= MOST_ENTRIES:
-            where = [indices.masked(pattern.key(range(len(shape))), pattern.valid, into.size)]
-        else:
-            first, *rest = pattern.coords
-            where = [indices.masked(first, pattern.valid, shape[0]), *rest]
-    work = indices.arithmetic_dtype(dtype) if adds and not pattern.unique else dtype
-    places = jnp.asarray(into, work).reshape(shape if len(where) > 1 else -1).at[tuple(where)]
-    update = places.add if adds and not pattern.unique else places.set
-    updated = update(values.astype(work), mode="drop", wrap_negative_indices=False)
-    return updated.reshape(shape).astype(dtype)
 
 
 class Dense(Value):

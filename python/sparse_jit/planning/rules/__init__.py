@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     convolution,
     elementwise,
     indexing,
+    loops,
     products,
     reductions,
     sparse_objects,

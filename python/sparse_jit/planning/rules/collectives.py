@@ -14,7 +14,8 @@ from ..carriers import AsEntries, Description
 from ..context import planner
 from ..indices import Array, Shape
 from ..pattern import Pattern
-from ..values import Deferred, Dense, Sparse, Stored, Value
+from ..stored import Stored
+from ..values import Deferred, Dense, Sparse, Value
 from .control import needs_planning, resampled
 from .table import Step, rule
 

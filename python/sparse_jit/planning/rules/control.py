@@ -1,33 +1,26 @@
-"""Branches and loops. Loops carry the kinds of their values to a fixed point."""
+"""Branches, and what all control flow shares."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from .. import carriers, indices, joins, maps, notes, rearrange, spread
-from ..carriers import AsDense, AsEntries, AsSample, AsValues, Carrier, Description, Slices
+from .. import carriers, notes
+from ..carriers import Description
 from ..context import planner
 from ..indices import Array
 from ..pattern import Pattern
-from ..signature import split
-from ..values import Constant, Deferred, Dense, Stored, Value
+from ..values import Deferred, Dense, Value
 from .calls import CALL_PRIMITIVE
 from .sparse_objects import FAMILY as SPARSE_OBJECTS
 from .table import RULES, Step, has_effects, rule
 
-_FAMILY = "Control flow"
-_MOST_ROUNDS = 4  # of merging patterns, before a carry's pattern counts as moving
-_MODEST_CARRY = 1 << 20
+FAMILY = "Control flow"
 
 # Emits the operation again, and returns one of its results at a pattern's entries.
 Resample = Callable[[int, Pattern], Array]
@@ -75,15 +68,7 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
     return [lazily(n, result) for n, result in enumerate(results)]
 
 
-def _pack(kinds: Sequence[Carrier], values: Sequence[Value]) -> list[Any]:
-    return [kind.pack(value) for kind, value in zip(kinds, values, strict=True)]
-
-
-def _unpack(kinds: Sequence[Carrier], packed: Sequence[Any]) -> list[Value]:
-    return [kind.unpack(each) for kind, each in zip(kinds, packed, strict=True)]
-
-
-@rule(_FAMILY, "cond", takes_anything=True)
+@rule(FAMILY, "cond", takes_anything=True)
 def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
     branches = step.params["branches"]
     if platforms := step.params.get("branches_platforms"):
@@ -104,243 +89,7 @@ def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
 
         found = map(probed, branches)
         kinds = [carriers.carrier_for(each) for each in zip(*found, strict=True)]
-        results = _unpack(kinds, switch(lambda values: _pack(kinds, values)))
+        results = carriers.unpack(kinds, switch(lambda values: carriers.pack(kinds, values)))
     else:
         results = step.run_dense([index, *operands])
     return resampled(step, results, lambda n, pattern: switch(lambda values: values[n].at(pattern)))
-
-
-def _settle(
-    initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
-) -> list[Carrier]:
-    """A carrier for each carry that suits both its first value and what the body makes of it."""
-    depth = planner().scope.depth
-    seen = [[Description.of(value, depth)] for value in initial]
-    kinds = [carriers.carrier_for(each) for each in seen]
-    if not any(each[0] for each in seen):
-        return kinds
-    for round in range(_MOST_ROUNDS + len(initial) + 2):
-        # A constant goes in as itself at first, to see whether the body makes it sparse.
-        pending = [
-            each[0] is not None and not any(x is None or x.sources for x in each) for each in seen
-        ]
-
-        def traced(
-            packed: Any, kinds: list[Carrier] = kinds, pending: list[bool] = pending
-        ) -> Sequence[Value]:
-            values = _unpack(kinds, packed)
-            return body(
-                [
-                    first if wait else v
-                    for first, v, wait in zip(initial, values, pending, strict=True)
-                ]
-            )
-
-        found = carriers.probe(traced, _pack(kinds, initial), is_loop=True)
-        settled = True
-        for n, (kind, result) in enumerate(zip(kinds, found, strict=False)):
-            if _is_stable(kind, result, seen[n][0] if pending[n] else None):
-                continue
-            settled = False
-            if result and round >= _MOST_ROUNDS:
-                result = dataclasses.replace(result, pattern=None)
-            is_other_constant = pending[n] and result is not None and not result.sources
-            seen[n].append(None if is_other_constant else result)
-            kinds = [
-                *kinds[:n],
-                _grown(kind, carriers.carrier_for(seen[n]), turns),
-                *kinds[n + 1 :],
-            ]
-        if settled:
-            return kinds
-    return [AsDense()] * len(initial)
-
-
-def _is_stable(kind: Carrier, result: Description | None, constant: Description | None) -> bool:
-    if constant is not None:
-        return result is not None and not result.sources and result.fill == constant.fill
-    if not isinstance(kind, (AsValues, AsEntries)):
-        return True
-    old = kind.description
-    if (
-        result is None
-        or result.fill != old.fill
-        or result.sources - old.sources
-        or result.natural < old.natural
-    ):
-        return False
-    if isinstance(kind, AsEntries):
-        return result.nse <= kind.capacity or kind.is_final
-    return not result.sources or (
-        result.pattern is not None and joins.includes(kind.pattern, result.pattern)
-    )
-
-
-def _grown(old: Carrier, new: Carrier, turns: int | None) -> Carrier:
-    """A pattern that gains entries on each turn gets the room that the static rule gives."""
-    if not isinstance(new, AsEntries) or not isinstance(old, AsEntries):
-        return new
-    if old.is_final:
-        return dataclasses.replace(new, capacity=old.capacity, is_final=True)
-    size, gain = math.prod(new.description.shape), new.capacity - old.capacity
-    if gain <= 0:
-        return new
-    capacity = min(planner().nse, size) or size
-    if capacity > _MODEST_CARRY and not planner().nse:
-        capacity = min(size, old.capacity + gain * (turns or size))
-        if capacity > max(_MODEST_CARRY, 16 * old.capacity):
-            raise planner().needs_nse("a carry whose pattern grows", capacity)
-    return dataclasses.replace(new, capacity=capacity, is_final=True)
-
-
-@rule(_FAMILY, "while", takes_anything=True)
-def _while(step: Step, *operands: Value) -> list[Value]:
-    counts = step.params["cond_nconsts"], step.params["body_nconsts"]
-    for_test, for_body, initial = split(operands, [*counts, len(operands) - sum(counts)])
-
-    def test(carries: Sequence[Value]) -> Value:
-        return step.evaluate(step.params["cond_jaxpr"], [*for_test, *carries])[0]
-
-    def body(carries: Sequence[Value]) -> list[Value]:
-        results = step.evaluate(step.params["body_jaxpr"], [*for_body, *carries])
-        if not step.params["cond_jaxpr"].out_avals[0].shape:
-            return results
-        running = test(carries)  # under vmap: the members that have finished stay as they are
-        return [_select(running, new, old) for new, old in zip(results, carries, strict=True)]
-
-    def run(kinds: list[Carrier]) -> list[Any]:
-        def goes_on(packed: Any) -> Array:
-            with planner().nested(is_loop=True):
-                return jnp.any(test(_unpack(kinds, packed)).dense())
-
-        def turn(packed: Any) -> Any:
-            with planner().nested(is_loop=True):
-                return _pack(kinds, body(_unpack(kinds, packed)))
-
-        return list(lax.while_loop(goes_on, turn, _pack(kinds, initial)))
-
-    if not needs_planning(step, operands):
-        return step.run_dense(operands)
-    kinds = _settle(initial, body, None)
-    return _unpack(kinds, run(kinds))
-
-
-def _select(test: Value, new: Value, old: Value) -> Value:
-    test = spread.spread(test, range(test.ndim), new.shape)
-    if isinstance(new.dtype, np.dtype) and new.size:
-        return maps.where(test, new, old)
-    return Dense(lax.select(test.dense(), new.dense(), old.dense()))
-
-
-class _Scan:
-    def __init__(self, step: Step, operands: Sequence[Value]) -> None:
-        self.step, self.length = step, step.params["length"]
-        if "ft_in" in step.params:  # jax 0.11 and later
-            counts = [len(part) for part in step.params["ft_in"].unpack()]
-        else:
-            counts = [step.params["num_consts"], step.params["num_carry"], len(operands)]
-        self.constants, self.initial, self.sequences = split(operands, counts)
-        self.kinds: list[Carrier] = [AsDense()] * len(self.initial)
-
-    @functools.cached_property
-    def readers(self) -> list[Callable[[Array], Value] | None]:
-        """For each scanned operand that is not to be built: its slice at an index."""
-        return [_slice_reader(sequence) for sequence in self.sequences]
-
-    def scanned(self) -> Any:
-        pairs = zip(self.sequences, self.readers, strict=True)
-        return indices.count_up(self.length), [None if read else x.dense() for x, read in pairs]
-
-    def body(self, carries: Sequence[Value], index: Array, rows: Sequence[Any]) -> list[Value]:
-        slices = [
-            read(index) if read else Dense(row)
-            for read, row in zip(self.readers, rows, strict=True)
-        ]
-        return self.step.evaluate(self.step.params["jaxpr"], [*self.constants, *carries, *slices])
-
-    def settle(self) -> None:
-        index, rows = jax.tree.map(lambda array: array[0], self.scanned())
-        count = len(self.initial)
-        self.kinds = _settle(self.initial, lambda x: self.body(x, index, rows)[:count], self.length)
-
-    def run(self, kinds: list[Carrier], collect: Callable[[list[Value], Array], Any]) -> Any:
-        def turn(packed: Any, scanned: Any) -> Any:
-            with planner().nested(is_loop=True):
-                results = self.body(_unpack(kinds, packed), *scanned)
-                return _pack(kinds, results[: len(kinds)]), collect(
-                    results[len(kinds) :], scanned[0]
-                )
-
-        options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
-        return lax.scan(turn, _pack(kinds, self.initial), self.scanned(), **options)
-
-    def results(self) -> list[Value]:
-        self.settle()
-        stacked_as: list[Carrier] = []
-
-        def collect(values: list[Value], index: Array) -> Any:
-            stacked_as[:] = [carriers.carrier_for([Description.of(value, -1)]) for value in values]
-            return _pack(stacked_as, values)
-
-        carried, stacked = self.run(self.kinds, collect)
-        results = _unpack(self.kinds, carried)
-        for kind, packed, aval in zip(
-            stacked_as, stacked, self.step.avals[len(results) :], strict=True
-        ):
-            if isinstance(kind, AsEntries):
-                coords, valid, values = packed
-                turn = lax.broadcasted_iota(np.int32, valid.shape, 0)
-                results.append(kind.unpack_many(([turn, *coords], valid, values), aval.shape))
-            else:
-                results.append(Dense(packed))
-        return results
-
-    def resample(self, n: int, pattern: Pattern) -> Array:
-        if n < len(self.kinds):
-            kinds = [AsSample(pattern) if at == n else kind for at, kind in enumerate(self.kinds)]
-            sampled: Array = self.run(kinds, lambda values, index: None)[0][n]
-            return sampled
-        slices, n = Slices(pattern), n - len(self.kinds)
-        return slices.joined(
-            self.run(self.kinds, lambda values, index: values[n].at(slices.at(index)[0]))[1]
-        )
-
-
-def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
-    if not isinstance(sequence.dtype, np.dtype) or sequence.ndim < 2 or not sequence.size:
-        return None
-    if (constant := sequence.constant()) is not None:
-        return lambda index: Constant(constant, sequence.shape[1:], sequence.dtype)
-    whole = Description.of(sequence, -1)
-    if whole is not None:
-        stored: Stored = sequence.stored()
-        slices, one = Slices(stored.pattern), dataclasses.replace(whole, shape=whole.shape[1:])
-        values = stored.canonical().values
-
-        def read(index: Array) -> Value:
-            pattern, places = slices.at(index)
-            return one.value(pattern, indices.take(values, places))
-
-        return read
-    if not sequence.is_sparse and (sequence.is_built or sequence.fits):
-        return None
-
-    def window(index: Array) -> Value:
-        starts = [Dense(index), *[Constant(np.int32(0), (), index.dtype)] * (sequence.ndim - 1)]
-        return rearrange.reshape(
-            rearrange.moving_window(sequence, starts, (1, *sequence.shape[1:])), sequence.shape[1:]
-        )
-
-    return window
-
-
-@rule(_FAMILY, "scan", takes_anything=True)
-def _scan(step: Step, *operands: Value) -> list[Value]:
-    scan = _Scan(step, operands)
-    if not scan.length:
-        return [
-            *scan.initial,
-            *(Dense(jnp.zeros(x.shape, x.dtype)) for x in step.avals[len(scan.initial) :]),
-        ]
-    results = scan.results() if needs_planning(step, operands) else step.run_dense(operands)
-    return resampled(step, results, scan.resample)

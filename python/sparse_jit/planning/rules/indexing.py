@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from jax import lax
 
-from .. import indexing, indices, maps, rearrange, spread
-from ..indexing import Addressing, Coordinate
+from .. import indices, maps, rearrange, spread
+from ..addressing import Addressing, Coordinate
+from ..gathering import gather
 from ..indices import Shape
+from ..scattering import scatter
 from ..values import Value
 from .table import Step, rule
 
@@ -54,9 +56,7 @@ def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
     if operand.is_built and not operand.comes_from_sparse and step.aval.size <= operand.size:
         return None
     addressing = _addressing(step, operand.shape, vectors, step.aval.shape)
-    return indexing.gather(
-        operand, addressing, step.params["fill_value"], step.builder([operand, vectors])
-    )
+    return gather(operand, addressing, step.params["fill_value"], step.builder([operand, vectors]))
 
 
 def _is_worth_a_rule(operand: Value, updates: Value) -> bool:
@@ -78,7 +78,7 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
         if step.name == "scatter-sub"
         else updates
     )
-    result = indexing.scatter(operand, signed, addressing, adds=step.name != "scatter")
+    result = scatter(operand, signed, addressing, adds=step.name != "scatter")
     return step.dense_unless_sampled([operand, vectors, updates], result)
 
 
@@ -94,7 +94,7 @@ def _update_slice(step: Step, operand: Value, update: Value, *starts: Value) -> 
             zip(starts, update.shape, operand.shape, strict=True)
         )
     ]
-    result = indexing.scatter(
+    result = scatter(
         operand, update, Addressing(update.shape, operand.shape, coordinates, False), adds=False
     )
     return step.dense_unless_sampled([operand, update, *starts], result)

@@ -15,12 +15,12 @@ import jax
 from jax.experimental.sparse import BCOO, BCSR
 from jax.tree_util import tree_flatten, tree_leaves
 
-from .. import settings
-from ..arguments import Arguments
-from ..planning.signature import DENSE
-from ..tracing import Traced
-from .executable import Repeat
-from .identity import ByIdentity
+from . import settings
+from .arguments import Arguments
+from .execution.executable import Repeat
+from .execution.identity import ByIdentity
+from .planning.signature import DENSE
+from .tracing import Traced
 
 MISS = object()
 # In the order in which JAX flattens them.

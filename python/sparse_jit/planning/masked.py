@@ -1,0 +1,92 @@
+"""A product of two dense values, which a sparse consumer has computed at its entries alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sparse_jit_passes import tuning
+
+from . import kernels, layouts
+from .context import planner
+from .indices import Array
+from .pattern import Axes, Pattern
+from .product import WORTH_CHOOSING, Labels, Product, axes_of
+from .values import Deferred, Sparse, Value
+
+
+class DenseProduct(Deferred):
+    """XLA's, unless it is wanted at few entries."""
+
+    def __init__(self, product: Product, build: Callable[[], Array] | None) -> None:
+        super().__init__(
+            product.shape, product.dtype, [product.left, product.right],
+            build=build or product.by_xla, sample=self._by_kernel, factors=lambda: product,
+        )  # fmt: skip
+        self.product, self._was_fused = product, False
+
+    def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
+        product = self.product
+        if self.fits and self.size <= 3 * pattern.nse and product.terms > WORTH_CHOOSING:
+            return None
+        if product.extent(product.summed) == 1:
+            return None if factor else _outer_at(product, pattern)
+        sampled = _sampled(product, pattern, factor)
+        return None if sampled is None else sampled.astype(product.dtype)
+
+    def times_at(self, other: Value, pattern: Pattern) -> Array | None:
+        # Only a mask as it was given: a computed one needs a pass of XLA's anyway.
+        is_mask = isinstance(other, Sparse) and other.summands().pattern == pattern
+        is_needed_anyway = self.is_built or pattern in self._samples or self._was_fused
+        is_exact = other.dtype == self.dtype == self.product.work_dtype
+        if not is_mask or is_needed_anyway or not is_exact or not pattern.unique:
+            return None
+        self._was_fused = True
+        with planner().within(planner().scope, self.site):
+            return self._by_kernel(pattern, other)
+
+
+def _outer_at(product: Product, pattern: Pattern) -> Array:
+    left, right = (
+        value.at(
+            pattern.project(
+                [product.labels.index(n) if n in product.labels else None for n in labels]
+            )
+        )
+        for value, labels in (
+            (product.left, product.left_labels),
+            (product.right, product.right_labels),
+        )
+    )
+    return (left.astype(product.work_dtype) * right.astype(product.work_dtype)).astype(
+        product.dtype
+    )
+
+
+def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array | None:
+    def sides(p: Product) -> tuple[Labels, Labels, Axes, Axes]:
+        rows, columns = p.batch + p.left_free, p.batch + p.right_free
+        return rows, columns, axes_of(p.labels, rows), axes_of(p.labels, columns)
+
+    if pattern.in_order(sides(product.swapped())[2]) and not pattern.in_order(sides(product)[2]):
+        product = product.swapped()
+    rows, columns, row_axes, column_axes = sides(product)
+    blocks = layouts.block_pattern(pattern, row_axes, column_axes)
+    if blocks and product.work_dtype.kind != "c":
+        upright = product.swapped() if blocks[1] else product
+        return None if factor else _sampled_blocks(upright, pattern, blocks[0])
+    u = product.merged(product.left.dense(), product.left_labels, rows, product.summed)
+    v = product.merged(product.right.dense(), product.right_labels, columns, product.summed)
+    matrix = pattern.matrix(row_axes, column_axes)
+    factors = layouts.arranged(factor.summands(), matrix, u.dtype) if factor else None
+    return matrix.restored(kernels.masked_product(matrix, u, v, factors), pattern.scope)
+
+
+def _sampled_blocks(product: Product, pattern: Pattern, blocks: Pattern) -> Array:
+    assert pattern.entries.blocks is not None
+    height, width = pattern.entries.blocks[1]
+    rows, operands = tuning.block_rows(height, width, product.work_dtype.itemsize), []
+    for side, size in ((product, rows), (product.swapped(), width)):
+        array = side.merged(side.left.dense(), side.left_labels, product.summed, side.left_free)
+        operands.append(array.reshape(len(array), -1, size).transpose(1, 0, 2))
+    matrix = layouts.block_slices(blocks, height // rows)
+    return matrix.restored(kernels.masked_blocks(matrix, *operands), blocks.scope).reshape(-1)
