@@ -244,3 +244,23 @@ def test_sums_along_the_axis_that_the_fill_varies_along():
     shift = x.astype(float) / 100
     squares = (A * A).sum() - 2 * A.sum(0) @ shift + N * shift @ shift
     assert_close((got[0], 1e4 * got[1]), (A.sum(1) - shift.sum(), 1e4 * squares / N**2), 1e-4)
+
+
+def test_a_fill_that_is_an_outer_product():
+    got = sparse_jit(lambda a, u: (a - jnp.outer(u[:, 0], u[:, 1]) / N) @ x)(bcsr(A), U)
+    assert_close(got, A @ x - U[:, 0] * (U[:, 1] @ x) / N)
+
+
+def test_the_gradient_through_centred_columns():
+    a, f = bcsr(A), sparse_jit(lambda a: (U * ((a - a.mean(0)) @ V)).sum())
+    got = jax.grad(lambda data: f(with_data(a, data)))(a.data)
+    assert_close(got, SCORES - V[COLUMN] @ U.mean(0))
+
+
+def test_the_gradient_through_a_branch():
+    a, f = (
+        bcsr(A),
+        sparse_jit(lambda a, p: lax.cond(p, lambda: (a @ x).sum(), lambda: (a * a).sum())),
+    )
+    slope = jax.jit(jax.grad(lambda data, p: f(with_data(a, data), p)))
+    assert_close([slope(a.data, p) for p in (True, False)], [x[COLUMN], 2 * A.data])

@@ -117,6 +117,27 @@ def test_a_sum_with_a_dense_array_inside_a_branch_or_a_loop():
     check(f, bcoo(A), -abs(normal(6, 6)))
 
 
+def test_sums_over_the_factors_of_what_may_not_be_built():
+    def f(a, u):
+        modular = a - jnp.outer(u[:, 0], u[:, 1]) / 3
+        return (
+            modular @ u,
+            modular.sum(0),
+            jax.grad(lambda s: (jax.nn.softmax(s * a) @ u).var())(1.0),
+        )
+
+    check(f, bcsr(pruned(40, 40)), normal(40, 2), max_dense_bytes=1000)
+
+
+def test_an_infinite_fill_spares_the_rows_that_store_an_entry_there():
+    def f(a, v):
+        logarithms = jnp.log(abs(a) + v)
+        return logarithms @ jnp.ones(6), logarithms.sum(1)
+
+    sums = check(f, bcsr(A), np.float32([1, 0, 2, 3, 1, 1]), max_dense_bytes=0)[1]
+    assert 0 < np.isinf(sums).sum() < 6
+
+
 def test_small_integers_widen_in_a_sum():
     check(lambda a: (a.sum(0), a + a), bcsr(np.full((3, 2), 200, np.uint8)))
 

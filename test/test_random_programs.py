@@ -1,5 +1,6 @@
 """Random programs against the dense program. SPARSE_JIT_PROGRAMS=5000 is the long mode."""
 
+import contextlib
 import os
 
 import hypothesis
@@ -13,6 +14,7 @@ from jax.experimental.sparse import BCOO, BCSR
 from helpers import assert_close, bcoo, bcsr, densify, is_sparse, random_csr, with_data
 from random_programs import DifferentiableProgram, Program, dense_of
 from sparse_jit import SparseArray, asarray, sparse_jit
+from sparse_jit.errors import TooDenseError
 
 COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "80"))
 SHARDS = 2
@@ -58,9 +60,10 @@ def assert_canonical(array):
         assert stored == sorted(set(stored))
 
 
-def check_program(choose):
+def check_program(choose, **options):
     program = Program(choose)
-    function = sparse_jit(program, output_format=choose.choice([None, None, "dense", "sparse"]))
+    format = choose.choice([None, None, "dense", "sparse"])
+    function = sparse_jit(program, output_format=format, **options)
     how = choose.choice(["direct", "direct", "jit", "closed over"])
     if how == "closed over":
         got = jax.jit(lambda: function(*program.arguments))()
@@ -178,6 +181,14 @@ def test_layouts(shard):
 
 def test_programs(shard):
     for_random_choices(check_program, COUNT, shard)
+
+
+def test_programs_that_may_build_no_dense_array(shard):
+    def check(choose):
+        with contextlib.suppress(TooDenseError):  # it must be right, or else refused
+            check_program(choose, max_dense_bytes=0)
+
+    for_random_choices(check, COUNT // 4, shard)
 
 
 def test_nested_transforms(shard):

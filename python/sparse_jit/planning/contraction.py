@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax import lax
 
-from . import indices, maps, reductions, sparse_products
+from . import fills, indices, maps, reductions, sparse_products
 from .context import planner
+from .factoring import factors_of, without_repeats
 from .indices import Array
 from .masked import DenseProduct
 from .product import Labels, Product, axes_of
 from .spread import Spread, spread
-from .stored import Stored
 from .values import Deferred, Dense, Factors, Value, viewed, zeros
 
 _MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
@@ -55,7 +54,20 @@ def total(value: Value, axes: Sequence[int]) -> Value:
     if axes and (factors := _virtual_factors(value)):
         kept = indices.pick(factors.labels, indices.others(value.ndim, axes))
         return contract(dataclasses.replace(factors, labels=kept), value.dtype)
+    # Only where it must be: subtracting the fill from the entries costs some precision.
+    is_needed = not value.fits and value.dtype != bool and value.fill.varies & set(axes)
+    if value.is_sparse and is_needed and _has_a_cheap_fill(value):
+        wide = maps.convert(value, indices.arithmetic_dtype(value.dtype))
+        places = range(value.ndim - len(axes))
+        summed = fills.linear_in(wide, axes, places, lambda part: total(part, axes))
+        return maps.convert(summed, value.dtype)
     return reductions.sum_over(value, axes)
+
+
+def _has_a_cheap_fill(value: Value) -> bool:
+    """A broadcast, or a product too large to build."""
+    fill = value.fill
+    return fills.is_broadcast(fill) or (not value.fits and _virtual_factors(fill) is not None)
 
 
 def _storage(value: Value) -> float:
@@ -65,7 +77,7 @@ def _storage(value: Value) -> float:
 
 def _virtual_factors(value: Value) -> Factors | None:
     """Of a product that is far larger than its factors."""
-    factors = value.factors()
+    factors = factors_of(value)
     if factors is None or not value.is_large or value.is_listed or value.dtype == bool:
         return None
     operands = factors.left, factors.right
@@ -143,39 +155,27 @@ def _times_one_copy(product: Product, one: Value, kept: Sequence[int]) -> Value:
 
 
 def _split_fill(product: Product) -> Value | None:
-    """`S @ X` as `(S - fill) @ X + fill @ X`, where the fill is a broadcast."""
+    """`S @ X` as `(S - fill) @ X + fill @ X`, where the fill is cheap."""
     value = product.left
     if not value.is_sparse or value.has_zero_fill:
         return None
     assert value.support is not None
     constant, dtype = value.fill.constant(), product.work_dtype
     is_finite = constant is None or bool(np.isfinite(constant))
-    if value.fill.varies >= {n for n, size in enumerate(value.shape) if size > 1} or not is_finite:
+    if not _has_a_cheap_fill(value) or not is_finite:
         return contract(
             dataclasses.replace(product, left=Dense(value.dense(), given=True)), product.dtype
         )
-    fill, stored = maps.convert(value.fill, dtype), value.stored()
+
+    def times_right(part: Value) -> Value:
+        if part.is_sparse or len(part.varies) == part.ndim:
+            return _times_one_copy(product, part, range(part.ndim))
+        return _times_one_copy(product, without_repeats(part), sorted(part.varies))
+
     summed = axes_of(product.left_labels, product.summed)
-    if (
-        summed
-        and not fill.varies & set(summed)
-        and product.extent(product.summed) <= stored.pattern.nse
-    ):
-        fill = _zero_where_unused(fill, stored, summed)
-    excess, fill = reductions.excess_and_fill(maps.convert(value, dtype), fill)
-    kept = sorted(fill.varies)
-    one = Dense(lax.squeeze(fill.compact(), indices.others(fill.ndim, kept)), given=True)
-    of_entries = _times_one_copy(product, excess, range(value.ndim))
-    return maps.convert(maps.add(of_entries, _times_one_copy(product, one, kept)), product.dtype)
-
-
-def _zero_where_unused(fill: Value, stored: Stored, summed: Sequence[int]) -> Value:
-    """A line without gaps has no use for its fill, and subtracting a large one would spoil it."""
-    kept = indices.others(fill.ndim, summed)
-    positions = reductions.lines(stored.pattern, kept).positions
-    has_gaps = positions[1:] - positions[:-1] < stored.pattern.extent(summed)
-    gaps = Dense(has_gaps.reshape(indices.pick(fill.shape, kept)), given=True)
-    return maps.where(spread(gaps, kept, fill.shape), fill, zeros(fill.shape, fill.dtype))
+    places = axes_of(product.labels, [n for n in product.left_labels if n in product.labels])
+    result = fills.linear_in(maps.convert(value, dtype), summed, places, times_right)
+    return maps.convert(result, product.dtype)
 
 
 _REWRITES = (_reassociate, _unbroadcast, _split_fill)

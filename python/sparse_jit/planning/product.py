@@ -33,11 +33,6 @@ class Product(Factors):
 
     dtype: Any = None
 
-    def swapped(self) -> Product:
-        return Product(
-            self.right, self.right_labels, self.left, self.left_labels, self.labels, self.dtype
-        )
-
     @property
     def batch(self) -> Labels:
         return tuple(n for n in self.labels if n in self.left_labels and n in self.right_labels)

@@ -18,7 +18,7 @@ from .indices import Array, pick
 from .layouts import arranged
 from .pattern import Axes, Matrix, Pattern
 from .stored import Stored
-from .values import Constant, Deferred, Sparse, Support, Value, zeros
+from .values import Constant, Deferred, Support, Value, zeros
 
 HUGE_BYTES = 1 << 30
 
@@ -162,12 +162,10 @@ def sum_over(value: Value, axes: Sequence[int]) -> Value:
         return value
     if can_reduce(value, axes):
         return reduce(MONOIDS["reduce_or"] if value.dtype == bool else SUM, value, axes)
-    if _has_a_broadcast_fill(value):
-        excess, fill = excess_and_fill(value, value.fill)
-        return maps.convert(maps.add(sum_over(excess, axes), sum_over(fill, axes)), value.dtype)
     shape = pick(value.shape, indices.others(value.ndim, axes))
     monoid = MONOIDS["reduce_or"] if value.dtype == bool else SUM
-    if repeated := [axis for axis in axes if axis not in value.varies]:
+    if any(size > 1 and axis not in value.varies for axis, size in enumerate(value.shape)):
+        repeated = [axis for axis in axes if axis not in value.varies]
         copies = math.prod(pick(value.shape, repeated))
         copies = copies % (1 << 63) if np.dtype(value.dtype).kind in "iu" else float(copies)
 
@@ -177,24 +175,6 @@ def sum_over(value: Value, axes: Sequence[int]) -> Value:
         total = Deferred(shape, value.dtype, [value], build=build)
         return maps.multiply(total, Constant(copies, shape, value.dtype))
     return lazily(monoid, value, axes)
-
-
-def _has_a_broadcast_fill(value: Value) -> bool:
-    """Only where it must be: subtracting the fill from the entries costs some precision."""
-    is_broadcast = value.is_sparse and len(value.fill.varies) < len(value.varies)
-    return is_broadcast and not value.fits and value.dtype != bool
-
-
-def excess_and_fill(value: Value, fill: Value) -> tuple[Value, Value]:
-    """Two values that add up to a sparse one, the first with a fill of zero."""
-    assert value.support is not None
-    dtype, stored = indices.arithmetic_dtype(value.dtype), value.stored()
-    fill = maps.convert(fill, dtype)
-    below = fill.at(stored.pattern)
-    if dtype.kind in "fc":
-        below = indices.masked(below, jnp.isfinite(below))
-    excess = Stored.here(stored.pattern, stored.values.astype(dtype) - below)
-    return Sparse(excess, value.support.sources), fill
 
 
 def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:

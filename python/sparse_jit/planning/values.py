@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +62,12 @@ class Factors:
     right: Value
     right_labels: tuple[int, ...]
     labels: tuple[int, ...]
+
+    def swapped(self) -> Self:
+        return dataclasses.replace(
+            self, left=self.right, left_labels=self.right_labels,
+            right=self.left, right_labels=self.left_labels,
+        )  # fmt: skip
 
 
 class Value:

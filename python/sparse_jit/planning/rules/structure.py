@@ -16,6 +16,12 @@ def _iota(step: Step, *dynamic_shape: Value) -> Value:
     return spread.Iota(step.aval.shape, step.aval.dtype, step.params["dimension"])
 
 
+@rule(_FAMILY, "empty", "empty2")
+def _any_value(step: Step) -> Value:
+    """What a branch gives for another's residual. As zeros, it lets that stay sparse."""
+    return Constant(0, step.aval.shape, step.aval.dtype)
+
+
 @rule(_FAMILY, "broadcast_in_dim")
 def _broadcast(step: Step, operand: Value) -> Value:
     return spread.spread(operand, step.params["broadcast_dimensions"], step.aval.shape)
