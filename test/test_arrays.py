@@ -24,8 +24,8 @@ def test_there_and_back(format, block):
     assert_close(a.with_data(2 * a.data), 2 * W)
 
 
-@pytest.mark.parametrize("block", [(1, 4), (4, 1), (1, 1)])
-def test_blocks_with_a_side_of_one(block):
+@pytest.mark.parametrize("block", [(1, 4), (4, 1), (1, 1), (8, 2), (2, 12)])
+def test_blocks_as_thin_or_as_long_as_can_be(block):
     a, x = asarray(W, "bsr", block=block), normal(12, 8)
     check(lambda w, x: (w @ x, x @ w, w @ x[:, 0], w * (x.T @ x @ x.T)), a, x)
 

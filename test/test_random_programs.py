@@ -125,7 +125,10 @@ def check_layouts(choose):
     block = choose.choice(
         [None, None, None, (2, 3), (16, 16), (13, 4), (32, 8), (1, 4), (8, 1), (13, 1)]
     )
-    rows, inner = (size * max(choose.randint(1, 1500) // size, 1) for size in block or (1, 1))
+    rows, inner = (
+        size * max(choose.randint(1, choose.choice([40, 1500, 1500])) // size, 1)
+        for size in block or (1, 1)
+    )
     columns = choose.choice([1, 2, choose.randint(3, 40), choose.randint(41, 300)])
     dtype = choose.choice(["float32", "float32", "float64", "int32", "int8", "complex64"])
     rng = np.random.default_rng(choose.randrange(2**32))

@@ -37,8 +37,10 @@ def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> tuple[Pattern,
         return None
     entries, block = pattern.entries.blocks
     transposed = own[0] == (1,)
-    # The sparsifier has no blocks of one column.
-    is_useful = block[not transposed] > 1 and math.prod(block) <= _LARGEST_BLOCK
+    # The sparsifier fails on blocks of one column, and on a single row or column of blocks.
+    is_useful = (
+        min(block[not transposed], *entries.extents) > 1 and math.prod(block) <= _LARGEST_BLOCK
+    )
     return (Pattern.of(entries), transposed) if is_useful else None
 
 

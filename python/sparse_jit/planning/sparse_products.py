@@ -136,7 +136,7 @@ def _costs_once_dense(product: Product) -> dict[Any, float]:
 
     for side in (product, product.swapped()):
         if side.right.fits and side.left.support:
-            per_entry = max(2, side.extent(side.right_free) / lanes)
+            per_entry = max(3, side.extent(side.right_free) / lanes)
             costs[lambda side=side: _spmm(side)] = side.left.support.bound * per_entry + conversion(
                 side.right
             )
