@@ -31,7 +31,8 @@ Ints Draw(int count, int extent, int wild_percent, bool sorted = false) {
 
 void CheckGroups(const Ints& positions, int entries) {
   int windows = 2 + rng() % 3, lanes = 1 << rng() % 4, steps = entries / lanes + windows;
-  Ints rows(windows + 1), groups(windows + 1), first(steps + 1), targets(steps * lanes);
+  Ints rows(windows + 1), groups(windows + 1), first(steps + 1);
+  std::vector<uint16_t> targets(steps * lanes);
   Ints order(steps * lanes), visits(positions.back());
   RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
                 order.data()};
@@ -39,7 +40,7 @@ void CheckGroups(const Ints& positions, int entries) {
   RowGrouper(positions.data(), panels, height / panels, out).Run(4);
   for (int g = 0; g < groups.back(); ++g)
     for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at)
-      if (targets[g * lanes + at % lanes] >= 0) ++visits.at(order[at]);
+      if (targets[g * lanes + at % lanes] != 0xFFFF) ++visits.at(order[at]);
   CHECK(std::count(visits.begin(), visits.end(), 1) == positions.back());
 }
 

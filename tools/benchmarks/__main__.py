@@ -65,7 +65,7 @@ def main() -> int:
             progress.set_description(f"{name}: {case.name}")
             parts[name].append(timing.run(case, options.turns))
         progress.write(f"\n{name}\n{report.part_table(parts[name], limits)}")
-    print(f"\n{report.targets_table(parts)}")
+    print("", report.targets_table(parts), *report.other_targets(parts), sep="\n")
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "results.json").write_text(json.dumps(found, indent=1))
     plots.draw({name: results for name, results in parts.items() if results}, options.output)

@@ -18,19 +18,19 @@ def _by_density(results: list[Result]) -> Figure:
     figure = Figure((9, 3.6), layout="constrained")
     sweeps = list(dict.fromkeys(result["sweep"] for result in results))
     for axes, sweep in zip(figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps, strict=True):
-        own = sorted(
-            (r for r in results if r["sweep"] == sweep and r["density"]), key=lambda r: r["density"]
-        )
+        by_density = {r["density"]: r for r in results if r["sweep"] == sweep and r["density"]}
+        own = [by_density[density] for density in sorted(by_density)]
         for name, colour in ((OURS, _OURS), ("dense XLA", _THEIRS)):
             times = [1e6 * (report.seconds(result, [name]) or float("nan")) for result in own]
             axes.loglog(
                 [result["density"] for result in own], times, "o-", color=colour, label=name
             )
         axes.set(
-            title=f"({sweep}) times the reverse shape, both sparse",
+            title=f"({sweep}) @ ({' x '.join(sweep.split(' x ')[::-1])})",
             xlabel="density",
             ylabel="microseconds",
         )
+        axes.yaxis.set(major_formatter="{x:,.0f}", minor_formatter="{x:,.0f}")
         axes.legend()
     return figure
 

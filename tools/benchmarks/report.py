@@ -175,6 +175,21 @@ def targets_table(parts: dict[str, list[Result]]) -> str:
     return _table(["work", "speed-up", "worst", "new values", "new pattern", "target", ""], rows)
 
 
+def other_targets(parts: dict[str, list[Result]]) -> list[str]:
+    """Those that are not speed-ups."""
+    lines = []
+    for result in parts.get("vit", []):
+        own, dense = (result["contestants"][name].get("setup", np.nan) for name in (OURS, *DENSE))
+        lines.append(
+            f"ViT at {result['name']}: set up in {own - dense:.1f} s more than dense (target: 2 s)"
+        )
+    if len(held := [result["held_bytes"] for result in parts.get("scaling", [])]) == 2:
+        lines.append(
+            f"Ten times the entries hold {held[1] / held[0]:.1f}x the memory (target: 12x)"
+        )
+    return lines
+
+
 def share_of_limit(result: Result, limits: dict[str, float]) -> float | None:
     """Of the FLOP rate or of the memory bandwidth, whichever binds. Caches can beat the latter."""
     own = seconds(result, [OURS])
@@ -200,7 +215,11 @@ def part_table(results: Sequence[Result], limits: dict[str, float]) -> str:
         share = share_of_limit(result, limits)
         setups = (result["contestants"].get(name, {}).get("setup") for name in (OURS, *DENSE))
         rows.append(
-            [*row, " / ".join(f"{x:.2f} s" for x in setups if x), f"{share:.0%}" if share else ""]
+            [
+                *row,
+                " / ".join(f"{x:.2f} s" for x in setups if x and x >= 0.005),
+                f"{share:.0%}" if share else "",
+            ]
         )
     return "\n".join(
         [

@@ -1,8 +1,9 @@
-"""Index housekeeping in the runtime, as traceable functions. All indices are int32."""
+"""Index housekeeping in the runtime, as traceable functions. Indices are int32 unless said."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -35,12 +36,16 @@ def tidy(positions: jax.Array, coordinates: jax.Array, width: int) -> list[jax.A
 
 
 def group_rows(
-    positions: jax.Array, nse: int, windows: int, lanes: int, **settings: int
+    csr: Sequence[jax.Array], column_dtype: Any, windows: int, lanes: int, **settings: int
 ) -> list[jax.Array]:
-    """The buffers of `RowGroups` in runtime/row_groups.h, in their order."""
-    steps = nse // lanes + windows
-    shapes = [(windows + 1,), (windows + 1,), (steps + 1,), (steps * lanes,), (steps * lanes,)]
-    return _call("group_rows", [positions], shapes, lanes=lanes, **settings)
+    """The buffers of `RowGroups` in runtime/row_groups.h, with the columns before the order.
+
+    `csr` is positions, coordinates, and an order, which may be empty.
+    """
+    steps = csr[1].size // lanes + windows
+    results: list[Any] = [((count + 1,), np.int32) for count in (windows, windows, steps)]
+    results += [((steps * lanes,), dtype) for dtype in (np.uint16, column_dtype, np.int32)]
+    return call_housekeeping("group_rows", csr, results, lanes=lanes, **settings)
 
 
 def offsets(counts: jax.Array, capacity: int) -> list[jax.Array]:

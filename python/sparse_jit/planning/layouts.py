@@ -150,18 +150,14 @@ class SparseSide:
 
         def derive() -> tuple[Matrix, Array, list[Array]]:
             source, panels = self._by_panels(grouping.panel)
-            first_rows, first_groups, first_steps, targets, places = housekeeping.group_rows(
-                source.positions, source.nse, grouping.windows, lanes,
-                panels=panels, row_cost=grouping.row_cost,
+            given = jnp.zeros(0, np.int32) if source.order is None else source.order
+            rows, groups, steps, targets, columns, order = housekeeping.group_rows(
+                [source.positions, source.coordinates, given], f"uint{format.coordinate_bits}",
+                grouping.windows, lanes, panels=panels, row_cost=grouping.row_cost,
             )  # fmt: skip
-            columns = indices.take(source.coordinates, places).astype(
-                f"uint{format.coordinate_bits}"
-            )
             text = f"rows grouped by length, {lanes} at a time"
             columns = notes.conversion(columns, text + f", in {panels} panels" * (panels > 1))
-            order = places if source.order is None else indices.take(source.order, places)
-            matrix = Matrix(self.shape, first_steps, columns, order)
-            return matrix, first_groups, [first_rows, targets.astype(np.uint16)]
+            return Matrix(self.shape, steps, columns, order), groups, [rows, targets]
 
         key = (
             "groups",

@@ -13,7 +13,7 @@ struct RowGroups {
   int64_t windows, lanes;
   int32_t *first_rows, *first_groups;  // of each window, and one past the last
   int32_t* first_steps;                // of each group, and one past the last
-  int32_t* targets;                    // for each lane, its row within the window, or -1
+  uint16_t* targets;                   // for each lane, its row within the window, or 0xFFFF
   int32_t* order;                      // for each lane and step, the place in the CSR
 };
 
