@@ -88,7 +88,7 @@ def test_a_file_as_people_save_it(name, tmp_path):
         (CLEAN.replace(b"1.5", b"1,5"), "line 3.*decimal point"),
         (CLEAN.replace(b"2 3 4", b"\n\n3 3 4"), "line 7.*out of bounds"),
         (CLEAN.removesuffix(b"2 3 4\n"), "Truncated"),
-        (gzip.compress(CLEAN)[:-12], "damaged"),
+        (gzip.compress(CLEAN, mtime=0)[:-12], "damaged"),
     ],
 )
 def test_a_broken_file_names_the_cause(content, message, tmp_path):
