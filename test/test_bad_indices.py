@@ -43,7 +43,7 @@ def bad_bcsr(rng, share):
 def test_they_mean_what_todense_says(make, transform):
     rng, x, dense = np.random.default_rng(0), normal(N, N), jax.jit(every_family)
     ours = transform(sparse_jit(every_family))
-    for share in (0.1, 0, 0.02, 0.5, 1):
+    for share in (0.1, 0.02, 0.5, 1, 0):
         a = make(rng, share)
         assert_close(ours(a, x), dense(a.todense(), x), 1e-4)
 

@@ -54,7 +54,6 @@ def test_finetune():
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.slow
 def test_transformer(caplog):
     sizes = "--width 32 --layers 1 --length 16 --steps 30 --regrow-every 10 --shards 2"
     with jax.log_compiles():
@@ -63,18 +62,15 @@ def test_transformer(caplog):
     assert losses[-1] < 0.7 * losses[0] and sparse == pytest.approx(restored, rel=1e-4)
 
 
-@pytest.mark.slow
 def test_mnist():
     assert mnist.main(["--epochs", "4"])["sparse"] > 0.9
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gcn", "gat"])
 def test_graph_networks(model):
     assert graph_networks.main(["--model", model, "--epochs", "60"]) > 0.85
 
 
-@pytest.mark.slow
 def test_vision_transformer():
     dense, sparse = vision_transformer.main(["--layers", "1"])
     assert_close(sparse, dense, 1e-4)

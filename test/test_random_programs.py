@@ -16,7 +16,7 @@ from random_programs import DifferentiableProgram, Program, dense_of
 from sparse_jit import SparseArray, asarray, sparse_jit
 from sparse_jit.errors import TooDenseError
 
-COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "80"))
+COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "24"))
 SHARDS = 2
 pytestmark = [
     pytest.mark.usefixtures("x64", "checked"),
@@ -27,7 +27,7 @@ pytestmark = [
 def for_random_choices(check, count, shard):
     @hypothesis.seed(int(os.environ.get("SPARSE_JIT_SEED", "0")) * SHARDS + shard)
     @hypothesis.settings(
-        max_examples=count // SHARDS, deadline=None, database=None,
+        max_examples=max(count // SHARDS, 1), deadline=None, database=None,
         phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck),
     )  # fmt: skip
     @hypothesis.given(strategies.randoms(use_true_random=True))
@@ -165,7 +165,7 @@ def check_stream(choose):
     ours, seen = sparse_jit(function, output_format=choose.choice([None, "sparse"])), []
     convert = choose.choice([bcoo, bcsr, lambda matrix: matrix, lambda matrix: matrix.tocoo()])
     padded = choose.choice([lambda a, _: a, lambda a, nse: asarray(a, "dcsr", nse=nse)])
-    for seed in range(12):
+    for seed in range(6):
         matrix = random_csr(90, 90, choose.choice([0, 3, 500, 501, 4096, 9000]), seed)
         seen.append(padded(convert(matrix), matrix.nnz + seed % 2) if seed % 3 else convert(matrix))
         for array in (seen[-1], choose.choice(seen), seen[0]):

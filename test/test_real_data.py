@@ -4,7 +4,6 @@ import os
 
 import jax
 import numpy as np
-import pytest
 import scipy.io
 import scipy.sparse as sp
 
@@ -14,7 +13,6 @@ import mnist
 from helpers import assert_close, bcoo, bcsr, normal
 from sparse_jit import sparse_jit
 
-pytestmark = pytest.mark.slow
 SOME = "young1c* Franz6* adder_dcop* suitesparse_a04*"
 
 

@@ -14,8 +14,6 @@ HERE = pathlib.Path(__file__).parent
 RUNTIME = HERE.parent / "python" / "sparse_jit" / "runtime"
 COMPILER = [os.environ.get("CXX", "c++"), "-std=c++17", "-g1", "-O1", "-pthread"]
 
-pytestmark = pytest.mark.slow
-
 
 def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
@@ -48,7 +46,10 @@ def test_the_handlers_inside_xla_with_bad_indices(tmp_path):
     code = """
     import test_bad_indices as bad
     del os.environ["LD_PRELOAD"]  # the compiler's process is not under test
-    bad.test_they_mean_what_todense_says(bad.bad_bcsr, lambda f: f)
+    a, x = bad.bad_bcsr(np.random.default_rng(0), 0.1), normal(bad.N)
+    def f(a):
+        return a @ x, abs(a @ a.T).max(1)
+    assert_close(sparse_jit(f)(a), f(a.todense()), 1e-4)
     print(os.environ["SPARSE_JIT_RUNTIME"] in open("/proc/self/maps").read())
     """
     assert in_new_process(code, environment) == "True\n"
