@@ -272,7 +272,8 @@ def _binary(function: Any, left: Value, right: Value) -> Value:
     scalars = [jax.ShapeDtypeStruct((), value.dtype) for value in (left, right)]
     (equation,) = jax.make_jaxpr(function)(*scalars).eqns
     op = Op(equation.primitive, tuple(equation.params.items()))
-    return apply(op, [left, right], equation.outvars[0].aval.dtype)
+    result: Any = equation.outvars[0].aval
+    return apply(op, [left, right], result.dtype)
 
 
 def add(left: Value, right: Value) -> Value:
