@@ -101,7 +101,7 @@ def test_real_files_in_every_form(data_folder):
     files = sorted(data_folder.glob("formats/*.mtx"))
     assert files
     for file in files:
-        want = sp.coo_array(scipy.io.mmread(file))
+        want = sp.coo_array(scipy.io.mmread(file, spmatrix=False))
         np.testing.assert_array_equal(matrix_market.read(file).toarray(), want.toarray(), file.name)
 
 

@@ -26,7 +26,7 @@ def matrices(folder):
     for pattern in os.environ.get("SPARSE_JIT_MATRICES", SOME).split():
         for file in sorted(folder.glob(f"*/{pattern}")):
             if ".mtx" in file.name:
-                yield file.name, sp.coo_array(scipy.io.mmread(file))
+                yield file.name, sp.coo_array(scipy.io.mmread(file, spmatrix=False))
             elif file.parent.name == "graphs":
                 yield file.name, sp.coo_array(graph_networks.load(file)[0])
 

@@ -41,7 +41,7 @@ def main(arguments=None):
     parser.add_argument("matrix", nargs="?", help="a Matrix Market file; by default, a grid")
     options = parser.parse_args(arguments)
     if options.matrix:
-        matrix = scipy.io.mmread(options.matrix)
+        matrix = scipy.io.mmread(options.matrix, spmatrix=False)
     else:
         line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(60, 60))
         matrix = scipy.sparse.kronsum(line, line)

@@ -8,7 +8,7 @@ import scipy.sparse
 def adjacency(path=None, nodes=2000):
     """A symmetric matrix of ones, without loops."""
     if path:
-        edges = scipy.sparse.coo_array(scipy.io.mmread(path))
+        edges = scipy.sparse.coo_array(scipy.io.mmread(path, spmatrix=False))
     else:
         rng = np.random.default_rng(0)
         ends = (nodes * rng.random((2, 8 * nodes)) ** 2).astype(int)  # some nodes are popular

@@ -35,7 +35,10 @@ def random(rows: int, columns: int, density: float, seed: int = 0) -> Any:
 @functools.cache
 def _folder(name: str) -> dict[str, Any]:
     files = sorted(FOLDER.glob(f"{name}/*.mtx.gz"))
-    return {file.name.removesuffix(".mtx.gz"): canonical(scipy.io.mmread(file)) for file in files}
+    return {
+        file.name.removesuffix(".mtx.gz"): canonical(scipy.io.mmread(file, spmatrix=False))
+        for file in files
+    }
 
 
 def matrices(least_entries: int) -> dict[str, Any]:
@@ -62,7 +65,9 @@ def named(name: str) -> Any:
     """With its own values, or None."""
     file = FOLDER / "matrices" / f"{name}.mtx.gz"
     return (
-        scipy.sparse.csr_array(scipy.io.mmread(file), dtype=np.float32) if file.exists() else None
+        scipy.sparse.csr_array(scipy.io.mmread(file, spmatrix=False), dtype=np.float32)
+        if file.exists()
+        else None
     )
 
 

@@ -38,7 +38,9 @@ def read(path: str | pathlib.Path) -> Any:
         try:
             if b" array " in banner and b"0" in lines[0][1].split():  # SciPy would crash on it
                 return scipy.sparse.coo_array(tuple(map(int, lines[0][1].split())))
-            return scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(banner + b"\n" + body)))
+            return scipy.sparse.coo_array(
+                scipy.io.mmread(io.BytesIO(banner + b"\n" + body), spmatrix=False)
+            )
         except (ValueError, OverflowError) as error:
             raise ValueError(_with_own_line(str(error), lines)) from error
     except OSError as error:
