@@ -75,7 +75,7 @@ class Executable:
                 array.block_until_ready()  # raises JAX's own error
         runner = kept.runner
         pool = operands + kept.arrays
-        pool += self._converted_values(kept, runner, pool)
+        pool += self._converted_values(kept, pool)
         results = runner.main(pool)
         if not kept.counts:
             return runner.plan.outputs, results
@@ -95,16 +95,13 @@ class Executable:
         keeps_pattern = any(output.pattern is not None for output in runner.plan.outputs)
         if values is None or runner.has_late_counts or keeps_pattern:
             return None
-        converted, avals = (
-            [*runner.sparse_inputs, *range(self._first_index, len(operands))],
-            runner.avals,
-        )
+        converted = [*runner.sparse_inputs, *range(self._first_index, len(operands))]
         plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
 
         def finish(results: list[Any]) -> Results:
             if is_exact:
                 return plan.outputs, results
-            return self._trimmed(runner, results, counts, avals)
+            return self._trimmed(runner, results, counts, runner.avals)
 
         return Repeat(converted, kept.arrays + values, runner.main, plan.outputs, finish)
 
@@ -146,12 +143,12 @@ class Executable:
         self._inspected.put(operands[self._first_index :], kept)
         return kept
 
-    def _converted_values(self, kept: _Inspection, runner: Runner, pool: list[Any]) -> list[Any]:
-        data = [pool[n] for n in runner.sparse_inputs]
+    def _converted_values(self, kept: _Inspection, pool: list[Any]) -> list[Any]:
+        data = [pool[n] for n in kept.runner.sparse_inputs]
         found = kept.for_values.get(data)
         if found is not None and not any(array.is_deleted() for array in data):
             return found
-        arrays = runner.values(pool)
+        arrays = kept.runner.values(pool)
         if all(isinstance(array, jax.Array) for array in data):
             kept.for_values.put(data, arrays, most=1)
         return arrays

@@ -17,7 +17,7 @@ from .indices import Array
 from .masked import DenseProduct
 from .product import Labels, Product, axes_of
 from .spread import Spread, spread
-from .values import Deferred, Dense, Factors, Value, viewed, zeros
+from .values import Dense, Factors, Value, viewed, zeros
 
 _MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
 
@@ -133,9 +133,7 @@ def _unbroadcast(product: Product) -> Value | None:
         return zeros(product.shape, product.dtype)
     shape = indices.pick(value.shape, kept)
     if not value.is_sparse:
-        one: Value = Deferred(
-            shape, value.dtype, [value], build=lambda: value.compact().reshape(shape)
-        )
+        one = without_repeats(value, kept)
     elif isinstance(value, Spread) and all(axis is None or axis in kept for axis in value.axes):
         one = spread(
             value.operand, [None if n is None else kept.index(n) for n in value.axes], shape
@@ -159,7 +157,6 @@ def _split_fill(product: Product) -> Value | None:
     value = product.left
     if not value.is_sparse or value.has_zero_fill:
         return None
-    assert value.support is not None
     constant, dtype = value.fill.constant(), product.work_dtype
     is_finite = constant is None or bool(np.isfinite(constant))
     if not _has_a_cheap_fill(value) or not is_finite:

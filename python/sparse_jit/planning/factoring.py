@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from jax import lax
 
@@ -33,9 +34,9 @@ def factors_of(value: Value) -> Factors | None:
     return None
 
 
-def without_repeats(value: Value) -> Value:
-    """Of a value that is not sparse: with only the axes that it varies along."""
-    shape = indices.pick(value.shape, sorted(value.varies))
+def without_repeats(value: Value, kept: Sequence[int] | None = None) -> Value:
+    """Of a value that is not sparse: with only the axes `kept`, or those that it varies along."""
+    shape = indices.pick(value.shape, sorted(value.varies) if kept is None else kept)
     return Deferred(shape, value.dtype, [value], build=lambda: value.compact().reshape(shape))
 
 
