@@ -71,6 +71,12 @@ void CheckIndices(int wild) {
   std::vector<Key> keys = {{rows.data(), false, bits}, {columns.data(), false, bits}};
   CHECK(Rank(keys, valid.get(), entries, group.data(), first.data()) == int(distinct.size()));
 
+  Ints wanted = Draw(entries, height, wild), taken(entries);
+  Take(reinterpret_cast<char*>(given.data()), height, 4, wanted.data(), entries,
+       reinterpret_cast<char*>(taken.data()));
+  for (int e = 0; e < entries; ++e)
+    CHECK(taken[e] == given[Within(wanted[e], height) ? wanted[e] : height - 1]);
+
   Offsets(given.data(), height, entries, positions.data());
   CHECK(std::is_sorted(positions.begin(), positions.end()) && positions.back() <= entries);
 }

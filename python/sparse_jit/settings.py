@@ -13,7 +13,16 @@ def is_x64() -> bool:
 
 def for_tracing() -> tuple[Any, ...]:
     """Those that change what a function is traced to."""
-    return _config.jax_enable_x64, _config.jax_default_matmul_precision
+    return jax.enable_x64.value, jax.default_matmul_precision.value
+
+
+def for_running() -> tuple[Any, ...]:
+    """Those that change where a result is put, or what is done with it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.default_device.value, jax.debug_nans.value, jax.debug_infs.value, mesh.axis_names
+
+
+USUAL_FOR_RUNNING = None, False, False, ()
 
 
 def compilation_cache() -> str | None:

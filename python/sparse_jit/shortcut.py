@@ -17,6 +17,7 @@ from jax.tree_util import tree_flatten, tree_leaves
 
 from . import settings
 from .arguments import Arguments
+from .execution import launch
 from .execution.executable import Repeat
 from .execution.identity import ByIdentity
 from .planning.signature import DENSE
@@ -113,7 +114,7 @@ class Shortcuts:
         is_dense = all(output is DENSE for output in repeat.outputs)
         finish = traced.result_tree.unflatten if is_dense else rebuilt
         signature = settings.for_tracing(), *facts.values()
-        recording = _Recording(signature, kept, repeat.stage.jitted, finish)
+        recording = _Recording(signature, kept, _quickest(repeat, arguments.operands), finish)
         self._recordings_for(source).put([reader.buffers[name] for name in watched], recording)
 
     def _recordings_for(self, source: str) -> ByIdentity[_Recording]:
@@ -125,6 +126,14 @@ class Shortcuts:
             exec(_compiled(source), scope)
             self._table, self.take = (source, recordings), scope["take"]
         return recordings
+
+
+def _quickest(repeat: Repeat, operands: list[Any]) -> launch.Run:
+    stage = repeat.stage
+    if stage.lone_kernel is None:
+        return stage.jitted
+    same = [place >= len(operands) or place in repeat.converted for place in stage.places]
+    return launch.bare(stage.lone_kernel, stage.pick(operands + repeat.kept), same, stage.jitted)
 
 
 def _places(arguments: Arguments, buffer_count: int) -> tuple[list[int], list[Any]]:

@@ -22,6 +22,15 @@ Results = Sequence[tuple[Shape, Any]]  # shapes and dtypes
 _WORK_PER_THREAD = 10_000
 
 
+def _check_as_asked(results: Sequence[jax.Array], where: str) -> None:
+    for name, asked, is_invalid in (
+        ("nan", jax.debug_nans.value, np.isnan),
+        ("inf", jax.debug_infs.value, np.isinf),
+    ):
+        if asked and any(is_invalid(x).any() for x in results):
+            raise FloatingPointError(f"invalid value ({name}) encountered in {where}")
+
+
 def _primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -31,8 +40,12 @@ def _primitive(name: str) -> Primitive:
 
     @primitive.def_impl
     def under_disable_jit(*buffers: Any, **parameters: Any) -> Any:
-        with jax.disable_jit(False):
-            return jax.jit(functools.partial(primitive.bind, **parameters))(*buffers)
+        # A `jit` that finds a NaN runs its operations one by one, and so would come back here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = jax.jit(functools.partial(primitive.bind, **parameters))(*buffers)
+        if "where" in parameters:
+            _check_as_asked(results, parameters["where"])
+        return results
 
     return primitive
 

@@ -63,6 +63,12 @@ def sort_rows(positions: jax.Array, coordinates: jax.Array) -> jax.Array:
     return _call("sort_rows", [positions, coordinates], [coordinates.shape])[0]
 
 
+def take(values: jax.Array, order: jax.Array) -> jax.Array:
+    """As `indices.take`, for whole bytes. XLA need not compile it, nor hand it to another thread."""
+    results = [((order.size, *values.shape[1:]), values.dtype)]
+    return call_housekeeping("take", [values, order], results)[0]
+
+
 def require(count: jax.Array, capacity: int, message: str) -> jax.Array:
     """`count`, or a run-time error if it exceeds `capacity`. It fills `{count}` in `message`."""
     return _call("require", [count], [()], capacity=capacity, message=message)[0]

@@ -22,7 +22,7 @@ from ..planning.context import SMALL_CAPACITY
 from ..planning.plan import Knowledge
 from ..planning.signature import Call, Output, split
 from ..planning.survey import survey
-from . import resize
+from . import launch, resize
 from .identity import ByIdentity
 from .runner import CompiledStage, JitOptions, Runner
 
@@ -139,6 +139,8 @@ class Executable:
             counts = runner.counts(operands + arrays)
             if not self._refit(runner, counts, exact=True):
                 break
+        if runner.main.lone_kernel:  # so that no later call compiles
+            launch.allocator(runner.main.lone_kernel, operands)
         kept = _Inspection(runner, arrays, counts)
         self._inspected.put(operands[self._first_index :], kept)
         return kept

@@ -16,6 +16,7 @@ from ..planning import notes
 from ..planning.plan import Knowledge, check_dense_arrays, make_plan
 from ..planning.signature import Call
 from ..planning.staging import Phase, Stage, Stages
+from .lone_kernel import lone_kernel
 
 _MANY_ENTRIES, _MANY_KERNELS = 1 << 17, 8
 
@@ -40,6 +41,7 @@ class CompiledStage:
 
         function.__name__ = options.name
         donated = [n for n, place in enumerate(self.places) if place in options.donated]
+        self.lone_kernel = None if donated else lone_kernel(stage)
         self.jitted = jax.jit(
             function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
         )

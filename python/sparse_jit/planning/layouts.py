@@ -27,7 +27,7 @@ _LONGEST_PIECE, _ROW_ALIGNMENT = 128, 16  # as in runtime/row_groups.h
 
 
 def arranged(stored: Stored, matrix: Matrix, dtype: Any) -> Array:
-    return stored.converted((matrix, dtype), lambda values: matrix.arranged(values).astype(dtype))
+    return stored.converted((matrix, dtype), lambda values: matrix.arranged(values.astype(dtype)))
 
 
 def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> tuple[Pattern, bool] | None:

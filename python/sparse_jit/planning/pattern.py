@@ -35,7 +35,7 @@ class Matrix:
         return self.coordinates.size
 
     def arranged(self, values: Array) -> Array:
-        return values if self.order is None else indices.take(values, self.order)
+        return values if self.order is None else housekeeping.take(values, self.order)
 
     def restored(self, values: Array, scope: Scope) -> Array:
         """The inverse of `arranged`."""

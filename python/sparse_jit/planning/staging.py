@@ -14,6 +14,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal
 
+from ..backend.custom_call import housekeeping_p
 from . import notes
 from .context import INSPECT
 from .rules.table import bind
@@ -69,7 +70,7 @@ class Stages:
         self.constants = dict(zip(jaxpr.constvars, program.consts, strict=True))
         self.phases = dict.fromkeys(jaxpr.constvars, Phase.COMPILE)
         self.phases |= dict(zip(jaxpr.invars, operand_phases, strict=True))
-        self.equations = []
+        self.equations, self.inspects = [], Phase.PATTERN in operand_phases
         for equation in jaxpr.eqns:
             if (
                 notes.is_constant(equation)
@@ -81,7 +82,6 @@ class Stages:
             else:
                 self.equations.append((equation, self._place(equation)))
 
-        self.inspects = Phase.PATTERN in operand_phases
         early = [count for count in self.counts if self.is_early(count)]
         late = [count for count in self.counts if not self.is_early(count)]
         wanted = [*jaxpr.outvars[:result_count], *late]
@@ -102,6 +102,8 @@ class Stages:
     def _place(self, equation: Any) -> Phase:
         phase = max((self.phases[x] for x in variables(equation.invars)), default=Phase.NOTHING)
         is_conversion = INSPECT in str(equation.source_info.name_stack)
+        if phase == Phase.NOTHING and self.inspects and equation.primitive is housekeeping_p:
+            phase = Phase.PATTERN  # of an array without entries, for one
         if equation.effects or (phase != Phase.NOTHING and not is_conversion):
             phase = Phase.CALL
         self.phases |= dict.fromkeys(equation.outvars, phase)

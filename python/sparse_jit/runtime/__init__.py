@@ -7,14 +7,14 @@ import importlib.metadata
 import os
 import pathlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
 from ..errors import CompileError
 
 _HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows"]
-_HANDLERS += ["require"]
+_HANDLERS += ["take", "require", "blank"]
 _FILE = "libsparse_jit_runtime.so"
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []
@@ -49,6 +49,12 @@ def library() -> ctypes.CDLL:
 def register_kernel(key: int, address: int, launch: Sequence[int]) -> None:
     fields = (ctypes.c_int64 * len(launch))(*launch)
     library().sparse_jit_register(ctypes.c_int64(key), ctypes.c_void_p(address), fields)
+
+
+def launcher() -> Callable[[bytes, bytes], bool]:
+    """It holds the GIL, so no other thread can free a buffer while the kernel runs."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_char_p)
+    return prototype(("sparse_jit_launch", library()))
 
 
 def arena_peak_bytes() -> int:

@@ -104,6 +104,23 @@ ffi::Error SortRowsCall(ffi::ThreadPool pool, In positions, In coordinates, Out 
   });
 }
 
+ffi::Error TakeCall(ffi::ThreadPool pool, ffi::AnyBuffer values, In order,
+                    ffi::Result<ffi::AnyBuffer> taken) {
+  constexpr int64_t kPerTask = 1 << 12, kPerThread = 1 << 13;
+  int64_t count = order.element_count(), length = values.dimensions().front();
+  int64_t bytes = values.size_bytes() / length;
+  PreferHugePages(taken->untyped_data(), taken->size_bytes());
+  auto take = [&](int64_t task) {
+    int64_t first = task * kPerTask;
+    Take(static_cast<const char*>(values.untyped_data()), length, bytes, order.typed_data() + first,
+         std::min(kPerTask, count - first), static_cast<char*>(taken->untyped_data()) + first * bytes);
+  };
+  return Guarded([&] {
+    RunTasks(pool, count / kPerTask + 1, Workers(pool, count / kPerThread), [&] { return take; });
+    return ffi::Error::Success();
+  });
+}
+
 ffi::Error RequireCall(In count, Out passed, int64_t capacity, std::string_view message) {
   int32_t found = *passed->typed_data() = *count.typed_data();
   if (found <= capacity) return ffi::Error::Success();
@@ -138,6 +155,8 @@ SPARSE_JIT_HANDLER(sparse_jit_rank, RankCall,
                        .Attr<ffi::Span<const int64_t>>("bits"));
 SPARSE_JIT_HANDLER(sparse_jit_sort_rows, SortRowsCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_take, TakeCall,
+                   Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>().Arg<In>().Ret<ffi::AnyBuffer>());
 SPARSE_JIT_HANDLER(sparse_jit_require, RequireCall,
                    Arg<In>().Ret<In>().Attr<int64_t>("capacity").Attr<std::string_view>("message"));
 

@@ -1,4 +1,4 @@
-// Index housekeeping: checks, counting sorts and repacking. No value is touched here.
+// Index housekeeping: checks, counting sorts and repacking. Values are only ever moved.
 // Every function is safe for any content of its index arrays.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <numeric>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -80,6 +81,23 @@ inline void Tidy(const int32_t* given, const int32_t* columns, int64_t entries, 
     rows[e] = !Within(wrapped[e], width) ? -1 : rows[e] < 0 ? rows[e] + height : rows[e];
   }
   Compress(rows.data(), wrapped.data(), entries, height, positions, coordinates, order);
+}
+
+// `Bytes` is a number, or a constant that lets the copies be inlined.
+template <typename Bytes>
+void TakeItems(const char* items, uint32_t last, Bytes bytes, const int32_t* order, int64_t count,
+               char* taken) {
+  for (int64_t n = 0; n < count; ++n)
+    std::memcpy(taken + n * bytes, items + std::min<uint32_t>(order[n], last) * bytes, bytes);
+}
+
+// The items that `order` names, of which there is one at least. Any other number takes the last.
+inline void Take(const char* items, int64_t length, int64_t bytes, const int32_t* order,
+                 int64_t count, char* taken) {
+  auto take = [&](auto size) { TakeItems(items, length - 1, size, order, count, taken); };
+  if (bytes == 4) take(std::integral_constant<int64_t, 4>());
+  else if (bytes == 8) take(std::integral_constant<int64_t, 8>());
+  else take(bytes);
 }
 
 // Counts to positions that stop at `capacity`. Returns the total, or INT32_MAX if it is more.

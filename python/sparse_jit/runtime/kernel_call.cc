@@ -1,4 +1,5 @@
-// The custom call that runs a compiled kernel, and the registry in which it finds it.
+// Running a compiled kernel, as a custom call or bare, and the registry in which it is found.
+#include <cfenv>
 #include <cstring>
 #include <mutex>
 #include <shared_mutex>
@@ -20,6 +21,8 @@ struct Kernel {
   int64_t rows;      // 0: the loops cannot be divided
   int64_t balanced;  // all rows cost alike; otherwise the first operand's positions tell
   int64_t tiles, scratch_bytes, zeroed_bytes;
+
+  int64_t MostTasks() const { return std::max<int64_t>(rows, 1) * tiles; }
 };
 
 // Keyed by content: an address in the HLO would differ from process to process. It is never
@@ -42,12 +45,29 @@ constexpr int64_t kTasksPerWorker = 8;
 constexpr int64_t kRowCost = 4;        // in entries
 constexpr int64_t kRowAlignment = 16;  // keeps transposes whole, and threads off each other's lines
 
+struct Copy {
+  const char* source;
+  char* target;
+  int64_t bytes;
+};
+
 struct Call {
   Kernel kernel;
   Bytes buffers[kMostBuffers];
   size_t buffer_count = 0;
+  Copy copies[kMostBuffers];  // made on the side, a share with each task
+  size_t copy_count = 0;
   int64_t slabs = 1;
   std::atomic<bool> out_of_memory{false}, out_of_bounds{false};
+
+  bool Find(int64_t key) {
+    std::shared_lock lock(registry.mutex);
+    auto found = registry.kernels.find(key);
+    if (found != registry.kernels.end()) kernel = found->second;
+    return found != registry.kernels.end();
+  }
+
+  int64_t Tasks() const { return slabs * kernel.tiles; }
 
   int64_t CostBefore(int64_t row) const {
     auto* positions = static_cast<const int32_t*>(buffers[0].aligned);
@@ -92,6 +112,11 @@ class Worker {
     begin_ = call_.FirstRow(task % call_.slabs);
     end_ = call_.FirstRow(task % call_.slabs + 1);
     call_.kernel.function(arguments_);
+    for (size_t n = 0; n < call_.copy_count; ++n) {
+      auto [source, target, bytes] = call_.copies[n];
+      int64_t first = bytes * task / call_.Tasks(), last = bytes * (task + 1) / call_.Tasks();
+      std::memcpy(target + first, source + first, last - first);
+    }
   }
 
  private:
@@ -107,18 +132,42 @@ class Worker {
   size_t count_ = 0;
 };
 
+template <typename Pool>
+ffi::Error RunOn(Pool& pool, int64_t workers, Call& call) {
+  const Kernel& kernel = call.kernel;
+  if (workers > 1 && kernel.rows > 1)
+    call.slabs = std::min((workers * kTasksPerWorker - 1) / kernel.tiles + 1, kernel.rows);
+  return Guarded([&] {
+    RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); });
+    if (call.out_of_memory) return OutOfMemory();
+    if (call.out_of_bounds) return ffi::Error::Internal("sparse_jit: a kernel left its buffers");
+    return ffi::Error::Success();
+  });
+}
+
+// What a bare launch must imitate, as the first custom call found it. XLA flushes denormals.
+struct Surroundings {
+  std::fenv_t floats;
+  int64_t threads;
+};
+std::atomic<const Surroundings*> surroundings{nullptr};
+
+void NoteSurroundings(ffi::ThreadPool& pool) {
+  static const Surroundings first = [&] {
+    Surroundings found{{}, pool.num_threads()};
+    std::fegetenv(&found.floats);
+    return found;
+  }();
+  if (!surroundings.load()) surroundings = &first;
+}
+
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t key,
                int64_t threads) {
   Call call;
-  {
-    std::shared_lock lock(registry.mutex);
-    auto found = registry.kernels.find(key);
-    if (found == registry.kernels.end())
-      return {ffi::ErrorCode::kNotFound,
-              "sparse_jit: this program's kernels were compiled in another process. "
-              "Lower the function in this one before running it."};
-    call.kernel = found->second;
-  }
+  if (!call.Find(key))
+    return {ffi::ErrorCode::kNotFound,
+            "sparse_jit: this program's kernels were compiled in another process. "
+            "Lower the function in this one before running it."};
   if (args.size() + rets.size() > kMostBuffers)
     return ffi::Error::Internal("sparse_jit: a kernel has too many buffers");
   auto add = [&](const ffi::AnyBuffer& buffer) {
@@ -130,21 +179,47 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
     PreferHugePages(result.untyped_data(), result.size_bytes());
     add(result);
   }
-
-  const Kernel& kernel = call.kernel;
-  int64_t workers = Workers(pool, threads);
-  if (workers > 1 && kernel.rows > 1)
-    call.slabs = std::min((workers * kTasksPerWorker - 1) / kernel.tiles + 1, kernel.rows);
-  return Guarded([&] {
-    RunTasks(pool, call.slabs * kernel.tiles, workers, [&] { return Worker(call); });
-    if (call.out_of_memory) return OutOfMemory();
-    if (call.out_of_bounds) return ffi::Error::Internal("sparse_jit: a kernel left its buffers");
-    return ffi::Error::Success();
-  });
+  NoteSurroundings(pool);
+  return RunOn(pool, Workers(pool, threads), call);
 }
+
+ffi::Error LeaveBlank(ffi::RemainingRets) { return ffi::Error::Success(); }
+
+// As `execution/launch.py` packs it. The buffers follow, and then a pair of them for each copy.
+struct Launch {
+  int64_t key, threads, buffer_count, copy_count;
+};
+struct Slot {
+  int64_t address, bytes;  // the first is a place in the list of addresses
+};
 
 }  // namespace
 
+// Runs a kernel outside any XLA program. False if the custom call must do it instead: because
+// that can wake XLA's threads, or has an error to report.
+SPARSE_JIT_EXPORT bool sparse_jit_launch(const Launch* launch, char* const* addresses) {
+  const Surroundings* xla = surroundings.load();
+  Call call;
+  if (!xla || !call.Find(launch->key)) return false;
+  if (size_t(std::max(launch->buffer_count, launch->copy_count)) > kMostBuffers) return false;
+  LingeringHelpers helpers{xla->threads};
+  int64_t workers = Workers(helpers, launch->threads);
+  if (!helpers.AreEnoughFor(std::min(workers, call.kernel.MostTasks()))) return false;
+  auto* slot = reinterpret_cast<const Slot*>(launch + 1);
+  for (; int64_t(call.buffer_count) < launch->buffer_count; ++slot)
+    call.buffers[call.buffer_count++] = {addresses[slot->address], slot->bytes};
+  for (; int64_t(call.copy_count) < launch->copy_count; slot += 2)
+    call.copies[call.copy_count++] = {addresses[slot[0].address], addresses[slot[1].address],
+                                      slot->bytes};
+  std::fenv_t own;
+  std::fegetenv(&own);
+  std::fesetenv(&xla->floats);
+  bool succeeded = RunOn(helpers, workers, call).success();
+  std::fesetenv(&own);
+  return succeeded;
+}
+
+SPARSE_JIT_HANDLER(sparse_jit_blank, LeaveBlank, RemainingRets());
 SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
                    Ctx<ffi::ThreadPool>()
                        .RemainingArgs()

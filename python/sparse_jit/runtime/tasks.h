@@ -96,6 +96,8 @@ class alignas(64) Mailbox {
     return true;
   }
 
+  bool HasHelper() const { return state_.load() == kWaiting; }
+
   void Linger() {
     for (Job job; Receive(job);) job();
   }
@@ -119,6 +121,23 @@ class alignas(64) Mailbox {
 
   std::atomic<State> state_{kVacant};
   Job job_;
+};
+
+// Stands for the pool outside a custom call, where only the helpers that wait can be reached.
+struct LingeringHelpers {
+  int64_t threads;
+
+  int64_t num_threads() const { return threads; }
+
+  // If one has just left, the others take its tasks.
+  template <typename Job>
+  void Schedule(Job&&) const {}
+
+  bool AreEnoughFor(int64_t workers) const {
+    for (int64_t w = 1; w < workers; ++w)
+      if (!Mailbox::Of(w).HasHelper()) return false;
+    return true;
+  }
 };
 
 inline std::atomic<Mailbox::Clock::time_point> last_tasks_ended{};

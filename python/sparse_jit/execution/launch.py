@@ -1,0 +1,134 @@
+"""Running a lone kernel without XLA's dispatch, which takes longer than a small product does.
+
+The results come from a stock of blank arrays, which XLA allocates several at a time and
+which nobody has seen. Whatever is unusual about a call sends it through XLA after all.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from .. import runtime, settings
+from ..backend import compiler
+from ..backend.custom_call import call_housekeeping
+from .lone_kernel import LoneKernel
+
+_IN_STOCK = 16
+_LARGEST_RESULTS = 256 << 10  # bytes; a stock of larger ones costs more in cache misses than it saves
+_MOST_THREADS = 200  # that the work would keep busy: about a millisecond, with the GIL held
+
+Run = Callable[..., list[Any]]
+
+
+class _Stock:
+    def __init__(self, allocate: Callable[[], list[list[Any]]]) -> None:
+        self._allocate = allocate
+        self._blanks: list[list[Any]] = []
+
+    def take(self) -> list[Any]:
+        try:
+            taken = self._blanks.pop()
+        except IndexError:
+            taken, *self._blanks = self._allocate()
+        # Once the last one is freed too, malloc would give the memory of all back to the system.
+        if not self._blanks:
+            self._blanks = self._allocate()[::-1]
+        return taken
+
+
+_stocks: weakref.WeakValueDictionary[Any, _Stock] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=256)
+def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
+    def blank_results() -> list[list[Any]]:
+        arrays = call_housekeeping("blank", [], results * _IN_STOCK)
+        return [arrays[n : n + len(results)] for n in range(0, len(arrays), len(results))]
+
+    allocate = jax.jit(blank_results, out_shardings=sharding)
+    allocate()
+    return allocate
+
+
+def allocator(kernel: LoneKernel, operands: Sequence[Any]) -> Any:
+    """Compiled, for where XLA would put the results. None if they are not for a stock."""
+    results = kernel.avals[kernel.input_count :]
+    size = sum(aval.size * aval.dtype.itemsize for aval in results)
+    is_small = size <= _LARGEST_RESULTS and kernel.parameters["threads"] <= _MOST_THREADS
+    if not is_small or settings.for_running() != settings.USUAL_FOR_RUNNING:
+        return None
+    if not all(
+        isinstance(x, jax.Array) and isinstance(x.sharding, jax.sharding.SingleDeviceSharding)
+        for x in operands
+    ):
+        return None
+    shardings = {x.sharding for x in operands if x.committed}
+    if len(shardings) > 1:
+        return None
+    shapes = tuple((aval.shape, aval.dtype) for aval in results)
+    return _allocator(shapes, next(iter(shardings), None))
+
+
+def bare(kernel: LoneKernel, inputs: Sequence[Any], same: Sequence[bool], by_xla: Run) -> Run:
+    """What stands for `by_xla`, for inputs that are placed as these are.
+
+    The caller sees to it that those marked `same` are these very arrays, and are not deleted.
+    """
+    if (allocate := allocator(kernel, inputs)) is None:
+        return by_xla
+    fixed = [n for n, is_same in enumerate(same) if is_same]
+    given = [(n, x.sharding, x.committed) for n, x in enumerate(inputs) if not same[n]]
+    order = [*fixed, *(n for n, _, _ in given), *range(len(inputs), len(kernel.avals))]
+    try:
+        known = [_address(inputs[n].block_until_ready()) for n in fixed]
+    except BufferError:
+        return by_xla
+    description, pack = _described(kernel, order), struct.Struct(f"{len(order)}P").pack
+    take, launch = _stocks.setdefault(allocate, _Stock(allocate)).take, runtime.launcher()
+
+    def run(*operands: Any) -> list[Any]:
+        if settings.for_running() != settings.USUAL_FOR_RUNNING:
+            return by_xla(*operands)
+        addresses = known[:]
+        try:
+            for n, sharding, committed in given:
+                x = operands[n]
+                is_placed = x.committed is committed and (
+                    x.sharding is sharding or x.sharding == sharding
+                )
+                if not is_placed or x.is_deleted() or not x.is_ready():
+                    return by_xla(*operands)
+                addresses.append(_address(x))
+            results = take()
+            for x in results:
+                if x.is_deleted():  # by someone who went through `jax.live_arrays()`
+                    return by_xla(*operands)
+                addresses.append(x.unsafe_buffer_pointer())
+        except (AttributeError, BufferError):
+            return by_xla(*operands)
+        return results if launch(description, pack(*addresses)) else by_xla(*operands)
+
+    return run
+
+
+def _address(array: Any) -> int:
+    if array.ndim > 1:
+        memoryview(array)  # refuses any layout but rows after rows
+    address: int = array.unsafe_buffer_pointer()
+    return address
+
+
+def _described(kernel: LoneKernel, order: Sequence[int]) -> bytes:
+    """A `Launch` of runtime/kernel_call.cc, whose addresses come in `order`."""
+    parameters = kernel.parameters
+    key = compiler.compile_kernel(parameters["kernel"], parameters["where"])
+    fields = [key, parameters["threads"], len(kernel.buffers), len(kernel.copies)]
+    for n in (*kernel.buffers, *(n for pair in kernel.copies for n in pair)):
+        fields += order.index(n), kernel.avals[n].size * kernel.avals[n].dtype.itemsize
+    return struct.pack(f"{len(fields)}q", *fields)

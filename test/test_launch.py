@@ -1,0 +1,150 @@
+"""Repeated calls of one small kernel skip XLA's dispatch. They must not be told from the others."""
+
+import concurrent.futures
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.layout import Format, Layout
+
+from helpers import assert_close, bcoo, bcsr, counting_compiles, in_new_process, normal, random_csr
+from sparse_jit import asarray, runtime, sparse_jit
+
+MATRIX = random_csr(60, 50, 4000)
+CALLS = 40  # through several stocks of results
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Gets an item for each kernel that ran bare."""
+    done, launch = [], runtime.launcher()
+
+    def counted(*arguments):
+        succeeded = launch(*arguments)
+        done.extend([1] * succeeded)
+        return succeeded
+
+    monkeypatch.setattr(runtime, "launcher", lambda: counted)
+    return done
+
+
+def ready(array):
+    return jnp.asarray(array).block_until_ready()
+
+
+def warmed(function, *arguments):
+    f = sparse_jit(function)
+    for _ in range(3):
+        f(*arguments)
+    return f
+
+
+@pytest.mark.parametrize("form", [bcsr, bcoo, lambda a: asarray(a, static=True)])
+@pytest.mark.parametrize(
+    "function, shape",
+    [(lambda a, x: a @ x, (50,)), (lambda a, x: a @ x, (50, 9)), (lambda a, x: x @ a, (1, 7, 60))],
+)
+def test_each_result_is_an_array_of_its_own(form, function, shape, launches):
+    f, a, xs = sparse_jit(function), form(MATRIX), [normal(*shape, seed=n) for n in range(CALLS)]
+    operands = list(map(ready, xs))
+    results = [f(a, operands[0])]
+    with counting_compiles() as compiles:
+        results += [f(a, x) for x in operands[1:]]
+    assert not compiles and len(launches) == CALLS - 2
+    assert_close(results, [function(MATRIX.toarray(), x) for x in xs])
+    assert {(y.sharding, y.committed, y.aval) for y in results} == {
+        (results[0].sharding, False, results[0].aval)
+    }
+
+
+def test_a_sparse_result_has_its_own_indices(launches):
+    a, u, v = bcsr(MATRIX), ready(normal(60, 8)), ready(normal(50, 8, seed=1))
+    f = warmed(lambda a, u, v: a * (u @ v.T), a, u, v)
+    first, second = f(a, u, v), f(a, u, v)
+    jax.tree.map(lambda buffer: buffer.delete(), first)
+    assert_close([second, f(a, u, v)], [MATRIX.toarray() * (u @ v.T)] * 2)
+    assert len(launches) == 4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, x: a @ x.T,
+        lambda a, x: a @ x[::-1],
+        lambda a, x: a @ jnp.pad(x[1:], ((0, 1), (0, 0))),
+        lambda a, x: a @ jax.lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0)]),
+        lambda a, x: a @ jax.lax.reshape(x, x.shape, (1, 0)),
+        lambda a, x: a @ x.reshape(5, 10, 50).transpose(1, 0, 2).reshape(50, 50),
+        lambda a, x: (a @ x).T,
+        lambda a, x: (a @ x, x, x.T),
+        lambda a, x: (y := a @ x, y.reshape(-1)),
+        lambda a, x: (a @ x, 1.0),
+    ],
+)
+def test_only_what_leaves_the_bytes_alone_is_skipped(function):
+    a, x = bcsr(MATRIX), ready(normal(50, 50))
+    assert_close(warmed(function, a, x)(a, x), function(MATRIX.toarray(), x))
+
+
+def test_denormals_go_as_they_do_under_xla(launches):
+    f, a, x = sparse_jit(jnp.matmul), bcsr(MATRIX), ready(np.full(50, 1e-39, np.float32))
+    first, _, last = (np.asarray(f(a, x)).tobytes() for _ in range(3))
+    assert first == last and launches
+    assert np.float32(1e-39) * np.float32(2) > 0
+
+
+def test_an_operand_in_another_layout_or_deleted():
+    a, x = bcsr(MATRIX), jax.device_put(normal(50, 9), jax.devices()[0])
+    f = warmed(jnp.matmul, a, x)
+    by_columns = jax.device_put(x, Format(Layout((1, 0)), x.sharding))
+    assert_close(f(a, by_columns.block_until_ready()), MATRIX @ x)
+    x.delete()
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        f(a, x)
+
+
+@pytest.mark.parametrize("setting, bad", [(jax.debug_nans, np.nan), (jax.debug_infs, np.inf)])
+def test_an_invalid_value_is_traced_to_its_line_if_that_is_asked_for(setting, bad):
+    a, x = bcsr(abs(MATRIX)), ready(np.full(50, bad, np.float32))
+    f = warmed(lambda a, x: a @ x, a, x)
+    for each in (f, jax.jit(f)):
+        with setting(True), pytest.raises(FloatingPointError, match=rf"\({bad}\).*test_launch"):
+            each(a, x)
+
+
+def test_threads_never_get_the_same_result():
+    a, xs = bcsr(MATRIX), [ready(normal(50, seed=n)) for n in range(8)]
+    f = warmed(jnp.matmul, a, xs[0])
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda x: np.stack([f(a, x) for _ in range(2000)]), xs))
+    assert_close(results, [np.tile(MATRIX @ x, (2000, 1)) for x in xs])
+
+
+def test_results_go_where_xla_would_put_them_and_survive_a_purge():
+    code = """
+    matrix, (first, second) = random_csr(900, 900, 90_000), jax.devices()
+    f, a, x = sparse_jit(jnp.matmul), bcsr(matrix), jnp.ones(900)
+    def check(x):
+        for y in [f(a, x) for _ in range(200)][::20]:
+            assert (y.devices(), y.committed) == ((-x).devices(), x.committed)
+            assert_close(y, matrix.sum(1))
+    for each in (x, jax.device_put(x, second), jax.device_put(x, first), x):
+        check(each)
+    with jax.default_device(second):
+        check(x)
+    for array in jax.live_arrays():
+        if array.shape == x.shape and array is not x:
+            array.delete()
+    check(x)
+    for array in jax.live_arrays():
+        if not any(array is kept for kept in jax.tree.leaves((a, x))):
+            array.delete()
+    try:
+        check(x)
+    except RuntimeError as error:
+        assert "deleted" in str(error)
+    print("ok")
+    """
+    assert in_new_process(code, os.environ | {"JAX_NUM_CPU_DEVICES": "2"}) == "ok\n"
