@@ -9,6 +9,7 @@ from sparse_jit_passes import tuning
 from . import kernels, layouts
 from .context import planner
 from .indices import Array
+from .orientation import reoriented
 from .pattern import Axes, Pattern
 from .product import WORTH_CHOOSING, Labels, Product, axes_of
 from .values import Deferred, Sparse, Value
@@ -20,9 +21,13 @@ class DenseProduct(Deferred):
     def __init__(self, product: Product, build: Callable[[], Array] | None) -> None:
         super().__init__(
             product.shape, product.dtype, [product.left, product.right],
-            build=build or product.by_xla, sample=self._by_kernel, factors=lambda: product,
+            build=self._by_xla, sample=self._by_kernel, factors=lambda: product,
         )  # fmt: skip
-        self.product, self._was_fused = product, False
+        self.product, self._as_written, self._was_fused = product, build or product.by_xla, False
+
+    def _by_xla(self) -> Array:
+        turned = reoriented(self.product)
+        return self._as_written() if turned is None else turned
 
     def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
         product = self.product

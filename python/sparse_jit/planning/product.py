@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -96,7 +96,7 @@ class Product(Factors):
         unmerged = array.reshape(self.extents(labels)).astype(self.dtype)
         return lax.transpose(unmerged, axes_of(labels, self.labels))
 
-    def by_xla(self) -> Array:
+    def by_xla(self, then: Callable[[Array], Array] = lambda array: array) -> Array:
         summed, batch = [
             (axes_of(self.left_labels, x), axes_of(self.right_labels, x))
             for x in (self.summed, self.batch)
@@ -105,7 +105,8 @@ class Product(Factors):
         free = [
             n for n in self.left_labels + self.right_labels if n in self.left_free + self.right_free
         ]
-        return self.finished(lax.dot_general(left, right, (summed, batch)), (*self.batch, *free))
+        result = then(lax.dot_general(left, right, (summed, batch)))
+        return self.finished(result, (*self.batch, *free))
 
     def elementwise(self) -> Value:
         """The same, as a sum of broadcast operands: slower, but it needs no dense array."""

@@ -1,0 +1,41 @@
+"""Which way round XLA gets a dense product, given how its operands lie in memory.
+
+XLA's quickest matmul wants the summed axis innermost in the left operand. Otherwise it repacks that,
+and takes up to twice as long. Gradients and `einsum` often have it the other way round.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from jax import lax
+
+from .indices import Array
+from .product import WORTH_CHOOSING, Product
+from .spread import Spread
+from .values import Value
+
+_LONG_SUM = 128  # terms; beside so many, transposing the result costs little
+
+
+def reoriented(product: Product) -> Array | None:
+    """None where the user's own operation does as well."""
+    dtypes = {product.left.dtype, product.right.dtype, product.dtype}
+    is_matmul = min(map(product.extent, (product.left_free, product.right_free))) > 1
+    is_long = product.extent(product.summed) >= _LONG_SUM and product.terms > WORTH_CHOOSING
+    if dtypes != {np.dtype(np.float32)} or not is_matmul or not is_long:
+        return None
+    sides = product, product.swapped()
+    suited = [x for x in sides if x.left_labels[_innermost(x.left)] in product.summed]
+    if len(suited) != 1:
+        return None
+    if suited[0] is product and _innermost(product.left) == product.left.ndim - 1:
+        return None
+    # Without the barrier, XLA folds a transpose of the result into the product, and so turns it back.
+    return suited[0].by_xla(lax.optimization_barrier)
+
+
+def _innermost(value: Value) -> int:
+    if isinstance(value, Spread) and value.repeats == 1:
+        if (axis := value.axes[_innermost(value.operand)]) is not None:
+            return axis
+    return max((axis for axis, size in enumerate(value.shape) if size > 1), default=value.ndim - 1)
