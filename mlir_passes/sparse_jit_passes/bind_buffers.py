@@ -27,6 +27,8 @@ from .diagnostics import PassError
 
 _TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
 _MARK = "sparse_jit.entry"
+# Threads that write tiles of the same rows take cache lines from each other.
+_BAND, _ROWS_FOR_BANDS = 16, 1024
 
 
 def run(module: ir.Operation) -> None:
@@ -91,10 +93,13 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
             with ir.InsertionPoint(op), op.location:
                 sink.store(op.operands[0], list(op.operands)[2:])
             op.erase()
+    tiles = math.ceil(result.columns / result.width) if result.is_tiled else 1
+    keeps_a_tile = frame.has_scratch
     return {
         "rows": rows,
         "balanced": int(isinstance(sink, dense_sinks.ByGroups)),
-        "tiles": math.ceil(result.columns / result.width) if result.is_tiled else 1,
+        "tiles": tiles,
+        "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not keeps_a_tile else 0,
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
     }

@@ -61,14 +61,17 @@ def _declare_buffers_distinct(module: ir.Operation) -> None:
 
 def _pin_tile_addresses(module: ir.Operation) -> None:
     """Compute a tile's address once. Intel splits an FMA that has an index register in two."""
-    for load in irtools.walk(module, "llvm.load"):
-        type = load.result.type
-        if (
+    for product in irtools.walk(module, "llvm.fmul"):
+        type = product.result.type
+        is_tile = (
             isinstance(type, ir.VectorType)
             and irtools.itemsize(type) > tuning.target().vector_bytes
-        ):
-            address = load.operands[0]
-            if any(user.name == "llvm.fmul" for user in irtools.users(load.result)):
+        )
+        loads = [x for each in product.operands if (x := irtools.producer(each, "llvm.load"))]
+        # Of two loads, one belongs outside the loop, and LLVM does not move what is pinned.
+        if is_tile and len(loads) == 1:
+            (load,), address = loads, loads[0].operands[0]
+            if not irtools.producer(address, "llvm.inline_asm"):
                 with ir.InsertionPoint(load), load.location:
                     load.operands[0] = llvm.inline_asm(address.type, [address], "", "=r,0")
 

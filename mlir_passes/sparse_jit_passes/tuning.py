@@ -104,17 +104,21 @@ def block_rows(rows: int, columns: int, itemsize: int) -> int:
     return max(count for count in range(1, min(rows, most) + 1) if rows % count == 0)
 
 
-def prefetch_distance(dense_bytes: int) -> int:
-    """In entries, for a dense operand whose rows they pick. Nothing is gained within the cache."""
-    return 10 if dense_bytes > cache_bytes(2) // 2 else 0
+def prefetch_distance(dense_bytes: int, room: int) -> int:
+    """In entries, for a dense operand whose rows they pick. Nothing is gained within `room`."""
+    return 10 if dense_bytes > room else 0
 
 
 def reduction_width(length: int, itemsize: int) -> int:
-    """How many terms of a dense sum to multiply at once. It divides `padded_length`."""
+    """How many terms of a dense sum to multiply at once. It divides `padded_length`.
+
+    Few, since each further vector is a further sum to add up at the end. Neighbouring entries
+    overlap, so a short chain of multiply-adds does not wait.
+    """
     lanes = target().lanes(itemsize)
     if length <= 8 * lanes:
-        return length
-    return next((v * lanes for v in (4, 3, 2, 1) if length % (v * lanes) == 0), 1)
+        return length if length % lanes else lanes
+    return next((v * lanes for v in (2, 1) if length % (v * lanes) == 0), 1)
 
 
 def padded_length(length: int, itemsize: int) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,6 @@ from .arguments import Arguments
 from .execution import launch
 from .execution.executable import Repeat
 from .execution.identity import ByIdentity
-from .planning.signature import DENSE
 from .tracing import Traced
 
 MISS = object()
@@ -108,11 +108,7 @@ class Shortcuts:
             inputs=", ".join(pool[n] for n in repeat.stage.places),
         )
 
-        def rebuilt(results: list[Any]) -> Any:
-            return traced.results(*repeat.finish(results), ())
-
-        is_dense = all(output is DENSE for output in repeat.outputs)
-        finish = traced.result_tree.unflatten if is_dense else rebuilt
+        finish = _finisher(traced, repeat)
         signature = settings.for_tracing(), *facts.values()
         recording = _Recording(signature, kept, _quickest(repeat, arguments.operands), finish)
         self._recordings_for(source).put([reader.buffers[name] for name in watched], recording)
@@ -126,6 +122,19 @@ class Shortcuts:
             exec(_compiled(source), scope)
             self._table, self.take = (source, recordings), scope["take"]
         return recordings
+
+
+def _finisher(traced: Traced, repeat: Repeat) -> Callable[[list[Any]], Any]:
+    """From the buffers of the results to what the caller gets."""
+    if (trim := repeat.trim) is not None:
+        return lambda results: traced.results(repeat.outputs, trim(results), ())
+    numbers = list(range(sum(output.buffer_count for output in repeat.outputs)))
+    order, tree = tree_flatten(traced.results(repeat.outputs, numbers, ()))
+    unflatten: Callable[[Any], Any] = tree.unflatten
+    if order == numbers:
+        return unflatten
+    pick = operator.itemgetter(*order)
+    return lambda results: unflatten(pick(results))
 
 
 def _quickest(repeat: Repeat, operands: list[Any]) -> launch.Run:

@@ -63,11 +63,8 @@ def waited(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
 
     def call() -> Any:
         result = function(*arguments)
-        return (
-            result.block_until_ready()
-            if isinstance(result, jax.Array)
-            else jax.block_until_ready(result)
-        )
+        is_one = hasattr(result, "block_until_ready")
+        return result.block_until_ready() if is_one else jax.block_until_ready(result)
 
     return call
 

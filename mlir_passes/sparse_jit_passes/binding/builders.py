@@ -37,6 +37,9 @@ class Index:
     def __floordiv__(self, other: IndexLike) -> Index:
         return Index(arith.divui(self.value, Index(other).value))
 
+    def __mod__(self, other: IndexLike) -> Index:
+        return Index(arith.remui(self.value, Index(other).value))
+
     def at_most(self, other: IndexLike) -> Index:
         return Index(arith.minsi(self.value, Index(other).value))
 
@@ -94,6 +97,10 @@ class Buffer:
     def local(cls, element: ir.Type, count: int = 1) -> Buffer:
         """Stack slots, which LLVM moves to registers."""
         return cls(memref.alloca(ir.MemRefType.get([count], element), [], []))
+
+    def reinterpreted(self, element: ir.Type) -> Buffer:
+        """Of one that views all of its bytes."""
+        return Buffer.view(self.memory.owner.operands[0], element)
 
     @property
     def element(self) -> ir.Type:

@@ -27,6 +27,10 @@ class Frame:
         # The first byte is a flag: the runtime fails the call if the kernel sets it.
         self.scratch_bytes = self.zeroed_bytes = _CACHE_LINE
 
+    @property
+    def has_scratch(self) -> bool:
+        return self.scratch_bytes > _CACHE_LINE
+
     def next_buffer(self, element: ir.Type) -> Buffer:
         return Buffer.view(self.block.add_argument(self._bytes, ir.Location.current), element)
 

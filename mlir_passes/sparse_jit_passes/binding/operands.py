@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from mlir import ir
+from mlir.dialects import arith
 
 from .. import attributes, irtools
 from ..formats import Format
@@ -113,6 +114,8 @@ def bind_sparse(frame: Frame, argument: Argument) -> tuple[Buffer, Buffer | None
     for op in argument.accesses("sparse_tensor.positions", "sparse_tensor.coordinates"):
         key = op.name.removeprefix("sparse_tensor."), op.attributes["level"].value
         if key in buffers:
+            if key == ("coordinates", 4) and argument.format.name == "groups":
+                _read_by_words(op.result, buffers[key], lanes=argument.shape[3])
             op.result.replace_all_uses_with(buffers[key].memory)
         else:
             _read_as_counting(op.result)
@@ -121,6 +124,25 @@ def bind_sparse(frame: Frame, argument: Argument) -> tuple[Buffer, Buffer | None
     return next(iter(buffers.values())), frame.next_buffer(
         argument.element
     ) if has_factors else None
+
+
+def _read_by_words(array: ir.Value, buffer: Buffer, lanes: int) -> None:
+    """Load the coordinates of neighbouring lanes at once: loads are scarcer than shifts.
+
+    The first lane is in the lowest bits, as on every CPU that jaxlib is built for.
+    """
+    bits = buffer.element.width
+    count = math.gcd(lanes, 64 // bits)
+    word_type = ir.IntegerType.get_signless(count * bits)
+    words = buffer.reinterpreted(word_type)
+
+    def read(indices: Sequence[ir.Value]) -> ir.Value:
+        entry = Index(indices[0])
+        shift = (entry % count * bits).cast(word_type)
+        return arith.trunci(buffer.element, arith.shrui(words.load(entry // count), shift))
+
+    if count > 1:
+        replace_loads(irtools.users(array), read)
 
 
 def _read_as_counting(array: ir.Value) -> None:
@@ -159,9 +181,12 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> N
         if pack or not argument.lanes_last:
             window = _packed(frame, argument, window)
 
+    parts = math.prod(argument.shape[1:])  # of a row whose sum is cut into vectors
+    rows = dataclasses.replace(window, stride=Index(window.stride) * parts)
+
     def read(indices: Sequence[ir.Value]) -> ir.Value:
-        if ahead and (later := prefetch.coordinate_ahead(indices[0], ahead)) is not None:
-            prefetch.fetch(window, linearize([later, *indices[1:]], argument.shape), argument.width)
+        if ahead:
+            prefetch.fetch_ahead(rows, indices[0], ahead, parts * argument.width)
         row = linearize(indices, argument.shape)
         return window.buffer.load(window.at(row, 0), argument.element)
 

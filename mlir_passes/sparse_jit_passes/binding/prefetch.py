@@ -10,20 +10,22 @@ from .builders import Index
 from .repack import Window
 
 _CACHE_LINE = 64
+_MOST_BYTES = 512  # of a row; the hardware follows a longer one by itself
 
 
-def coordinate_ahead(coordinate: ir.Value, distance: int) -> Index | None:
-    """The one `distance` entries on, if `coordinate` was read from a buffer. It may be anything."""
+def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int) -> None:
+    """The start of the row of `length` scalars that the entry `distance` further on picks.
+
+    Only if `coordinate` was read from a buffer. A prefetch never faults, so the row needs no check.
+    """
     while (cast := irtools.producer(coordinate, "arith.index_cast", "arith.extui")) is not None:
         coordinate = cast.operands[0]
     if (load := irtools.producer(coordinate, "memref.load")) is None:
-        return None
-    buffer, entry = load.operands
-    last = Index(memref.dim(buffer, Index(0).value)) - 1
-    return Index(memref.load(buffer, [(Index(entry) + distance).at_most(last).value]))
-
-
-def fetch(window: Window, row: Index, width: int) -> None:
-    """A prefetch never faults, so the row needs no check."""
-    for column in range(0, width, _CACHE_LINE // irtools.itemsize(window.buffer.element)):
-        memref.prefetch(window.buffer.memory, [window.at(row, column).value], False, 3, True)
+        return
+    size = irtools.itemsize(window.buffer.element)
+    with ir.InsertionPoint(load):
+        buffer, entry = load.operands
+        last = Index(memref.dim(buffer, Index(0).value)) - 1
+        row = Index(memref.load(buffer, [(Index(entry) + distance).at_most(last).value]))
+        for column in range(0, min(length, _MOST_BYTES // size), _CACHE_LINE // size):
+            memref.prefetch(window.buffer.memory, [window.at(row, column).value], False, 3, True)

@@ -49,7 +49,7 @@ class Repeat:
     kept: list[Any]
     stage: CompiledStage
     outputs: tuple[Output, ...]
-    finish: Callable[[list[Any]], Results]
+    trim: Callable[[list[Any]], list[Any]] | None  # unless the results have no padding
 
 
 class Executable:
@@ -98,12 +98,11 @@ class Executable:
         converted = [*runner.sparse_inputs, *range(self._first_index, len(operands))]
         plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
 
-        def finish(results: list[Any]) -> Results:
-            if is_exact:
-                return plan.outputs, results
-            return self._trimmed(runner, results, counts, runner.avals)
+        def trim(results: list[Any]) -> list[Any]:
+            return self._trimmed(runner, results, counts, runner.avals)[1]
 
-        return Repeat(converted, kept.arrays + values, runner.main, plan.outputs, finish)
+        arrays = kept.arrays + values
+        return Repeat(converted, arrays, runner.main, plan.outputs, None if is_exact else trim)
 
     def prepare(self, operands: list[Any]) -> Runner:
         """The plan that these operands, which may be abstract, would run."""
@@ -140,7 +139,7 @@ class Executable:
             if not self._refit(runner, counts, exact=True):
                 break
         if runner.main.lone_kernel:  # so that no later call compiles
-            launch.allocator(runner.main.lone_kernel, operands)
+            launch.results_for(runner.main.lone_kernel, operands)
         kept = _Inspection(runner, arrays, counts)
         self._inspected.put(operands[self._first_index :], kept)
         return kept

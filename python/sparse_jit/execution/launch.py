@@ -1,78 +1,42 @@
 """Running a lone kernel without XLA's dispatch, which takes longer than a small product does.
 
-The results come from a stock of blank arrays, which XLA allocates several at a time and
-which nobody has seen. Whatever is unusual about a call sends it through XLA after all.
+Whatever is unusual about a call sends it through XLA after all.
 """
 
 from __future__ import annotations
 
-import functools
 import struct
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import SingleDeviceSharding
 
 from .. import runtime, settings
 from ..backend import compiler
-from ..backend.custom_call import call_housekeeping
+from . import blanks
 from .lone_kernel import LoneKernel
 
-_IN_STOCK = 16
-_LARGEST_RESULTS = 256 << 10  # bytes; a stock of larger ones costs more in cache misses than it saves
-_MOST_THREADS = 200  # that the work would keep busy: about a millisecond, with the GIL held
+_MOST_THREADS = 200  # that the work would keep busy: under a millisecond, with the GIL held
+_MOST_BYTES = 256 << 10  # a stock of larger results costs more in cache misses than it saves
 
 Run = Callable[..., list[Any]]
 
 
-class _Stock:
-    def __init__(self, allocate: Callable[[], list[list[Any]]]) -> None:
-        self._allocate = allocate
-        self._blanks: list[list[Any]] = []
-
-    def take(self) -> list[Any]:
-        try:
-            taken = self._blanks.pop()
-        except IndexError:
-            taken, *self._blanks = self._allocate()
-        # Once the last one is freed too, malloc would give the memory of all back to the system.
-        if not self._blanks:
-            self._blanks = self._allocate()[::-1]
-        return taken
-
-
-_stocks: weakref.WeakValueDictionary[Any, _Stock] = weakref.WeakValueDictionary()
-
-
-@functools.lru_cache(maxsize=256)
-def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
-    def blank_results() -> list[list[Any]]:
-        arrays = call_housekeeping("blank", [], results * _IN_STOCK)
-        return [arrays[n : n + len(results)] for n in range(0, len(arrays), len(results))]
-
-    allocate = jax.jit(blank_results, out_shardings=sharding)
-    allocate()
-    return allocate
-
-
-def allocator(kernel: LoneKernel, operands: Sequence[Any]) -> Any:
-    """Compiled, for where XLA would put the results. None if they are not for a stock."""
+def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Take | None:
+    """Where XLA would put them. None if the call is XLA's to make."""
     results = kernel.avals[kernel.input_count :]
     size = sum(aval.size * aval.dtype.itemsize for aval in results)
-    is_small = size <= _LARGEST_RESULTS and kernel.parameters["threads"] <= _MOST_THREADS
-    if not is_small or settings.for_running() != settings.USUAL_FOR_RUNNING:
+    if size > _MOST_BYTES or kernel.parameters["threads"] > _MOST_THREADS:
         return None
-    if not all(
-        isinstance(x, jax.Array) and isinstance(x.sharding, jax.sharding.SingleDeviceSharding)
-        for x in operands
+    if settings.for_running() != settings.USUAL_FOR_RUNNING or not all(
+        isinstance(x, jax.Array) and isinstance(x.sharding, SingleDeviceSharding) for x in operands
     ):
         return None
     shardings = {x.sharding for x in operands if x.committed}
     if len(shardings) > 1:
         return None
-    shapes = tuple((aval.shape, aval.dtype) for aval in results)
-    return _allocator(shapes, next(iter(shardings), None))
+    return blanks.source(results, next(iter(shardings), None))
 
 
 def bare(kernel: LoneKernel, inputs: Sequence[Any], same: Sequence[bool], by_xla: Run) -> Run:
@@ -80,7 +44,7 @@ def bare(kernel: LoneKernel, inputs: Sequence[Any], same: Sequence[bool], by_xla
 
     The caller sees to it that those marked `same` are these very arrays, and are not deleted.
     """
-    if (allocate := allocator(kernel, inputs)) is None:
+    if (take := results_for(kernel, inputs)) is None:
         return by_xla
     fixed = [n for n, is_same in enumerate(same) if is_same]
     given = [(n, x.sharding, x.committed) for n, x in enumerate(inputs) if not same[n]]
@@ -90,7 +54,7 @@ def bare(kernel: LoneKernel, inputs: Sequence[Any], same: Sequence[bool], by_xla
     except BufferError:
         return by_xla
     description, pack = _described(kernel, order), struct.Struct(f"{len(order)}P").pack
-    take, launch = _stocks.setdefault(allocate, _Stock(allocate)).take, runtime.launcher()
+    launch = runtime.launcher()
 
     def run(*operands: Any) -> list[Any]:
         if settings.for_running() != settings.USUAL_FOR_RUNNING:

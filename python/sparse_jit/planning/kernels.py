@@ -135,7 +135,8 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
     arguments = [first, Argument.dense(u), Argument.dense(v)]
     work = mask.nse * (8 + u.shape[1] / tuning.target().lanes(size))
     width = 0 if u.dtype.kind == "c" else tuning.reduction_width(u.shape[1], size)
-    results, ahead = [((mask.nse,), u.dtype)], tuning.prefetch_distance(v.size * size)
+    results = [((mask.nse,), u.dtype)]
+    ahead = tuning.prefetch_distance(v.size * size, tuning.cache_bytes(1))
     return _masked(arguments, results, work, result="sampled", width=width, prefetch=ahead)[0]
 
 

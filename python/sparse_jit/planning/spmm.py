@@ -18,7 +18,9 @@ from .layouts import Grouping, SparseSide
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
 _WORTH_CONVERTING = 2048  # entries; fewer take less time than the call does
 _SUMS_AT_ONCE = 8  # vectors; fewer leave the multipliers waiting for each other
-_ROW_COST, _WINDOW_COST = 4, 1 << 14  # in entries; the sums of such a window stay in level 1
+# In entries. The sums of such a window stay in level 1, and threads get even shares of few.
+_ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 13, 1 << 11
+_SHORT_ROW, _PREDICTED_ROWS = 6, 1 << 14  # the CPU learns the lengths of so many rows
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
 _LEAST_IN_ROW, _LEAST_IN_PANEL = 32, 6
@@ -69,7 +71,8 @@ def multiply(side: SparseSide, dense: DenseSide) -> Array:
         rows = sparse.operand.shape[0]
     else:
         sparse = side.in_rows()
-        options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize)
+        tile_bytes = k * width * dtype.itemsize
+        options["prefetch"] = tuning.prefetch_distance(tile_bytes, tuning.cache_bytes(2) // 2)
 
     work = (pattern.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
     pack = vectorizes and _pays_to_pack(pattern.nse, k, n, width, dtype.itemsize)
@@ -89,11 +92,15 @@ def _repays_converting(side: SparseSide) -> bool:
 
 def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
     """Several rows at once, and the width: one row of few columns keeps few multipliers busy."""
-    n = dense.columns
+    n, height = dense.columns, side.shape[0]
     vectors = math.ceil(n / tuning.target().lanes(side.dtype.itemsize))
     if n > 1 and (vectors > 2 or side.dtype.kind == "c" or not dense.is_upright):
         return None
-    return Grouping.of(side, _SUMS_AT_ONCE // vectors, 0, _ROW_COST, _WINDOW_COST), n * (n > 1)
+    if n > 1 and height <= _PREDICTED_ROWS and side.pattern.nse < _SHORT_ROW * height:
+        return None  # clearing and adding to the wide sums would cost more than the groups save
+    window_cost = max(_WINDOW_COST // n, _LEAST_WINDOW_COST)
+    lanes = 2 * _SUMS_AT_ONCE if n == 1 and side.dtype.itemsize <= 4 else _SUMS_AT_ONCE // vectors
+    return Grouping.of(side, lanes, 0, _ROW_COST, window_cost), n * (n > 1)
 
 
 def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:

@@ -20,9 +20,12 @@ struct Kernel {
   PackedFunction function;
   int64_t rows;      // 0: the loops cannot be divided
   int64_t balanced;  // all rows cost alike; otherwise the first operand's positions tell
-  int64_t tiles, scratch_bytes, zeroed_bytes;
+  int64_t tiles;
+  int64_t band;  // rows that a task takes through all tiles at a time; 0: it has one tile
+  int64_t scratch_bytes, zeroed_bytes;
 
-  int64_t MostTasks() const { return std::max<int64_t>(rows, 1) * tiles; }
+  int64_t TasksPerSlab() const { return band ? 1 : tiles; }
+  int64_t MostTasks() const { return std::max<int64_t>(rows, 1) * TasksPerSlab(); }
 };
 
 // Keyed by content: an address in the HLO would differ from process to process. It is never
@@ -67,7 +70,7 @@ struct Call {
     return found != registry.kernels.end();
   }
 
-  int64_t Tasks() const { return slabs * kernel.tiles; }
+  int64_t Tasks() const { return slabs * kernel.TasksPerSlab(); }
 
   int64_t CostBefore(int64_t row) const {
     auto* positions = static_cast<const int32_t*>(buffers[0].aligned);
@@ -111,7 +114,8 @@ class Worker {
     tile_ = task / call_.slabs;
     begin_ = call_.FirstRow(task % call_.slabs);
     end_ = call_.FirstRow(task % call_.slabs + 1);
-    call_.kernel.function(arguments_);
+    if (call_.kernel.band) RunBands();
+    else call_.kernel.function(arguments_);
     for (size_t n = 0; n < call_.copy_count; ++n) {
       auto [source, target, bytes] = call_.copies[n];
       int64_t first = bytes * task / call_.Tasks(), last = bytes * (task + 1) / call_.Tasks();
@@ -120,6 +124,13 @@ class Worker {
   }
 
  private:
+  void RunBands() {
+    for (int64_t last = end_; begin_ < last; begin_ = end_) {
+      end_ = std::min(begin_ + call_.kernel.band, last);
+      for (tile_ = 0; tile_ < call_.kernel.tiles; ++tile_) call_.kernel.function(arguments_);
+    }
+  }
+
   void Add(Bytes& b) {
     void* fields[] = {&b.allocated, &b.aligned, &b.offset, &b.size, &b.stride};
     for (void* field : fields) arguments_[count_++] = field;
@@ -136,7 +147,7 @@ template <typename Pool>
 ffi::Error RunOn(Pool& pool, int64_t workers, Call& call) {
   const Kernel& kernel = call.kernel;
   if (workers > 1 && kernel.rows > 1)
-    call.slabs = std::min((workers * kTasksPerWorker - 1) / kernel.tiles + 1, kernel.rows);
+    call.slabs = std::min((workers * kTasksPerWorker - 1) / kernel.TasksPerSlab() + 1, kernel.rows);
   return Guarded([&] {
     RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); });
     if (call.out_of_memory) return OutOfMemory();
@@ -230,7 +241,8 @@ SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
 SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
                                            const int64_t* launch) {
   std::unique_lock lock(registry.mutex);
-  registry.kernels[key] = {function, launch[0], launch[1], launch[2], launch[3], launch[4]};
+  registry.kernels[key] = {function, launch[0], launch[1], launch[2], launch[3], launch[4],
+                           launch[5]};
 }
 
 // The most that all arenas have held at once, since the last time that this was asked.
