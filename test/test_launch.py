@@ -88,6 +88,13 @@ def test_only_what_leaves_the_bytes_alone_is_skipped(function):
     assert_close(warmed(function, a, x)(a, x), function(MATRIX.toarray(), x))
 
 
+def test_two_shapes_in_turn(launches):
+    f, a, xs = sparse_jit(jnp.matmul), bcsr(MATRIX), [ready(normal(50)), ready(normal(50, 3))]
+    for x in xs * 10:
+        assert_close(f(a, x), MATRIX @ x)
+    assert len(launches) == 16
+
+
 def test_denormals_go_as_they_do_under_xla(launches):
     f, a, x = sparse_jit(jnp.matmul), bcsr(MATRIX), ready(np.full(50, 1e-39, np.float32))
     first, _, last = (np.asarray(f(a, x)).tobytes() for _ in range(3))
@@ -124,7 +131,7 @@ def test_threads_never_get_the_same_result():
 
 def test_results_go_where_xla_would_put_them_and_survive_a_purge():
     code = """
-    matrix, (first, second) = random_csr(900, 900, 90_000), jax.devices()
+    matrix, (first, second) = random_csr(900, 900, 30_000), jax.devices()
     f, a, x = sparse_jit(jnp.matmul), bcsr(matrix), jnp.ones(900)
     def check(x):
         for y in [f(a, x) for _ in range(200)][::20]:
@@ -141,10 +148,12 @@ def test_results_go_where_xla_would_put_them_and_survive_a_purge():
     for array in jax.live_arrays():
         if not any(array is kept for kept in jax.tree.leaves((a, x))):
             array.delete()
-    try:
-        check(x)
-    except RuntimeError as error:
-        assert "deleted" in str(error)
+    scribbles = [np.full(size, -1, np.int8) for size in (400, 4000, 200_000, 400_000) * 20]
+    for _ in range(100):  # its conversions are gone, but not their memory
+        try:
+            assert_close(f(a, x), matrix.sum(1))
+        except RuntimeError as error:
+            assert "deleted" in str(error)
     print("ok")
     """
     assert in_new_process(code, os.environ | {"JAX_NUM_CPU_DEVICES": "2"}) == "ok\n"

@@ -24,6 +24,7 @@ from .execution.identity import ByIdentity
 from .tracing import Traced
 
 MISS = object()
+_MOST_SIGNATURES = 8  # for the same sparse arrays
 # In the order in which JAX flattens them.
 _FIELDS: dict[type, tuple[str, ...]] = {
     BCOO: ("data", "indices"),
@@ -34,8 +35,11 @@ _TAKE = """
 def take(args, kwargs):
     try:
         {unpack}
-        found = recordings.by_ids(({ids}))
-        if found is None or found.signature != (for_tracing(), {signature}) or {deleted}:
+        signature = for_tracing(), {signature}
+        for found in recordings.by_ids(({ids})) or ():
+            if found.signature == signature and not ({deleted}):
+                break
+        else:
             return MISS
     except (AttributeError, ValueError):
         return MISS
@@ -87,7 +91,7 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self.take: Callable[[Sequence[Any], dict[str, Any]], Any] = lambda args, kwargs: MISS
-        self._table: tuple[str, ByIdentity[_Recording]] = "", ByIdentity()
+        self._table: tuple[str, ByIdentity[list[_Recording]]] = "", ByIdentity()
 
     def record(self, arguments: Arguments, traced: Traced, repeat: Repeat) -> None:
         reader = _Reader(*arguments.tree.unflatten(arguments.leaves))
@@ -110,10 +114,12 @@ class Shortcuts:
 
         finish = _finisher(traced, repeat)
         signature = settings.for_tracing(), *facts.values()
-        recording = _Recording(signature, kept, _quickest(repeat, arguments.operands), finish)
-        self._recordings_for(source).put([reader.buffers[name] for name in watched], recording)
+        arrays = [reader.buffers[name] for name in watched]
+        recording = _Recording(signature, kept, _quickest(repeat, arguments.operands, arrays), finish)
+        recordings = self._recordings_for(source)
+        recordings.put(arrays, [recording, *(recordings.get(arrays) or ())][:_MOST_SIGNATURES])
 
-    def _recordings_for(self, source: str) -> ByIdentity[_Recording]:
+    def _recordings_for(self, source: str) -> ByIdentity[list[_Recording]]:
         current, recordings = self._table
         if current != source:
             recordings = ByIdentity()
@@ -137,12 +143,17 @@ def _finisher(traced: Traced, repeat: Repeat) -> Callable[[list[Any]], Any]:
     return lambda results: unflatten(pick(results))
 
 
-def _quickest(repeat: Repeat, operands: list[Any]) -> launch.Run:
-    stage = repeat.stage
+def _quickest(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch.Run:
+    stage, count = repeat.stage, len(operands)
     if stage.lone_kernel is None:
         return stage.jitted
-    same = [place >= len(operands) or place in repeat.converted for place in stage.places]
-    return launch.bare(stage.lone_kernel, stage.pick(operands + repeat.kept), same, stage.jitted)
+    inputs, ids = stage.pick(operands + repeat.kept), set(map(id, watched))
+    same = [n for n, place in enumerate(stage.places) if place >= count or place in repeat.converted]
+    return launch.bare(
+        stage.lone_kernel, inputs, stage.jitted,
+        kept=[n for n in same if id(inputs[n]) not in ids],
+        watched=[n for n in same if id(inputs[n]) in ids],
+    )  # fmt: skip
 
 
 def _places(arguments: Arguments, buffer_count: int) -> tuple[list[int], list[Any]]:

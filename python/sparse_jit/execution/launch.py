@@ -6,7 +6,7 @@ Whatever is unusual about a call sends it through XLA after all.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -39,36 +39,48 @@ def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Take | No
     return blanks.source(results, next(iter(shardings), None))
 
 
-def bare(kernel: LoneKernel, inputs: Sequence[Any], same: Sequence[bool], by_xla: Run) -> Run:
+def bare(
+    kernel: LoneKernel,
+    inputs: Sequence[Any],
+    by_xla: Run,
+    *,
+    kept: Collection[int],
+    watched: Collection[int],
+) -> Run:
     """What stands for `by_xla`, for inputs that are placed as these are.
 
-    The caller sees to it that those marked `same` are these very arrays, and are not deleted.
+    Those that are `kept` or `watched` will be these very arrays. The caller sees to it that the
+    latter are not deleted, and we must not keep them alive.
     """
     if (take := results_for(kernel, inputs)) is None:
         return by_xla
-    fixed = [n for n, is_same in enumerate(same) if is_same]
-    given = [(n, x.sharding, x.committed) for n, x in enumerate(inputs) if not same[n]]
-    order = [*fixed, *(n for n, _, _ in given), *range(len(inputs), len(kernel.avals))]
+    fixed = [*kept, *watched]
+    given = [(n, x.sharding, x.committed, x.ndim) for n, x in enumerate(inputs) if n not in fixed]
+    order = [*fixed, *(n for n, *_ in given), *range(len(inputs), len(kernel.avals))]
     try:
-        known = [_address(inputs[n].block_until_ready()) for n in fixed]
+        # A view waits for its array, refuses any layout but rows after rows, and outlasts `delete`.
+        views = [memoryview(inputs[n]) for n in fixed][: len(kept)]
     except BufferError:
         return by_xla
+    known = [inputs[n].unsafe_buffer_pointer() for n in fixed]
     description, pack = _described(kernel, order), struct.Struct(f"{len(order)}P").pack
     launch = runtime.launcher()
 
-    def run(*operands: Any) -> list[Any]:
+    def run(*operands: Any, _alive: Any = views) -> list[Any]:
         if settings.for_running() != settings.USUAL_FOR_RUNNING:
             return by_xla(*operands)
         addresses = known[:]
         try:
-            for n, sharding, committed in given:
+            for n, sharding, committed, rank in given:
                 x = operands[n]
                 is_placed = x.committed is committed and (
                     x.sharding is sharding or x.sharding == sharding
                 )
                 if not is_placed or x.is_deleted() or not x.is_ready():
                     return by_xla(*operands)
-                addresses.append(_address(x))
+                if rank > 1:
+                    memoryview(x)
+                addresses.append(x.unsafe_buffer_pointer())
             results = take()
             for x in results:
                 if x.is_deleted():  # by someone who went through `jax.live_arrays()`
@@ -79,13 +91,6 @@ def bare(kernel: LoneKernel, inputs: Sequence[Any], same: Sequence[bool], by_xla
         return results if launch(description, pack(*addresses)) else by_xla(*operands)
 
     return run
-
-
-def _address(array: Any) -> int:
-    if array.ndim > 1:
-        memoryview(array)  # refuses any layout but rows after rows
-    address: int = array.unsafe_buffer_pointer()
-    return address
 
 
 def _described(kernel: LoneKernel, order: Sequence[int]) -> bytes:

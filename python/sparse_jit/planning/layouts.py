@@ -73,7 +73,7 @@ class Grouping:
         cls, side: SparseSide, lanes: int, panel: int, row_cost: int, window_cost: int
     ) -> Grouping:
         total = side.pattern.nse + row_cost * side.shape[0]
-        windows = max(math.ceil(total / window_cost), 2)
+        windows = 2 * math.ceil(total / window_cost / 2)  # so that two threads share few evenly
         most_rows = math.ceil(total / windows / row_cost) + _ROW_ALIGNMENT + 1
         return cls(lanes, panel, windows, row_cost, most_rows)
 
