@@ -9,6 +9,7 @@
 #include "indices.h"
 #include "row_groups.h"
 #include "tasks.h"
+#include "well_formed.h"
 
 using namespace sparse_jit;
 using Ints = std::vector<int32_t>;
@@ -81,6 +82,22 @@ void CheckIndices(int wild) {
   CHECK(std::is_sorted(positions.begin(), positions.end()) && positions.back() <= entries);
 }
 
+void CheckPairs(int wild) {
+  int height = 1 + rng() % 90, width = 1 + rng() % 20, entries = 1 + rng() % 200;
+  Ints rows = Draw(entries, height, wild, true), columns = Draw(entries, width, wild), pairs;
+  for (int e = 0; e < entries; ++e) pairs.insert(pairs.end(), {rows[e], columns[e]});
+  Ints positions(height + 1), coordinates(entries);
+  bool passed = true;
+  for (int first = 0, share = 1 + rng() % 50; first < entries; first += share)
+    passed &= SplitPairs(pairs.data(), first, std::min(first + share, entries), height, width,
+                         positions.data(), coordinates.data());
+  CHECK(passed == (std::is_sorted(rows.begin(), rows.end()) && rows[0] >= 0 &&
+                   rows.back() < height && AreWithin(columns.data(), 0, entries, width)));
+  for (int r = 0; passed && r <= rows.back(); ++r)
+    CHECK(positions[r] == std::lower_bound(rows.begin(), rows.end(), r) - rows.begin());
+  CHECK(!passed || coordinates == columns);
+}
+
 void CheckSortRow() {
   Ints want(rng() % 300), got(want.size());
   int32_t gap = 1 << rng() % 12, last = 0;
@@ -116,6 +133,7 @@ void CheckTasks(Pool* pool) {
 
 int main() {
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);
+  for (int round = 0; round < 3000; ++round) CheckPairs(round % 3);
   for (int round = 0; round < 500; ++round) CheckSortRow();
   {
     Pool pool;

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
-from helpers import assert_close, normal, pruned
+from helpers import assert_close, normal, pruned, random_csr
 from sparse_jit import asarray, sparse_jit
 from sparse_jit.planning import kernels
 
@@ -46,6 +47,47 @@ def test_they_mean_what_todense_says(make, transform):
     for share in (0.1, 0.02, 0.5, 1, 0):
         a = make(rng, share)
         assert_close(ours(a, x), dense(a.todense(), x), 1e-4)
+
+
+def blemished(matrix):
+    """BCOO and BCSR arrays that are well formed, or would be but for one index."""
+    (height, width), nse, data = matrix.shape, matrix.nnz, jnp.asarray(matrix.data)
+    pairs = np.stack(matrix.tocoo().coords, -1)
+
+    def changed(index, at, value):
+        index = index.copy()
+        index[at] = value
+        return jnp.int32(index)
+
+    places = 0, 1, 4095, 4096, nse // 2, nse - 1  # a task takes 4096 entries
+    for at in places:
+        for axis, extent in enumerate(matrix.shape):
+            for value in (pairs[at, axis], 0, extent - 1, extent, -1, -(2**31), 2**31 - 1):
+                yield BCOO((data, changed(pairs, (at, axis), value)), shape=matrix.shape)
+        yield BCOO((data, changed(pairs, slice(at, None), matrix.shape)), shape=matrix.shape)
+        for value in (0, width, -1):
+            index = changed(matrix.indices, at, value), jnp.int32(matrix.indptr)
+            yield BCSR((data, *index), shape=matrix.shape)
+    for at in (0, height // 2, height):
+        for value in (-1, 0, 1, nse - 1, nse + 1):
+            index = jnp.int32(matrix.indices), changed(matrix.indptr, at, value)
+            yield BCSR((data, *index), shape=matrix.shape)
+
+
+@pytest.mark.parametrize("used_rows", [range(300), [3, 4, 200], range(10, 290, 7)])
+def test_a_large_matrix_is_used_as_given_only_if_every_index_is_right(used_rows):
+    def f(a, x, y):
+        return a @ x[:, 0], y @ a, a @ x, a @ x[:, :3]
+
+    rows, width = np.array(used_rows), 90_000 // len(used_rows)
+    used = random_csr(len(rows), width, 45_000).tocoo()
+    matrix = sp.csr_array((used.data, (rows[used.row], used.col)), (300, width))
+    ours, dense, x, y = sparse_jit(f), jax.jit(f), normal(width, 9), normal(300)
+    under_jit = jax.jit(ours)
+    for n, a in enumerate(blemished(matrix)):
+        if n == 0:
+            assert "split_pairs" in under_jit.lower(a, x, y).as_text()
+        assert_close(under_jit(a, x, y), dense(a.todense(), x, y), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64, np.uint64])

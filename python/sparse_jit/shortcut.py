@@ -115,7 +115,9 @@ class Shortcuts:
         finish = _finisher(traced, repeat)
         signature = settings.for_tracing(), *facts.values()
         arrays = [reader.buffers[name] for name in watched]
-        recording = _Recording(signature, kept, _quickest(repeat, arguments.operands, arrays), finish)
+        recording = _Recording(
+            signature, kept, _quickest(repeat, arguments.operands, arrays), finish
+        )
         recordings = self._recordings_for(source)
         recordings.put(arrays, [recording, *(recordings.get(arrays) or ())][:_MOST_SIGNATURES])
 
@@ -135,6 +137,7 @@ def _finisher(traced: Traced, repeat: Repeat) -> Callable[[list[Any]], Any]:
     if (trim := repeat.trim) is not None:
         return lambda results: traced.results(repeat.outputs, trim(results), ())
     numbers = list(range(sum(output.buffer_count for output in repeat.outputs)))
+    tree: Any
     order, tree = tree_flatten(traced.results(repeat.outputs, numbers, ()))
     unflatten: Callable[[Any], Any] = tree.unflatten
     if order == numbers:
@@ -148,7 +151,9 @@ def _quickest(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch
     if stage.lone_kernel is None:
         return stage.jitted
     inputs, ids = stage.pick(operands + repeat.kept), set(map(id, watched))
-    same = [n for n, place in enumerate(stage.places) if place >= count or place in repeat.converted]
+    same = [
+        n for n, place in enumerate(stage.places) if place >= count or place in repeat.converted
+    ]
     return launch.bare(
         stage.lone_kernel, inputs, stage.jitted,
         kept=[n for n in same if id(inputs[n]) not in ids],

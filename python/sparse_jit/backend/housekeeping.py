@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .custom_call import call_housekeeping
+from .custom_call import Results, call_housekeeping
 
 MOST_ENTRIES = 2**31 - 2  # a count of INT32_MAX stands for any larger one
 
@@ -33,6 +33,17 @@ def tidy(positions: jax.Array, coordinates: jax.Array, width: int) -> list[jax.A
     """As `compress`, from the buffers of a BCSR. It is quick where they are well formed."""
     shapes = [positions.shape, coordinates.shape, coordinates.shape]
     return _call("tidy", [positions, coordinates], shapes, width=width)
+
+
+def well_formed(buffers: Sequence[jax.Array], height: int, width: int) -> list[jax.Array]:
+    """Whether a BCSR's or a BCOO's indices are in range and the rows in order, any padding last.
+
+    Then the positions and the coordinates, which are safe only if so.
+    """
+    if len(buffers) == 2:
+        return [*call_housekeeping("check_rows", buffers, [((), bool)], width=width), *buffers]
+    results = [((), bool), ((height + 1,), np.int32), (buffers[0].shape[:1], np.int32)]
+    return call_housekeeping("split_pairs", buffers, results, width=width)
 
 
 def group_rows(
@@ -64,9 +75,14 @@ def sort_rows(positions: jax.Array, coordinates: jax.Array) -> jax.Array:
 
 
 def take(values: jax.Array, order: jax.Array) -> jax.Array:
-    """As `indices.take`, for whole bytes. XLA need not compile it, nor hand it to another thread."""
+    """As `indices.take`, for whole bytes. XLA need not compile it, or run it asynchronously."""
     results = [((order.size, *values.shape[1:]), values.dtype)]
     return call_housekeeping("take", [values, order], results)[0]
+
+
+def blank(results: Results) -> list[jax.Array]:
+    """Arrays that hold anything, and cost nothing until they are written."""
+    return call_housekeeping("blank", [], results)
 
 
 def require(count: jax.Array, capacity: int, message: str) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from ..backend.custom_call import call_housekeeping
+from ..backend import housekeeping
 
 _IN_STOCK = 16
 
@@ -40,7 +40,7 @@ _stocks: weakref.WeakValueDictionary[Any, _Stock] = weakref.WeakValueDictionary(
 @functools.lru_cache(maxsize=256)
 def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
     def blank_results() -> list[list[Any]]:
-        arrays, each = call_housekeeping("blank", [], results * _IN_STOCK), len(results)
+        arrays, each = housekeeping.blank(results * _IN_STOCK), len(results)
         return [arrays[n : n + each] for n in range(0, len(arrays), each)]
 
     allocate = jax.jit(blank_results, out_shardings=sharding)

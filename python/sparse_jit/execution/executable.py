@@ -149,9 +149,10 @@ class Executable:
         found = kept.for_values.get(data)
         if found is not None and not any(array.is_deleted() for array in data):
             return found
+        kept.for_values = ByIdentity()  # first, so that their memory serves the new ones
         arrays = kept.runner.values(pool)
         if all(isinstance(array, jax.Array) for array in data):
-            kept.for_values.put(data, arrays, most=1)
+            kept.for_values.put(data, arrays)
         return arrays
 
     def _run_once(self, operands: list[Any]) -> Results:

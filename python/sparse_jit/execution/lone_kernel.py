@@ -50,7 +50,7 @@ def lone_kernel(stage: Stage) -> LoneKernel | None:
 
 
 def _sources(stage: Stage) -> dict[Any, Any] | None:
-    """The input or the kernel's result whose bytes a variable has. None if something is computed."""
+    """The input or kernel result whose bytes a variable has. None if something is computed."""
     sources = {x: x for x in stage.inputs}
     transposed: dict[Any, tuple[Any, list[int]]] = {}
     for equation in stage.equations:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -90,12 +91,14 @@ class Runner:
     @functools.cached_property
     def is_worth_a_survey(self) -> bool:
         """Whether it sorts indices, or copies many to check them. A look at them costs less."""
-        return any(
-            each.params["name"] == "rank"
-            or (each.params["name"] == "tidy" and each.invars[-1].aval.size > _MANY_ENTRIES)
+        names = collections.Counter(
+            each.params["name"]
             for each in notes.equations(self.plan.program.jaxpr)
             if each.primitive is housekeeping_p
+            and (each.params["name"] != "tidy" or each.invars[-1].aval.size > _MANY_ENTRIES)
         )
+        # One that follows a check hardly ever runs.
+        return names["rank"] > 0 or names["tidy"] > names["check_rows"]
 
     def compile(self, operands: Sequence[Any]) -> Any:
         """Ahead of the first call. Returns JAX's `Compiled` for the last stage."""

@@ -14,7 +14,7 @@ from ..backend import housekeeping
 from . import indices
 from .context import Scope, inspecting
 from .indices import Array
-from .pattern import Matrix, Pattern
+from .pattern import Given, Matrix, Pattern
 from .signature import Storage
 from .stored import Stored
 from .survey import Survey
@@ -97,6 +97,12 @@ def decode_pattern(
     is_matrix = (
         len(extents) == 2 and not storage.n_batch and max(extents) < housekeeping.MOST_ENTRIES
     )
+    is_plain = storage.format in ("coo", "csr", "csc") and not storage.entry_shape
+    is_unknown = not known.canonical and not facts["lasting"]
+    if is_matrix and is_plain and is_unknown and all(x.dtype == np.int32 for x in buffers):
+        facts["given"] = Given(
+            tuple(buffers), lambda inner: decode_pattern(storage, buffers, inner, found)
+        )
     with inspecting(scope, *storage.shape):
         raw = _raw_coords(storage, buffers)
         if is_matrix and len(buffers) == 4:

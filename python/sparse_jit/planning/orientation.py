@@ -1,7 +1,7 @@
 """Which way round XLA gets a dense product, given how its operands lie in memory.
 
-XLA's quickest matmul wants the summed axis innermost in the left operand. Otherwise it repacks that,
-and takes up to twice as long. Gradients and `einsum` often have it the other way round.
+XLA's quickest matmul wants the summed axis innermost in the left operand. Otherwise it repacks
+that, and takes up to twice as long. Gradients and `einsum` often have it the other way round.
 """
 
 from __future__ import annotations
@@ -30,12 +30,13 @@ def reoriented(product: Product) -> Array | None:
         return None
     if suited[0] is product and _innermost(product.left) == product.left.ndim - 1:
         return None
-    # Without the barrier, XLA folds a transpose of the result into the product, and so turns it back.
+    # Without the barrier, XLA folds a transpose of the result into the product, and turns it back.
     return suited[0].by_xla(lax.optimization_barrier)
 
 
 def _innermost(value: Value) -> int:
     if isinstance(value, Spread) and value.repeats == 1:
-        if (axis := value.axes[_innermost(value.operand)]) is not None:
-            return axis
+        axis = value.axes[_innermost(value.operand)]
+        assert axis is not None, "only an axis of length one is dropped"
+        return axis
     return max((axis for axis, size in enumerate(value.shape) if size > 1), default=value.ndim - 1)

@@ -47,6 +47,14 @@ class Matrix:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Given:
+    """The int32 index buffers of a matrix of which nothing is known."""
+
+    buffers: tuple[Array, ...]  # (row, column) pairs, or positions and coordinates
+    decode: Callable[[Scope], Pattern]  # the same entries again
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Entries:
     """A list of coordinates, of a static length of at least one.
 
@@ -66,6 +74,7 @@ class Entries:
     base: Entries | None = None  # of which it is a selection, place for place
     blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
     fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
+    given: Given | None = None
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:
@@ -120,13 +129,14 @@ class Pattern:
             return cls.listing(coords, shape, jnp.zeros(1, bool), **facts)
 
     @classmethod
-    def of_matrix(cls, matrix: Matrix, **facts: Any) -> Pattern:
-        """Of one whose rows are sorted and free of duplicates."""
+    def of_matrix(cls, matrix: Matrix, *, is_canonical: bool = True, **facts: Any) -> Pattern:
+        """It is canonical if its rows are sorted and free of duplicates."""
         valid = indices.count_up(matrix.nse) < matrix.positions[-1]
         coords = housekeeping.expand(matrix.positions, matrix.nse), matrix.coordinates
         pattern = cls.listing(
-            coords, matrix.shape, valid, unique=True, ordered=True, packed=True, **facts
-        )
+            coords, matrix.shape, valid, unique=is_canonical, ordered=is_canonical, packed=True,
+            **facts,
+        )  # fmt: skip
         pattern.adopt(matrix)
         return pattern
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from sparse_jit_passes import tuning
 
-from . import kernels, layouts
+from . import as_given, kernels, layouts
 from .context import planner
 from .indices import Array
 from .kernels import Argument
@@ -49,10 +49,14 @@ class DenseSide:
 
 
 def multiply(side: SparseSide, dense: DenseSide) -> Array:
+    return as_given.checked(side, lambda own: _multiply(own, dense), any_order=dense.columns == 1)
+
+
+def _multiply(side: SparseSide, dense: DenseSide) -> Array:
     pattern, dtype, n, (height, k) = side.pattern, side.dtype, dense.columns, side.shape
     vectorizes = n > 1 and dtype.kind != "c"
     if not vectorizes and n > 1 and not dense.is_upright:
-        result = multiply(side, DenseSide(dense.array if dense.k_first else dense.array.T))
+        result = _multiply(side, DenseSide(dense.array if dense.k_first else dense.array.T))
         return result if dense.rows_first else result.T
 
     width = tuning.tile_width(n, dtype.itemsize) if vectorizes else 0

@@ -14,7 +14,7 @@ import jax
 from ..errors import CompileError
 
 _HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows"]
-_HANDLERS += ["take", "require", "blank"]
+_HANDLERS += ["check_rows", "split_pairs", "take", "require", "blank"]
 _FILE = "libsparse_jit_runtime.so"
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []

@@ -1,4 +1,4 @@
-// The custom calls for `indices.h`. `backend/housekeeping.py` says what each is for.
+// The custom calls for index housekeeping. `backend/housekeeping.py` says what each is for.
 #include <string>
 #include <string_view>
 
@@ -7,6 +7,7 @@
 #include "indices.h"
 #include "row_groups.h"
 #include "tasks.h"
+#include "well_formed.h"
 
 namespace sparse_jit {
 namespace {
@@ -17,6 +18,49 @@ using Out = ffi::ResultBuffer<ffi::S32>;
 int32_t* Fresh(Out& result) {
   PreferHugePages(result->untyped_data(), result->size_bytes());
   return result->typed_data();
+}
+
+// Calls `share(first, end)` until it has covered `count` entries, or has returned false.
+template <typename Share>
+bool InShares(ffi::ThreadPool& pool, int64_t count, Share share) {
+  constexpr int64_t kPerTask = 1 << 12, kPerThread = 1 << 13;
+  std::atomic<bool> all{true};
+  auto run = [&](int64_t task) {
+    if (all && !share(task * kPerTask, std::min((task + 1) * kPerTask, count))) all = false;
+  };
+  RunTasks(pool, (count + kPerTask - 1) / kPerTask, Workers(pool, count / kPerThread),
+           [&] { return run; });
+  return all;
+}
+
+ffi::Error CheckRowsCall(ffi::ThreadPool pool, In positions, In coordinates,
+                         ffi::ResultBuffer<ffi::PRED> passed, int64_t width) {
+  int64_t height = positions.element_count() - 1;
+  auto check = [&](int64_t first, int64_t end) {
+    return AreWithin(coordinates.typed_data(), first, end, width);
+  };
+  return Guarded([&] {
+    *passed->typed_data() =
+        ArePositions(positions.typed_data(), height, coordinates.element_count()) &&
+        InShares(pool, positions.typed_data()[height], check);
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error SplitPairsCall(ffi::ThreadPool pool, In given, ffi::ResultBuffer<ffi::PRED> passed,
+                          Out positions, Out coordinates, int64_t width) {
+  const int32_t* pairs = given.typed_data();
+  int32_t *at = Fresh(positions), *columns = Fresh(coordinates);
+  int64_t height = positions->element_count() - 1, kept = coordinates->element_count();
+  while (kept > 0 && pairs[2 * kept - 2] >= height) columns[--kept] = 0;
+  auto split = [&](int64_t first, int64_t end) {
+    return SplitPairs(pairs, first, end, height, width, at, columns);
+  };
+  return Guarded([&] {
+    if ((*passed->typed_data() = InShares(pool, kept, split)))
+      std::fill(at + (kept ? pairs[2 * kept - 2] + 1 : 0), at + height + 1, kept);
+    return ffi::Error::Success();
+  });
 }
 
 ffi::Error ExpandCall(In positions, Out rows) {
@@ -106,17 +150,15 @@ ffi::Error SortRowsCall(ffi::ThreadPool pool, In positions, In coordinates, Out 
 
 ffi::Error TakeCall(ffi::ThreadPool pool, ffi::AnyBuffer values, In order,
                     ffi::Result<ffi::AnyBuffer> taken) {
-  constexpr int64_t kPerTask = 1 << 12, kPerThread = 1 << 13;
-  int64_t count = order.element_count(), length = values.dimensions().front();
-  int64_t bytes = values.size_bytes() / length;
-  PreferHugePages(taken->untyped_data(), taken->size_bytes());
-  auto take = [&](int64_t task) {
-    int64_t first = task * kPerTask;
-    Take(static_cast<const char*>(values.untyped_data()), length, bytes, order.typed_data() + first,
-         std::min(kPerTask, count - first), static_cast<char*>(taken->untyped_data()) + first * bytes);
-  };
+  const char* items = static_cast<const char*>(values.untyped_data());
+  char* target = static_cast<char*>(taken->untyped_data());
+  int64_t length = values.dimensions().front(), bytes = values.size_bytes() / length;
+  PreferHugePages(target, taken->size_bytes());
   return Guarded([&] {
-    RunTasks(pool, count / kPerTask + 1, Workers(pool, count / kPerThread), [&] { return take; });
+    InShares(pool, order.element_count(), [&](int64_t first, int64_t end) {
+      Take(items, length, bytes, order.typed_data() + first, end - first, target + first * bytes);
+      return true;
+    });
     return ffi::Error::Success();
   });
 }
@@ -133,6 +175,12 @@ ffi::Error RequireCall(In count, Out passed, int64_t capacity, std::string_view 
 
 }  // namespace
 
+SPARSE_JIT_HANDLER(sparse_jit_check_rows, CheckRowsCall,
+                   Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<ffi::Buffer<ffi::PRED>>()
+                       .Attr<int64_t>("width"));
+SPARSE_JIT_HANDLER(sparse_jit_split_pairs, SplitPairsCall,
+                   Ctx<ffi::ThreadPool>().Arg<In>().Ret<ffi::Buffer<ffi::PRED>>().Ret<In>()
+                       .Ret<In>().Attr<int64_t>("width"));
 SPARSE_JIT_HANDLER(sparse_jit_expand, ExpandCall, Arg<In>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_compress, CompressCall,
                    Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>());

@@ -56,12 +56,17 @@ inline void Compress(const int32_t* rows, const int32_t* columns, int64_t entrie
   std::fill(order + kept, order + entries, entries);
 }
 
+inline bool ArePositions(const int32_t* positions, int64_t height, int64_t entries) {
+  int malformed = positions[0] != 0 || !Within(positions[height], entries + 1);
+  for (int64_t r = 0; r < height; ++r) malformed |= positions[r] > positions[r + 1];
+  return !malformed;
+}
+
 // `Compress` for a CSR matrix as the caller gave it. A well-formed one is only copied.
 inline void Tidy(const int32_t* given, const int32_t* columns, int64_t entries, int64_t height,
                  int32_t width, int32_t* positions, int32_t* coordinates, int32_t* order) {
   int32_t kept = given[height];
-  int malformed = given[0] != 0 || !Within(kept, entries + 1);
-  for (int64_t r = 0; r < height; ++r) malformed |= given[r] > given[r + 1];
+  int malformed = !ArePositions(given, height, entries);
   if (!malformed) {
     for (int32_t e = 0; e < kept; ++e) {
       malformed |= uint32_t(coordinates[e] = columns[e]) >= uint32_t(width);
