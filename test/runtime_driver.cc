@@ -72,6 +72,17 @@ void CheckIndices(int wild) {
   std::vector<Key> keys = {{rows.data(), false, bits}, {columns.data(), false, bits}};
   CHECK(Rank(keys, valid.get(), entries, group.data(), first.data()) == int(distinct.size()));
 
+  // Ranked already, or but for a repeat.
+  Ints ranked_rows, ranked_columns;
+  for (auto& [at, _] : distinct) ranked_rows.push_back(at.first), ranked_columns.push_back(at.second);
+  int count = distinct.size(), repeats = count > 1 && rng() % 2;
+  if (int e = repeats ? 1 + rng() % (count - 1) : 0)
+    ranked_rows[e] = ranked_rows[e - 1], ranked_columns[e] = ranked_columns[e - 1];
+  ranked_rows.resize(entries), ranked_columns.resize(entries);
+  for (int e = 0; e < entries; ++e) valid[e] = e < count;
+  keys = {{ranked_rows.data(), false, bits}, {ranked_columns.data(), false, bits}};
+  CHECK(Rank(keys, valid.get(), entries, group.data(), first.data()) == count - repeats);
+
   Ints wanted = Draw(entries, height, wild), taken(entries);
   Take(reinterpret_cast<char*>(given.data()), height, 4, wanted.data(), entries,
        reinterpret_cast<char*>(taken.data()));

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 from helpers import assert_close, bcoo, bcsr, counting_compiles, in_new_process, normal, random_csr
-from sparse_jit import asarray, runtime, sparse_jit
+from sparse_jit import SparseJitError, asarray, runtime, sparse_jit
 
 MATRIX = random_csr(60, 50, 4000)
 CALLS = 40  # through several stocks of results
@@ -93,6 +93,18 @@ def test_two_shapes_in_turn(launches):
     for x in xs * 10:
         assert_close(f(a, x), MATRIX @ x)
     assert len(launches) == 16
+
+
+def test_a_compiled_function(launches):
+    a, x = bcoo(MATRIX), ready(normal(50))
+    compiled = sparse_jit(jnp.matmul).lower(a, x).compile()
+    for _ in range(5):
+        assert_close(compiled(a, x), MATRIX @ x)
+    assert len(launches) == 3
+    with pytest.raises(SparseJitError, match="other arguments"):
+        compiled(a, jnp.ones((50, 2)))
+    with pytest.raises(SparseJitError, match="cannot be transformed"):
+        jax.jit(lambda x: compiled(a, x))(x)
 
 
 def test_denormals_go_as_they_do_under_xla(launches):

@@ -80,6 +80,33 @@ def test_tiles_panels_and_threads(columns, format):
     check(lambda w, x, y: (w @ x, y @ w, x.T @ w.T, w * (x @ y).T), array, x, y)
 
 
+@pytest.mark.usefixtures("checked")
+def test_many_short_rows_go_through_all_tiles_together():
+    matrix, x = random_csr(1101, 900, 4000), normal(900, 300)
+    check(jnp.matmul, bcsr(matrix), x)
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("rank", [3, 8, 20, 64, 72, 131])
+def test_a_masked_product_of_any_rank(rank):
+    mask, u, v = random_csr(300, 2000, 9000), normal(300, rank), normal(2000, rank, seed=1)
+    check(lambda m, u, v: m * (u @ v.T), bcsr(mask), u, v)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, x, w: jnp.einsum("hqk,khd->qhd", jnp.stack([w, -w]), (a @ x).reshape(-1, 2, 8)),
+        lambda a, x, w: jax.grad(lambda v: jnp.sin(a @ (w[:, :40] @ v)).sum())(x[:40] / 9),
+    ],
+    ids=["attention", "gradient"],
+)
+def test_a_dense_product_is_turned_the_way_that_xla_is_fastest(function):
+    arguments = bcsr(pruned(500, 500, density=0.02)), normal(500, 16), normal(500, 500, seed=1)
+    check(function, *arguments, tolerance=1e-4)
+    assert "optimization_barrier" in sparse_jit(function).lower(*arguments).as_text()
+
+
 @pytest.mark.parametrize("columns", [1, 8, 64])
 def test_an_infinity_reaches_only_the_rows_that_store_its_column(columns):
     w, x = sp.csr_array(pruned(203, 700, density=0.25)), normal(700, columns)

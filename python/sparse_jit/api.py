@@ -23,7 +23,7 @@ from .lowering import Lowered
 from .options import Options, Selection
 from .planning.rules.control import mentions_sparse
 from .planning.rules.table import named_axes
-from .shortcut import MISS, Shortcuts
+from .shortcut import MISS, TOP_LEVEL, Shortcuts
 from .tracing import Traced
 from .transforms.primitive import wrong_platform
 
@@ -32,9 +32,6 @@ R = TypeVar("R")
 
 _MOST_SIGNATURES = 2048
 _PLACEMENT_OPTIONS = ("in_shardings", "out_shardings", "device", "backend")
-
-with jax.core.eval_context():
-    _TOP_LEVEL = find_top_trace(())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +67,7 @@ class SparseJit(Generic[P, R]):
         self._is_placed = any(options.jit.get(name) is not None for name in _PLACEMENT_OPTIONS)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        is_direct = find_top_trace(()) is _TOP_LEVEL
+        is_direct = find_top_trace(()) is TOP_LEVEL
         result: Any = self._shortcuts.take(args, kwargs) if is_direct else MISS
         if result is not MISS:
             pass
@@ -91,8 +88,8 @@ class SparseJit(Generic[P, R]):
         if found.traced is None:
             return self._dense(*args, **kwargs)
         if is_direct and found.executable is not None:
-            if self._static is None and (repeat := found.executable.repeat(arguments.operands)):
-                self._shortcuts.record(arguments, found.traced, repeat)
+            if self._static is None:
+                self._shortcuts.record(arguments, found.traced, found.executable)
             return found.traced.results(*found.executable(arguments.operands), arguments.leaves)
         return under_transforms.apply(found.traced, arguments.operands, arguments.leaves)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import find_top_trace
 
 from .arguments import Arguments
 from .backend import compiler
@@ -14,6 +15,7 @@ from .execution.executable import Executable
 from .execution.runner import Runner
 from .planning import notes
 from .planning.plan import Knowledge, make_plan
+from .shortcut import MISS, TOP_LEVEL, Shortcuts
 from .tracing import Traced
 
 
@@ -75,10 +77,13 @@ class Compiled:
     ) -> None:
         self._traced, self._executable = traced, executable
         self._signature = _signature(arguments)
-        self._known = {arguments.key}
+        self._known, self._shortcuts = {arguments.key}, Shortcuts()
         self._main = runner.compile(arguments.operands)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_direct = find_top_trace(()) is TOP_LEVEL
+        if is_direct and (result := self._shortcuts.take(args, kwargs)) is not MISS:
+            return result
         arguments = Arguments(args, kwargs, None)
         if arguments.key not in self._known:
             if _signature(arguments) != self._signature:
@@ -93,6 +98,8 @@ class Compiled:
                 "a compiled function cannot be transformed. "
                 "Transform the sparse_jit function itself."
             )
+        if is_direct:
+            self._shortcuts.record(arguments, self._traced, self._executable)
         return self._traced.results(*self._executable(arguments.operands), arguments.leaves)
 
     def __getattr__(self, name: str) -> Any:

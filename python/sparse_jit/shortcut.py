@@ -8,20 +8,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.experimental.sparse import BCOO, BCSR
+from jax.extend.core import find_top_trace
 from jax.tree_util import tree_flatten, tree_leaves
 
 from . import settings
 from .arguments import Arguments
 from .execution import launch
-from .execution.executable import Repeat
+from .execution.executable import Executable, Repeat
 from .execution.identity import ByIdentity
+from .planning.signature import DENSE
 from .tracing import Traced
+
+with jax.core.eval_context():
+    TOP_LEVEL = find_top_trace(())  # the only trace under which a shortcut may be taken
 
 MISS = object()
 _MOST_SIGNATURES = 8  # for the same sparse arrays
@@ -93,7 +97,9 @@ class Shortcuts:
         self.take: Callable[[Sequence[Any], dict[str, Any]], Any] = lambda args, kwargs: MISS
         self._table: tuple[str, ByIdentity[list[_Recording]]] = "", ByIdentity()
 
-    def record(self, arguments: Arguments, traced: Traced, repeat: Repeat) -> None:
+    def record(self, arguments: Arguments, traced: Traced, executable: Executable) -> None:
+        if (repeat := executable.repeat(arguments.operands)) is None:
+            return
         reader = _Reader(*arguments.tree.unflatten(arguments.leaves))
         if not all(isinstance(buffer, jax.Array) for buffer in reader.buffers.values()):
             return
@@ -136,14 +142,13 @@ def _finisher(traced: Traced, repeat: Repeat) -> Callable[[list[Any]], Any]:
     """From the buffers of the results to what the caller gets."""
     if (trim := repeat.trim) is not None:
         return lambda results: traced.results(repeat.outputs, trim(results), ())
-    numbers = list(range(sum(output.buffer_count for output in repeat.outputs)))
-    tree: Any
-    order, tree = tree_flatten(traced.results(repeat.outputs, numbers, ()))
-    unflatten: Callable[[Any], Any] = tree.unflatten
-    if order == numbers:
+    unflatten: Callable[[Any], Any] = traced.result_tree.unflatten
+    if all(output is DENSE for output in repeat.outputs):
         return unflatten
-    pick = operator.itemgetter(*order)
-    return lambda results: unflatten(pick(results))
+    numbers = range(sum(output.buffer_count for output in repeat.outputs))
+    arrays: Any
+    order, arrays = tree_flatten(traced.arrays(repeat.outputs, list(numbers), ()))
+    return lambda results: unflatten(arrays.unflatten([results[n] for n in order]))
 
 
 def _quickest(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch.Run:

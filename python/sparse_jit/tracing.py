@@ -57,6 +57,11 @@ class Traced:
     ) -> Any:
         if len(buffers) == len(outputs) and all(output is DENSE for output in outputs):
             return self.result_tree.unflatten(buffers)
+        return self.result_tree.unflatten(self.arrays(outputs, buffers, leaves))
+
+    def arrays(
+        self, outputs: Sequence[Output], buffers: Sequence[Any], leaves: Sequence[Any]
+    ) -> list[Any]:
         arrays = []
         for output, own in zip(
             outputs, split(buffers, [x.buffer_count for x in outputs]), strict=True
@@ -67,7 +72,7 @@ class Traced:
                 arrays.append(
                     containers.put_together(output.storage, own) if output.storage else own[0]
                 )
-        return self.result_tree.unflatten(arrays)
+        return arrays
 
 
 def patterns_of(arguments: Arguments) -> dict[int, PatternSlot]:

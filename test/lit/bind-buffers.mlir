@@ -14,6 +14,25 @@ func.func @tiles(%a: tensor<8x4xf32> {sparse_jit.format = "csr"}, %x: tensor<4x8
 
 // -----
 
+// Many rows go through all tiles a band at a time, unless a packed tile is to be reused.
+// CHECK: sparse_jit.launch = {{.*}}band = 16
+func.func @bands(%a: tensor<2000x4xf32> {sparse_jit.format = "csr"}, %x: tensor<4x80xf32>) -> tensor<2000x80xf32>
+    attributes {sparse_jit.result = "dense", sparse_jit.width = 32} {
+  %0 = stablehlo.dot_general %a, %x, contracting_dims = [1] x [0] : (tensor<2000x4xf32>, tensor<4x80xf32>) -> tensor<2000x80xf32>
+  return %0 : tensor<2000x80xf32>
+}
+
+// -----
+
+// CHECK: sparse_jit.launch = {{.*}}band = 0
+func.func @packed(%a: tensor<2000x4xf32> {sparse_jit.format = "csr"}, %x: tensor<4x80xf32>) -> tensor<2000x80xf32>
+    attributes {sparse_jit.result = "dense", sparse_jit.width = 32, sparse_jit.pack} {
+  %0 = stablehlo.dot_general %a, %x, contracting_dims = [1] x [0] : (tensor<2000x4xf32>, tensor<4x80xf32>) -> tensor<2000x80xf32>
+  return %0 : tensor<2000x80xf32>
+}
+
+// -----
+
 // A scatter is one task.
 // CHECK: sparse_jit.launch = {{.*}}rows = 0
 func.func @scatter(%a: tensor<8x4xf32> {sparse_jit.format = "coo"}, %x: tensor<4xf32>) -> tensor<8xf32>

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import random
 import time
 from collections.abc import Callable
 from typing import Any
@@ -111,8 +112,9 @@ def run(case: Case, turns: int) -> dict[str, Any]:
         results[name] = {"setup": max(first - once, 0), "samples": []}
         ready[name] = call, max(int(_BURST_S / once), 1), once
     _wait_until_idle()
+    shuffler = random.Random(0)  # whoever follows a slow contestant starts cold
     for turn in range(turns):
-        for name, (call, repeats, once) in ready.items():
+        for name, (call, repeats, once) in shuffler.sample(list(ready.items()), len(ready)):
             if once < _SLOW_S or turn < 3:
                 if repeats > 1:
                     call()  # back into the caches

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 from .. import runtime, settings
 from ..backend import compiler
@@ -29,14 +28,20 @@ def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Take | No
     size = sum(aval.size * aval.dtype.itemsize for aval in results)
     if size > _MOST_BYTES or kernel.parameters["threads"] > _MOST_THREADS:
         return None
-    if settings.for_running() != settings.USUAL_FOR_RUNNING or not all(
-        isinstance(x, jax.Array) and isinstance(x.sharding, SingleDeviceSharding) for x in operands
-    ):
+    if settings.for_running() != settings.USUAL_FOR_RUNNING or not all(map(_is_plain, operands)):
         return None
     shardings = {x.sharding for x in operands if x.committed}
     if len(shardings) > 1:
         return None
     return blanks.source(results, next(iter(shardings), None))
+
+
+def _is_plain(array: Any) -> bool:
+    """In the ordinary memory of one device, and on no mesh."""
+    if not isinstance(array, jax.Array) or isinstance(array.sharding, jax.sharding.NamedSharding):
+        return False
+    first, *others = array.sharding.device_set
+    return not others and array.sharding.memory_kind == first.default_memory().kind
 
 
 def bare(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from sparse_jit_passes import tuning
@@ -9,7 +10,6 @@ from sparse_jit_passes import tuning
 from . import kernels, layouts
 from .context import planner
 from .indices import Array
-from .orientation import reoriented
 from .pattern import Axes, Pattern
 from .product import WORTH_CHOOSING, Labels, Product, axes_of
 from .values import Deferred, Sparse, Value
@@ -21,17 +21,13 @@ class DenseProduct(Deferred):
     def __init__(self, product: Product, build: Callable[[], Array] | None) -> None:
         super().__init__(
             product.shape, product.dtype, [product.left, product.right],
-            build=self._by_xla, sample=self._by_kernel, factors=lambda: product,
+            build=build or product.by_xla, sample=self._by_kernel, factors=lambda: product,
         )  # fmt: skip
-        self.product, self._as_written, self._was_fused = product, build or product.by_xla, False
-
-    def _by_xla(self) -> Array:
-        turned = reoriented(self.product)
-        return self._as_written() if turned is None else turned
+        self.product, self._was_fused = product, False
 
     def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
         product = self.product
-        if self.fits and self.size <= 3 * pattern.nse and product.terms > WORTH_CHOOSING:
+        if self.fits and _is_dense_enough(product, pattern):
             return None
         if product.extent(product.summed) == 1:
             return None if factor else _outer_at(product, pattern)
@@ -48,6 +44,13 @@ class DenseProduct(Deferred):
         self._was_fused = True
         with planner().within(planner().scope, self.site):
             return self._by_kernel(pattern, other)
+
+
+def _is_dense_enough(product: Product, pattern: Pattern) -> bool:
+    """For XLA's matmul and a gather to win. The kernel is quicker while a row fits in registers."""
+    vectors = product.extent(product.summed) / tuning.target().lanes(product.work_dtype.itemsize)
+    density = 0.6 if vectors <= tuning.target().registers // 2 else 1 / 3
+    return product.terms > WORTH_CHOOSING and pattern.nse >= density * math.prod(product.shape)
 
 
 def _outer_at(product: Product, pattern: Pattern) -> Array:

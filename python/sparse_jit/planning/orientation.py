@@ -14,15 +14,14 @@ from .product import WORTH_CHOOSING, Product
 from .spread import Spread
 from .values import Value
 
-_LONG_SUM = 128  # terms; beside so many, transposing the result costs little
-
 
 def reoriented(product: Product) -> Array | None:
     """None where the user's own operation does as well."""
     dtypes = {product.left.dtype, product.right.dtype, product.dtype}
-    is_matmul = min(map(product.extent, (product.left_free, product.right_free))) > 1
-    is_long = product.extent(product.summed) >= _LONG_SUM and product.terms > WORTH_CHOOSING
-    if dtypes != {np.dtype(np.float32)} or not is_matmul or not is_long:
+    shorter = min(map(product.extent, (product.left_free, product.right_free)))
+    # The result may have to be transposed, so it must be smaller than an operand.
+    is_long_sum = 1 < shorter <= product.extent(product.summed) / 2
+    if dtypes != {np.dtype(np.float32)} or not is_long_sum or product.terms <= WORTH_CHOOSING:
         return None
     sides = product, product.swapped()
     suited = [x for x in sides if x.left_labels[_innermost(x.left)] in product.summed]

@@ -141,10 +141,37 @@ inline void SortKeyed(std::vector<Keyed>& items, int bits) {
   items.swap(sorted);
 }
 
+// How many entries there are before the padding, if they increase strictly. Otherwise -1.
+inline int64_t CountIfRanked(const std::vector<Key>& keys, const bool* valid, int64_t entries) {
+  constexpr int64_t kAtOnce = 1024;
+  int64_t count = std::find(valid, valid + entries, false) - valid;
+  if (std::find(valid + count, valid + entries, true) != valid + entries) return -1;
+  for (int64_t first = 1; first < count; first += kAtOnce) {
+    int64_t length = std::min(kAtOnce, count - first);
+    int32_t rises[kAtOnce] = {};
+    auto compare = [&](const auto* key) {
+      for (int64_t n = 0; n < length; ++n)
+        rises[n] = (key[n] > key[n - 1]) | ((key[n] == key[n - 1]) & rises[n]);
+    };
+    for (auto key = keys.rbegin(); key != keys.rend(); ++key) {
+      if (key->wide) compare(static_cast<const uint64_t*>(key->data) + first);
+      else compare(static_cast<const uint32_t*>(key->data) + first);
+    }
+    if (std::accumulate(rises, rises + length, 0) < length) return -1;
+  }
+  return count;
+}
+
 // Numbers the distinct tuples of keys in increasing order, and returns how many there are.
 // `group` gets each entry's number (`entries` if it is not valid), `first` each number's first entry.
 inline int32_t Rank(const std::vector<Key>& keys, const bool* valid, int64_t entries, int32_t* group,
                     int32_t* first) {
+  if (int64_t count = CountIfRanked(keys, valid, entries); count >= 0) {
+    for (int32_t* numbers : {group, first}) std::iota(numbers, numbers + count, 0);
+    std::fill(group + count, group + entries, entries);
+    std::fill(first + count, first + entries, 0);
+    return count;
+  }
   int bits = 0;
   for (const Key& key : keys) bits += key.bits;
   bool packed = bits < 64;

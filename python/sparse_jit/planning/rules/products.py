@@ -5,7 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from jax.lax import DotAlgorithm, DotAlgorithmPreset
+
 from .. import contraction, indices
+from ..indices import Array
+from ..orientation import reoriented
+from ..product import Product
 from ..values import Factors, Value, viewed
 from .table import Step, rule
 
@@ -30,4 +35,11 @@ def as_product(value: Value) -> Value:
 @rule("Products", "dot_general")
 def _dot_general(step: Step, left: Value, right: Value) -> Value:
     factors = factors_of(left, right, step.params["dimension_numbers"])
-    return as_product(contraction.contract(factors, step.aval.dtype, step.builder([left, right])))
+    names_algorithm = isinstance(step.params["precision"], (DotAlgorithm, DotAlgorithmPreset))
+
+    def build() -> Array:
+        product = Product(**vars(factors), dtype=step.aval.dtype)
+        turned = None if names_algorithm else reoriented(product)
+        return step.builder([left, right])() if turned is None else turned
+
+    return as_product(contraction.contract(factors, step.aval.dtype, build))
