@@ -124,6 +124,36 @@ def test_an_operand_in_another_layout_or_deleted():
         f(a, x)
 
 
+@pytest.mark.parametrize("shape", [(50,), (50, 2)])
+def test_an_operand_that_failed_passes_its_error_on(shape):
+    a, square = bcsr(MATRIX), sparse_jit(lambda a: a @ a, output_format="sparse", nse=600)
+    f = warmed(jnp.matmul, a, ready(normal(*shape)))
+    overflow = jax.jit(lambda a: jnp.resize(jnp.sin(square(a).data), shape))
+    failed = overflow(bcsr(random_csr(900, 900, 30_000)))
+    for wait in (failed.block_until_ready, lambda: f(a, failed).block_until_ready()):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="capacity of 600"):
+            wait()
+
+
+def test_while_jax_traces_or_evaluates_eagerly():
+    f, a, x = sparse_jit(jnp.matmul), bcsr(MATRIX[:41]), ready(normal(50))
+    with jax.ensure_compile_time_eval():
+        assert_close([f(a, x) for _ in range(CALLS)], [MATRIX[:41] @ x] * CALLS)
+    lowered = []
+    jax.eval_shape(lambda x: lowered.append(sparse_jit(jnp.matmul).lower(a, x)), x)
+    assert "llvm.func @kernel" in lowered[0].as_text(stage="llvm")
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", ["int8", "int64", "float64", "complex64"])
+def test_other_dtypes(dtype, launches):
+    matrix, x = (3 * MATRIX).astype(dtype), ready((3 * normal(50)).astype(dtype))
+    a = bcsr(matrix)
+    got = warmed(jnp.matmul, a, x)(a, x)
+    assert got.dtype == dtype and len(launches) == 2
+    assert_close(got, matrix @ np.asarray(x))
+
+
 @pytest.mark.parametrize("setting, bad", [(jax.debug_nans, np.nan), (jax.debug_infs, np.inf)])
 def test_an_invalid_value_is_traced_to_its_line_if_that_is_asked_for(setting, bad):
     a, x = bcsr(abs(MATRIX)), ready(np.full(50, bad, np.float32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,14 +25,19 @@ class _Stock:
         self._blanks: list[list[Any]] = []
 
     def take(self) -> list[Any]:
-        try:
-            taken = self._blanks.pop()
-        except IndexError:
-            taken, *self._blanks = self._allocate()
+        while True:
+            try:
+                taken = self._blanks.pop()
+                break
+            except IndexError:
+                self._refill()
         # Once the last one is freed too, malloc would give the memory of all back to the system.
         if not self._blanks:
-            self._blanks = self._allocate()[::-1]
+            self._refill()
         return taken
+
+    def _refill(self) -> None:
+        self._blanks = self._allocate()[::-1]  # so that the highest address is the last to go
 
 
 _stocks: weakref.WeakValueDictionary[Any, _Stock] = weakref.WeakValueDictionary()
@@ -43,9 +49,13 @@ def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
         arrays, each = housekeeping.blank(results * _IN_STOCK), len(results)
         return [arrays[n : n + each] for n in range(0, len(arrays), each)]
 
-    allocate = jax.jit(blank_results, out_shardings=sharding)
-    allocate()
-    return allocate
+    def compiled() -> Any:
+        with jax.enable_x64(True), jax.disable_jit(False):
+            return jax.jit(blank_results, out_shardings=sharding).lower().compile()
+
+    # A new thread has none of the caller's modes, such as `ensure_compile_time_eval`.
+    with concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
+        return fresh_thread.submit(compiled).result()
 
 
 def source(avals: Sequence[Any], sharding: Any) -> Take:

@@ -38,7 +38,8 @@ def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Take | No
 
 def _is_plain(array: Any) -> bool:
     """In the ordinary memory of one device, and on no mesh."""
-    if not isinstance(array, jax.Array) or isinstance(array.sharding, jax.sharding.NamedSharding):
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    if not is_concrete or isinstance(array.sharding, jax.sharding.NamedSharding):
         return False
     first, *others = array.sharding.device_set
     return not others and array.sharding.memory_kind == first.default_memory().kind
@@ -60,41 +61,42 @@ def bare(
     if (take := results_for(kernel, inputs)) is None:
         return by_xla
     fixed = [*kept, *watched]
-    given = [(n, x.sharding, x.committed, x.ndim) for n, x in enumerate(inputs) if n not in fixed]
+    given = [(n, x.sharding, x.committed) for n, x in enumerate(inputs) if n not in fixed]
     order = [*fixed, *(n for n, *_ in given), *range(len(inputs), len(kernel.avals))]
     try:
-        # A view waits for its array, refuses any layout but rows after rows, and outlasts `delete`.
-        views = [memoryview(inputs[n]) for n in fixed][: len(kept)]
+        # A view waits for its array, and refuses one that failed or is not laid out row by row.
+        views = {n: memoryview(inputs[n]) for n in fixed}
     except BufferError:
         return by_xla
     known = [inputs[n].unsafe_buffer_pointer() for n in fixed]
     description, pack = _described(kernel, order), struct.Struct(f"{len(order)}P").pack
     launch = runtime.launcher()
 
-    def run(*operands: Any, _alive: Any = views) -> list[Any]:
+    def run(*operands: Any) -> list[Any]:
         if settings.for_running() != settings.USUAL_FOR_RUNNING:
             return by_xla(*operands)
         addresses = known[:]
         try:
-            for n, sharding, committed, rank in given:
+            for n, sharding, committed in given:
                 x = operands[n]
                 is_placed = x.committed is committed and (
                     x.sharding is sharding or x.sharding == sharding
                 )
                 if not is_placed or x.is_deleted() or not x.is_ready():
                     return by_xla(*operands)
-                if rank > 1:
-                    memoryview(x)
+                memoryview(x)
                 addresses.append(x.unsafe_buffer_pointer())
             results = take()
             for x in results:
-                if x.is_deleted():  # by someone who went through `jax.live_arrays()`
+                if x.is_deleted():  # by way of `jax.live_arrays()`
                     return by_xla(*operands)
                 addresses.append(x.unsafe_buffer_pointer())
         except (AttributeError, BufferError):
             return by_xla(*operands)
         return results if launch(description, pack(*addresses)) else by_xla(*operands)
 
+    # A view keeps the memory, should someone delete all of `jax.live_arrays()`.
+    vars(run)["views"] = [views[n] for n in kept]
     return run
 
 

@@ -92,12 +92,13 @@ class Runner:
     def is_worth_a_survey(self) -> bool:
         """Whether it sorts indices, or copies many to check them. A look at them costs less."""
         names = collections.Counter(
-            each.params["name"]
+            name
             for each in notes.equations(self.plan.program.jaxpr)
             if each.primitive is housekeeping_p
-            and (each.params["name"] != "tidy" or each.invars[-1].aval.size > _MANY_ENTRIES)
+            if (name := each.params["name"]) == "rank"
+            or any(x.aval.size > _MANY_ENTRIES for x in each.invars)
         )
-        # One that follows a check hardly ever runs.
+        # A copy that follows a check is hardly ever made.
         return names["rank"] > 0 or names["tidy"] > names["check_rows"]
 
     def compile(self, operands: Sequence[Any]) -> Any:

@@ -36,11 +36,13 @@ def library() -> ctypes.CDLL:
         if not _loaded:
             try:
                 loaded = ctypes.CDLL(str(_path()))
-            except (OSError, importlib.metadata.PackageNotFoundError) as error:
+                handlers = {name: loaded[f"sparse_jit_{name}"] for name in _HANDLERS}
+            except (OSError, AttributeError, importlib.metadata.PackageNotFoundError) as error:
                 message = f"the runtime library did not load ({error}). Reinstall sparse-jit."
                 raise CompileError(message) from error
-            for name in (f"sparse_jit_{handler}" for handler in _HANDLERS):
-                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded[name]), platform="cpu")
+            for name, handler in handlers.items():
+                capsule = jax.ffi.pycapsule(handler)
+                jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
             loaded.sparse_jit_arena_peak.restype = ctypes.c_int64
             _loaded.append(loaded)
         return _loaded[0]
