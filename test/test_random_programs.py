@@ -15,6 +15,7 @@ from helpers import assert_close, bcoo, bcsr, densify, is_sparse, random_csr, wi
 from random_programs import DifferentiableProgram, Program, dense_of
 from sparse_jit import SparseArray, asarray, sparse_jit
 from sparse_jit.errors import TooDenseError
+from sparse_jit.planning import as_given
 
 COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "24"))
 SHARDS = 2
@@ -22,6 +23,12 @@ pytestmark = [
     pytest.mark.usefixtures("x64", "checked"),
     pytest.mark.parametrize("shard", range(SHARDS)),
 ]
+
+
+@pytest.fixture(autouse=True)
+def small_matrices_are_checked_too(shard, monkeypatch):
+    if shard:
+        monkeypatch.setattr(as_given, "_WORTH_CHECKING", 1)
 
 
 def for_random_choices(check, count, shard):
@@ -64,7 +71,9 @@ def check_program(choose, **options):
     program = Program(choose)
     format = choose.choice([None, None, "dense", "sparse"])
     function = sparse_jit(program, output_format=format, **options)
-    how = choose.choice(["direct", "direct", "jit", "closed over"])
+    how = choose.choice(["direct", "repeated", "jit", "closed over"])
+    for _ in range(2 * (how == "repeated")):
+        function(*program.arguments)
     if how == "closed over":
         got = jax.jit(lambda: function(*program.arguments))()
     else:
@@ -146,8 +155,10 @@ def check_layouts(choose):
     )
     array = asarray(w, "bsr", block=block) if block else choose.choice([bcoo, bcsr, asarray])(w)
     ours = sparse_jit(function, output_format="dense")
-    got = (jax.jit(ours) if choose.random() < 0.2 else ours)(array, x, y.T.copy())
-    np.testing.assert_array_equal(got, jax.jit(function)(w, x, y.T))  # small integers: exact
+    call, others = jax.jit(ours) if choose.random() < 0.3 else ours, jax.device_put((x, y.T))
+    want = jax.jit(function)(w, *others)
+    for _ in range(3):  # the last may be a bare launch
+        np.testing.assert_array_equal(call(array, *others), want)  # small integers: exact
 
 
 def check_stream(choose):
