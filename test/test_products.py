@@ -125,6 +125,13 @@ def test_matrix_vector_with_uneven_rows(shape):
             assert_close(call(convert(a), x, y), (a @ x, y @ a), 1e-4)
 
 
+def test_matrix_vector_beyond_the_caches():
+    a, x = random_csr(100_000, 70_000, 2_200_000), normal(70_000)
+    lowered = sparse_jit(jnp.matmul).lower(array := bcsr(a), x)
+    assert "prefetch" in lowered.as_text(stage="llvm")
+    assert_close(lowered.compile()(array, x), a @ x)
+
+
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint32", "int64", "float16", "bfloat16", "float64", "complex64"]

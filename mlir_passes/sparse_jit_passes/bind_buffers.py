@@ -18,7 +18,7 @@ from mlir import ir
 from mlir.dialects import func, scf
 
 from . import attributes, irtools
-from .binding import dense_sinks, operands, sparse_sinks
+from .binding import dense_sinks, operands, prefetch, sparse_sinks
 from .binding.builders import Index
 from .binding.frame import Frame
 from .binding.operands import Argument
@@ -67,6 +67,12 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     pack, ahead = attributes.PACK in function.attributes, 0
     if attributes.PREFETCH in function.attributes:
         ahead = function.attributes[attributes.PREFETCH].value
+    if attributes.STREAM in function.attributes and driver.format.name == "groups":
+        steps, distance = (
+            irtools.walk(function, "scf.for")[2],
+            function.attributes[attributes.STREAM],
+        )
+        prefetch.fetch_stream(steps.opview, frame.buffers[-2:], driver.shape[3], distance.value)
     for argument in inputs[1:]:
         if irtools.is_sparse(argument.value):
             operands.bind_sparse(frame, argument)

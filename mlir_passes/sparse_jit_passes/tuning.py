@@ -10,6 +10,7 @@ import pathlib
 import platform
 
 ISA_VARIABLE = "SPARSE_JIT_ISA"
+_OUTER_CACHE_BYTES = 16 << 20  # that can be counted on, other processes having their share
 _MOST_VECTORS = 8  # of a tile: enough independent sums to keep the multipliers busy
 
 
@@ -107,6 +108,11 @@ def block_rows(rows: int, columns: int, itemsize: int) -> int:
 def prefetch_distance(dense_bytes: int, room: int) -> int:
     """In entries, for a dense operand whose rows they pick. Nothing is gained within `room`."""
     return 10 if dense_bytes > room else 0
+
+
+def stream_distance(sparse_bytes: int, columns: int) -> int:
+    """In entries, for the entries themselves. It pays only where they come quickly from memory."""
+    return 512 if columns == 1 and sparse_bytes > _OUTER_CACHE_BYTES else 0
 
 
 def reduction_width(length: int, itemsize: int) -> int:

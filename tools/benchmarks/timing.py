@@ -110,15 +110,17 @@ def run(case: Case, turns: int) -> dict[str, Any]:
             results[name] = {"failed": reason if missing else f"{type(error).__name__}: {reason}"}
             continue
         results[name] = {"setup": max(first - once, 0), "samples": []}
-        ready[name] = call, max(int(_BURST_S / once), 1), once
+        ready[name] = call, once
     _wait_until_idle()
     shuffler = random.Random(0)  # whoever follows a slow contestant starts cold
     for turn in range(turns):
-        for name, (call, repeats, once) in shuffler.sample(list(ready.items()), len(ready)):
+        for name, (call, once) in shuffler.sample(list(ready.items()), len(ready)):
+            samples = results[name]["samples"]
+            repeats = max(int(_BURST_S / min([once, *samples])), 1)
             if once < _SLOW_S or turn < 3:
                 if repeats > 1:
                     call()  # back into the caches
-                results[name]["samples"].append(_seconds(call, repeats))
+                samples.append(_seconds(call, repeats))
                 _wait_until_idle()
     for name in ready:
         samples = results[name].pop("samples")

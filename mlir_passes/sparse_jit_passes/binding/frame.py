@@ -24,6 +24,7 @@ class Frame:
         self.function = func.FuncOp("kernel", ([index, index, index, self._bytes], []))
         self.block = self.function.add_entry_block()
         self.begin, self.end, self.tile = (Index(self.block.arguments[n]) for n in range(3))
+        self.buffers: list[Buffer] = []
         # The first byte is a flag: the runtime fails the call if the kernel sets it.
         self.scratch_bytes = self.zeroed_bytes = _CACHE_LINE
 
@@ -32,7 +33,9 @@ class Frame:
         return self.scratch_bytes > _CACHE_LINE
 
     def next_buffer(self, element: ir.Type) -> Buffer:
-        return Buffer.view(self.block.add_argument(self._bytes, ir.Location.current), element)
+        raw = self.block.add_argument(self._bytes, ir.Location.current)
+        self.buffers.append(Buffer.view(raw, element))
+        return self.buffers[-1]
 
     def scratch(self, element: ir.Type, count: int, *, zeroed: bool = False) -> Buffer:
         """Zeroing covers all that was reserved earlier too, so ask for zeroed scratch first."""

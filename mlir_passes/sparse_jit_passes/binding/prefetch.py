@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from mlir import ir
 from mlir.dialects import memref
 
 from .. import irtools
-from .builders import Index
+from .builders import Buffer, Index
 from .repack import Window
 
 _CACHE_LINE = 64
@@ -29,3 +31,12 @@ def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int
         row = Index(memref.load(buffer, [(Index(entry) + distance).at_most(last).value]))
         for column in range(0, min(length, _MOST_BYTES // size), _CACHE_LINE // size):
             memref.prefetch(window.buffer.memory, [window.at(row, column).value], False, 3, True)
+
+
+def fetch_stream(steps: ir.OpView, buffers: Sequence[Buffer], lanes: int, distance: int) -> None:
+    """In each of a group's `steps`, the entries that are `distance` further on in `buffers`."""
+    with ir.InsertionPoint.at_block_begin(steps.body):
+        entry = Index(steps.induction_variable) * lanes + distance
+        for buffer in buffers:
+            for lane in range(0, lanes, _CACHE_LINE // irtools.itemsize(buffer.element)):
+                memref.prefetch(buffer.memory, [(entry + lane).value], False, 3, True)

@@ -36,6 +36,7 @@ class Kernel:
     width: int = 0
     pack: bool = False
     prefetch: int = 0
+    stream: int = 0
     loops: str = ""  # their order in words, for `explain`
 
     def __repr__(self) -> str:
@@ -86,7 +87,11 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         [_strings({attributes.FORMAT: "csr" if is_new else None})]
     )
     notes[attributes.RESULT] = ir.StringAttr.get(kernel.result)
-    for name, number in ((attributes.WIDTH, kernel.width), (attributes.PREFETCH, kernel.prefetch)):
+    for name, number in (
+        (attributes.WIDTH, kernel.width),
+        (attributes.PREFETCH, kernel.prefetch),
+        (attributes.STREAM, kernel.stream),
+    ):
         if number:
             notes[name] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
     for name, wanted in (

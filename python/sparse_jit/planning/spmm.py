@@ -70,6 +70,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         grouping, width = chosen
         sparse, options["given"] = side.in_groups(grouping)
         family, options["result"] = kernels.grouped_product, "grouped"
+        options["stream"] = tuning.stream_distance(pattern.nse * (4 + dtype.itemsize), n)
     elif n == 1:
         sparse = side.as_stored()
         rows = sparse.operand.shape[0]
