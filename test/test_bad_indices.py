@@ -1,5 +1,7 @@
 """Index buffers that are wrong in every way, through every family of kernels, bounds-checked."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
-from helpers import assert_close, normal, pruned, random_csr
+from helpers import assert_close, normal, pruned, random_csr, with_data
 from sparse_jit import asarray, sparse_jit
 from sparse_jit.planning import kernels
 
@@ -88,6 +90,18 @@ def test_a_large_matrix_is_used_as_given_only_if_every_index_is_right(used_rows)
         if n == 0:
             assert "split_pairs" in under_jit.lower(a, x, y).as_text()
         assert_close(under_jit(a, x, y), dense(a.todense(), x, y), 1e-4)
+
+
+def test_the_gradient_of_a_large_matrix_with_one_wrong_index():
+    matrix, x = random_csr(300, 300, 50_000), normal(300, 9)
+
+    def gradient(product, a):
+        return jax.grad(lambda data: jnp.sin(product(with_data(a, data))).sum())(a.data)
+
+    ours = jax.jit(functools.partial(gradient, sparse_jit(lambda a: a @ x / 9)))
+    dense = jax.jit(functools.partial(gradient, lambda a: a.todense() @ x / 9))
+    for a in blemished(matrix):
+        assert_close(ours(a), dense(a), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64, np.uint64])

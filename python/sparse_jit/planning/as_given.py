@@ -5,9 +5,8 @@ A product with a pattern that serves one call only is planned twice, and chosen 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -17,44 +16,41 @@ from ..backend import housekeeping
 from . import indices, notes
 from .context import inspecting, planner
 from .indices import Array
-from .layouts import SparseSide
-from .pattern import Entries, Given, Matrix, Pattern
-from .stored import Stored
+from .pattern import Axes, Entries, Given, Matrix, Pattern
 
 T = TypeVar("T")
 
 _WORTH_CHECKING = 1 << 15  # entries
 
 
-def checked(side: SparseSide, use: Callable[[SparseSide], Array], *, any_order: bool) -> Array:
-    """`use(side)`. With `any_order`, that sorts nothing, whichever way the entries are stored."""
-    pattern, entries, values = side.pattern, side.pattern.entries, side.stored.values
-    axes = indices.pick(pattern.axes, side.rows), indices.pick(pattern.axes, side.columns)
-    is_suited = axes == ((0,), (1,)) or (any_order and axes == ((1,), (0,)))
+def checked(
+    pattern: Pattern, rows: Axes, columns: Axes, use: Callable[[Pattern], Array], *, sorts: bool
+) -> Array:
+    """`use(pattern)`, where that sees it as a matrix, and needs compressed rows if it `sorts`."""
+    entries, given = pattern.entries, pattern.entries.given
+    axes = indices.pick(pattern.axes, rows), indices.pick(pattern.axes, columns)
+    is_suited = axes == ((0,), (1,)) or (not sorts and axes == ((1,), (0,)))
     # The conversions of an outer scope are made there, once.
     is_here = pattern.scope is planner().scope
-    if (
-        not (given := entries.given)
-        or not is_suited
-        or not is_here
-        or entries.nse < _WORTH_CHECKING
-    ):
-        return use(side)
-    passed, *buffers = entries.once("well formed", lambda: _check(entries, given))
-
-    def on(own: Pattern, values: Array) -> Array:
-        stored = Stored.here(Pattern(own.entries, pattern.axes), values)
-        return use(dataclasses.replace(side, stored=stored))
+    if given is None or not is_suited or not is_here or entries.nse < _WORTH_CHECKING:
+        return use(pattern)
+    height, width = entries.extents
+    passed, positions, coordinates = entries.once("well formed", lambda: _check(entries, given))
+    spare = sorts and entries.once("spare rows", lambda: _sorted_unless(passed, entries, given))
 
     def as_given() -> Array:
-        return on(_listed(entries, buffers), values)
+        with inspecting(planner().scope):
+            matrix = Matrix((height, width), positions, coordinates)
+            own = Pattern.of_matrix(matrix, is_canonical=False)
+        return use(Pattern(own.entries, pattern.axes))
 
-    if any_order:
-        return _either(passed, as_given, lambda: on(given.decode(planner().scope), values))
-    *rows, order = entries.once("sorted if need be", lambda: _sorted_unless(passed, entries, given))
-    return _either(
-        passed, as_given, lambda: on(_listed(entries, rows), housekeeping.take(values, order))
-    )
+    def converted() -> Array:
+        own = given.decode(planner().scope).entries
+        if spare:
+            Pattern.of(own).adopt(Matrix((height, width), *spare))
+        return use(Pattern(own, pattern.axes))
+
+    return _either(passed, as_given, converted)
 
 
 def _check(entries: Entries, given: Given) -> list[Array]:
@@ -70,12 +66,6 @@ def _either(passed: Array, *branches: Callable[[], T]) -> T:
 
     result: T = lax.cond(passed, *(functools.partial(nested, branch) for branch in branches))
     return result
-
-
-def _listed(entries: Entries, rows: Sequence[Array]) -> Pattern:
-    height, width = entries.extents
-    with inspecting(planner().scope):
-        return Pattern.of_matrix(Matrix((height, width), rows[0], rows[1]), is_canonical=False)
 
 
 def _sorted_unless(passed: Array, entries: Entries, given: Given) -> list[Array]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from sparse_jit_passes import tuning
 
-from . import kernels, layouts
+from . import as_given, kernels, layouts
 from .context import planner
 from .indices import Array
 from .pattern import Axes, Pattern
@@ -84,9 +84,14 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
         return None if factor else _sampled_blocks(upright, pattern, blocks[0])
     u = product.merged(product.left.dense(), product.left_labels, rows, product.summed)
     v = product.merged(product.right.dense(), product.right_labels, columns, product.summed)
-    matrix = pattern.matrix(row_axes, column_axes)
-    factors = layouts.arranged(factor.summands(), matrix, u.dtype) if factor else None
-    return matrix.restored(kernels.masked_product(matrix, u, v, factors), pattern.scope)
+    stored = factor.summands() if factor else None
+
+    def at(own: Pattern) -> Array:
+        matrix = own.matrix(row_axes, column_axes)
+        factors = layouts.arranged(stored.on(own), matrix, u.dtype) if stored else None
+        return matrix.restored(kernels.masked_product(matrix, u, v, factors), own.scope)
+
+    return as_given.checked(pattern, row_axes, column_axes, at, sorts=True)
 
 
 def _sampled_blocks(product: Product, pattern: Pattern, blocks: Pattern) -> Array:

@@ -14,6 +14,7 @@ from .context import planner
 from .indices import Array
 from .kernels import Argument
 from .layouts import Grouping, SparseSide
+from .pattern import Pattern
 
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
 _WORTH_CONVERTING = 2048  # entries; fewer take less time than the call does
@@ -49,7 +50,10 @@ class DenseSide:
 
 
 def multiply(side: SparseSide, dense: DenseSide) -> Array:
-    return as_given.checked(side, lambda own: _multiply(own, dense), any_order=dense.columns == 1)
+    def on(pattern: Pattern) -> Array:
+        return _multiply(dataclasses.replace(side, stored=side.stored.on(pattern)), dense)
+
+    return as_given.checked(side.pattern, side.rows, side.columns, on, sorts=dense.columns > 1)
 
 
 def _multiply(side: SparseSide, dense: DenseSide) -> Array:

@@ -31,6 +31,10 @@ class Stored:
     def moved(self, pattern: Pattern) -> Stored:
         return dataclasses.replace(self, pattern=pattern, scope=deepest(self.scope, pattern.scope))
 
+    def on(self, pattern: Pattern) -> Stored:
+        """`pattern` is its own, or another listing of the same entries in the current scope."""
+        return self if pattern == self.pattern else Stored.here(pattern, self.values)
+
     def converted(self, key: Any, convert: Callable[[Array], Array], *scopes: Scope) -> Array:
         """`convert(values)`, made once and as far outside any loops as it can be."""
         memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
