@@ -74,7 +74,8 @@ void CheckIndices(int wild) {
 
   // Ranked already, or but for a repeat.
   Ints ranked_rows, ranked_columns;
-  for (auto& [at, _] : distinct) ranked_rows.push_back(at.first), ranked_columns.push_back(at.second);
+  for (auto& [at, _] : distinct)
+    ranked_rows.push_back(at.first), ranked_columns.push_back(at.second);
   int count = distinct.size(), repeats = count > 1 && rng() % 2;
   if (int e = repeats ? 1 + rng() % (count - 1) : 0)
     ranked_rows[e] = ranked_rows[e - 1], ranked_columns[e] = ranked_columns[e - 1];

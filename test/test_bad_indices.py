@@ -1,6 +1,7 @@
 """Index buffers that are wrong in every way, through every family of kernels, bounds-checked."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
-from helpers import assert_close, normal, pruned, random_csr, with_data
+from helpers import assert_close, in_new_process, normal, pruned, random_csr, with_data
 from sparse_jit import asarray, sparse_jit
 from sparse_jit.planning import kernels
 
@@ -124,6 +125,21 @@ def test_a_sparse_array_whose_leaves_were_replaced_stays_in_its_buffers(format, 
             lambda b, s=share: b if b.dtype == np.float32 else spoiled(b, rng, s), good
         )
         assert all(np.isfinite(result).all() for result in ours(bad, x))
+
+
+def test_replaced_leaves_reveal_no_memory_that_was_never_written():
+    code = """
+    from test_bad_indices import spoiled
+    f = jax.jit(sparse_jit(lambda a, x: (a * (x @ x.T), a * (a @ a)), output_format="dense"))
+    for options in ({"format": "csr"}, {"format": "bsr", "block": (2, 2)}):
+        rng, good = np.random.default_rng(0), asarray(pruned(8, 8), **options)
+        for share in (0.1, 0.3, 1) * 10:
+            bad = jax.tree.map(lambda b: b if b is good.data else spoiled(b, rng, share), good)
+            assert abs(np.array(f(bad, normal(8, 8)))).max() < 1e6
+    """
+    # So that fresh memory reads as 3e38.
+    tunables = "glibc.malloc.perturb=128:glibc.malloc.tcache_count=0"
+    in_new_process(code, os.environ | {"GLIBC_TUNABLES": tunables})
 
 
 def test_the_checked_mode_catches_a_stray_access(monkeypatch):

@@ -106,6 +106,9 @@ class Buffer:
     def element(self) -> ir.Type:
         return self.memory.type.element_type
 
+    def length(self) -> Index:
+        return Index(memref.dim(self.memory, Index(0).value))
+
     def load(self, at: IndexLike = 0, type: ir.Type | None = None) -> ir.Value:
         if type is None or type == self.element:
             return memref.load(self.memory, [Index(at).value])

@@ -27,7 +27,7 @@ def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int
     size = irtools.itemsize(window.buffer.element)
     with ir.InsertionPoint(load):
         buffer, entry = load.operands
-        last = Index(memref.dim(buffer, Index(0).value)) - 1
+        last = Buffer(buffer).length() - 1
         row = Index(memref.load(buffer, [(Index(entry) + distance).at_most(last).value]))
         for column in range(0, min(length, _MOST_BYTES // size), _CACHE_LINE // size):
             memref.prefetch(window.buffer.memory, [window.at(row, column).value], False, 3, True)

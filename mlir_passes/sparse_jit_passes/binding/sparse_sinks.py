@@ -18,6 +18,13 @@ def _int32() -> ir.Type:
     return ir.IntegerType.get_signless(32)
 
 
+def _clear_padding(site: Site, positions: Buffer, values: Buffer, per_entry: int = 1) -> None:
+    """The last task does. Wrong indices can make an entry count that no row holds."""
+    with when(Index(site.result.shape[0] - 1).below(site.frame.end)):
+        first = positions.index(site.frame.end) * per_entry
+        values.fill(irtools.constant(values.element, 0), first, values.length())
+
+
 class Sampled(Sink):
     """One value, or one block, for each entry of the first operand."""
 
@@ -29,6 +36,7 @@ class Sampled(Sink):
         count = math.prod(self.block_shape)
         self.totals = Buffer.local(self.result.element, count)
         width = self.result.width if self.result.is_tiled else 1
+        _clear_padding(site, site.positions, self.buffer, count * width)
         if may_skip:
             first, end = (site.positions.index(row) for row in (self.frame.begin, self.frame.end))
             zero = irtools.constant(self.buffer.element, 0)
@@ -128,6 +136,7 @@ class ThroughWorkspace(Sink):
         self.positions = self.frame.next_buffer(_int32())
         self.coordinates = self.frame.next_buffer(_int32())
         self.values = self.frame.next_buffer(self.result.element)
+        _clear_padding(site, self.positions, self.values)
 
     @contextlib.contextmanager
     def _wanted(self, row: Index) -> Iterator[tuple[Index, Index]]:
