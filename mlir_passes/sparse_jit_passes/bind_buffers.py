@@ -64,15 +64,10 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
 
     marks = [_mark(load) for load in operands.value_loads(driver)]
     positions, factors = operands.bind_sparse(frame, driver)
-    pack, ahead = attributes.PACK in function.attributes, 0
-    if attributes.PREFETCH in function.attributes:
-        ahead = function.attributes[attributes.PREFETCH].value
-    if attributes.STREAM in function.attributes and driver.format.name == "groups":
-        steps, distance = (
-            irtools.walk(function, "scf.for")[2],
-            function.attributes[attributes.STREAM],
-        )
-        prefetch.fetch_stream(steps.opview, frame.buffers[-2:], driver.shape[3], distance.value)
+    pack, ahead = attributes.PACK in function.attributes, _distance(function, attributes.PREFETCH)
+    if (stream := _distance(function, attributes.STREAM)) and driver.format.name == "groups":
+        steps = irtools.walk(function, "scf.for")[2].opview
+        prefetch.fetch_stream(steps, frame.buffers[-2:], driver.shape[3], stream)
     for argument in inputs[1:]:
         if irtools.is_sparse(argument.value):
             operands.bind_sparse(frame, argument)
@@ -109,6 +104,10 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
     }
+
+
+def _distance(function: func.FuncOp, name: str) -> int:
+    return function.attributes[name].value if name in function.attributes else 0
 
 
 def _mark(load: ir.Operation) -> ir.Operation:

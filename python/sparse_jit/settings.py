@@ -1,8 +1,12 @@
 """The settings of JAX that we follow."""
 
-from typing import Any
+import concurrent.futures
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+
+T = TypeVar("T")
 
 _config: Any = jax.config  # its options are attributes that appear at run time
 
@@ -23,6 +27,17 @@ def for_running() -> tuple[Any, ...]:
 
 
 USUAL_FOR_RUNNING = None, False, False, ()
+
+
+def without_the_callers(work: Callable[[], T]) -> T:
+    """With every dtype allowed. A new thread has none of the caller's trace, mesh or modes."""
+
+    def run() -> T:
+        with jax.enable_x64(True), jax.disable_jit(False):
+            return work()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
+        return fresh_thread.submit(run).result()
 
 
 def compilation_cache() -> str | None:

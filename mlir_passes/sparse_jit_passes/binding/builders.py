@@ -89,7 +89,7 @@ class Buffer:
         """`count` elements of the bytes `raw`, or as many as it holds."""
         size = Index(count)
         if count < 0:
-            size = Index(memref.dim(raw, Index(0).value)) // irtools.itemsize(element)
+            size = cls(raw).length() // irtools.itemsize(element)
         type = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element)
         return cls(memref.view(type, raw, Index(offset).value, [size.value]))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
@@ -15,6 +14,7 @@ from jax.extend.mlir import ir
 from sparse_jit_passes import attributes
 from sparse_jit_passes.formats import Format
 
+from .. import settings
 from . import crossing
 
 
@@ -47,9 +47,7 @@ class Kernel:
 @functools.cache
 def export(kernel: Kernel) -> str:
     """The StableHLO, as upstream reads it. It holds no location, so equal kernels are shared."""
-    # A new thread has none of the caller's trace, mesh or precision.
-    with concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
-        text = fresh_thread.submit(_lower, kernel).result()
+    text = settings.without_the_callers(lambda: _lower(kernel))
     with crossing.parsed(text) as module:
         _describe(kernel, module)
         return crossing.for_upstream(module)
@@ -59,9 +57,8 @@ def _lower(kernel: Kernel) -> str:
     def main(*operands: jax.Array) -> jax.Array:
         return kernel.function(*operands, *kernel.parameters)
 
-    with jax.enable_x64(True), jax.disable_jit(False):
-        shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
-        return jax.jit(main, keep_unused=True).lower(*shapes).as_text()
+    shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
+    return jax.jit(main, keep_unused=True).lower(*shapes).as_text()
 
 
 def _strings(notes: dict[str, object]) -> ir.Attribute:

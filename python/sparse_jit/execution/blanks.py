@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import jax
 
+from .. import settings
 from ..backend import housekeeping
 
 _IN_STOCK = 16
@@ -49,13 +49,10 @@ def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
         arrays, each = housekeeping.blank(results * _IN_STOCK), len(results)
         return [arrays[n : n + each] for n in range(0, len(arrays), each)]
 
-    def compiled() -> Any:
-        with jax.enable_x64(True), jax.disable_jit(False):
-            return jax.jit(blank_results, out_shardings=sharding).lower().compile()
-
-    # A new thread has none of the caller's modes, such as `ensure_compile_time_eval`.
-    with concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
-        return fresh_thread.submit(compiled).result()
+    # Under `ensure_compile_time_eval`, a call without operands would be run rather than traced.
+    return settings.without_the_callers(
+        lambda: jax.jit(blank_results, out_shardings=sharding).lower().compile()
+    )
 
 
 def source(avals: Sequence[Any], sharding: Any) -> Take:

@@ -17,7 +17,7 @@ from ..planning import notes
 from ..planning.plan import Knowledge, check_dense_arrays, make_plan
 from ..planning.signature import Call
 from ..planning.staging import Phase, Stage, Stages
-from .lone_kernel import lone_kernel
+from .lone_kernel import LoneKernel, lone_kernel
 
 _MANY_ENTRIES, _MANY_KERNELS = 1 << 17, 8
 
@@ -42,10 +42,14 @@ class CompiledStage:
 
         function.__name__ = options.name
         donated = [n for n, place in enumerate(self.places) if place in options.donated]
-        self.lone_kernel = None if donated else lone_kernel(stage)
+        self._stage, self._donates = stage, bool(donated)
         self.jitted = jax.jit(
             function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
         )
+
+    @functools.cached_property
+    def lone_kernel(self) -> LoneKernel | None:
+        return None if self._donates else lone_kernel(self._stage)
 
     def pick(self, pool: Sequence[Any]) -> list[Any]:
         return [pool[place] for place in self.places]
