@@ -3,7 +3,10 @@ project(sparse_jit LANGUAGES CXX)
 
 # The headers must be the oldest supported jaxlib's, which pyproject.toml pins for the build:
 # a handler built against newer ones breaks the whole CPU backend of an older jaxlib.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "Building sparse-jit needs Python's headers. On Debian, install python3-dev.")
+endif()
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
@@ -15,10 +18,11 @@ endif()
 find_package(Threads REQUIRED)
 add_library(sparse_jit_runtime MODULE
   python/sparse_jit/runtime/housekeeping.cc
-  python/sparse_jit/runtime/kernel_call.cc)
+  python/sparse_jit/runtime/kernel_call.cc
+  python/sparse_jit/runtime/shortcut.cc)
 target_include_directories(sparse_jit_runtime SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_compile_features(sparse_jit_runtime PRIVATE cxx_std_17)
 target_compile_options(sparse_jit_runtime PRIVATE -Wall -Wno-return-type)
-target_link_libraries(sparse_jit_runtime PRIVATE Threads::Threads)
+target_link_libraries(sparse_jit_runtime PRIVATE Python::Module Threads::Threads)
 set_target_properties(sparse_jit_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden SUFFIX ".so")
 install(TARGETS sparse_jit_runtime LIBRARY DESTINATION sparse_jit/runtime)

@@ -17,17 +17,10 @@ CALLS = 40  # through several stocks of results
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """Gets an item for each kernel that ran bare."""
-    done, launch = [], runtime.launcher()
-
-    def counted(*arguments):
-        succeeded = launch(*arguments)
-        done.extend([1] * succeeded)
-        return succeeded
-
-    monkeypatch.setattr(runtime, "launcher", lambda: counted)
-    return done
+def launches():
+    """Tells how many kernels have run bare."""
+    before = runtime.bare_launches()
+    return lambda: runtime.bare_launches() - before
 
 
 def ready(array):
@@ -52,7 +45,7 @@ def test_each_result_is_an_array_of_its_own(form, function, shape, launches):
     results = [f(a, operands[0])]
     with counting_compiles() as compiles:
         results += [f(a, x) for x in operands[1:]]
-    assert not compiles and len(launches) == CALLS - 2
+    assert not compiles and launches() == CALLS - 2
     assert_close(results, [function(MATRIX.toarray(), x) for x in xs])
     assert {(y.sharding, y.committed, y.aval) for y in results} == {
         (results[0].sharding, False, results[0].aval)
@@ -65,7 +58,7 @@ def test_a_sparse_result_has_its_own_indices(launches):
     first, second = f(a, u, v), f(a, u, v)
     jax.tree.map(lambda buffer: buffer.delete(), first)
     assert_close([second, f(a, u, v)], [MATRIX.toarray() * (u @ v.T)] * 2)
-    assert len(launches) == 4
+    assert launches() == 4
 
 
 @pytest.mark.parametrize(
@@ -92,7 +85,7 @@ def test_two_shapes_in_turn(launches):
     f, a, xs = sparse_jit(jnp.matmul), bcsr(MATRIX), [ready(normal(50)), ready(normal(50, 3))]
     for x in xs * 10:
         assert_close(f(a, x), MATRIX @ x)
-    assert len(launches) == 16
+    assert launches() == 16
 
 
 def test_a_compiled_function(launches):
@@ -100,7 +93,7 @@ def test_a_compiled_function(launches):
     compiled = sparse_jit(jnp.matmul).lower(a, x).compile()
     for _ in range(5):
         assert_close(compiled(a, x), MATRIX @ x)
-    assert len(launches) == 3
+    assert launches() == 3
     with pytest.raises(SparseJitError, match="other arguments"):
         compiled(a, jnp.ones((50, 2)))
     with pytest.raises(SparseJitError, match="cannot be transformed"):
@@ -110,7 +103,7 @@ def test_a_compiled_function(launches):
 def test_denormals_go_as_they_do_under_xla(launches):
     f, a, x = sparse_jit(jnp.matmul), bcsr(MATRIX), ready(np.full(50, 1e-39, np.float32))
     first, _, last = (np.asarray(f(a, x)).tobytes() for _ in range(3))
-    assert first == last and launches
+    assert first == last and launches()
     assert np.float32(1e-39) * np.float32(2) > 0
 
 
@@ -150,7 +143,7 @@ def test_other_dtypes(dtype, launches):
     matrix, x = (3 * MATRIX).astype(dtype), ready((3 * normal(50)).astype(dtype))
     a = bcsr(matrix)
     got = warmed(jnp.matmul, a, x)(a, x)
-    assert got.dtype == dtype and len(launches) == 2
+    assert got.dtype == dtype and launches() == 2
     assert_close(got, matrix @ np.asarray(x))
 
 

@@ -4,6 +4,7 @@ import os
 import pathlib
 import platform
 import subprocess
+import sysconfig
 
 import jaxlib
 import pytest
@@ -34,6 +35,7 @@ def test_housekeeping_tasks_and_arenas(sanitizers, tmp_path):
 def test_the_handlers_inside_xla_with_bad_indices(tmp_path):
     library, headers = tmp_path / "runtime.so", pathlib.Path(jaxlib.__file__).parent / "include"
     flags = "-O0", "-w", "-fsanitize=address", "-shared", "-fPIC", "-isystem", headers
+    flags += "-isystem", sysconfig.get_path("include")
     run(*COMPILER, *flags, *RUNTIME.glob("*.cc"), "-o", library)
     preloaded = [
         run(COMPILER[0], f"-print-file-name={x}.so").strip() for x in ("libasan", "libstdc++")

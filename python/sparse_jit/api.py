@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
-from jax.extend.core import find_top_trace
 
 from . import settings, tracing, under_transforms
 from .arguments import Arguments, restore
@@ -23,7 +22,7 @@ from .lowering import Lowered
 from .options import Options, Selection
 from .planning.rules.control import mentions_sparse
 from .planning.rules.table import named_axes
-from .shortcut import MISS, TOP_LEVEL, Shortcuts
+from .shortcut import MISS, Shortcuts, is_top_level
 from .tracing import Traced
 from .transforms.primitive import wrong_platform
 
@@ -67,17 +66,16 @@ class SparseJit(Generic[P, R]):
         self._is_placed = any(options.jit.get(name) is not None for name in _PLACEMENT_OPTIONS)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        is_direct = find_top_trace(()) is TOP_LEVEL
-        result: Any = self._shortcuts.take(args, kwargs) if is_direct else MISS
-        if result is not MISS:
-            pass
-        elif not is_direct and tracing.nesting.depth and self._inlines:
-            result = self._inlined(args, kwargs)
-        elif self._is_placed:
-            result = self._staged(*args, **kwargs)
-        else:
-            result = self._call(Arguments(args, kwargs, self._static), args, kwargs, is_direct)
-        return result
+        result: R = self._shortcuts.take(args, kwargs)
+        return self._the_long_way(args, kwargs) if result is MISS else result
+
+    def _the_long_way(self, args: Any, kwargs: Any) -> Any:
+        is_direct = is_top_level()
+        if not is_direct and tracing.nesting.depth and self._inlines:
+            return self._inlined(args, kwargs)
+        if self._is_placed:
+            return self._staged(*args, **kwargs)
+        return self._call(Arguments(args, kwargs, self._static), args, kwargs, is_direct)
 
     def _call(self, arguments: Arguments, args: Any, kwargs: Any, is_direct: bool) -> Any:
         found = self._by_signature.get(arguments.key) if is_direct else None

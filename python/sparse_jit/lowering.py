@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import find_top_trace
 
 from .arguments import Arguments
 from .backend import compiler
@@ -15,7 +14,7 @@ from .execution.executable import Executable
 from .execution.runner import Runner
 from .planning import notes
 from .planning.plan import Knowledge, make_plan
-from .shortcut import MISS, TOP_LEVEL, Shortcuts
+from .shortcut import MISS, Shortcuts, is_top_level
 from .tracing import Traced
 
 
@@ -81,8 +80,7 @@ class Compiled:
         self._main = runner.compile(arguments.operands)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_direct = find_top_trace(()) is TOP_LEVEL
-        if is_direct and (result := self._shortcuts.take(args, kwargs)) is not MISS:
+        if (result := self._shortcuts.take(args, kwargs)) is not MISS:
             return result
         arguments = Arguments(args, kwargs, None)
         if arguments.key not in self._known:
@@ -98,7 +96,7 @@ class Compiled:
                 "a compiled function cannot be transformed. "
                 "Transform the sparse_jit function itself."
             )
-        if is_direct:
+        if is_top_level():
             self._shortcuts.record(arguments, self._traced, self._executable)
         return self._traced.results(*self._executable(arguments.operands), arguments.leaves)
 

@@ -1,6 +1,8 @@
 """The settings of JAX that we follow."""
 
 import concurrent.futures
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,18 +17,23 @@ def is_x64() -> bool:
     return bool(_config.jax_enable_x64)
 
 
+def _readers(*options: Any) -> tuple[Callable[[], Any], ...]:
+    return tuple(functools.partial(getattr, option, "value") for option in options)
+
+
+# Those that change what a function is traced to, and where a result is put or what is done with it.
+FOR_TRACING = _readers(jax.enable_x64, jax.default_matmul_precision)
+_FOR_RESULTS = _readers(jax.default_device, jax.debug_nans, jax.debug_infs)
+FOR_RUNNING = (*_FOR_RESULTS, jax.sharding.get_abstract_mesh)
+
+
 def for_tracing() -> tuple[Any, ...]:
-    """Those that change what a function is traced to."""
-    return jax.enable_x64.value, jax.default_matmul_precision.value
+    return tuple(map(operator.call, FOR_TRACING))
 
 
-def for_running() -> tuple[Any, ...]:
-    """Those that change where a result is put, or what is done with it."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return jax.default_device.value, jax.debug_nans.value, jax.debug_infs.value, mesh.axis_names
-
-
-USUAL_FOR_RUNNING = None, False, False, ()
+def are_usual_for_running() -> bool:
+    has_mesh = jax.sharding.get_abstract_mesh().axis_names
+    return not has_mesh and not any(map(operator.call, _FOR_RESULTS))
 
 
 def without_the_callers(work: Callable[[], T]) -> T:

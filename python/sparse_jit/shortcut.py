@@ -1,22 +1,23 @@
-"""Repeating a direct call on the same sparse arrays, with as little Python as there can be.
+"""Repeating a direct call on the same sparse arrays, without Python.
 
-Beside XLA's dispatch, which fills the instruction cache, generic loops over the arguments cost as
-much as the dispatch itself. So the checks are written out for the arguments at hand.
+Checking the arguments in Python takes as long as a small product. So a call that went the long way
+is recorded here, as what to read from the arguments and what that must be, for runtime/shortcut.cc
+to follow. That reads the fields of these tuples by their order.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.sparse import BCOO, BCSR
 from jax.extend.core import find_top_trace
-from jax.tree_util import tree_flatten, tree_leaves
+from jax.tree_util import tree_flatten, tree_leaves, treedef_is_leaf
 
-from . import settings
+from . import runtime, settings
 from .arguments import Arguments
 from .execution import launch
 from .execution.executable import Executable, Repeat
@@ -24,10 +25,12 @@ from .execution.identity import ByIdentity
 from .planning.signature import DENSE
 from .tracing import Traced
 
+_current_trace = functools.partial(find_top_trace, ())
 with jax.core.eval_context():
-    TOP_LEVEL = find_top_trace(())  # the only trace under which a shortcut may be taken
+    _TOP_LEVEL = _current_trace()  # the only trace under which a shortcut may be taken
 
-MISS = object()
+MISS: Any = NotImplemented
+_MOST_ROUTES = 4  # structures of the arguments
 _MOST_SIGNATURES = 8  # for the same sparse arrays
 # In the order in which JAX flattens them.
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -35,132 +38,138 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     BCSR: ("data", "indices", "indptr"),
 }
 
-_TAKE = """
-def take(args, kwargs):
-    try:
-        {unpack}
-        signature = for_tracing(), {signature}
-        for found in recordings.by_ids(({ids})) or ():
-            if found.signature == signature and not ({deleted}):
-                break
-        else:
-            return MISS
-    except (AttributeError, ValueError):
-        return MISS
-    kept = found.kept
-    return found.finish(found.run({inputs}))
-"""
+
+class _Route(NamedTuple):
+    """How to fill a pool: with the arguments, the dict of keywords, the settings, and the reads."""
+
+    settings: tuple[Callable[[], Any], ...]
+    argument_count: int
+    takes_keywords: bool
+    reads: tuple[Any, ...]  # a place, then an attribute or a function that gives a tuple, and so on
+    facts: tuple[int, ...]  # the places of a signature
+    watched: tuple[int, ...]  # the places of the buffers that were converted
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Recording:
+class _Recording(NamedTuple):
     signature: tuple[Any, ...]
-    kept: list[Any]
-    run: Callable[..., list[Any]]
-    finish: Callable[[list[Any]], Any]
+    kept: tuple[Any, ...]
+    inputs: tuple[int, ...]  # places in the pool, which `kept` continues
+    by_xla: Callable[..., list[Any]]
+    finish: Callable[[Sequence[Any]], Any]
+    bare: launch.Bare | None
+
+
+def is_top_level() -> bool:
+    return _current_trace() is _TOP_LEVEL
+
+
+def _flattened(value: Any) -> tuple[Any, ...]:
+    leaves, tree = tree_flatten(value)
+    return tree, *leaves
 
 
 class _Reader:
-    """Statements that put each buffer into a variable, and what else must be as it is now."""
+    """Fills a pool from one call, and notes how."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        names = [f"arg{n}" for n in range(len(args))]
-        self.statements = [f"[{', '.join(names)}] = args"]
-        self.buffers: dict[str, Any] = {}
-        self.facts: dict[str, Any] = {} if kwargs else {"kwargs": {}}
-        for name, value in [*zip(names, args, strict=True), *[("kwargs", kwargs)] * bool(kwargs)]:
-            self._read(name, value)
+    def __init__(self, arguments: Arguments, options: tuple[Callable[[], Any], ...]) -> None:
+        args, kwargs = arguments.tree.unflatten(arguments.leaves)
+        self._start = options, len(args), bool(kwargs)
+        self.pool = [*args, kwargs, *map(operator.call, options)]
+        self.facts = list(range(len(args) + 1, len(self.pool)))
+        self.buffers: list[int] = []
+        self._reads: list[Any] = []
+        for place in range(len(args) + bool(kwargs)):
+            self._take_apart(place)
 
-    def _read(self, name: str, value: Any) -> None:
+    def read(self, place: int, names: Sequence[str]) -> list[int]:
+        for name in names:
+            self._reads += place, name
+            self.pool.append(getattr(self.pool[place], name))
+        return list(range(len(self.pool) - len(names), len(self.pool)))
+
+    def route(self, watched: Sequence[int]) -> _Route:
+        return _Route(*self._start, tuple(self._reads), tuple(self.facts), tuple(watched))
+
+    def _take_apart(self, place: int) -> None:
+        value, first = self.pool[place], len(self.pool)
         if isinstance(value, jax.Array):
-            self.buffers[name] = value
+            self.buffers.append(place)
         elif fields := _FIELDS.get(type(value)):
-            self.facts |= {f"type({name})": type(value), f"{name}.shape": value.shape}
-            self.statements += [f"{name}_{field} = {name}.{field}" for field in fields]
-            self.buffers |= {f"{name}_{field}": getattr(value, field) for field in fields}
+            self.facts += self.read(place, ("__class__", "shape"))
+            self.buffers += self.read(place, fields)
         else:
-            leaves, self.facts[f"{name}_tree"] = tree_flatten(value)
-            own = {f"{name}_{n}": leaf for n, leaf in enumerate(leaves)}
-            self.statements.append(f"[{', '.join(own)}], {name}_tree = tree_flatten({name})")
-            self.buffers |= own
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(source: str) -> Any:
-    return compile(source, "<sparse_jit shortcut>", "exec")
+            self._reads += place, _flattened
+            self.pool += _flattened(value)
+            self.facts.append(first)
+            self.buffers += range(first + 1, len(self.pool))
 
 
 class Shortcuts:
     """Each is found by the identity of the buffers that were converted, and goes with them."""
 
     def __init__(self) -> None:
-        self.take: Callable[[Sequence[Any], dict[str, Any]], Any] = lambda args, kwargs: MISS
-        self._table: tuple[str, ByIdentity[list[_Recording]]] = "", ByIdentity()
+        self.take: Callable[[tuple[Any, ...], dict[str, Any]], Any] = lambda args, kwargs: MISS
+        self._tables: dict[_Route, ByIdentity[tuple[_Recording, ...]]] = {}
 
     def record(self, arguments: Arguments, traced: Traced, executable: Executable) -> None:
         if (repeat := executable.repeat(arguments.operands)) is None:
             return
-        reader = _Reader(*arguments.tree.unflatten(arguments.leaves))
-        if not all(isinstance(buffer, jax.Array) for buffer in reader.buffers.values()):
+        is_lone = repeat.stage.lone_kernel is not None
+        reader = _Reader(arguments, settings.FOR_TRACING + settings.FOR_RUNNING * is_lone)
+        pool, buffers = reader.pool, reader.buffers
+        if not all(isinstance(pool[place], jax.Array) for place in buffers):
             return
-        places, constants = _places(arguments, len(reader.buffers))
-        kept = constants + repeat.kept
-        names = [*reader.buffers, *(f"kept[{n}]" for n in range(len(kept)))]
-        pool = [*(names[place] for place in places), *names[len(names) - len(repeat.kept) :]]
-        watched = [pool[n] for n in repeat.converted if pool[n] in reader.buffers]
-        others = {name: x for name, x in reader.buffers.items() if name not in watched}
-        facts = reader.facts | {f"{name}.aval": x.aval for name, x in others.items()}
-        source = _TAKE.format(
-            unpack="; ".join(reader.statements),
-            ids="".join(f"id({name}), " for name in watched),
-            signature=", ".join(facts),
-            deleted=" or ".join(f"{name}.is_deleted()" for name in watched) or False,
-            inputs=", ".join(pool[n] for n in repeat.stage.places),
-        )
+        numbers, constants = _places(arguments, len(buffers))
+        converted = [numbers[n] for n in repeat.converted]
+        watched = [buffers[n] for n in converted if n < len(buffers)]
+        for place in sorted(set(buffers) - set(watched)):
+            reader.facts += reader.read(place, ("aval", *("sharding", "committed") * is_lone))
 
-        finish = _finisher(traced, repeat)
-        signature = settings.for_tracing(), *facts.values()
-        arrays = [reader.buffers[name] for name in watched]
+        kept = (*constants, *repeat.kept)
+        places = [*buffers, *range(len(pool), len(pool) + len(kept))]
+        operands = [*(places[n] for n in numbers), *places[len(buffers) + len(constants) :]]
+        arrays = [pool[place] for place in watched]
         recording = _Recording(
-            signature, kept, _quickest(repeat, arguments.operands, arrays), finish
-        )
-        recordings = self._recordings_for(source)
-        recordings.put(arrays, [recording, *(recordings.get(arrays) or ())][:_MOST_SIGNATURES])
+            tuple(pool[place] for place in reader.facts), kept,
+            tuple(repeat.stage.pick(operands)), repeat.stage.jitted,
+            _finisher(traced, repeat), _bare(repeat, arguments.operands, arrays),
+        )  # fmt: skip
+        table = self._table_for(reader.route(watched))
+        table.put(arrays, (recording, *(table.get(arrays) or ()))[:_MOST_SIGNATURES])
 
-    def _recordings_for(self, source: str) -> ByIdentity[list[_Recording]]:
-        current, recordings = self._table
-        if current != source:
-            recordings = ByIdentity()
-            scope: dict[str, Any] = {"recordings": recordings, "MISS": MISS}
-            scope |= {"for_tracing": settings.for_tracing, "tree_flatten": tree_flatten}
-            exec(_compiled(source), scope)
-            self._table, self.take = (source, recordings), scope["take"]
-        return recordings
+    def _table_for(self, route: _Route) -> ByIdentity[tuple[_Recording, ...]]:
+        tables = self._tables
+        if route not in tables:
+            tables = {route: ByIdentity(), **dict(list(tables.items())[: _MOST_ROUTES - 1])}
+            routes = tuple((*each, table.entries) for each, table in tables.items())
+            self._tables, self.take = tables, runtime.shortcut((_current_trace, _TOP_LEVEL, routes))
+        return tables[route]
 
 
-def _finisher(traced: Traced, repeat: Repeat) -> Callable[[list[Any]], Any]:
+def _finisher(traced: Traced, repeat: Repeat) -> Callable[[Sequence[Any]], Any]:
     """From the buffers of the results to what the caller gets."""
     if (trim := repeat.trim) is not None:
-        return lambda results: traced.results(repeat.outputs, trim(results), ())
+        return lambda results: traced.results(repeat.outputs, trim(list(results)), ())
     unflatten: Callable[[Any], Any] = traced.result_tree.unflatten
     if all(output is DENSE for output in repeat.outputs):
-        return unflatten
+        is_one = len(repeat.outputs) == 1 and treedef_is_leaf(traced.result_tree)
+        return operator.itemgetter(0) if is_one else unflatten
     numbers = range(sum(output.buffer_count for output in repeat.outputs))
     arrays: Any
     order, arrays = tree_flatten(traced.arrays(repeat.outputs, list(numbers), ()))
     return lambda results: unflatten(arrays.unflatten([results[n] for n in order]))
 
 
-def _quickest(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch.Run:
+def _bare(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch.Bare | None:
     stage, count = repeat.stage, len(operands)
     if stage.lone_kernel is None:
-        return stage.jitted
+        return None
     inputs, ids = stage.pick(operands + repeat.kept), set(map(id, watched))
     same = [
         n for n, place in enumerate(stage.places) if place >= count or place in repeat.converted
     ]
     return launch.bare(
-        stage.lone_kernel, inputs, stage.jitted,
+        stage.lone_kernel, inputs,
         kept=[n for n in same if id(inputs[n]) not in ids],
         watched=[n for n in same if id(inputs[n]) in ids],
     )  # fmt: skip

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,42 +13,46 @@ import jax
 from .. import settings
 from ..backend import housekeeping
 
-_IN_STOCK = 16
+# More at a time share the cost of XLA's dispatch, but crowd the matrix out of the caches.
+_FEWEST, _MOST, _STOCK_BYTES = 4, 32, 1 << 20
 
-Take = Callable[[], list[Any]]
+Results = tuple[Any, ...]
 
 
-class _Stock:
+class Stock:
     """Each change is one operation on a list, so threads need no lock."""
 
-    def __init__(self, allocate: Callable[[], list[list[Any]]]) -> None:
+    def __init__(self, allocate: Callable[[], list[Results]]) -> None:
         self._allocate = allocate
-        self._blanks: list[list[Any]] = []
+        self.blanks: list[Results] = []  # all but the last may be popped without `take`
 
-    def take(self) -> list[Any]:
+    def take(self) -> Results:
         while True:
             try:
-                taken = self._blanks.pop()
+                taken = self.blanks.pop()
                 break
             except IndexError:
                 self._refill()
         # Once the last one is freed too, malloc would give the memory of all back to the system.
-        if not self._blanks:
+        if not self.blanks:
             self._refill()
         return taken
 
     def _refill(self) -> None:
-        self._blanks = self._allocate()[::-1]  # so that the highest address is the last to go
+        self.blanks[:] = self._allocate()[::-1]  # so that the highest address is the last to go
 
 
-_stocks: weakref.WeakValueDictionary[Any, _Stock] = weakref.WeakValueDictionary()
+_stocks: weakref.WeakValueDictionary[Any, Stock] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=256)
 def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
-    def blank_results() -> list[list[Any]]:
-        arrays, each = housekeeping.blank(results * _IN_STOCK), len(results)
-        return [arrays[n : n + each] for n in range(0, len(arrays), each)]
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
+    count = min(max(_STOCK_BYTES // size, _FEWEST), _MOST)
+
+    def blank_results() -> list[Results]:
+        arrays, each = housekeeping.blank(results * count), len(results)
+        return [tuple(arrays[n : n + each]) for n in range(0, len(arrays), each)]
 
     # Under `ensure_compile_time_eval`, a call without operands would be run rather than traced.
     return settings.without_the_callers(
@@ -55,7 +60,7 @@ def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
     )
 
 
-def source(avals: Sequence[Any], sharding: Any) -> Take:
-    """Compiled already. What it gives, nobody has seen. The stock goes when its last user does."""
+def stock(avals: Sequence[Any], sharding: Any) -> Stock:
+    """Compiled already. What it gives, nobody has seen. It goes when its last user does."""
     allocate = _allocator(tuple((aval.shape, aval.dtype) for aval in avals), sharding)
-    return _stocks.setdefault(allocate, _Stock(allocate)).take
+    return _stocks.setdefault(allocate, Stock(allocate))

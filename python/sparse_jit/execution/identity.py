@@ -13,13 +13,11 @@ class ByIdentity(Generic[T]):
     """Each change is one operation on a dict, so threads and the collector need no lock."""
 
     def __init__(self) -> None:
-        self._entries: dict[tuple[int, ...], tuple[T, list[weakref.ref[Any]]]] = {}
+        # runtime/shortcut.cc reads it too.
+        self.entries: dict[tuple[int, ...], tuple[T, list[weakref.ref[Any]]]] = {}
 
     def get(self, arrays: Sequence[Any]) -> T | None:
-        return self.by_ids(tuple(map(id, arrays)))
-
-    def by_ids(self, ids: tuple[int, ...]) -> T | None:
-        entry = self._entries.get(ids)
+        entry = self.entries.get(tuple(map(id, arrays)))
         return None if entry is None else entry[0]
 
     def put(self, arrays: Sequence[Any], item: T, most: int | None = None) -> None:
@@ -28,8 +26,8 @@ class ByIdentity(Generic[T]):
 
         def forget(_: object) -> None:
             if (alive := table()) is not None:
-                alive._entries.pop(key, None)
+                alive.entries.pop(key, None)
 
-        self._entries[key] = item, [weakref.ref(array, forget) for array in arrays]
-        for old in list(self._entries)[:-most] if most else ():
-            self._entries.pop(old, None)
+        self.entries[key] = item, [weakref.ref(array, forget) for array in arrays]
+        for old in list(self.entries)[:-most] if most else ():
+            self.entries.pop(old, None)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from .. import runtime, settings
+from .. import settings
 from ..backend import compiler
 from . import blanks
 from .lone_kernel import LoneKernel
@@ -19,21 +19,30 @@ from .lone_kernel import LoneKernel
 _MOST_THREADS = 200  # that the work would keep busy: under a millisecond, with the GIL held
 _MOST_BYTES = 256 << 10  # a stock of larger results costs more in cache misses than it saves
 
-Run = Callable[..., list[Any]]
+
+class Bare(NamedTuple):
+    """For runtime/shortcut.cc, which reads the fields by their order."""
+
+    launch: bytes
+    addresses: bytes  # of the inputs that stay the same
+    given: tuple[int, ...]  # the other inputs
+    blanks: list[blanks.Results]
+    take_blanks: Callable[[], blanks.Results]
+    views: list[memoryview]  # they keep the memory, should someone delete all `jax.live_arrays()`
 
 
-def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Take | None:
+def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Stock | None:
     """Where XLA would put them. None if the call is XLA's to make."""
     results = kernel.avals[kernel.input_count :]
     size = sum(aval.size * aval.dtype.itemsize for aval in results)
     if size > _MOST_BYTES or kernel.parameters["threads"] > _MOST_THREADS:
         return None
-    if settings.for_running() != settings.USUAL_FOR_RUNNING or not all(map(_is_plain, operands)):
+    if not settings.are_usual_for_running() or not all(map(_is_plain, operands)):
         return None
     shardings = {x.sharding for x in operands if x.committed}
     if len(shardings) > 1:
         return None
-    return blanks.source(results, next(iter(shardings), None))
+    return blanks.stock(results, next(iter(shardings), None))
 
 
 def _is_plain(array: Any) -> bool:
@@ -46,62 +55,29 @@ def _is_plain(array: Any) -> bool:
 
 
 def bare(
-    kernel: LoneKernel,
-    inputs: Sequence[Any],
-    by_xla: Run,
-    *,
-    kept: Collection[int],
-    watched: Collection[int],
-) -> Run:
-    """What stands for `by_xla`, for inputs that are placed as these are.
+    kernel: LoneKernel, inputs: Sequence[Any], *, kept: Collection[int], watched: Collection[int]
+) -> Bare | None:
+    """For inputs that are placed as these are, under the settings of now.
 
     Those that are `kept` or `watched` will be these very arrays. The caller sees to it that the
     latter are not deleted, and we must not keep them alive.
     """
-    if (take := results_for(kernel, inputs)) is None:
-        return by_xla
+    if (stock := results_for(kernel, inputs)) is None:
+        return None
     fixed = [*kept, *watched]
-    given = [(n, x.sharding, x.committed) for n, x in enumerate(inputs) if n not in fixed]
-    order = [*fixed, *(n for n, *_ in given), *range(len(inputs), len(kernel.avals))]
+    given = tuple(n for n in range(len(inputs)) if n not in fixed)
     try:
         # A view waits for its array, and refuses one that failed or is not laid out row by row.
         views = {n: memoryview(inputs[n]) for n in fixed}
     except BufferError:
-        return by_xla
-    known = [inputs[n].unsafe_buffer_pointer() for n in fixed]
-    description, pack = _described(kernel, order), struct.Struct(f"{len(order)}P").pack
-    launch = runtime.launcher()
-
-    def run(*operands: Any) -> list[Any]:
-        if settings.for_running() != settings.USUAL_FOR_RUNNING:
-            return by_xla(*operands)
-        addresses = known[:]
-        try:
-            for n, sharding, committed in given:
-                x = operands[n]
-                is_placed = x.committed is committed and (
-                    x.sharding is sharding or x.sharding == sharding
-                )
-                if not is_placed or x.is_deleted() or not x.is_ready():
-                    return by_xla(*operands)
-                memoryview(x)
-                addresses.append(x.unsafe_buffer_pointer())
-            results = take()
-            for x in results:
-                if x.is_deleted():  # by way of `jax.live_arrays()`
-                    return by_xla(*operands)
-                addresses.append(x.unsafe_buffer_pointer())
-        except (AttributeError, BufferError):
-            return by_xla(*operands)
-        return results if launch(description, pack(*addresses)) else by_xla(*operands)
-
-    # A view keeps the memory, should someone delete all of `jax.live_arrays()`.
-    vars(run)["views"] = [views[n] for n in kept]
-    return run
+        return None
+    launch = _described(kernel, [*fixed, *given, *range(len(inputs), len(kernel.avals))])
+    addresses = struct.pack(f"{len(fixed)}P", *(inputs[n].unsafe_buffer_pointer() for n in fixed))
+    return Bare(launch, addresses, given, stock.blanks, stock.take, [views[n] for n in kept])
 
 
 def _described(kernel: LoneKernel, order: Sequence[int]) -> bytes:
-    """A `Launch` of runtime/kernel_call.cc, whose addresses come in `order`."""
+    """A `Launch` of runtime/launch.h, whose addresses come in `order`."""
     parameters = kernel.parameters
     key = compiler.compile_kernel(parameters["kernel"], parameters["where"])
     fields = [key, parameters["threads"], len(kernel.buffers), len(kernel.copies)]

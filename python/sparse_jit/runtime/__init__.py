@@ -8,6 +8,7 @@ import os
 import pathlib
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
@@ -44,6 +45,7 @@ def library() -> ctypes.CDLL:
                 capsule = jax.ffi.pycapsule(handler)
                 jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
             loaded.sparse_jit_arena_peak.restype = ctypes.c_int64
+            loaded.sparse_jit_bare_launches.restype = ctypes.c_int64
             _loaded.append(loaded)
         return _loaded[0]
 
@@ -53,10 +55,16 @@ def register_kernel(key: int, address: int, launch: Sequence[int]) -> None:
     library().sparse_jit_register(ctypes.c_int64(key), ctypes.c_void_p(address), fields)
 
 
-def launcher() -> Callable[[bytes, bytes], bool]:
-    """It holds the GIL, so no other thread can free a buffer while the kernel runs."""
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_char_p)
-    return prototype(("sparse_jit_launch", library()))
+def shortcut(bound: tuple[Any, ...]) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    """`Take` of shortcut.cc, as a built-in function."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+    take: Callable[..., Any] = prototype(("sparse_jit_shortcut", library()))(bound)
+    return take
+
+
+def bare_launches() -> int:
+    """How many kernels have run outside XLA."""
+    return int(library().sparse_jit_bare_launches())
 
 
 def arena_peak_bytes() -> int:

@@ -8,6 +8,7 @@
 
 #include "arena.h"
 #include "exports.h"
+#include "launch.h"
 #include "tasks.h"
 
 namespace sparse_jit {
@@ -196,30 +197,20 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
 
 ffi::Error LeaveBlank(ffi::RemainingRets) { return ffi::Error::Success(); }
 
-// As `execution/launch.py` packs it. The buffers follow, and then a pair of them for each copy.
-struct Launch {
-  int64_t key, threads, buffer_count, copy_count;
-};
-struct Slot {
-  int64_t address, bytes;  // the first is a place in the list of addresses
-};
-
 }  // namespace
 
-// Runs a kernel outside any XLA program. False if the custom call must do it instead: because
-// that can wake XLA's threads, or has an error to report.
-SPARSE_JIT_EXPORT bool sparse_jit_launch(const Launch* launch, char* const* addresses) {
+bool Launch::Run(char* const* addresses) const {
   const Surroundings* xla = surroundings.load();
   Call call;
-  if (!xla || !call.Find(launch->key)) return false;
-  if (size_t(std::max(launch->buffer_count, launch->copy_count)) > kMostBuffers) return false;
+  if (!xla || !call.Find(key)) return false;
+  if (size_t(std::max(buffer_count, copy_count)) > kMostBuffers) return false;
   LingeringHelpers helpers{xla->threads};
-  int64_t workers = Workers(helpers, launch->threads);
+  int64_t workers = Workers(helpers, threads);
   if (!helpers.AreEnoughFor(std::min(workers, call.kernel.MostTasks()))) return false;
-  auto* slot = reinterpret_cast<const Slot*>(launch + 1);
-  for (; int64_t(call.buffer_count) < launch->buffer_count; ++slot)
+  auto* slot = reinterpret_cast<const Slot*>(this + 1);
+  for (; int64_t(call.buffer_count) < buffer_count; ++slot)
     call.buffers[call.buffer_count++] = {addresses[slot->address], slot->bytes};
-  for (; int64_t(call.copy_count) < launch->copy_count; slot += 2)
+  for (; int64_t(call.copy_count) < copy_count; slot += 2)
     call.copies[call.copy_count++] = {addresses[slot[0].address], addresses[slot[1].address],
                                       slot->bytes};
   std::fenv_t own;

@@ -1,0 +1,182 @@
+// Repeating a direct call. `shortcut.py` says what to check and what to run, in plain tuples, so
+// that Python's collector sees every reference.
+#include "python.h"  // first, as Python asks
+
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+#include "exports.h"
+#include "launch.h"
+
+namespace sparse_jit {
+namespace {
+
+using namespace python;
+
+// The fields of the named tuples in `shortcut.py` and `execution/launch.py`.
+enum RouteField { kSettings, kArgumentCount, kTakesKeywords, kReads, kFacts, kWatched, kTable };
+enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kBare };
+enum BareField { kLaunch, kAddresses, kGiven, kBlanks, kTakeBlanks };
+
+constexpr size_t kMostAddresses = 32, kUsualPool = 48;
+
+struct ArrayMethods {
+  Method is_deleted{"is_deleted"}, is_ready{"is_ready"}, address{"unsafe_buffer_pointer"};
+};
+const ArrayMethods* array;
+int64_t bare_launches = 0;
+
+// The arguments of a call, and all that has been read from them.
+class Pool {
+ public:
+  Pool() { objects_.reserve(kUsualPool); }
+
+  PyObject* operator[](size_t place) const { return objects_.at(place).get(); }
+  size_t size() const { return objects_.size(); }
+
+  void Add(Owned object) { objects_.push_back(std::move(object)); }
+
+  void AddAll(Tuple items) {
+    for (Py_ssize_t n = 0; n < items.size(); ++n) Add(Share(items[n]));
+  }
+
+  void Read(Tuple reads) {
+    for (Py_ssize_t n = 0; n < reads.size(); n += 2) {
+      PyObject *source = (*this)[reads.Number(n)], *how = reads[n + 1];
+      if (PyUnicode_CheckExact(how)) Add(Own(PyObject_GetAttr(source, how)));
+      else AddAll({Call(how, source).get()});
+    }
+  }
+
+  Owned Identities(Tuple places) const {
+    Owned ids = Own(PyTuple_New(places.size()));
+    for (Py_ssize_t n = 0; n < places.size(); ++n)
+      PyTuple_SetItem(ids.get(), n, Checked(PyLong_FromVoidPtr((*this)[places.Number(n)])));
+    return ids;
+  }
+
+  bool Has(Tuple places, Tuple expected) const {
+    for (Py_ssize_t n = 0; n < places.size(); ++n)
+      if (!Equal((*this)[places.Number(n)], expected[n])) return false;
+    return true;
+  }
+
+ private:
+  std::vector<Owned> objects_;
+};
+
+// What is unusual about a call is for the long way to deal with, and to report.
+template <typename Attempt>
+Owned NullUnlessUsual(Attempt attempt) {
+  try {
+    return attempt();
+  } catch (const Raised&) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
+    PyErr_Clear();
+  } catch (const std::out_of_range&) {  // a pytree with fewer leaves
+  }
+  return nullptr;
+}
+
+Owned FindRecording(Tuple route, Tuple args, PyObject* kwargs, Pool& pool) {
+  bool has_keywords = PyDict_Size(kwargs) > 0;
+  if (size_t(args.size()) != route.Number(kArgumentCount)) return nullptr;
+  if (has_keywords != (route[kTakesKeywords] == Py_True)) return nullptr;
+  pool.AddAll(args);
+  pool.Add(Share(kwargs));
+  Tuple settings{route[kSettings]}, watched{route[kWatched]};
+  for (Py_ssize_t n = 0; n < settings.size(); ++n) pool.Add(Call(settings[n]));
+  pool.Read({route[kReads]});
+  PyObject* found = PyDict_GetItem(route[kTable], pool.Identities(watched).get());
+  if (!found) return nullptr;
+  Owned entry = Share(found);
+  for (Py_ssize_t n = 0; n < watched.size(); ++n)
+    if (array->is_deleted.Holds(pool[watched.Number(n)])) return nullptr;
+  Tuple recordings{Tuple{found}[0]};
+  for (Py_ssize_t n = 0; n < recordings.size(); ++n)
+    if (pool.Has({route[kFacts]}, {Tuple{recordings[n]}[kSignature]})) return Share(recordings[n]);
+  return nullptr;
+}
+
+Owned TakeBlanks(Tuple bare) {
+  Py_ssize_t left = PyList_Size(bare[kBlanks]);
+  if (left <= 1) return Call(bare[kTakeBlanks]);
+  Owned last = Share(PyList_GetItem(bare[kBlanks], left - 1));
+  CheckedTruth(PyList_SetSlice(bare[kBlanks], left - 1, left, nullptr));
+  return last;
+}
+
+// The GIL stays held, so no other thread can free a buffer while the kernel runs.
+Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
+  Owned results = TakeBlanks(bare);
+  Tuple given{bare[kGiven]}, blanks{results.get()};
+  size_t count = PyBytes_Size(bare[kAddresses]) / sizeof(char*);
+  if (count + given.size() + blanks.size() > kMostAddresses) return nullptr;
+  char* addresses[kMostAddresses];
+  View views[kMostAddresses];
+  std::memcpy(addresses, PyBytes_AsString(bare[kAddresses]), count * sizeof(char*));
+  for (Py_ssize_t n = 0; n < given.size(); ++n) {
+    PyObject* operand = pool[inputs.Number(given.Number(n))];
+    if (array->is_deleted.Holds(operand) || !array->is_ready.Holds(operand)) return nullptr;
+    addresses[count++] = views[n].Open(operand);  // refuses one that failed
+  }
+  for (Py_ssize_t n = 0; n < blanks.size(); ++n) {
+    if (array->is_deleted.Holds(blanks[n])) return nullptr;  // by way of `jax.live_arrays()`
+    addresses[count++] = static_cast<char*>(PyLong_AsVoidPtr(array->address(blanks[n]).get()));
+  }
+  if (!reinterpret_cast<Launch*>(PyBytes_AsString(bare[kLaunch]))->Run(addresses)) return nullptr;
+  ++bare_launches;
+  return results;
+}
+
+Owned RunByXla(Tuple recording, const Pool& pool) {
+  Tuple inputs{recording[kInputs]}, kept{recording[kKept]};
+  Owned operands = Own(PyTuple_New(inputs.size()));
+  for (Py_ssize_t n = 0; n < inputs.size(); ++n) {
+    size_t place = inputs.Number(n);
+    PyObject* operand = place < pool.size() ? pool[place] : kept[place - pool.size()];
+    PyTuple_SetItem(operands.get(), n, Py_NewRef(operand));
+  }
+  return Own(PyObject_CallObject(recording[kByXla], operands.get()));
+}
+
+Owned Repeat(Tuple recording, const Pool& pool) {
+  Owned results;
+  if (PyObject* bare = recording[kBare]; bare != Py_None)
+    results = NullUnlessUsual([&] { return RunBare({bare}, {recording[kInputs]}, pool); });
+  if (!results) results = RunByXla(recording, pool);
+  return Call(recording[kFinish], results.get());
+}
+
+// `bound` has a function that gives the current trace, the trace that it must be, and the routes.
+PyObject* Take(PyObject* bound, PyObject* const* arguments, Py_ssize_t count) try {
+  if (count != 2 || !PyTuple_Check(arguments[0]) || !PyDict_Check(arguments[1]))
+    return PyErr_Format(PyExc_TypeError, "a shortcut takes a tuple and a dict");
+  Tuple own{bound}, routes{own[2]};
+  if (Call(own[0]).get() != own[1]) Py_RETURN_NOTIMPLEMENTED;
+  for (Py_ssize_t n = 0; n < routes.size(); ++n) {
+    Pool pool;
+    auto find = [&] { return FindRecording({routes[n]}, {arguments[0]}, arguments[1], pool); };
+    if (Owned recording = NullUnlessUsual(find)) return Repeat({recording.get()}, pool).release();
+  }
+  Py_RETURN_NOTIMPLEMENTED;
+} catch (const Raised&) {
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+}
+
+}  // namespace
+
+SPARSE_JIT_EXPORT PyObject* sparse_jit_shortcut(PyObject* bound) try {
+  static PyMethodDef take{"take", PyCFunction(reinterpret_cast<void (*)()>(Take)), METH_FASTCALL};
+  if (!array) array = new ArrayMethods;
+  return PyCFunction_NewEx(&take, bound, nullptr);
+} catch (...) {
+  return PyErr_NoMemory();
+}
+
+SPARSE_JIT_EXPORT int64_t sparse_jit_bare_launches() { return bare_launches; }
+
+}  // namespace sparse_jit
