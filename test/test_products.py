@@ -93,6 +93,14 @@ def test_a_masked_product_of_any_rank(rank):
     check(lambda m, u, v: m * (u @ v.T), bcsr(mask), u, v)
 
 
+@pytest.mark.usefixtures("checked", "x64")
+@pytest.mark.parametrize("dtype", ["int8", "float64"])
+def test_a_masked_product_on_rows_of_every_length(dtype):
+    mask = sp.csr_array(np.tri(13, 400, -1) * np.arange(1, 401) % 5).astype(dtype)
+    u, v = (np.sign(normal(n, 64, seed=n)).astype(dtype) for n in mask.shape)
+    check(lambda m, u, v: m * (u @ v.T), bcsr(mask), u, v)
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -19,6 +19,9 @@ INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
 BY_ROWS = "sparse_jit.by_rows"  # the outermost loop is over rows of the result: tasks divide it
 
+# On a loop: its turns are the entries of a sampled dense sum, and do not depend on each other.
+SAMPLES = "sparse_jit.samples"
+
 # On the module: what the runtime needs in order to call the kernel.
 LAUNCH = "sparse_jit.launch"
 

@@ -148,6 +148,8 @@ def _sink(
         raise PassError.at(function.location, f"a '{kind}' result needs a CSR matrix first")
     if kind == "sampled":
         may_skip = any(irtools.is_sparse(argument.value) for argument in inputs[1:])
+        for mark in marks if attributes.LANES_REDUCE in function.attributes else ():
+            mark.parent.attributes[attributes.SAMPLES] = ir.UnitAttr.get()
         return sparse_sinks.Sampled(site, marks, may_skip=may_skip)
     assemblers: dict[str, Callable[[Site], Sink]] = {
         "count": sparse_sinks.Count,

@@ -16,6 +16,7 @@ OWN_PASSES = {
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
     "split-vectors": "split vectors into lengths that stay in registers",
+    "jam-entries": "let a sampled kernel work on several entries at once",
     "contract-floats": "allow fused multiply-adds",
     "check-bounds": "check every load and store",
     "lower-to-llvm": "lower to the LLVM dialect",
@@ -38,7 +39,14 @@ STAGES: dict[str, tuple[str, ...]] = {
         "sparsification",
         "verify-sparsified",
     ),
-    "llvm": ("bind-buffers", "split-vectors", "contract-floats", "check-bounds", "lower-to-llvm"),
+    "llvm": (
+        "bind-buffers",
+        "split-vectors",
+        "jam-entries",
+        "contract-floats",
+        "check-bounds",
+        "lower-to-llvm",
+    ),
 }
 
 

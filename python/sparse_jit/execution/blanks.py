@@ -14,7 +14,7 @@ from .. import settings
 from ..backend import housekeeping
 
 # More at a time share the cost of XLA's dispatch, but crowd the matrix out of the caches.
-_FEWEST, _MOST, _STOCK_BYTES = 4, 32, 1 << 20
+_MOST, _STOCK_BYTES = 32, 1 << 20
 
 Results = tuple[Any, ...]
 
@@ -48,7 +48,7 @@ _stocks: weakref.WeakValueDictionary[Any, Stock] = weakref.WeakValueDictionary()
 @functools.lru_cache(maxsize=256)
 def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
-    count = min(max(_STOCK_BYTES // size, _FEWEST), _MOST)
+    count = min(max(_STOCK_BYTES // size, 1), _MOST)
 
     def blank_results() -> list[Results]:
         arrays, each = housekeeping.blank(results * count), len(results)

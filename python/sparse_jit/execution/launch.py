@@ -17,7 +17,7 @@ from . import blanks
 from .lone_kernel import LoneKernel
 
 _MOST_THREADS = 200  # that the work would keep busy: under a millisecond, with the GIL held
-_MOST_BYTES = 256 << 10  # a stock of larger results costs more in cache misses than it saves
+_MOST_BYTES = 1 << 20  # a stock of larger results costs more in cache misses than it saves
 
 
 class Bare(NamedTuple):
