@@ -6,6 +6,7 @@
 #include <random>
 
 #include "arena.h"
+#include "compress.h"
 #include "indices.h"
 #include "row_groups.h"
 #include "tasks.h"
@@ -30,6 +31,30 @@ Ints Draw(int count, int extent, int wild_percent, bool sorted = false) {
   return drawn;
 }
 
+struct Team {
+  int64_t size = 1 + rng() % 3;
+
+  template <typename Task>
+  void Run(int64_t count, Task task) const {
+    std::vector<std::thread> threads;
+    for (int64_t n = 1; n < count; ++n) threads.emplace_back(task, n);
+    task(0);
+    for (std::thread& thread : threads) thread.join();
+  }
+};
+
+void CheckExpand(int wild) {
+  int entries = 1 + rng() % 10000;
+  Ints positions = Draw(2 + rng() % 900, entries + 1, wild, true), rows(entries), want(entries);
+  positions[0] = 0;
+  Expand(Team(), positions.data(), positions.size(), rows.data(), entries);
+  for (int64_t at : positions)
+    if (at >= -entries && at < entries) ++want[(at + entries) % entries];
+  --want[0];
+  std::partial_sum(want.begin(), want.end(), want.begin());
+  CHECK(rows == want);
+}
+
 void CheckGroups(const Ints& positions, int entries) {
   int windows = 2 + rng() % 3, lanes = 1 << rng() % 4, steps = entries / lanes + windows;
   Ints rows(windows + 1), groups(windows + 1), first(steps + 1);
@@ -50,16 +75,22 @@ void CheckIndices(int wild) {
   Ints given = Draw(height + 1, entries + 1, wild, true), columns = Draw(entries, width, wild);
   Ints positions(height + 1), coordinates(entries), order(entries);
   if (!wild) given[0] = 0;
-  Tidy(given.data(), columns.data(), entries, height, width, positions.data(), coordinates.data(),
-       order.data());
+  Compressed out{height, positions.data(), coordinates.data(), order.data()};
+  Tidy(Team(), given.data(), columns.data(), entries, width, out);
   CHECK(positions[0] == 0 && positions.back() <= entries);
   CHECK(std::is_sorted(positions.begin(), positions.end()));
   for (int32_t column : coordinates) CHECK(Within(column, width));
   CheckGroups(positions, entries);
 
   Ints rows = Draw(entries, height, wild, rng() % 2), group(entries), first(entries);
-  Compress(rows.data(), columns.data(), entries, height, positions.data(), coordinates.data(),
-           order.data());
+  Compress(Team(), rows.data(), columns.data(), entries, out);
+  Ints stable;
+  for (int e = 0; e < entries; ++e)
+    if (Within(rows[e], height)) stable.push_back(e);
+  std::stable_sort(stable.begin(), stable.end(), [&](int a, int b) { return rows[a] < rows[b]; });
+  for (size_t at = 0; at < stable.size(); ++at) CHECK(coordinates[at] == columns[stable[at]]);
+  stable.resize(entries, entries);
+  CHECK(positions[0] == 0 && order == stable);
   for (int r = 0; r < height; ++r)
     CHECK(positions[r + 1] - positions[r] == std::count(rows.begin(), rows.end(), r));
 
@@ -110,6 +141,30 @@ void CheckPairs(int wild) {
   CHECK(!passed || coordinates == columns);
 }
 
+// Most draws are canonical, or but for one entry.
+void CheckSurvey(int wild) {
+  int64_t extents[] = {int64_t(1 + rng() % (rng() % 2 ? 12 : 300)), int64_t(1 + rng() % 12)};
+  Ints flat = Draw(1 + rng() % 9, extents[0] * extents[1], 0, true), rows, columns, pairs;
+  if (rng() % 4 == 0) std::swap(flat[rng() % flat.size()], flat[0]);
+  bool canonical = std::adjacent_find(flat.begin(), flat.end(), std::greater_equal()) == flat.end();
+  for (int32_t at : flat) {
+    rows.push_back(at / extents[1]);
+    columns.push_back(int(rng() % 100) < wild ? Draw(1, extents[1], 100)[0] : at % extents[1]);
+    canonical &= Within(columns.back(), extents[1]);
+    pairs.insert(pairs.end(), {rows.back(), columns.back()});
+  }
+  int64_t want = canonical ? flat.size() : -1, entries = flat.size() + rng() % 3;
+  pairs.resize(2 * entries, extents[0]), columns.resize(entries, -7);
+  CHECK(CountIfCanonical(pairs.data(), entries, extents, 2) == want);
+  if (!std::is_sorted(rows.begin(), rows.end())) return;
+  Ints positions;
+  for (int r = 0; r <= extents[0]; ++r)
+    positions.push_back(std::lower_bound(rows.begin(), rows.end(), r) - rows.begin());
+  CHECK(CountIfCanonical(positions.data(), extents[0], columns.data(), entries, extents[1]) == want);
+  positions[rng() % positions.size()] = rng() % 2 ? -1 : entries + 1;
+  CHECK(CountIfCanonical(positions.data(), extents[0], columns.data(), entries, extents[1]) == -1);
+}
+
 void CheckSortRow() {
   Ints want(rng() % 300), got(want.size());
   int32_t gap = 1 << rng() % 12, last = 0;
@@ -146,6 +201,8 @@ void CheckTasks(Pool* pool) {
 int main() {
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);
   for (int round = 0; round < 3000; ++round) CheckPairs(round % 3);
+  for (int round = 0; round < 300; ++round) CheckExpand(round % 2);
+  for (int round = 0; round < 9000; ++round) CheckSurvey(round % 2 * 9);
   for (int round = 0; round < 500; ++round) CheckSortRow();
   {
     Pool pool;

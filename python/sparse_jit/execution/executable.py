@@ -62,7 +62,7 @@ class Executable:
         self._capacities: dict[Any, tuple[int, ...]] = {}
         self._sizes: list[set[int]] = [set() for _ in call.patterns]  # that have a plan
         self._buckets: list[set[int]] = [set() for _ in call.patterns]
-        self._may_be_canonical = True
+        self._may_be_canonical = self._may_be_full = True
         self._lock = threading.RLock()
 
     def __call__(self, operands: list[Any]) -> Results:
@@ -160,8 +160,11 @@ class Executable:
         avals = _avals(padded)
         runner = self._runner(avals, ())
         if self._may_be_canonical and runner.is_worth_a_survey:
-            # Padding comes and goes in a stream, and is not worth a plan of its own.
-            surveys = self._surveys(padded, lasting=False, full=False)
+            surveys = self._surveys(padded, lasting=False)
+            # Where padding comes and goes, its absence is not worth a plan of its own.
+            self._may_be_full &= all(x is None or x.full for x in surveys)
+            if not self._may_be_full:
+                surveys = tuple(x and dataclasses.replace(x, full=False) for x in surveys)
             self._may_be_canonical = any(x and x.canonical for x in surveys)
             runner = self._runner(avals, surveys) if self._may_be_canonical else runner
         while True:

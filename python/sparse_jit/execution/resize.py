@@ -56,10 +56,13 @@ def _extended(array: np.ndarray[Any, Any], length: int, filler: Any) -> np.ndarr
 def trimmed(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
     """The data, and any index buffers after it."""
     batch = (slice(None),) * storage.n_batch
-    with jax.enable_x64(True):  # so that no dtype changes
-        return [
-            buffer
-            if buffer.shape[storage.n_batch] == length
-            else jax.device_put(np.asarray(buffer)[(*batch, slice(length))])
-            for buffer, length in zip(buffers, [nse, *storage.index_lengths(nse)], strict=False)
-        ]
+    lengths = [nse, *storage.index_lengths(nse)]
+    views = {
+        n: np.asarray(buffer)[(*batch, slice(length))]
+        for n, (buffer, length) in enumerate(zip(buffers, lengths, strict=False))
+        if buffer.shape[storage.n_batch] != length
+    }
+    if views:
+        with jax.enable_x64(True):  # so that no dtype changes
+            views = jax.device_put(views)
+    return [views.get(n, buffer) for n, buffer in enumerate(buffers)]

@@ -144,22 +144,26 @@ class Boundaries:
             return Output("new", storage=Storage("csr", value.shape, container="BCSR"), nse=nse)
         return Output("new", storage=Storage("coo", value.shape, container="BCOO"), nse=nse)
 
-    def give(self, output: Output, value: Value, aval: Any) -> tuple[Output, list[Array]]:
-        """The output with its capacity settled, and its buffers."""
+    def give(
+        self, output: Output, value: Value, aval: Any
+    ) -> tuple[Output, list[Array], int | None]:
+        """The output with its capacity settled, its buffers, and the room to trim them to."""
         if output.kind == "dense":
-            return output, [self._dense(value, aval)]
+            return output, [self._dense(value, aval)], None
         if output.pattern is not None:
             n = output.pattern
-            return output, [
-                sampled(value, self.call.patterns[n].storage, self.patterns[n], self.nses[n])
-            ]
+            return (
+                output,
+                [sampled(value, self.call.patterns[n].storage, self.patterns[n], self.nses[n])],
+                None,
+            )
         assert output.storage is not None
         nse = output.nse
         if nse is not None and output.storage.n_batch:
             nse *= math.prod(output.storage.batch_shape)
         whole = None if nse is None else nse * math.prod(output.storage.entry_shape)
         encoded = encode.encode(encode.entries_of(value, whole), output.storage, output.nse)
-        return dataclasses.replace(output, nse=encoded.nse), encoded.buffers
+        return dataclasses.replace(output, nse=encoded.nse), encoded.buffers, encoded.room
 
     @property
     def limit(self) -> int:

@@ -108,8 +108,12 @@ def decode_pattern(
         if is_matrix and len(buffers) == 4:
             rows = jnp.clip(buffers[1], 0, extents[0] - 1).astype(np.int32)
             facts["fibers"] = _parents(buffers[2], nse), rows
-        checked = [_in_range(index, n, known.full) for index, n in zip(raw, extents, strict=True)]
         grid, valid = (*storage.batch_shape, nse), None
+        if known.canonical and not known.full and len(buffers) == 2:
+            facts["length"] = buffers[0][-1].astype(np.int32)
+            valid = indices.count_up(nse) < facts["length"]
+        surely = known.full or valid is not None
+        checked = [_in_range(index, n, surely) for index, n in zip(raw, extents, strict=True)]
         for _, mask in checked:
             valid = indices.both(valid, mask)
         coords = [lax.broadcasted_iota(np.int32, grid, axis) for axis in range(storage.n_batch)]

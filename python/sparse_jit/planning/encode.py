@@ -25,7 +25,7 @@ _MODEST_DENSE = 1 << 22  # elements of a dense array, for a sparse result as lar
 class Encoded:
     buffers: list[Array]  # the data first
     nse: int
-    count: Array  # of the entries; in a batch, the most that one member has
+    room: int | None  # the planner's, whose count a direct call trims the buffers to
 
 
 def entries_of(value: Value, nse: int | None) -> Stored:
@@ -62,7 +62,7 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
         )
         counts = starts[1:] - starts[:-1]
         count = counts.max()
-        capacity = _capacity(storage, pattern, count, nse)
+        capacity, room = _capacity(storage, pattern, count, nse)
         if nse is not None and nse < pattern.nse:
             counts = jnp.minimum(counts, planner().require(count, nse))
         slots = lax.broadcasted_iota(np.int32, (len(counts), capacity), 1)
@@ -76,7 +76,7 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
             return indices.take(array, source.reshape(-1)).reshape(source.shape)
 
         coords = [picked(coord) for coord in pattern.coords[storage.n_batch :]]
-        levels = _levels(storage, pattern, coords, valid)
+        levels = _levels(storage, pattern, coords, valid, counts)
     if storage.block:
         block, within = places
         member = indices.take(pattern.key(batch), block)
@@ -93,7 +93,7 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
     if not math.prod(storage.batch_shape):
         data, levels = data[:0], [level[:0] for level in levels]
     shaped = [level.reshape(*storage.batch_shape, *level.shape[1:]) for level in levels]
-    return Encoded([data.reshape(storage.data_shape(capacity)), *shaped], capacity, count)
+    return Encoded([data.reshape(storage.data_shape(capacity)), *shaped], capacity, room)
 
 
 def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array, Array]]:
@@ -110,14 +110,22 @@ def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array
         return form.pattern, (block, row % height * width + column % width)
 
 
-def _capacity(storage: Storage, pattern: Pattern, count: Array, nse: int | None) -> int:
+def _capacity(
+    storage: Storage, pattern: Pattern, count: Array, nse: int | None
+) -> tuple[int, int | None]:
+    """With its room, if it has one."""
     if nse is not None:
-        return nse
+        return nse, None
     bound = min(pattern.nse, math.prod(storage.sparse_shape))
-    return planner().resizable(count, bound, bound) if planner().can_resize and bound else bound
+    is_exact = pattern.valid is None and not storage.n_batch
+    if is_exact or not bound or not planner().can_resize:
+        return bound, None
+    return planner().resizable(count, bound, bound), len(planner().rooms) - 1
 
 
-def _levels(storage: Storage, pattern: Pattern, coords: list[Array], valid: Array) -> list[Array]:
+def _levels(
+    storage: Storage, pattern: Pattern, coords: list[Array], valid: Array, counts: Array
+) -> list[Array]:
     """The index buffers, each with one batch axis."""
     extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
     if storage.format == "coo":
@@ -132,7 +140,7 @@ def _levels(storage: Storage, pattern: Pattern, coords: list[Array], valid: Arra
     if storage.n_batch or not all(extents) or extents[1] > np.iinfo(np.int32).max:
         positions = jax.vmap(lambda rows, v: _positions(rows, v, extents[0]))(coords[0], valid)
     else:
-        positions = jnp.minimum(pattern.matrix([0], [1]).positions, valid.sum(dtype=np.int32))[None]
+        positions = jnp.minimum(pattern.matrix([0], [1]).positions, counts[0])[None]
     return [positions, indices.masked(coords[1], valid)]
 
 

@@ -69,6 +69,7 @@ class Entries:
     unique: bool = False
     ordered: bool = False  # the valid ones increase lexicographically
     packed: bool = False  # the valid ones come first
+    length: Array | None = None  # how many are valid, where it is known without counting
     lasting: bool = False  # its conversions are made once, so they may be elaborate
     uniform: bool = False  # it is the same on every device
     base: Entries | None = None  # of which it is a selection, place for place
@@ -129,13 +130,16 @@ class Pattern:
             return cls.listing(coords, shape, jnp.zeros(1, bool), **facts)
 
     @classmethod
-    def of_matrix(cls, matrix: Matrix, *, is_canonical: bool = True, **facts: Any) -> Pattern:
-        """It is canonical if its rows are sorted and free of duplicates."""
-        valid = indices.count_up(matrix.nse) < matrix.positions[-1]
+    def of_matrix(
+        cls, matrix: Matrix, *, is_canonical: bool = True, is_full: bool = False, **facts: Any
+    ) -> Pattern:
+        """Canonical rows are sorted and free of duplicates. A full matrix has no padding."""
+        length = None if is_full else matrix.positions[-1]
+        valid = None if length is None else indices.count_up(matrix.nse) < length
         coords = housekeeping.expand(matrix.positions, matrix.nse), matrix.coordinates
         pattern = cls.listing(
             coords, matrix.shape, valid, unique=is_canonical, ordered=is_canonical, packed=True,
-            **facts,
+            length=length, **facts,
         )  # fmt: skip
         pattern.adopt(matrix)
         return pattern
@@ -210,6 +214,10 @@ class Pattern:
         return jnp.ones(self.nse, bool) if self.valid is None else self.valid
 
     def count(self) -> Array:
+        if self.entries.length is not None:
+            return self.entries.length
+        if self.valid is None:
+            return self.entries.once("count", lambda: lax.full((), self.nse, np.int32))
         return self.entries.once("count", lambda: self.mask().sum(dtype=np.int32))
 
     def key(self, axes: Sequence[int]) -> Array:
@@ -276,14 +284,16 @@ class Pattern:
             by_rows = self.matrix([0], [1])  # a stable sort leaves each row sorted
             assert by_rows.order is not None
             group = indices.place(indices.count_up(self.nse), by_rows.order, self.nse, self.nse)
-            pattern = Pattern.of_matrix(dataclasses.replace(by_rows, order=None), **facts)
+            pattern = Pattern.of_matrix(
+                dataclasses.replace(by_rows, order=None), is_full=self.valid is None, **facts
+            )
             return Canonical(self, pattern, by_rows.order, group)
         group, first, count = housekeeping.rank(self.coords, self.shape, self.mask())
         count = notes.conversion(count, f"{self.nse:,} entries sorted, and duplicates merged")
         coords = [indices.take(coord, first) for coord in self.coords]
         valid = lax.lt(indices.count_up(self.nse), count)
         pattern = Pattern.listing(
-            coords, self.shape, valid, unique=True, ordered=True, packed=True, **facts
+            coords, self.shape, valid, unique=True, ordered=True, packed=True, length=count, **facts
         )
         return Canonical(self, pattern, first, group)
 

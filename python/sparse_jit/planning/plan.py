@@ -131,11 +131,8 @@ def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
         for output, value, aval in zip(call.outputs, values, call.program.out_avals, strict=True):
             with planner.planning(Site("the result", caller=value.site)):
                 wanted = ends.decide(output, value)
-                settled, own = ends.give(wanted, value, aval)
-            is_exact = (
-                wanted.kind == "new" and wanted.nse is None and planner.can_resize and value.size
-            )
-            exact.append(len(planner.rooms) - 1 if is_exact else None)
+                settled, own, room = ends.give(wanted, value, aval)
+            exact.append(room)
             outputs.append(settled)
             buffers += own
         found.update(outputs=tuple(outputs), exact_counts=tuple(exact))

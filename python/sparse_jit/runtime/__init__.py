@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..errors import CompileError
 
@@ -44,8 +45,8 @@ def library() -> ctypes.CDLL:
             for name, handler in handlers.items():
                 capsule = jax.ffi.pycapsule(handler)
                 jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
-            loaded.sparse_jit_arena_peak.restype = ctypes.c_int64
-            loaded.sparse_jit_bare_launches.restype = ctypes.c_int64
+            for name in ("arena_peak", "bare_launches", "survey"):
+                getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64
             _loaded.append(loaded)
         return _loaded[0]
 
@@ -53,6 +54,18 @@ def library() -> ctypes.CDLL:
 def register_kernel(key: int, address: int, launch: Sequence[int]) -> None:
     fields = (ctypes.c_int64 * len(launch))(*launch)
     library().sparse_jit_register(ctypes.c_int64(key), ctypes.c_void_p(address), fields)
+
+
+def count_if_canonical(buffers: Sequence[np.ndarray[Any, Any]], extents: Sequence[int]) -> int:
+    """The entries before the padding, of compressed rows or of a list. -1 unless canonical."""
+    is_wide = any(buffer.dtype != np.int32 for buffer in buffers)
+    arrays = [np.ascontiguousarray(x, np.int64 if is_wide else np.int32) for x in buffers]
+    addresses = [None, *(ctypes.c_void_p(array.ctypes.data) for array in arrays)][-2:]
+    entries, rank = ctypes.c_int64(len(arrays[-1])), ctypes.c_int64(len(extents))
+    count: int = library().sparse_jit_survey(
+        *addresses, entries, (ctypes.c_int64 * len(extents))(*extents), rank, is_wide
+    )
+    return count
 
 
 def shortcut(bound: tuple[Any, ...]) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:

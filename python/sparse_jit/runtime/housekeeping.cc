@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "arena.h"
+#include "compress.h"
 #include "exports.h"
 #include "indices.h"
 #include "row_groups.h"
@@ -20,16 +21,27 @@ int32_t* Fresh(Out& result) {
   return result->typed_data();
 }
 
+// As many of XLA's threads as so many entries keep busy.
+struct Team {
+  ffi::ThreadPool& pool;
+  int64_t size;
+
+  Team(ffi::ThreadPool& pool, int64_t entries) : pool(pool), size(Workers(pool, entries >> 13)) {}
+
+  template <typename Task>
+  void Run(int64_t count, Task task) const {
+    RunTasks(pool, count, size, [&] { return task; });
+  }
+};
+
 // Calls `share(first, end)` until it has covered `count` entries, or has returned false.
 template <typename Share>
 bool InShares(ffi::ThreadPool& pool, int64_t count, Share share) {
-  constexpr int64_t kPerTask = 1 << 12, kPerThread = 1 << 13;
+  constexpr int64_t kPerTask = 1 << 12;
   std::atomic<bool> all{true};
-  auto run = [&](int64_t task) {
+  Team(pool, count).Run((count + kPerTask - 1) / kPerTask, [&](int64_t task) {
     if (all && !share(task * kPerTask, std::min((task + 1) * kPerTask, count))) all = false;
-  };
-  RunTasks(pool, (count + kPerTask - 1) / kPerTask, Workers(pool, count / kPerThread),
-           [&] { return run; });
+  });
   return all;
 }
 
@@ -63,24 +75,38 @@ ffi::Error SplitPairsCall(ffi::ThreadPool pool, In given, ffi::ResultBuffer<ffi:
   });
 }
 
-ffi::Error ExpandCall(In positions, Out rows) {
+ffi::Error ExpandCall(ffi::ThreadPool pool, In positions, Out rows) {
   int64_t length = positions.dimensions().back(), entries = rows->dimensions().back();
   int32_t* target = Fresh(rows);
-  for (size_t batch = 0; batch < positions.element_count() / length; ++batch)
-    Expand(positions.typed_data() + batch * length, length, target + batch * entries, entries);
-  return ffi::Error::Success();
-}
-
-ffi::Error CompressCall(In rows, In columns, Out positions, Out coordinates, Out order) {
-  Compress(rows.typed_data(), columns.typed_data(), rows.element_count(),
-           positions->element_count() - 1, Fresh(positions), Fresh(coordinates), Fresh(order));
-  return ffi::Error::Success();
-}
-
-ffi::Error TidyCall(In positions, In coordinates, Out tidy, Out safe, Out order, int64_t width) {
   return Guarded([&] {
-    Tidy(positions.typed_data(), coordinates.typed_data(), coordinates.element_count(),
-         tidy->element_count() - 1, width, Fresh(tidy), Fresh(safe), Fresh(order));
+    Team team(pool, entries);
+    for (size_t n = 0; n < positions.element_count() / length; ++n)
+      Expand(team, positions.typed_data() + n * length, length, target + n * entries, entries);
+    return ffi::Error::Success();
+  });
+}
+
+Compressed FreshMatrix(Out& positions, Out& coordinates, Out& order) {
+  int64_t height = positions->element_count() - 1;
+  return {height, Fresh(positions), Fresh(coordinates), Fresh(order)};
+}
+
+ffi::Error CompressCall(ffi::ThreadPool pool, In rows, In columns, Out positions, Out coordinates,
+                        Out order) {
+  int64_t entries = rows.element_count();
+  return Guarded([&] {
+    Compress(Team(pool, entries), rows.typed_data(), columns.typed_data(), entries,
+             FreshMatrix(positions, coordinates, order));
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error TidyCall(ffi::ThreadPool pool, In positions, In coordinates, Out tidy, Out safe,
+                    Out order, int64_t width) {
+  int64_t entries = coordinates.element_count();
+  return Guarded([&] {
+    Tidy(Team(pool, entries), positions.typed_data(), coordinates.typed_data(), entries, width,
+         FreshMatrix(tidy, safe, order));
     return ffi::Error::Success();
   });
 }
@@ -173,7 +199,22 @@ ffi::Error RequireCall(In count, Out passed, int64_t capacity, std::string_view 
   return ffi::Error::InvalidArgument(text);
 }
 
+template <typename Index>
+int64_t Survey(const Index* positions, const Index* stored, int64_t entries, const int64_t* extents,
+               int64_t rank) {
+  if (positions) return CountIfCanonical(positions, extents[0], stored, entries, extents[1]);
+  if (rank != 2) return CountIfCanonical(stored, entries, extents, rank);
+  return CountIfCanonical(stored, entries, extents, std::integral_constant<int, 2>());
+}
+
 }  // namespace
+
+// For `planning/survey.py`, outside any XLA program. Without positions, `stored` lists coordinates.
+SPARSE_JIT_EXPORT int64_t sparse_jit_survey(void* positions, void* stored, int64_t entries,
+                                            const int64_t* extents, int64_t rank, bool is_wide) {
+  if (is_wide) return Survey((int64_t*)positions, (int64_t*)stored, entries, extents, rank);
+  return Survey((int32_t*)positions, (int32_t*)stored, entries, extents, rank);
+}
 
 SPARSE_JIT_HANDLER(sparse_jit_check_rows, CheckRowsCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<ffi::Buffer<ffi::PRED>>()
@@ -181,11 +222,12 @@ SPARSE_JIT_HANDLER(sparse_jit_check_rows, CheckRowsCall,
 SPARSE_JIT_HANDLER(sparse_jit_split_pairs, SplitPairsCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Ret<ffi::Buffer<ffi::PRED>>().Ret<In>()
                        .Ret<In>().Attr<int64_t>("width"));
-SPARSE_JIT_HANDLER(sparse_jit_expand, ExpandCall, Arg<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_expand, ExpandCall, Ctx<ffi::ThreadPool>().Arg<In>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_compress, CompressCall,
-                   Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
+                   Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_tidy, TidyCall,
-                   Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Attr<int64_t>("width"));
+                   Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
+                       .Attr<int64_t>("width"));
 SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
                    Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
                        .Ret<ffi::Buffer<ffi::U16>>().Ret<ffi::AnyBuffer>().Ret<In>()

@@ -1,4 +1,4 @@
-// Index housekeeping: checks, counting sorts and repacking. Values are only ever moved.
+// Index housekeeping: sorting, numbering and repacking. Values are only ever moved.
 // Every function is safe for any content of its index arrays.
 #pragma once
 
@@ -12,81 +12,6 @@
 #include <vector>
 
 namespace sparse_jit {
-
-inline bool Within(int32_t index, int64_t extent) { return uint32_t(index) < uint64_t(extent); }
-
-// The row of each entry, as BCSR.todense() finds it, also where `positions` is malformed.
-inline void Expand(const int32_t* positions, int64_t length, int32_t* rows, int64_t entries) {
-  std::fill_n(rows, entries, 0);
-  for (int64_t n = 0; n < length; ++n) {
-    int64_t at = positions[n] < 0 ? positions[n] + entries : positions[n];
-    if (at >= 0 && at < entries) ++rows[at];
-  }
-  int32_t row = -1;
-  for (int64_t e = 0; e < entries; ++e) rows[e] = row += rows[e];
-}
-
-// A stable counting sort by row. Entries whose row is out of range are left out. `order` gets the
-// entry that each place holds, and `entries` in the places left over.
-inline void Compress(const int32_t* rows, const int32_t* columns, int64_t entries, int64_t height,
-                     int32_t* positions, int32_t* coordinates, int32_t* order) {
-  int64_t kept = entries;
-  while (kept > 0 && !Within(rows[kept - 1], height)) --kept;
-  int unsorted = kept > 0 && rows[0] < 0;
-  for (int64_t e = 1; e < kept; ++e) unsorted |= rows[e] < rows[e - 1];
-  std::fill_n(positions, height + 1, 0);
-  if (unsorted) {
-    for (int64_t e = 0; e < kept; ++e)
-      if (Within(rows[e], height)) ++positions[rows[e] + 1];
-    std::exclusive_scan(positions + 1, positions + height + 1, positions + 1, 0);
-    for (int64_t e = 0; e < kept; ++e) {
-      if (!Within(rows[e], height)) continue;
-      int32_t at = positions[rows[e] + 1]++;
-      coordinates[at] = columns[e];
-      order[at] = e;
-    }
-    kept = positions[height];
-  } else {
-    for (int64_t e = 0; e < kept; ++e) positions[rows[e] + 1] = e + 1;
-    for (int64_t r = 0; r < height; ++r) positions[r + 1] = std::max(positions[r + 1], positions[r]);
-    std::copy_n(columns, kept, coordinates);
-    std::iota(order, order + kept, 0);
-  }
-  std::fill(coordinates + kept, coordinates + entries, 0);
-  std::fill(order + kept, order + entries, entries);
-}
-
-inline bool ArePositions(const int32_t* positions, int64_t height, int64_t entries) {
-  int malformed = positions[0] != 0 || !Within(positions[height], entries + 1);
-  for (int64_t r = 0; r < height; ++r) malformed |= positions[r] > positions[r + 1];
-  return !malformed;
-}
-
-// `Compress` for a CSR matrix as the caller gave it. A well-formed one is only copied.
-inline void Tidy(const int32_t* given, const int32_t* columns, int64_t entries, int64_t height,
-                 int32_t width, int32_t* positions, int32_t* coordinates, int32_t* order) {
-  int32_t kept = given[height];
-  int malformed = !ArePositions(given, height, entries);
-  if (!malformed) {
-    for (int32_t e = 0; e < kept; ++e) {
-      malformed |= uint32_t(coordinates[e] = columns[e]) >= uint32_t(width);
-      order[e] = e;
-    }
-  }
-  if (!malformed) {
-    std::copy_n(given, height + 1, positions);
-    std::fill(coordinates + kept, coordinates + entries, 0);
-    std::fill(order + kept, order + entries, entries);
-    return;
-  }
-  std::vector<int32_t> rows(entries), wrapped(entries);
-  Expand(given, height + 1, rows.data(), entries);
-  for (int64_t e = 0; e < entries; ++e) {
-    wrapped[e] = columns[e] < 0 ? columns[e] + width : columns[e];
-    rows[e] = !Within(wrapped[e], width) ? -1 : rows[e] < 0 ? rows[e] + height : rows[e];
-  }
-  Compress(rows.data(), wrapped.data(), entries, height, positions, coordinates, order);
-}
 
 // `Bytes` is a number, or a constant that lets the copies be inlined.
 template <typename Bytes>

@@ -1,0 +1,117 @@
+// From compressed rows to a row for each entry, and back. Safe for any content of the indices.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "well_formed.h"
+
+namespace sparse_jit {
+
+// A `Team` has a `size`, and its `Run(count, task)` calls `task` with each number below `count`.
+
+// The row of each entry, as BCSR.todense() finds it, also where `positions` is malformed.
+template <typename Team>
+void Expand(const Team& team, const int32_t* positions, int64_t length, int32_t* rows,
+            int64_t entries) {
+  constexpr int64_t kPerTask = 1 << 12;  // they stay in level 1 for all three passes
+  const int32_t* last = positions + length;
+  auto expand = [&](int64_t first, int64_t end, const int32_t* begin, const int32_t* stop) {
+    std::fill(rows + first, rows + end, 0);
+    for (const int32_t* each = begin; each < stop; ++each)
+      if (int64_t at = *each < 0 ? *each + entries : *each; at >= first && at < end) ++rows[at];
+    int32_t row = begin - positions - 1;
+    for (int64_t e = first; e < end; ++e) rows[e] = row += rows[e];
+  };
+  if (!ArePositions(positions, length - 1, entries)) return expand(0, entries, positions, last);
+  team.Run((entries + kPerTask - 1) / kPerTask, [&](int64_t task) {
+    int64_t first = task * kPerTask, end = std::min(first + kPerTask, entries);
+    expand(first, end, std::lower_bound(positions, last, first),
+           std::lower_bound(positions, last, end));
+  });
+}
+
+struct Compressed {
+  int64_t height;
+  int32_t *positions, *coordinates;
+  int32_t* order;  // the entry that each place holds, and the number of entries in those left over
+
+  void ClearFrom(int64_t place, int64_t entries) const {
+    std::fill(coordinates + place, coordinates + entries, 0);
+    std::fill(order + place, order + entries, entries);
+  }
+};
+
+// Each member of the team counts, and then moves, a run of the entries. Those whose row is out of
+// range go to the end, rather than through a branch that would mispredict.
+template <typename Team>
+void CountingSort(const Team& team, const int32_t* rows, const int32_t* columns, int64_t entries,
+                  Compressed out) {
+  int64_t slots = out.height + 1, runs = std::clamp<int64_t>(entries / slots, 1, team.size);
+  std::vector<int32_t> spare((runs - 1) * slots);
+  auto cursors = [&](int64_t run) { return run + 1 < runs ? &spare[run * slots] : out.positions; };
+  auto in_runs = [&](auto visit) {
+    team.Run(runs, [&](int64_t run) {
+      int32_t* own = cursors(run);
+      uint32_t height = out.height;
+      for (int64_t e = entries * run / runs, end = entries * (run + 1) / runs; e < end; ++e)
+        visit(e, own[(uint32_t(rows[e]) + 1) & -uint32_t(uint32_t(rows[e]) < height)]++);
+    });
+  };
+  in_runs([](int64_t, int32_t) {});
+  int32_t total = 0;
+  auto start = [&](int64_t slot) {
+    for (int64_t run = 0; run < runs; ++run) total += std::exchange(cursors(run)[slot], total);
+  };
+  for (int64_t slot = 1; slot < slots; ++slot) start(slot);
+  start(0);
+  in_runs([=](int64_t e, int32_t at) { out.coordinates[at] = columns[e], out.order[at] = e; });
+  out.positions[0] = 0;
+}
+
+// A stable sort by row. Entries whose row is out of range are left out.
+template <typename Team>
+void Compress(const Team& team, const int32_t* rows, const int32_t* columns, int64_t entries,
+              Compressed out) {
+  int64_t kept = entries;
+  while (kept > 0 && !Within(rows[kept - 1], out.height)) --kept;
+  int32_t* positions = out.positions;
+  std::fill_n(positions, out.height + 1, 0);
+  if (kept > 0 && (rows[0] < 0 || !NeverFall(rows, kept))) {
+    CountingSort(team, rows, columns, kept, out);
+  } else {
+    team.Run(3, [&](int64_t task) {
+      if (task == 1) return void(std::copy_n(columns, kept, out.coordinates));
+      if (task == 2) return std::iota(out.order, out.order + kept, 0);
+      for (int64_t e = 0; e < kept; ++e) positions[rows[e] + 1] = e + 1;
+      for (int32_t r = 1, end = 0; r <= out.height; ++r)
+        positions[r] = end = std::max(positions[r], end);
+    });
+  }
+  out.ClearFrom(positions[out.height], entries);
+}
+
+// `Compress` for a CSR matrix as the caller gave it. A well-formed one is only copied.
+template <typename Team>
+void Tidy(const Team& team, const int32_t* given, const int32_t* columns, int64_t entries,
+          int32_t width, Compressed out) {
+  int64_t height = out.height, kept = given[height];
+  if (ArePositions(given, height, entries) && AreWithin(columns, 0, kept, width)) {
+    std::copy_n(given, height + 1, out.positions);
+    std::copy_n(columns, kept, out.coordinates);
+    std::iota(out.order, out.order + kept, 0);
+    return out.ClearFrom(kept, entries);
+  }
+  std::vector<int32_t> rows(entries), wrapped(entries);
+  Expand(team, given, height + 1, rows.data(), entries);
+  for (int64_t e = 0; e < entries; ++e) {
+    wrapped[e] = columns[e] < 0 ? columns[e] + width : columns[e];
+    rows[e] = !Within(wrapped[e], width) ? -1 : rows[e] < 0 ? rows[e] + height : rows[e];
+  }
+  Compress(team, rows.data(), wrapped.data(), entries, out);
+}
+
+}  // namespace sparse_jit
