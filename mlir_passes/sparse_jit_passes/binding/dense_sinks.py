@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mlir import ir
+from mlir.dialects import scf
 
 from .. import irtools
 from . import repack
@@ -113,8 +114,7 @@ class ByGroups(Sink):
             for lane in range(self.lanes):
                 self.totals.store(self.site.start_value(), lane)
         with ir.InsertionPoint.at_block_terminator(self.group_loop.body):
-            for lane in range(self.lanes):
-                self._add_lane(lane)
+            self._add_lanes(Index(self.group_loop.induction_variable) * self.lanes)
 
     def end_row(self, row: Index) -> None:
         if self.strip is not None:
@@ -125,12 +125,24 @@ class ByGroups(Sink):
             else:
                 repack.transpose(self.window, target, self.rows, self.result.width, to_tile=False)
 
-    def _add_lane(self, lane: int) -> None:
-        target = self.targets.index(Index(self.group_loop.induction_variable) * self.lanes + lane)
-        total = self.totals.load(lane)
-        with when(target.differs_from(_NO_ROW)):
-            sums, at = self.window.buffer, self.window.at(target, 0)
-            sums.store(irtools.add(sums.load(at, total.type), total), at)
+    def _add_lanes(self, first: Index) -> None:
+        """Lanes without a row come last, so one test serves nearly every group."""
+        last = self.targets.index(first + (self.lanes - 1))
+        either = scf.IfOp(last.differs_from(_NO_ROW), has_else=True)
+        with ir.InsertionPoint(either.then_block):
+            for lane in range(self.lanes):
+                self._add(lane, self.targets.index(first + lane))
+            scf.yield_([])
+        with ir.InsertionPoint(either.else_block):
+            for lane in range(self.lanes - 1):
+                target = self.targets.index(first + lane)
+                with when(target.differs_from(_NO_ROW)):
+                    self._add(lane, target)
+            scf.yield_([])
+
+    def _add(self, lane: int, target: Index) -> None:
+        sums, at, total = self.window.buffer, self.window.at(target, 0), self.totals.load(lane)
+        sums.store(irtools.add(sums.load(at, total.type), total), at)
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:
         return self.totals.load(indices[2])
