@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import os
+import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +88,49 @@ def test_two_shapes_in_turn(launches):
     for x in xs * 10:
         assert_close(f(a, x), MATRIX @ x)
     assert launches() == 16
+
+
+def test_structures_of_arguments_in_turn(launches):
+    f, x = sparse_jit(lambda a, x: a @ jax.tree.leaves(x)[-1]), ready(normal(50))
+    a, b, wrong = bcsr(MATRIX), bcoo(MATRIX), ready(normal(50, seed=1))
+    calls = [lambda: f(a, x), lambda: f(b, x), lambda: f(a, x=x), lambda: f(a, [x])]
+    for call in calls * 8:
+        assert_close(call(), MATRIX @ x)
+    before = launches()
+    for call in calls:
+        call()
+    assert launches() == before + len(calls)
+    for other in ([wrong, x], {"x": x}, (x,), [np.asarray(x)]):
+        assert_close(f(a, other), MATRIX @ x)
+    for bad, error in ((lambda: f(a), TypeError), (lambda: f(a, []), IndexError)):
+        with pytest.raises(error):
+            bad()
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_result_on_the_pattern_of_an_argument(static, launches):
+    a, u, v = asarray(MATRIX, static=static), ready(normal(60, 8)), ready(normal(50, 8, seed=1))
+    assert_close(warmed(lambda u, v, a: a * (u @ v.T), u, v, a)(u, v, a), MATRIX * (u @ v.T))
+    assert launches() == 2
+
+    def several(u, a, b):
+        return {"b": -b, "sum": a + b, "dense": u, "a": [2 * a, 3 * a]}
+
+    other = random_csr(60, 50, 3000, seed=1)
+    b = asarray(other, "coo", static=static)
+    got = warmed(several, u, a, b)(u, a, b)
+    assert_close(got, several(u, MATRIX.toarray(), other.toarray()))
+    assert jax.tree.structure((got["a"][1], got["b"])) == jax.tree.structure((a, b))
+
+
+def test_a_call_keeps_no_reference():
+    a, x = asarray(MATRIX), ready(normal(50))
+    f = warmed(lambda a, x: (-a, a @ x), a, x)
+    g, objects = warmed(jnp.matmul, a, x), [a, x, *jax.tree.leaves(a)]
+    counts = list(map(sys.getrefcount, objects))
+    results = [weakref.ref(y) for _ in range(CALLS) for y in (*f(a, x), g(a, x))]
+    assert list(map(sys.getrefcount, objects)) == counts
+    assert not any(result() is not None for result in results)
 
 
 def test_a_compiled_function(launches):

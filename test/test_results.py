@@ -12,6 +12,11 @@ from sparse_jit import SparseArray, SparseJitError, asarray, sparse_jit
 A, B, D = pruned(6, 6), pruned(6, 6, seed=1), normal(6, 6)
 
 
+def with_indices(array, indices):
+    buffers = (array.data, indices, *jax.tree.leaves(array)[2:])
+    return type(array)(buffers, shape=array.shape)
+
+
 def test_which_results_are_sparse():
     def sparse(a, b, d):
         moved = a.T, a.reshape(4, 9), a[1:], a[::-1], jnp.pad(a, 1), jnp.tril(a), a.at[0].set(0)
@@ -48,6 +53,21 @@ def test_a_direct_result_has_exactly_its_entries():
     assert [x.nse for x in got[:3]] == counts[:3]  # what cancels stays stored
     assert got[3].nse <= counts[3]
     assert all(x.indices_sorted and x.unique_indices for x in got)
+
+
+@pytest.mark.parametrize("container", [BCOO, BCSR])
+def test_new_patterns_of_one_size_that_are_full_then_padded_then_out_of_order(container):
+    def f(a):
+        return 2 * a, a.T, a * a[::-1]
+
+    ours, size = sparse_jit(f), np.count_nonzero(A)
+    fewer = A * (np.arange(6) > 0)
+    arrays = [container.fromdense(x, nse=size) for x in (A, A.T, A[::-1], fewer, A.T, fewer.T)]
+    arrays.append(with_indices(arrays[0], arrays[0].indices[::-1]))
+    for array in arrays:
+        got, dense = ours(array), np.asarray(array.todense())
+        assert_close(got, f(dense))
+        assert [x.nse for x in got] == [np.count_nonzero(x) for x in f(dense)]
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])

@@ -63,11 +63,12 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         row_loop = _row_loop(function, rows)
 
     marks = [_mark(load) for load in operands.value_loads(driver)]
-    positions, factors = operands.bind_sparse(frame, driver)
+    buffers = operands.bind_sparse(frame, driver)
+    positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
     pack, ahead = attributes.PACK in function.attributes, _distance(function, attributes.PREFETCH)
     if (stream := _distance(function, attributes.STREAM)) and driver.format.name == "groups":
         steps = irtools.walk(function, "scf.for")[2].opview
-        prefetch.fetch_stream(steps, frame.buffers[-2:], driver.shape[3], stream)
+        prefetch.fetch_stream(steps, buffers[-2:], driver.shape[3], stream)
     for argument in inputs[1:]:
         if irtools.is_sparse(argument.value):
             operands.bind_sparse(frame, argument)

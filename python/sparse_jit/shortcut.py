@@ -38,6 +38,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     BCSR: ("data", "indices", "indptr"),
 }
 
+_Finish = Callable[..., Any]
+
 
 class _Route(NamedTuple):
     """How to fill a pool: with the arguments, the dict of keywords, the settings, and the reads."""
@@ -55,7 +57,8 @@ class _Recording(NamedTuple):
     kept: tuple[Any, ...]
     inputs: tuple[int, ...]  # places in the pool, which `kept` continues
     by_xla: Callable[..., list[Any]]
-    finish: Callable[[Sequence[Any]], Any]
+    finish: _Finish  # from the results' buffers, and then those that are `shared`, to the answer
+    shared: tuple[int, ...]
     bare: launch.Bare | None
 
 
@@ -129,10 +132,11 @@ class Shortcuts:
         places = [*buffers, *range(len(pool), len(pool) + len(kept))]
         operands = [*(places[n] for n in numbers), *places[len(buffers) + len(constants) :]]
         arrays = [pool[place] for place in watched]
+        finish, shared = _finisher(traced, repeat, arguments.leaves)
         recording = _Recording(
             tuple(pool[place] for place in reader.facts), kept,
             tuple(repeat.stage.pick(operands)), repeat.stage.jitted,
-            _finisher(traced, repeat), _bare(repeat, arguments.operands, arrays),
+            finish, tuple(buffers[n] for n in shared), _bare(repeat, arguments.operands, arrays),
         )  # fmt: skip
         table = self._table_for(reader.route(watched))
         table.put(arrays, (recording, *(table.get(arrays) or ()))[:_MOST_SIGNATURES])
@@ -146,18 +150,27 @@ class Shortcuts:
         return tables[route]
 
 
-def _finisher(traced: Traced, repeat: Repeat) -> Callable[[Sequence[Any]], Any]:
-    """From the buffers of the results to what the caller gets."""
-    if (trim := repeat.trim) is not None:
-        return lambda results: traced.results(repeat.outputs, trim(list(results)), ())
+def _finisher(traced: Traced, repeat: Repeat, leaves: Sequence[Any]) -> tuple[_Finish, list[int]]:
+    """And the numbers of the arguments' buffers that it needs: the indices that results share."""
     unflatten: Callable[[Any], Any] = traced.result_tree.unflatten
     if all(output is DENSE for output in repeat.outputs):
         is_one = len(repeat.outputs) == 1 and treedef_is_leaf(traced.result_tree)
-        return operator.itemgetter(0) if is_one else unflatten
-    numbers = range(sum(output.buffer_count for output in repeat.outputs))
+        return operator.itemgetter(0) if is_one else unflatten, []
+    tree: Any
+    own, tree = tree_flatten(list(leaves))
+    count = sum(output.buffer_count for output in repeat.outputs)
+    numbered = tree.unflatten(range(count, count + len(own)))
     arrays: Any
-    order, arrays = tree_flatten(traced.arrays(repeat.outputs, list(numbers), ()))
-    return lambda results: unflatten(arrays.unflatten([results[n] for n in order]))
+    order, arrays = tree_flatten(traced.arrays(repeat.outputs, list(range(count)), numbered))
+    shared = [n for n in dict.fromkeys(order) if n >= count]
+    order = [n if n < count else count + shared.index(n) for n in order]
+    trim = repeat.trim or list
+
+    def finish(results: Sequence[Any], *indices: Any) -> Any:
+        buffers = (*trim(results), *indices)
+        return unflatten(arrays.unflatten([buffers[n] for n in order]))
+
+    return finish, [n - count for n in shared]
 
 
 def _bare(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch.Bare | None:

@@ -24,7 +24,6 @@ class Frame:
         self.function = func.FuncOp("kernel", ([index, index, index, self._bytes], []))
         self.block = self.function.add_entry_block()
         self.begin, self.end, self.tile = (Index(self.block.arguments[n]) for n in range(3))
-        self.buffers: list[Buffer] = []
         # The first byte is a flag: the runtime fails the call if the kernel sets it.
         self.scratch_bytes = self.zeroed_bytes = _CACHE_LINE
 
@@ -34,8 +33,7 @@ class Frame:
 
     def next_buffer(self, element: ir.Type) -> Buffer:
         raw = self.block.add_argument(self._bytes, ir.Location.current)
-        self.buffers.append(Buffer.view(raw, element))
-        return self.buffers[-1]
+        return Buffer.view(raw, element)
 
     def scratch(self, element: ir.Type, count: int, *, zeroed: bool = False) -> Buffer:
         """Zeroing covers all that was reserved earlier too, so ask for zeroed scratch first."""

@@ -100,11 +100,8 @@ def replace_loads(loads: list[ir.Operation], read: Read) -> None:
         op.erase()
 
 
-def bind_sparse(frame: Frame, argument: Argument) -> tuple[Buffer, Buffer | None]:
-    """Take its buffers, level by level and then the values.
-
-    Returns the first positions, and the values if they are factors, for the sink to apply.
-    """
+def bind_sparse(frame: Frame, argument: Argument) -> list[Buffer]:
+    """Take its buffers, level by level and then any values. Factors are for the sink to apply."""
     buffers: dict[tuple[str, int], Buffer] = {}
     bits = {"positions": 32, "coordinates": argument.format.coordinate_bits}
     for at, level in enumerate(argument.format.levels(len(argument.shape))):
@@ -119,11 +116,10 @@ def bind_sparse(frame: Frame, argument: Argument) -> tuple[Buffer, Buffer | None
             op.result.replace_all_uses_with(buffers[key].memory)
         else:
             _read_as_counting(op.result)
-    replace_loads(value_loads(argument), _value_reader(frame, argument))
-    has_factors = argument.implied_values == "factors"
-    return next(iter(buffers.values())), frame.next_buffer(
-        argument.element
-    ) if has_factors else None
+    has_values = argument.implied_values in (None, "factors")
+    values = [frame.next_buffer(argument.element)] if has_values else []
+    replace_loads(value_loads(argument), _value_reader(argument, *values))
+    return [*buffers.values(), *values]
 
 
 def _read_by_words(array: ir.Value, buffer: Buffer, lanes: int) -> None:
@@ -164,9 +160,8 @@ def value_loads(argument: Argument) -> list[ir.Operation]:
     return [load for op in arrays for load in irtools.users(op.result)]
 
 
-def _value_reader(frame: Frame, argument: Argument) -> Read:
-    if argument.implied_values is None:
-        values = frame.next_buffer(argument.element)
+def _value_reader(argument: Argument, values: Buffer | None = None) -> Read:
+    if values is not None and argument.implied_values is None:
         return lambda indices: values.load(indices[0])
     if argument.implied_values != "numbers":
         return lambda _: irtools.constant(argument.element, 1)

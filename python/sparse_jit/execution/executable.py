@@ -49,7 +49,7 @@ class Repeat:
     kept: list[Any]
     stage: CompiledStage
     outputs: tuple[Output, ...]
-    trim: Callable[[list[Any]], list[Any]] | None  # unless the results have no padding
+    trim: Callable[[Sequence[Any]], list[Any]] | None  # unless the results have no padding
 
 
 class Executable:
@@ -92,13 +92,12 @@ class Executable:
             return None
         runner, counts = kept.runner, kept.counts
         values = kept.for_values.get([operands[n] for n in runner.sparse_inputs])
-        keeps_pattern = any(output.pattern is not None for output in runner.plan.outputs)
-        if values is None or runner.has_late_counts or keeps_pattern:
+        if values is None or runner.has_late_counts:
             return None
         converted = [*runner.sparse_inputs, *range(self._first_index, len(operands))]
         plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
 
-        def trim(results: list[Any]) -> list[Any]:
+        def trim(results: Sequence[Any]) -> list[Any]:
             return self._trimmed(runner, results, counts, runner.avals)[1]
 
         arrays = kept.arrays + values
@@ -243,7 +242,7 @@ class Executable:
     def _trimmed(
         self,
         runner: Runner,
-        results: list[Any],
+        results: Sequence[Any],
         counts: Sequence[int | None],
         operands: Sequence[Any],
     ) -> Results:

@@ -16,7 +16,7 @@ using namespace python;
 
 // The fields of the named tuples in `shortcut.py` and `execution/launch.py`.
 enum RouteField { kSettings, kArgumentCount, kTakesKeywords, kReads, kFacts, kWatched, kTable };
-enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kBare };
+enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kShared, kBare };
 enum BareField { kLaunch, kAddresses, kGiven, kBlanks, kTakeBlanks };
 
 constexpr size_t kMostAddresses = 32, kUsualPool = 48;
@@ -146,7 +146,12 @@ Owned Repeat(Tuple recording, const Pool& pool) {
   if (PyObject* bare = recording[kBare]; bare != Py_None)
     results = NullUnlessUsual([&] { return RunBare({bare}, {recording[kInputs]}, pool); });
   if (!results) results = RunByXla(recording, pool);
-  return Call(recording[kFinish], results.get());
+  Tuple shared{recording[kShared]};
+  Owned pieces = Own(PyTuple_New(1 + shared.size()));
+  PyTuple_SetItem(pieces.get(), 0, results.release());
+  for (Py_ssize_t n = 0; n < shared.size(); ++n)
+    PyTuple_SetItem(pieces.get(), 1 + n, Py_NewRef(pool[shared.Number(n)]));
+  return Own(PyObject_CallObject(recording[kFinish], pieces.get()));
 }
 
 // `bound` has a function that gives the current trace, the trace that it must be, and the routes.
