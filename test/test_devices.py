@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.experimental.sparse import BCOO
 
 import distributed_pagerank
 from helpers import assert_close, bcoo, densify, normal, pruned, with_data
@@ -54,6 +55,20 @@ def test_pmap_around_and_inside():
     want = jax.pmap(total, "d")(stack, xs)
     assert_close(jax.pmap(sparse_jit(total), "d")(asarray(stack), xs), want)
     assert_close(sparse_jit(jax.pmap(total, "d"))(bcoo(stack), xs), want)
+
+
+@pytest.mark.parametrize("on_a_mesh", [False, True])
+def test_results_stay_on_the_devices_of_their_arguments(on_a_mesh):
+    def f(w):
+        return jnp.tril(w), w.sum(0)
+
+    mesh, ours = jax.sharding.Mesh(jax.devices()[:2], "d"), sparse_jit(f)
+    where = jax.NamedSharding(mesh, P("d")) if on_a_mesh else jax.devices()[1]
+    for nse in (30, 20, 22):  # the later ones are padded, and every result is trimmed
+        w = jax.device_put(BCOO.fromdense(W, nse=nse), where)
+        got = ours(w)
+        assert_close(got, f(np.asarray(w.todense())))
+        assert all(x.committed and x.devices() == w.data.devices() for x in jax.tree.leaves(got))
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

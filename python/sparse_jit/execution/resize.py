@@ -29,8 +29,22 @@ def can_pad(storage: Storage) -> bool:
     return bool(storage.sparse_shape) and not storage.n_batch and not storage.n_dense
 
 
-def padded_data(data: Any, nse: int) -> np.ndarray[Any, Any]:
-    return _extended(np.asarray(data), nse, 0)
+def _devices_of(source: Any) -> Any:
+    """Those that it is committed to, or None. Each gets all: another length may not divide."""
+    if not isinstance(source, jax.Array) or not source.committed:
+        return None
+    if isinstance(sharding := source.sharding, jax.sharding.NamedSharding):
+        return sharding.update(spec=jax.sharding.PartitionSpec())
+    return sharding if sharding.is_fully_replicated else None
+
+
+def _beside(source: Any, array: np.ndarray[Any, Any]) -> Any:
+    devices = _devices_of(source)
+    return array if devices is None else jax.device_put(array, devices)
+
+
+def padded_data(data: Any, nse: int) -> Any:
+    return _beside(data, _extended(np.asarray(data), nse, 0))
 
 
 def padded_indices(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
@@ -44,7 +58,7 @@ def padded_indices(storage: Storage, buffers: Sequence[Any], nse: int) -> list[A
             wrapped = np.where(positions < 0, positions + children, positions)
             arrays[n] = np.where(wrapped < 0, beyond[n], wrapped).astype(positions.dtype)
         beyond[n] = arrays[n][-1]
-    return [_extended(*each) for each in zip(arrays, lengths, beyond, strict=True)]
+    return list(map(_beside, buffers, map(_extended, arrays, lengths, beyond)))
 
 
 def _extended(array: np.ndarray[Any, Any], length: int, filler: Any) -> np.ndarray[Any, Any]:
@@ -64,5 +78,5 @@ def trimmed(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
     }
     if views:
         with jax.enable_x64(True):  # so that no dtype changes
-            views = jax.device_put(views)
+            views = jax.device_put(views, {n: _devices_of(buffers[n]) for n in views})
     return [views.get(n, buffer) for n, buffer in enumerate(buffers)]
