@@ -93,6 +93,17 @@ def test_a_masked_product_of_any_rank(rank):
     check(lambda m, u, v: m * (u @ v.T), bcsr(mask), u, v)
 
 
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("form", [bcoo, lambda mask: asarray(mask, nse=mask.nnz + 900)])
+def test_a_masked_product_in_panels(form):
+    lengths = np.arange(70)[:, None] ** 2 / 70**2
+    mask = sp.csr_array(pruned(70, 1500, density=0.3 * lengths))
+    arguments = form(mask), normal(70, 136), normal(1500, 136, seed=1)
+    check(lambda m, u, v: m * (u @ v.T), *arguments)
+    lowered = sparse_jit(lambda m, u, v: m * (u @ v.T)).lower(*arguments)
+    assert "sparse_jit.panels" in lowered.as_text(stage="stablehlo")
+
+
 @pytest.mark.usefixtures("checked", "x64")
 @pytest.mark.parametrize("dtype", ["int8", "float64"])
 def test_a_masked_product_on_rows_of_every_length(dtype):

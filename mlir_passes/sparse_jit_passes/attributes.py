@@ -15,6 +15,7 @@ WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose
 PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
 PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense rows
 STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of groups themselves
+PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
 BY_ROWS = "sparse_jit.by_rows"  # the outermost loop is over rows of the result: tasks divide it

@@ -65,8 +65,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     marks = [_mark(load) for load in operands.value_loads(driver)]
     buffers = operands.bind_sparse(frame, driver)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
-    pack, ahead = attributes.PACK in function.attributes, _distance(function, attributes.PREFETCH)
-    if (stream := _distance(function, attributes.STREAM)) and driver.format.name == "groups":
+    pack, ahead = attributes.PACK in function.attributes, _number(function, attributes.PREFETCH)
+    if (stream := _number(function, attributes.STREAM)) and driver.format.name == "groups":
         steps = irtools.walk(function, "scf.for")[2].opview
         prefetch.fetch_stream(steps, buffers[-2:], driver.shape[3], stream)
     for argument in inputs[1:]:
@@ -95,19 +95,19 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
             with ir.InsertionPoint(op), op.location:
                 sink.store(op.operands[0], list(op.operands)[2:])
             op.erase()
-    tiles = math.ceil(result.columns / result.width) if result.is_tiled else 1
-    keeps_a_tile = frame.has_scratch
+    tiles = math.ceil(result.columns / result.width) if result.is_tiled else sink.panels
+    reuses_a_tile = frame.has_scratch or sink.panels > 1
     return {
         "rows": rows,
         "balanced": int(isinstance(sink, dense_sinks.ByGroups)),
         "tiles": tiles,
-        "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not keeps_a_tile else 0,
+        "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not reuses_a_tile else 0,
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
     }
 
 
-def _distance(function: func.FuncOp, name: str) -> int:
+def _number(function: func.FuncOp, name: str) -> int:
     return function.attributes[name].value if name in function.attributes else 0
 
 
@@ -149,9 +149,11 @@ def _sink(
         raise PassError.at(function.location, f"a '{kind}' result needs a CSR matrix first")
     if kind == "sampled":
         may_skip = any(irtools.is_sparse(argument.value) for argument in inputs[1:])
+        sink = sparse_sinks.Sampled(site, marks, may_skip=may_skip)
         for mark in marks if attributes.LANES_REDUCE in function.attributes else ():
             mark.parent.attributes[attributes.SAMPLES] = ir.UnitAttr.get()
-        return sparse_sinks.Sampled(site, marks, may_skip=may_skip)
+            sink.cut_into_panels(mark.parent.opview, _number(function, attributes.PANELS))
+        return sink
     assemblers: dict[str, Callable[[Site], Sink]] = {
         "count": sparse_sinks.Count,
         "fill": sparse_sinks.Fill,

@@ -15,10 +15,8 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import scf, vector
 
-from . import attributes, irtools
+from . import attributes, irtools, tuning
 from .binding.builders import Index
-
-_AT_ONCE = 4
 
 Copy = dict[ir.Value, ir.Value]  # what stands for each value of the loop's body, for one entry
 
@@ -28,7 +26,7 @@ def run(module: ir.Operation) -> None:
         if attributes.SAMPLES in loop.attributes:
             del loop.attributes[attributes.SAMPLES]
             with ir.InsertionPoint(loop), loop.location:
-                _jam(loop.opview, _AT_ONCE)
+                _jam(loop.opview, tuning.SAMPLED_AT_ONCE)
 
 
 def _jam(loop: scf.ForOp, count: int) -> None:

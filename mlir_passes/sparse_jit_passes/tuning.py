@@ -10,7 +10,9 @@ import pathlib
 import platform
 
 ISA_VARIABLE = "SPARSE_JIT_ISA"
+SAMPLED_AT_ONCE = 4  # entries of a row
 _OUTER_CACHE_BYTES = 16 << 20  # that can be counted on, other processes having their share
+_LEAST_PANEL_BYTES = 6 << 10  # that a row of a mask reads of the right operand, in each panel
 _MOST_VECTORS = 8  # of a tile: enough independent sums to keep the multipliers busy
 
 
@@ -125,6 +127,19 @@ def reduction_width(length: int, itemsize: int) -> int:
     if length <= 8 * lanes:
         return length if length % lanes else lanes
     return next((v * lanes for v in (2, 1) if length % (v * lanes) == 0), 1)
+
+
+def sampled_panels(shape: tuple[int, int], entries: int, row_bytes: int) -> int:
+    """How many panels of a mask's columns to go through in turn, so that their rows stay cached.
+
+    Each reads the left operand again, and needs enough entries in a row to repay that.
+    """
+    rows, columns = shape
+    if rows * row_bytes > _OUTER_CACHE_BYTES // 2 or columns * row_bytes <= 2 * cache_bytes(1):
+        return 1
+    least_in_panel = max(_LEAST_PANEL_BYTES // row_bytes, 2 * SAMPLED_AT_ONCE)
+    most = min(columns * row_bytes // cache_bytes(1), entries // (rows * least_in_panel))
+    return 1 << (max(most, 1).bit_length() - 1)  # few values, so that kernels are shared
 
 
 def padded_length(length: int, itemsize: int) -> int:

@@ -34,6 +34,8 @@ class Site:
 class Sink(abc.ABC):
     """The meaning of the loads and stores of the result, with hooks around the emitted loops."""
 
+    panels = 1  # in how many tiles a result without a tiled axis is made
+
     def __init__(self, site: Site) -> None:
         self.site, self.frame, self.result = site, site.frame, site.result
 

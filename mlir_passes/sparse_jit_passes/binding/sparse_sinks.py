@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from mlir import ir
 from mlir.dialects import arith, vector
 
-from .. import irtools, scalar_rules
+from .. import irtools, scalar_rules, tuning
 from .builders import Buffer, Index, linearize, loop, when
 from .sink import Sink, Site
 
@@ -54,6 +54,18 @@ class Sampled(Sink):
                         factor = site.factors.load(mark.operands[0])
                         total = scalar_rules.apply("multiply", factor.type, factor, total)
                     self.buffer.store(total, (Index(mark.operands[0]) * count + n) * width)
+
+    def cut_into_panels(self, entries: ir.OpView, count: int) -> None:
+        """A tile gets an equal part of each row. If rows are sorted, those meet similar columns."""
+        if count <= 1:
+            return
+        self.panels = count
+        with ir.InsertionPoint(entries):
+            begin, end = map(Index, list(entries.operands)[:2])
+            steps = (end - begin + (tuning.SAMPLED_AT_ONCE - 1)) // tuning.SAMPLED_AT_ONCE
+            for side in (0, 1):
+                offset = steps * (self.frame.tile + side) // count * tuning.SAMPLED_AT_ONCE
+                entries.operands[side] = (begin + offset).at_most(end).value
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:
         return self.totals.load(linearize(indices[2:], self.block_shape))

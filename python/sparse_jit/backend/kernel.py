@@ -37,6 +37,7 @@ class Kernel:
     pack: bool = False
     prefetch: int = 0
     stream: int = 0
+    panels: int = 1
     loops: str = ""  # their order in words, for `explain`
 
     def __repr__(self) -> str:
@@ -88,6 +89,7 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         (attributes.WIDTH, kernel.width),
         (attributes.PREFETCH, kernel.prefetch),
         (attributes.STREAM, kernel.stream),
+        (attributes.PANELS, kernel.panels * (kernel.panels > 1)),
     ):
         if number:
             notes[name] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)

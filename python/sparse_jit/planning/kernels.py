@@ -136,8 +136,10 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
     work = mask.nse * (8 + u.shape[1] / tuning.target().lanes(size))
     width = 0 if u.dtype.kind == "c" else tuning.reduction_width(u.shape[1], size)
     results = [((mask.nse,), u.dtype)]
-    ahead = tuning.prefetch_distance(v.size * size, tuning.cache_bytes(2) // 2)
-    return _masked(arguments, results, work, result="sampled", width=width, prefetch=ahead)[0]
+    panels = tuning.sampled_panels(mask.shape, mask.nse, v.shape[1] * size) if width > 1 else 1
+    ahead = tuning.prefetch_distance(v.size * size // panels, tuning.cache_bytes(2) // 2)
+    options: dict[str, Any] = {"width": width, "prefetch": ahead, "panels": panels}
+    return _masked(arguments, results, work, result="sampled", **options)[0]
 
 
 def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
