@@ -36,7 +36,7 @@ def warmed(function, *arguments):
     return f
 
 
-@pytest.mark.parametrize("form", [bcsr, bcoo, lambda a: asarray(a, static=True)])
+@pytest.mark.parametrize("form", [bcsr, bcoo, asarray, lambda a: asarray(a, static=True)])
 @pytest.mark.parametrize(
     "function, shape",
     [(lambda a, x: a @ x, (50,)), (lambda a, x: a @ x, (50, 9)), (lambda a, x: x @ a, (1, 7, 60))],

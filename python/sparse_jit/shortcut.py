@@ -19,6 +19,7 @@ from jax.tree_util import tree_flatten, tree_leaves, treedef_is_leaf
 
 from . import runtime, settings
 from .arguments import Arguments
+from .arrays.sparse_array import SparseArray
 from .execution import launch
 from .execution.executable import Executable, Repeat
 from .execution.identity import ByIdentity
@@ -93,18 +94,28 @@ class _Reader:
     def route(self, watched: Sequence[int]) -> _Route:
         return _Route(*self._start, tuple(self._reads), tuple(self.facts), tuple(watched))
 
+    def _spread(self, place: int, function: Callable[[Any], tuple[Any, ...]]) -> list[int]:
+        first = len(self.pool)
+        self._reads += place, function
+        self.pool += function(self.pool[place])
+        return list(range(first, len(self.pool)))
+
     def _take_apart(self, place: int) -> None:
-        value, first = self.pool[place], len(self.pool)
+        value = self.pool[place]
         if isinstance(value, jax.Array):
             self.buffers.append(place)
         elif fields := _FIELDS.get(type(value)):
             self.facts += self.read(place, ("__class__", "shape"))
             self.buffers += self.read(place, fields)
+        elif type(value) is SparseArray:
+            self.facts += self.read(place, ("__class__", "_layout"))
+            self.buffers += self.read(place, ("data",))
+            if not value._layout.static:
+                self.buffers += self._spread(self.read(place, ("_indices",))[0], tuple)
         else:
-            self._reads += place, _flattened
-            self.pool += _flattened(value)
-            self.facts.append(first)
-            self.buffers += range(first + 1, len(self.pool))
+            tree, *leaves = self._spread(place, _flattened)
+            self.facts.append(tree)
+            self.buffers += leaves
 
 
 class Shortcuts:

@@ -20,7 +20,7 @@ from sparse_jit import sparse_jit
 from .timing import Setup, Unavailable, waited
 
 OURS, NEW_VALUES, NEW_PATTERN = "sparse_jit", "sparse_jit, new values", "sparse_jit, new pattern"
-OURS_BCOO = "sparse_jit, BCOO"
+OURS_BCOO, OURS_SHARING = "sparse_jit, BCOO", "sparse_jit, SparseArray"
 THREADS = len(os.sched_getaffinity(0))
 _LARGEST_DENSE = 1 << 25  # elements
 _FACTS = {"indices_sorted": True, "unique_indices": True}

@@ -12,6 +12,8 @@ import numpy as np
 import scipy.sparse
 from jax.experimental import sparse
 
+from sparse_jit import asarray
+
 from . import contestants as c
 from . import data, mkl
 from .contestants import matmul
@@ -104,7 +106,11 @@ def _masked(name: str, mask: Any) -> Case:
         values = sparse.bcoo_dot_general_sampled(u, v, m.indices, dimension_numbers=numbers)
         return sparse.BCOO((m.data * values, m.indices), shape=m.shape)
 
-    contestants = c.our_three_cases(lambda m, u, v: m * (u @ v.T), mask, u, v)
+    def masked(m: Any, u: Any, v: Any) -> Any:
+        return m * (u @ v.T)
+
+    contestants = c.our_three_cases(masked, mask, u, v)
+    contestants[c.OURS_SHARING] = c.ours(masked, mask, u, v, convert=asarray)
     contestants |= {"torch": torch, "JAX BCOO": c.with_jax(sampled, c.bcoo, mask, u, v)}
     return Case(name, contestants, on_pattern((u[rows] * v[columns]).sum(1)), _limits(mask, 64))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO
+from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING
 
 Result = dict[str, Any]
 JAX_SPARSE = ("JAX BCOO", "JAX BCSR")
@@ -115,6 +115,7 @@ TARGETS = [
     ),
     Target("left", "`x @ W`, against the fastest sparse peer", SPARSE_PEERS, 2.5, 1),
     Target("masked", "`M * (U @ V.T)`, against `torch.sparse.sampled_addmm`", ["torch"], 2),
+    Target("masked", "the same with `M` a `SparseArray`", ["torch"], 2, ours=OURS_SHARING),
     *(
         Target(
             "patterns",

@@ -13,6 +13,8 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
+from sparse_jit import SparseArray
+
 # Sets a contestant up, and returns what to time. That returns the answer.
 Setup = Callable[[], Callable[[], Any]]
 
@@ -43,6 +45,8 @@ def comparable(answer: Any) -> Any:
         return scipy.sparse.csr_array(
             (np.asarray(answer.data), np.asarray(answer.indices).T), answer.shape
         )
+    if isinstance(answer, SparseArray):
+        return answer.to_scipy()
     if hasattr(answer, "to_comparable"):
         return answer.to_comparable()
     return answer if scipy.sparse.issparse(answer) else np.asarray(answer)
