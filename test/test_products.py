@@ -100,8 +100,7 @@ def test_a_masked_product_in_panels(form):
     mask = sp.csr_array(pruned(70, 1500, density=0.3 * lengths))
     arguments = form(mask), normal(70, 136), normal(1500, 136, seed=1)
     check(lambda m, u, v: m * (u @ v.T), *arguments)
-    lowered = sparse_jit(lambda m, u, v: m * (u @ v.T)).lower(*arguments)
-    assert "sparse_jit.panels" in lowered.as_text(stage="stablehlo")
+    assert "panels, rows" in str(sparse_jit(lambda m, u, v: m * (u @ v.T)).explain(*arguments))
 
 
 @pytest.mark.usefixtures("checked", "x64")

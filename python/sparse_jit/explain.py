@@ -38,7 +38,7 @@ def _kernel(number: int, params: dict[str, Any]) -> list[str]:
     return [
         f"  {number}. {params['where']}",
         f"     formats: {', '.join(map(_operand, kernel.operands))} -> {kernel.result}",
-        f"     loop order: {kernel.loops}",
+        f"     loop order: {f'{kernel.panels} panels, ' * (kernel.panels > 1)}{kernel.loops}",
         f"     vector width: {kernel.width or 1}{', packed tiles' * kernel.pack}; threads: "
         f"{min(params['threads'], cores)}",
     ]

@@ -199,12 +199,12 @@ ffi::Error LeaveBlank(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 }  // namespace
 
-bool Launch::Run(char* const* addresses) const {
+bool Launch::Run(char* const* addresses, bool pause_follows) const {
   const Surroundings* xla = surroundings.load();
   Call call;
   if (!xla || !call.Find(key)) return false;
   if (size_t(std::max(buffer_count, copy_count)) > kMostBuffers) return false;
-  LingeringHelpers helpers{xla->threads};
+  LingeringHelpers helpers{xla->threads, pause_follows};
   int64_t workers = Workers(helpers, threads);
   if (!helpers.AreEnoughFor(std::min(workers, call.kernel.MostTasks()))) return false;
   auto* slot = reinterpret_cast<const Slot*>(this + 1);

@@ -14,8 +14,8 @@ struct Launch {
   };
 
   // False if the custom call must do it instead: because that can wake XLA's threads, or has an
-  // error to report.
-  bool Run(char* const* addresses) const;
+  // error to report. `pause_follows` keeps the threads waiting longer for the next launch.
+  bool Run(char* const* addresses, bool pause_follows) const;
 };
 
 }  // namespace sparse_jit

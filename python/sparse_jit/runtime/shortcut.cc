@@ -109,6 +109,7 @@ Owned TakeBlanks(Tuple bare) {
 
 // The GIL stays held, so no other thread can free a buffer while the kernel runs.
 Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
+  bool next_restocks = PyList_Size(bare[kBlanks]) == 2;
   Owned results = TakeBlanks(bare);
   Tuple given{bare[kGiven]}, blanks{results.get()};
   size_t count = PyBytes_Size(bare[kAddresses]) / sizeof(char*);
@@ -125,7 +126,8 @@ Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
     if (array->is_deleted.Holds(blanks[n])) return nullptr;  // by way of `jax.live_arrays()`
     addresses[count++] = static_cast<char*>(PyLong_AsVoidPtr(array->address(blanks[n]).get()));
   }
-  if (!reinterpret_cast<Launch*>(PyBytes_AsString(bare[kLaunch]))->Run(addresses)) return nullptr;
+  auto* launch = reinterpret_cast<const Launch*>(PyBytes_AsString(bare[kLaunch]));
+  if (!launch->Run(addresses, next_restocks)) return nullptr;
   ++bare_launches;
   return results;
 }

@@ -78,9 +78,9 @@ class TaskQueue {
 // succession, as in a solver, a helper waits a moment for the next before it goes back to the pool.
 class alignas(64) Mailbox {
  public:
-  using Job = std::function<void()>;
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::microseconds kPatience{150};
+  using Patience = std::chrono::microseconds;
+  using Job = std::function<Patience()>;  // it tells how long to wait for the next
 
   static Mailbox& Of(int64_t worker) {
     static Mailbox boxes[kCount];
@@ -98,18 +98,18 @@ class alignas(64) Mailbox {
 
   bool HasHelper() const { return state_.load() == kWaiting; }
 
-  void Linger() {
-    for (Job job; Receive(job);) job();
+  void Linger(Patience patience) {
+    for (Job job; Receive(job, patience);) patience = job();
   }
 
  private:
   enum State { kVacant, kWaiting, kClaimed, kFull };
   static constexpr int64_t kCount = 256;
 
-  bool Receive(Job& job) {
+  bool Receive(Job& job, Patience patience) {
     State state = kVacant;
     if (!state_.compare_exchange_strong(state, kWaiting)) return false;
-    for (auto end = Clock::now() + kPatience; (state = state_.load()) != kFull;) {
+    for (auto end = Clock::now() + patience; (state = state_.load()) != kFull;) {
       bool is_late = state == kWaiting && Clock::now() > end;
       if (is_late && state_.compare_exchange_strong(state, kVacant)) return false;
       std::this_thread::yield();  // XLA may have work of its own for this core
@@ -126,6 +126,7 @@ class alignas(64) Mailbox {
 // Stands for the pool outside a custom call, where only the helpers that wait can be reached.
 struct LingeringHelpers {
   int64_t threads;
+  bool must_outwait_pause;
 
   int64_t num_threads() const { return threads; }
 
@@ -142,8 +143,23 @@ struct LingeringHelpers {
 
 inline std::atomic<Mailbox::Clock::time_point> last_tasks_ended{};
 
+inline constexpr Mailbox::Patience kWithinProgram{15}, kBetweenCalls{150}, kThroughPause{400};
+inline thread_local bool is_pool_thread = false;  // known once it has helped
+
 inline bool InQuickSuccession() {
-  return Mailbox::Clock::now() - last_tasks_ended.load() < Mailbox::kPatience;
+  return Mailbox::Of(1).HasHelper() ||
+         Mailbox::Clock::now() - last_tasks_ended.load() < kBetweenCalls;
+}
+
+// XLA moves a program to its pool for operations that need those threads, so there a helper that
+// waits is missed.
+template <typename Pool>
+Mailbox::Patience PatienceFor(const Pool&) {
+  return is_pool_thread ? kWithinProgram : kBetweenCalls;
+}
+
+inline Mailbox::Patience PatienceFor(const LingeringHelpers& helpers) {
+  return helpers.must_outwait_pause ? kThroughPause : kBetweenCalls;
 }
 
 // Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
@@ -161,11 +177,14 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
   auto queue = std::make_shared<TaskQueue>(tasks, workers);
   bool lingers = InQuickSuccession();
   for (int64_t w = 1; w < workers; ++w) {
-    Mailbox::Job job = [queue, w, make = &make_worker] { queue->Drain(w, make); };
+    Mailbox::Job job = [queue, w, make = &make_worker, patience = PatienceFor(pool)] {
+      queue->Drain(w, make);
+      return patience;
+    };
     if (Mailbox::Of(w).Post(job)) continue;
     pool.Schedule([job, w, lingers] {
-      job();
-      if (lingers) Mailbox::Of(w).Linger();
+      is_pool_thread = true;
+      if (auto patience = job(); lingers) Mailbox::Of(w).Linger(patience);
     });
   }
   queue->Drain(0, &make_worker);
