@@ -83,6 +83,13 @@ def test_only_what_leaves_the_bytes_alone_is_skipped(function):
     assert_close(warmed(function, a, x)(a, x), function(MATRIX.toarray(), x))
 
 
+def test_a_tiny_list_of_entries_in_order(launches):
+    matrix, x = random_csr(8, 9, 20), ready(normal(9))
+    a = bcsr(matrix).to_bcoo()
+    assert_close(warmed(jnp.matmul, a, x)(a, x), matrix @ x)
+    assert launches() == 2
+
+
 def test_two_shapes_in_turn(launches):
     f, a, xs = sparse_jit(jnp.matmul), bcsr(MATRIX), [ready(normal(50)), ready(normal(50, 3))]
     for x in xs * 10:

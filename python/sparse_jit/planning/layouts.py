@@ -107,7 +107,8 @@ class SparseSide:
     def as_stored(self) -> Argument:
         """Without sorting. It may have one more row, which takes the padding."""
         pattern, shape = self.pattern, self.shape
-        if pattern.has_matrix(self.rows, self.columns):
+        is_cheap = pattern.entries.lasting and pattern.in_order(self.rows)  # no value has to move
+        if pattern.has_matrix(self.rows, self.columns) or (is_cheap and shape[0] <= pattern.nse):
             return self.in_rows()
         if pattern.has_matrix(self.columns, self.rows):
             return self._argument(shape, Format("csc"), pattern.matrix(self.columns, self.rows))
