@@ -107,8 +107,7 @@ class SparseSide:
     def as_stored(self) -> Argument:
         """Without sorting. It may have one more row, which takes the padding."""
         pattern, shape = self.pattern, self.shape
-        is_cheap = pattern.entries.lasting and pattern.in_order(self.rows)  # no value has to move
-        if pattern.has_matrix(self.rows, self.columns) or (is_cheap and shape[0] <= pattern.nse):
+        if pattern.has_matrix(self.rows, self.columns):
             return self.in_rows()
         if pattern.has_matrix(self.columns, self.rows):
             return self._argument(shape, Format("csc"), pattern.matrix(self.columns, self.rows))
@@ -118,8 +117,8 @@ class SparseSide:
             if pattern.entries.fibers and indices.pick(pattern.axes, self.rows) == (0,):
                 fiber, rows = pattern.entries.fibers
                 matrix = pattern.compressed(fiber, column, (rows.size, shape[1]), in_order=True)
-                return self._argument(shape, Format("dcsr"), matrix, _span(rows.size), rows)
-            buffers = _span(pattern.nse), indices.masked(row, pattern.valid, shape[0]), column
+                return self._argument(shape, Format("dcsr"), matrix, _span(rows), rows)
+            buffers = _span(column), indices.masked(row, pattern.valid, shape[0]), column
         padded = shape[0] + (pattern.valid is not None), shape[1]
         values = self.stored.values.astype(self.dtype)
         return Argument(Operand(padded, self.dtype, Format("coo")), (*buffers, values))
@@ -180,5 +179,6 @@ class SparseSide:
         return pattern.compressed(row, column, (panels * height, width)), panels
 
 
-def _span(count: int) -> Array:
-    return indices.count_up(2) * count
+def _span(coordinates: Array) -> Array:
+    """Their positions as one run. By depending on them, it is kept with them, and not remade."""
+    return indices.count_up(2) * coordinates.size + 0 * coordinates[0]
