@@ -7,7 +7,7 @@ The runtime then fails the call, once the kernel has returned.
 """
 
 from mlir import ir
-from mlir.dialects import arith, memref
+from mlir.dialects import arith
 
 from . import attributes, irtools
 from .binding.builders import Buffer, Index, when
@@ -29,7 +29,7 @@ def run(module: ir.Operation) -> None:
 def _guard(op: ir.Operation, flags: Buffer) -> None:
     *stored, buffer, at = op.operands
     count = (stored or op.results)[0].type.shape[0] if op.name.startswith("vector") else 1
-    size = Index(memref.dim(buffer, Index(0).value))
+    size = Buffer(buffer).length()
     outside = arith.ori(Index(at).below(0), size.below(Index(at) + count))
     with when(outside):
         flags.store(Index(1))

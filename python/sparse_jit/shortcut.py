@@ -128,11 +128,11 @@ class Shortcuts:
     def record(self, arguments: Arguments, traced: Traced, executable: Executable) -> None:
         if (repeat := executable.repeat(arguments.operands)) is None:
             return
+        if not all(isinstance(buffer, jax.Array) for buffer in tree_leaves(arguments.leaves)):
+            return
         is_lone = repeat.stage.lone_kernel is not None
         reader = _Reader(arguments, settings.FOR_TRACING + settings.FOR_RUNNING * is_lone)
         pool, buffers = reader.pool, reader.buffers
-        if not all(isinstance(pool[place], jax.Array) for place in buffers):
-            return
         numbers, constants = _places(arguments, len(buffers))
         converted = [numbers[n] for n in repeat.converted]
         watched = [buffers[n] for n in converted if n < len(buffers)]

@@ -67,9 +67,7 @@ class Traced:
             outputs, split(buffers, [x.buffer_count for x in outputs]), strict=True
         ):
             if output.pattern is not None:
-                arrays.append(
-                    containers.with_data(leaves[self.sparse_leaves[output.pattern]], own[0])
-                )
+                arrays.append(leaves[self.sparse_leaves[output.pattern]]._holding(own[0]))
             else:
                 arrays.append(
                     containers.put_together(output.storage, own) if output.storage else own[0]

@@ -32,8 +32,7 @@ class Frame:
         return self.scratch_bytes > _CACHE_LINE
 
     def next_buffer(self, element: ir.Type) -> Buffer:
-        raw = self.block.add_argument(self._bytes, ir.Location.current)
-        return Buffer.view(raw, element)
+        return Buffer.view(self.block.add_argument(self._bytes, ir.Location.current), element)
 
     def scratch(self, element: ir.Type, count: int, *, zeroed: bool = False) -> Buffer:
         """Zeroing covers all that was reserved earlier too, so ask for zeroed scratch first."""

@@ -97,11 +97,6 @@ def _contradiction(storage: Storage, data: Any, index: Sequence[Any]) -> str:
     return ""
 
 
-def with_data(array: SparseArray, data: Any) -> SparseArray:
-    """Unchecked, so its leaves may stand for arrays."""
-    return SparseArray._assemble(array._layout, [data, *array._indices])
-
-
 def put_together(storage: Storage, buffers: Sequence[Any]) -> Any:
     if storage.container == "SparseArray":
         return SparseArray._of(storage, buffers)

@@ -169,7 +169,11 @@ class SparseArray:
             raise ArgumentError(
                 f"with_data needs values of shape {self.data.shape}, not {values.shape}"
             )
-        return self._assemble(self._layout, [values, *self._indices])
+        return self._holding(values)
+
+    def _holding(self, data: Any) -> SparseArray:
+        """Unchecked, so its leaves may stand for arrays."""
+        return self._assemble(self._layout, [data, *self._indices])
 
     def todense(self) -> jax.Array:
         """Inside `sparse_jit` this is free, and gives the dense-looking array."""

@@ -122,10 +122,10 @@ class Executable:
                     return None
             return self._inspect(operands)
 
-    def _surveys(self, operands: list[Any], **facts: bool) -> tuple[Any, ...]:
+    def _surveys(self, operands: list[Any], *, lasting: bool) -> tuple[Any, ...]:
         pairs = zip(self.call.patterns, self.call.index_buffers(operands), strict=True)
         return tuple(
-            dataclasses.replace(survey(slot.storage, buffers), **facts) if buffers else None
+            dataclasses.replace(survey(slot.storage, buffers), lasting=lasting) if buffers else None
             for slot, buffers in pairs
         )
 

@@ -77,8 +77,8 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
         left, right = one.canonical(), other.canonical()
         matrix, *places = kernels.union(*_aligned(left.pattern, right.pattern))
         lasting = one.entries.lasting and other.entries.lasting
+        valid = matrix.valid()
         if matrix.shape == one.shape:
-            valid = indices.count_up(matrix.nse) < matrix.positions[-1]
             safe = Matrix(matrix.shape, matrix.positions, indices.masked(matrix.coordinates, valid))
             merged = Pattern.of_matrix(safe, lasting=lasting)
         else:
@@ -86,7 +86,6 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
                 jnp.where(places[0] >= 0, indices.take(a, places[0]), indices.take(b, places[1]))
                 for a, b in zip(left.pattern.coords, right.pattern.coords, strict=True)
             ]
-            valid = indices.count_up(matrix.nse) < matrix.positions[-1]
             facts = dict.fromkeys(("unique", "ordered", "packed"), True)
             merged = Pattern.listing(coords, one.shape, valid, lasting=lasting, **facts)
         for source, canonical, found in zip((one, other), (left, right), places, strict=True):

@@ -34,6 +34,10 @@ class Matrix:
     def nse(self) -> int:
         return self.coordinates.size
 
+    def valid(self) -> Array:
+        """Which places belong to a row. The others are padding."""
+        return indices.count_up(self.nse) < self.positions[-1]
+
     def arranged(self, values: Array) -> Array:
         return values if self.order is None else housekeeping.take(values, self.order)
 
@@ -134,8 +138,7 @@ class Pattern:
         cls, matrix: Matrix, *, is_canonical: bool = True, is_full: bool = False, **facts: Any
     ) -> Pattern:
         """Canonical rows are sorted and free of duplicates. A full matrix has no padding."""
-        length = None if is_full else matrix.positions[-1]
-        valid = None if length is None else indices.count_up(matrix.nse) < length
+        valid, length = (None, None) if is_full else (matrix.valid(), matrix.positions[-1])
         coords = housekeeping.expand(matrix.positions, matrix.nse), matrix.coordinates
         pattern = cls.listing(
             coords, matrix.shape, valid, unique=is_canonical, ordered=is_canonical, packed=True,

@@ -144,19 +144,15 @@ def _lengths(matrix: Matrix) -> Array:
     return (matrix.positions[1:] - matrix.positions[:-1]).astype(np.float32)
 
 
-def _valid(matrix: Matrix) -> Array:
-    return indices.count_up(matrix.nse) < matrix.positions[-1]
-
-
 def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
     """Whether whole rows of the product take far more terms than the wanted entries do."""
-    by_rows = indices.masked(indices.take(_lengths(right), left.coordinates), _valid(left)).sum()
+    by_rows = indices.masked(indices.take(_lengths(right), left.coordinates), left.valid()).sum()
     in_column = (
         lax.full((right.shape[1],), 0, np.float32)
         .at[right.coordinates]
-        .add(_valid(right).astype(np.float32))
+        .add(right.valid().astype(np.float32))
     )
-    merges = indices.masked(indices.take(in_column, wanted.coordinates), _valid(wanted)).sum()
+    merges = indices.masked(indices.take(in_column, wanted.coordinates), wanted.valid()).sum()
     merges += (_lengths(wanted) * _lengths(left)).sum()
     return by_rows > 4 * merges + 50.0 * (wanted.nse + left.nse + right.nse)
 
@@ -169,7 +165,7 @@ def _by_inner_products(
         sorted_operands = []
         for matrix, argument, axes in zip(matrices, (left, right), ((0, 1), (1, 0)), strict=True):
             coords = housekeeping.expand(matrix.positions, matrix.nse), matrix.coordinates
-            pattern = Pattern.listing(coords, matrix.shape, _valid(matrix)).project(axes)
+            pattern = Pattern.listing(coords, matrix.shape, matrix.valid()).project(axes)
             stored = Stored.here(pattern, argument.buffers[-1]).canonical()
             sorted_operands.append(Argument.sparse(stored.pattern.matrix([0], [1]), stored.values))
         rows, columns = sorted_operands

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <numeric>
 #include <utility>
@@ -13,11 +14,21 @@ namespace sparse_jit {
 
 // A `Team` has a `size`, and its `Run(count, task)` calls `task` with each number below `count`.
 
+// Calls `share(first, end)` until it has covered `count` entries, or has returned false.
+template <typename Team, typename Share>
+bool InShares(const Team& team, int64_t count, Share share) {
+  constexpr int64_t kPerTask = 1 << 12;  // they stay in level 1 for several passes
+  std::atomic<bool> all{true};
+  team.Run((count + kPerTask - 1) / kPerTask, [&](int64_t task) {
+    if (all && !share(task * kPerTask, std::min((task + 1) * kPerTask, count))) all = false;
+  });
+  return all;
+}
+
 // The row of each entry, as BCSR.todense() finds it, also where `positions` is malformed.
 template <typename Team>
 void Expand(const Team& team, const int32_t* positions, int64_t length, int32_t* rows,
             int64_t entries) {
-  constexpr int64_t kPerTask = 1 << 12;  // they stay in level 1 for all three passes
   const int32_t* last = positions + length;
   auto expand = [&](int64_t first, int64_t end, const int32_t* begin, const int32_t* stop) {
     std::fill(rows + first, rows + end, 0);
@@ -27,10 +38,10 @@ void Expand(const Team& team, const int32_t* positions, int64_t length, int32_t*
     for (int64_t e = first; e < end; ++e) rows[e] = row += rows[e];
   };
   if (!ArePositions(positions, length - 1, entries)) return expand(0, entries, positions, last);
-  team.Run((entries + kPerTask - 1) / kPerTask, [&](int64_t task) {
-    int64_t first = task * kPerTask, end = std::min(first + kPerTask, entries);
+  InShares(team, entries, [&](int64_t first, int64_t end) {
     expand(first, end, std::lower_bound(positions, last, first),
            std::lower_bound(positions, last, end));
+    return true;
   });
 }
 

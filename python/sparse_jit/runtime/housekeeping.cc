@@ -34,15 +34,9 @@ struct Team {
   }
 };
 
-// Calls `share(first, end)` until it has covered `count` entries, or has returned false.
 template <typename Share>
-bool InShares(ffi::ThreadPool& pool, int64_t count, Share share) {
-  constexpr int64_t kPerTask = 1 << 12;
-  std::atomic<bool> all{true};
-  Team(pool, count).Run((count + kPerTask - 1) / kPerTask, [&](int64_t task) {
-    if (all && !share(task * kPerTask, std::min((task + 1) * kPerTask, count))) all = false;
-  });
-  return all;
+bool InSharesOn(ffi::ThreadPool& pool, int64_t count, Share share) {
+  return InShares(Team(pool, count), count, share);
 }
 
 ffi::Error CheckRowsCall(ffi::ThreadPool pool, In positions, In coordinates,
@@ -54,7 +48,7 @@ ffi::Error CheckRowsCall(ffi::ThreadPool pool, In positions, In coordinates,
   return Guarded([&] {
     *passed->typed_data() =
         ArePositions(positions.typed_data(), height, coordinates.element_count()) &&
-        InShares(pool, positions.typed_data()[height], check);
+        InSharesOn(pool, positions.typed_data()[height], check);
     return ffi::Error::Success();
   });
 }
@@ -69,7 +63,7 @@ ffi::Error SplitPairsCall(ffi::ThreadPool pool, In given, ffi::ResultBuffer<ffi:
     return SplitPairs(pairs, first, end, height, width, at, columns);
   };
   return Guarded([&] {
-    if ((*passed->typed_data() = InShares(pool, kept, split)))
+    if ((*passed->typed_data() = InSharesOn(pool, kept, split)))
       std::fill(at + (kept ? pairs[2 * kept - 2] + 1 : 0), at + height + 1, kept);
     return ffi::Error::Success();
   });
@@ -181,7 +175,7 @@ ffi::Error TakeCall(ffi::ThreadPool pool, ffi::AnyBuffer values, In order,
   int64_t length = values.dimensions().front(), bytes = values.size_bytes() / length;
   PreferHugePages(target, taken->size_bytes());
   return Guarded([&] {
-    InShares(pool, order.element_count(), [&](int64_t first, int64_t end) {
+    InSharesOn(pool, order.element_count(), [&](int64_t first, int64_t end) {
       Take(items, length, bytes, order.typed_data() + first, end - first, target + first * bytes);
       return true;
     });
