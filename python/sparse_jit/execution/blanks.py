@@ -24,21 +24,10 @@ class Stock:
 
     def __init__(self, allocate: Callable[[], list[Results]]) -> None:
         self._allocate = allocate
-        self.blanks: list[Results] = []  # all but the last may be popped without `take`
+        self.blanks: list[Results] = []  # runtime/shortcut.cc pops them
 
-    def take(self) -> Results:
-        while True:
-            try:
-                taken = self.blanks.pop()
-                break
-            except IndexError:
-                self._refill()
-        # Once the last one is freed too, malloc would give the memory of all back to the system.
-        if not self.blanks:
-            self._refill()
-        return taken
-
-    def _refill(self) -> None:
+    def refill(self) -> None:
+        """Before the last one is freed, or malloc would give the memory of all to the system."""
         self.blanks[:] = self._allocate()[::-1]  # so that the highest address is the last to go
 
 

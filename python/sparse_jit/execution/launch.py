@@ -26,8 +26,9 @@ class Bare(NamedTuple):
     launch: bytes
     addresses: bytes  # of the inputs that stay the same
     given: tuple[int, ...]  # the other inputs
+    borrowed: tuple[int, ...]  # of those that stay the same, the caller's own
     blanks: list[blanks.Results]
-    take_blanks: Callable[[], blanks.Results]
+    restock: Callable[[], None]
     views: list[memoryview]  # they keep the memory, should someone delete all `jax.live_arrays()`
 
 
@@ -73,7 +74,8 @@ def bare(
         return None
     launch = _described(kernel, [*fixed, *given, *range(len(inputs), len(kernel.avals))])
     addresses = struct.pack(f"{len(fixed)}P", *(inputs[n].unsafe_buffer_pointer() for n in fixed))
-    return Bare(launch, addresses, given, stock.blanks, stock.take, [views[n] for n in kept])
+    held = [views[n] for n in kept]
+    return Bare(launch, addresses, given, tuple(watched), stock.blanks, stock.refill, held)
 
 
 def _described(kernel: LoneKernel, order: Sequence[int]) -> bytes:

@@ -1,5 +1,4 @@
 // Running a compiled kernel, as a custom call or bare, and the registry in which it is found.
-#include <cfenv>
 #include <cstring>
 #include <mutex>
 #include <shared_mutex>
@@ -8,6 +7,7 @@
 
 #include "arena.h"
 #include "exports.h"
+#include "float_mode.h"
 #include "launch.h"
 #include "tasks.h"
 
@@ -144,13 +144,13 @@ class Worker {
   size_t count_ = 0;
 };
 
-template <typename Pool>
-ffi::Error RunOn(Pool& pool, int64_t workers, Call& call) {
+template <typename Pool, typename... Errand>
+ffi::Error RunOn(Pool& pool, int64_t workers, Call& call, Errand... errand) {
   const Kernel& kernel = call.kernel;
   if (workers > 1 && kernel.rows > 1)
     call.slabs = std::min((workers * kTasksPerWorker - 1) / kernel.TasksPerSlab() + 1, kernel.rows);
   return Guarded([&] {
-    RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); });
+    RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); }, errand...);
     if (call.out_of_memory) return OutOfMemory();
     if (call.out_of_bounds) return ffi::Error::Internal("sparse_jit: a kernel left its buffers");
     return ffi::Error::Success();
@@ -159,17 +159,13 @@ ffi::Error RunOn(Pool& pool, int64_t workers, Call& call) {
 
 // What a bare launch must imitate, as the first custom call found it. XLA flushes denormals.
 struct Surroundings {
-  std::fenv_t floats;
+  FloatMode floats;
   int64_t threads;
 };
 std::atomic<const Surroundings*> surroundings{nullptr};
 
 void NoteSurroundings(ffi::ThreadPool& pool) {
-  static const Surroundings first = [&] {
-    Surroundings found{{}, pool.num_threads()};
-    std::fegetenv(&found.floats);
-    return found;
-  }();
+  static const Surroundings first{FloatMode::Current(), pool.num_threads()};
   if (!surroundings.load()) surroundings = &first;
 }
 
@@ -199,12 +195,12 @@ ffi::Error LeaveBlank(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 }  // namespace
 
-bool Launch::Run(char* const* addresses, bool pause_follows) const {
+bool Launch::Run(char* const* addresses, const std::function<void()>& errand) const {
   const Surroundings* xla = surroundings.load();
   Call call;
   if (!xla || !call.Find(key)) return false;
   if (size_t(std::max(buffer_count, copy_count)) > kMostBuffers) return false;
-  LingeringHelpers helpers{xla->threads, pause_follows};
+  LingeringHelpers helpers{xla->threads, bool(errand)};
   int64_t workers = Workers(helpers, threads);
   if (!helpers.AreEnoughFor(std::min(workers, call.kernel.MostTasks()))) return false;
   auto* slot = reinterpret_cast<const Slot*>(this + 1);
@@ -213,12 +209,13 @@ bool Launch::Run(char* const* addresses, bool pause_follows) const {
   for (; int64_t(call.copy_count) < copy_count; slot += 2)
     call.copies[call.copy_count++] = {addresses[slot[0].address], addresses[slot[1].address],
                                       slot->bytes};
-  std::fenv_t own;
-  std::fegetenv(&own);
-  std::fesetenv(&xla->floats);
-  bool succeeded = RunOn(helpers, workers, call).success();
-  std::fesetenv(&own);
-  return succeeded;
+  FloatMode own = FloatMode::Current();
+  ffi::Error outcome = RunOn(helpers, workers, call, [&] {
+    if (errand) errand();
+    xla->floats.Adopt();
+  });
+  own.Adopt();
+  return outcome.success();
 }
 
 SPARSE_JIT_HANDLER(sparse_jit_blank, LeaveBlank, RemainingRets());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 namespace sparse_jit {
 
@@ -14,8 +15,8 @@ struct Launch {
   };
 
   // False if the custom call must do it instead: because that can wake XLA's threads, or has an
-  // error to report. `pause_follows` keeps the threads waiting longer for the next launch.
-  bool Run(char* const* addresses, bool pause_follows) const;
+  // error to report. This thread does the `errand`, if there is one, while the others start.
+  bool Run(char* const* addresses, const std::function<void()>& errand) const;
 };
 
 }  // namespace sparse_jit

@@ -2,6 +2,7 @@
 // that Python's collector sees every reference.
 #include "python.h"  // first, as Python asks
 
+#include <array>
 #include <cstring>
 #include <stdexcept>
 #include <vector>
@@ -17,7 +18,7 @@ using namespace python;
 // The fields of the named tuples in `shortcut.py` and `execution/launch.py`.
 enum RouteField { kSettings, kArgumentCount, kTakesKeywords, kReads, kFacts, kWatched, kTable };
 enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kShared, kBare };
-enum BareField { kLaunch, kAddresses, kGiven, kBlanks, kTakeBlanks };
+enum BareField { kLaunch, kAddresses, kGiven, kBorrowed, kBlanks, kRestock };
 
 constexpr size_t kMostAddresses = 32, kUsualPool = 48;
 
@@ -74,7 +75,7 @@ Owned NullUnlessUsual(Attempt attempt) {
   } catch (const Raised&) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
     PyErr_Clear();
-  } catch (const std::out_of_range&) {  // a pytree with fewer leaves
+  } catch (const std::out_of_range&) {  // a pytree with fewer leaves, or very many buffers
   }
   return nullptr;
 }
@@ -99,37 +100,65 @@ Owned FindRecording(Tuple route, Tuple args, PyObject* kwargs, Pool& pool) {
   return nullptr;
 }
 
-Owned TakeBlanks(Tuple bare) {
-  Py_ssize_t left = PyList_Size(bare[kBlanks]);
-  if (left <= 1) return Call(bare[kTakeBlanks]);
-  Owned last = Share(PyList_GetItem(bare[kBlanks], left - 1));
-  CheckedTruth(PyList_SetSlice(bare[kBlanks], left - 1, left, nullptr));
+Owned Pop(PyObject* list) {
+  Py_ssize_t size = PyList_Size(list);
+  Owned last = Share(PyList_GetItem(list, size - 1));
+  CheckedTruth(PyList_SetSlice(list, size - 1, size, nullptr));
   return last;
 }
 
-// The GIL stays held, so no other thread can free a buffer while the kernel runs.
+// Of a bare launch, in the order of its `Launch`.
+class Addresses {
+ public:
+  explicit Addresses(PyObject* fixed) : count_(PyBytes_Size(fixed) / sizeof(char*)) {
+    if (count_ > kMostAddresses) throw std::out_of_range("addresses");
+    std::memcpy(addresses_.data(), PyBytes_AsString(fixed), count_ * sizeof(char*));
+  }
+
+  void Add(char* address) { addresses_.at(count_++) = address; }
+
+  // Keeps its memory, whoever deletes it. Refuses one that is deleted or has failed.
+  char* Pin(PyObject* each) { return views_.at(pinned_++).Open(each); }
+
+  char* const* data() const { return addresses_.data(); }
+
+ private:
+  std::array<char*, kMostAddresses> addresses_;
+  std::array<View, kMostAddresses> views_;
+  size_t count_, pinned_ = 0;
+};
+
+// The stock is refilled while the other threads start on the kernel. That lets go of the GIL, so
+// all buffers are pinned for it. Otherwise the GIL stays held, and none can be freed.
 Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
-  bool next_restocks = PyList_Size(bare[kBlanks]) == 2;
-  Owned results = TakeBlanks(bare);
-  Tuple given{bare[kGiven]}, blanks{results.get()};
-  size_t count = PyBytes_Size(bare[kAddresses]) / sizeof(char*);
-  if (count + given.size() + blanks.size() > kMostAddresses) return nullptr;
-  char* addresses[kMostAddresses];
-  View views[kMostAddresses];
-  std::memcpy(addresses, PyBytes_AsString(bare[kAddresses]), count * sizeof(char*));
+  Tuple given{bare[kGiven]}, borrowed{bare[kBorrowed]};
+  Addresses addresses(bare[kAddresses]);
   for (Py_ssize_t n = 0; n < given.size(); ++n) {
     PyObject* operand = pool[inputs.Number(given.Number(n))];
     if (array->is_deleted.Holds(operand) || !array->is_ready.Holds(operand)) return nullptr;
-    addresses[count++] = views[n].Open(operand);  // refuses one that failed
+    addresses.Add(addresses.Pin(operand));
   }
+  if (PyList_Size(bare[kBlanks]) == 0) Call(bare[kRestock]);
+  Owned results = Pop(bare[kBlanks]);
+  bool restocks = PyList_Size(bare[kBlanks]) == 0;
+  for (Py_ssize_t n = 0; n < borrowed.size(); ++n) {
+    PyObject* operand = pool[inputs.Number(borrowed.Number(n))];
+    if (array->is_deleted.Holds(operand)) return nullptr;
+    if (restocks) addresses.Pin(operand);
+  }
+  Tuple blanks{results.get()};
   for (Py_ssize_t n = 0; n < blanks.size(); ++n) {
     if (array->is_deleted.Holds(blanks[n])) return nullptr;  // by way of `jax.live_arrays()`
-    addresses[count++] = static_cast<char*>(PyLong_AsVoidPtr(array->address(blanks[n]).get()));
+    if (restocks) addresses.Add(addresses.Pin(blanks[n]));
+    else addresses.Add(static_cast<char*>(PyLong_AsVoidPtr(array->address(blanks[n]).get())));
   }
+  std::function<void()> errand;
+  if (restocks) errand = [restock = bare[kRestock]] { Py_XDECREF(PyObject_CallNoArgs(restock)); };
   auto* launch = reinterpret_cast<const Launch*>(PyBytes_AsString(bare[kLaunch]));
-  if (!launch->Run(addresses, next_restocks)) return nullptr;
-  ++bare_launches;
-  return results;
+  bool succeeded = launch->Run(addresses.data(), errand);
+  if (PyErr_Occurred()) throw Raised{};
+  bare_launches += succeeded;
+  return succeeded ? std::move(results) : nullptr;
 }
 
 Owned RunByXla(Tuple recording, const Pool& pool) {

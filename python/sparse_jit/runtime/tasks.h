@@ -24,14 +24,15 @@ inline int64_t UsableCores() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
-// Each worker starts on a contiguous share of its own, so that repeated calls find their data in
-// the same core's cache, and then helps with the others' shares.
+// Each worker starts on a contiguous share of its own, and then helps with the others' shares from
+// their far ends. So repeated calls find nearly all of their data in the same core's cache.
 class TaskQueue {
  public:
   TaskQueue(int64_t tasks, int64_t workers) : shares_(workers), remaining_(tasks) {
     for (int64_t w = 0; w < workers; ++w) {
       shares_[w].next = tasks * w / workers;
       shares_[w].end = tasks * (w + 1) / workers;
+      shares_[w].unclaimed = shares_[w].end - shares_[w].next;
     }
   }
 
@@ -56,16 +57,16 @@ class TaskQueue {
   static constexpr int kSpinsBeforeYield = 1 << 14;
 
   struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
+    std::atomic<int64_t> unclaimed, end;
+    int64_t next;  // its owner's alone
   };
 
   int64_t Take(int64_t worker) {
+    constexpr auto relaxed = std::memory_order_relaxed;
     for (size_t n = 0; n < shares_.size(); ++n) {
       Share& share = shares_[(worker + n) % shares_.size()];
-      if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
-      int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < share.end) return task;
+      if (share.unclaimed.load(relaxed) > 0 && share.unclaimed.fetch_sub(1, relaxed) > 0)
+        return n == 0 ? share.next++ : share.end.fetch_sub(1, relaxed) - 1;
     }
     return -1;
   }
@@ -163,12 +164,14 @@ inline Mailbox::Patience PatienceFor(const LingeringHelpers& helpers) {
 }
 
 // Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
-// Neither may throw. The caller works too, and waits only for tasks already taken, so a busy pool
-// cannot deadlock.
-template <typename Pool, typename MakeWorker>
-void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make_worker) {
+// The caller does its `errand` while the others start. None of these may throw. It then works too,
+// and waits only for tasks already taken, so a busy pool cannot deadlock.
+template <typename Pool, typename MakeWorker, typename Errand = void (*)()>
+void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make_worker,
+              Errand errand = [] {}) {
   workers = std::min(workers, tasks);
   if (workers <= 1) {
+    errand();
     auto run = make_worker();
     for (int64_t task = 0; task < tasks; ++task) run(task);
     last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
@@ -187,6 +190,7 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
       if (auto patience = job(); lingers) Mailbox::Of(w).Linger(patience);
     });
   }
+  errand();
   queue->Drain(0, &make_worker);
   queue->Wait();
   last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
