@@ -9,6 +9,7 @@
 #include "compress.h"
 #include "indices.h"
 #include "row_groups.h"
+#include "runs.h"
 #include "tasks.h"
 #include "well_formed.h"
 
@@ -165,6 +166,40 @@ void CheckSurvey(int wild) {
   CHECK(CountIfCanonical(positions.data(), extents[0], columns.data(), entries, extents[1]) == -1);
 }
 
+// Counting and finding agree, for a matrix and for its transpose, and each entry has one place.
+void CheckRuns() {
+  int extents[] = {1 + int(rng() % 40), 1 + int(rng() % 40)}, percent = rng() % 100;
+  std::vector<bool> stored(extents[0] * extents[1]);
+  RunCounter counter(extents[0], extents[1]);
+  for (size_t at = 0; at < stored.size(); ++at)
+    if ((stored[at] = int(rng() % 100) < percent)) counter.Add(at / extents[1], at % extents[1]);
+  auto [a, b, c, d] = counter.counts;
+  int64_t counts[2][2] = {{a, b}, {c, d}};
+  for (int turned : {0, 1}) {
+    int height = extents[turned], width = extents[!turned];
+    Ints positions{0}, rows, columns;
+    for (int r = 0; r < height; ++r, positions.push_back(columns.size()))
+      for (int k = 0; k < width; ++k)
+        if (stored[turned ? k * height + r : r * width + k]) rows.push_back(r), columns.push_back(k);
+    for (int diagonal : {0, 1}) {
+      int64_t count = counts[turned][diagonal], lines = diagonal ? (height + 7) / 8 : height;
+      Ints firsts(lines + 1), starts(count), order(count * kRunLength), visits(columns.size());
+      Runs out{count, firsts.data(), starts.data(), order.data()};
+      CHECK(FindRuns(positions.data(), columns.data(), height, width, diagonal, out));
+      CHECK(firsts.back() == count);
+      for (int line = 0; line < lines; ++line)
+        for (int at = 8 * firsts[line]; at < 8 * firsts[line + 1]; ++at)
+          if (int e = order[at]; e >= 0 && ++visits[e]) {
+            CHECK(rows[e] == (diagonal ? 8 * line + at % 8 : line));
+            CHECK(columns[e] == starts[at / 8] + at % 8 - 7 * diagonal);
+          }
+      CHECK(visits == Ints(columns.size(), 1));
+      if (out.capacity-- > 0)
+        CHECK(!FindRuns(positions.data(), columns.data(), height, width, diagonal, out));
+    }
+  }
+}
+
 void CheckSortRow() {
   Ints want(rng() % 300), got(want.size());
   int32_t gap = 1 << rng() % 12, last = 0;
@@ -203,6 +238,7 @@ int main() {
   for (int round = 0; round < 3000; ++round) CheckPairs(round % 3);
   for (int round = 0; round < 300; ++round) CheckExpand(round % 2);
   for (int round = 0; round < 9000; ++round) CheckSurvey(round % 2 * 9);
+  for (int round = 0; round < 300; ++round) CheckRuns();
   for (int round = 0; round < 500; ++round) CheckSortRow();
   {
     Pool pool;

@@ -19,6 +19,7 @@ from helpers import (
     random_csr,
 )
 from sparse_jit import asarray, sparse_jit
+from sparse_jit_passes import tuning
 
 
 def test_dot_of_a_vector_with_itself():
@@ -141,6 +142,52 @@ def test_matrix_vector_with_uneven_rows(shape):
     for convert in (bcsr, bcoo):
         for call in (function, jax.jit(function)):
             assert_close(call(convert(a), x, y), (a @ x, y @ a), 1e-4)
+
+
+def _with_neighbours(kind, height, width):
+    """With entries in the corners, where runs reach beyond the vector."""
+    rows, columns = np.indices((height, width))
+    if kind == "down diagonals":
+        stored = np.isin(columns - rows, [1 - height, -40, -3, 0, 1, 9, 17, 77, width - 1])
+    else:
+        stored = np.isin((columns - 29 * rows) % width, range(11))
+    return sp.csr_array(np.where(stored, normal(height, width), 0))
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize(
+    "kind, shape, form, dtype",
+    [
+        ("down diagonals", (1203, 1190), bcsr, "float32"),
+        ("down diagonals", (504, 701), lambda a: bcsr(a).to_bcoo(), "float64"),
+        ("along rows", (1203, 333), lambda a: asarray(a, "csc", nse=a.nnz + 7), "float32"),
+        ("along rows", (301, 1001), lambda a: asarray(a, static=True), "float64"),
+    ],
+)
+def test_matrix_vector_by_runs(kind, shape, form, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        a = _with_neighbours(kind, *shape).astype(dtype)
+        a.data[1::50] = 0
+        x, y = (normal(n).astype(dtype) for n in shape[::-1])
+        f, array = sparse_jit(lambda a, x, y: (a @ x, y @ a)), form(a)
+        assert (kind in f.explain(array, x, y)) == tuning.target().masks_loads
+        assert_close(f(array, x, y), (a @ x, y @ a))
+        x[[0, a.indices[51], -1]] = np.inf  # a stored zero meets one, and no gap does
+        assert_close(f(array, x, y)[0], a @ x)
+        assert np.isnan(a @ x).any()
+
+
+def test_runs_serve_a_loop_and_a_closure_but_not_values_that_change():
+    a, x = _with_neighbours("down diagonals", 600, 600) / 3, normal(600)
+    array = bcsr(a)
+
+    def power(a, x):
+        return lax.fori_loop(0, 3, lambda _, x: abs(a) @ x, x)
+
+    check(lambda a, x: lax.fori_loop(0, 3, lambda _, x: a @ x, x), array, x)
+    check(power, array, x)
+    assert_close(jax.jit(lambda x: sparse_jit(jnp.matmul)(array, x))(x), a @ x)
+    assert "runs of" not in sparse_jit(lambda a, x: jnp.sin(a * x) @ x).explain(array, x)
 
 
 def test_matrix_vector_beyond_the_caches():

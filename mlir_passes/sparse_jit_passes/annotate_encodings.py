@@ -23,13 +23,13 @@ def run(module: ir.Operation) -> None:
             for value, given in zip(values, function.attributes[key], strict=True):
                 if attributes.FORMAT in given:
                     try:
-                        value.set_type(_annotated(value.type, given[attributes.FORMAT]))
+                        value.set_type(annotated(value.type, given[attributes.FORMAT]))
                     except ValueError as error:
                         raise PassError.at(function.location, str(error)) from error
         irtools.refresh_signature(function)
 
 
-def _annotated(type: ir.Type, spelling: ir.Attribute) -> ir.Type:
+def annotated(type: ir.Type, spelling: ir.Attribute) -> ir.Type:
     if not isinstance(type, ir.RankedTensorType):
         raise ValueError(f"only a tensor can have a format, not {type}")
     format = Format.parse(ir.StringAttr(spelling).value)

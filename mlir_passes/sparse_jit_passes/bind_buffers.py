@@ -18,7 +18,7 @@ from mlir import ir
 from mlir.dialects import func, scf
 
 from . import attributes, irtools
-from .binding import dense_sinks, operands, prefetch, sparse_sinks
+from .binding import dense_sinks, group_sinks, operands, prefetch, sparse_sinks
 from .binding.builders import Index
 from .binding.frame import Frame
 from .binding.operands import Argument
@@ -66,12 +66,14 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     buffers = operands.bind_sparse(frame, driver)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
     pack, ahead = attributes.PACK in function.attributes, _number(function, attributes.PREFETCH)
-    if (stream := _number(function, attributes.STREAM)) and driver.format.name == "groups":
+    if (stream := _number(function, attributes.STREAM)) and driver.format.has_groups:
         steps = irtools.walk(function, "scf.for")[2].opview
         prefetch.fetch_stream(steps, buffers[-2:], driver.shape[3], stream)
     for argument in inputs[1:]:
         if irtools.is_sparse(argument.value):
             operands.bind_sparse(frame, argument)
+        elif driver.format.has_runs:
+            operands.bind_neighbours(frame, argument, driver.format)
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
     initial = function.attributes[attributes.INITIAL]
@@ -99,7 +101,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     reuses_a_tile = frame.has_scratch or sink.panels > 1
     return {
         "rows": rows,
-        "balanced": int(isinstance(sink, dense_sinks.ByGroups)),
+        "balanced": int(isinstance(sink, group_sinks.ByGroups)),
         "tiles": tiles,
         "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not reuses_a_tile else 0,
         "scratch_bytes": frame.scratch_bytes,
@@ -142,9 +144,10 @@ def _sink(
             return dense_sinks.Transposed(site)
         return dense_sinks.InRegisters(site)
     if kind == "grouped":
-        if inputs[0].format.name != "groups" or inputs[0].shape[0] < 2:
+        if not inputs[0].format.has_groups or inputs[0].shape[0] < 2:
             raise PassError.at(function.location, "a 'grouped' result needs two windows of groups")
-        return dense_sinks.ByGroups(site, irtools.walk(function, "scf.for")[1].opview)
+        groups = irtools.walk(function, "scf.for")[1].opview
+        return group_sinks.BY_FORMAT[inputs[0].format.name](site, groups)
     if not by_rows or inputs[0].format.name != "csr" or len(inputs[0].shape) != 2:
         raise PassError.at(function.location, f"a '{kind}' result needs a CSR matrix first")
     if kind == "sampled":

@@ -7,7 +7,7 @@ The runtime then fails the call, once the kernel has returned.
 """
 
 from mlir import ir
-from mlir.dialects import arith
+from mlir.dialects import arith, vector
 
 from . import attributes, irtools
 from .binding.builders import Buffer, Index, when
@@ -21,9 +21,9 @@ def run(module: ir.Operation) -> None:
         return
     for function in irtools.functions(module):
         flags = Buffer(function.arguments[SCRATCH_ARGUMENT])
-        for op in irtools.walk(function.operation, *_ACCESSES):
+        for op in irtools.walk(function.operation, *_GUARDS):
             with ir.InsertionPoint(op), op.location:
-                _guard(op, flags)
+                _GUARDS[op.name](op, flags)
 
 
 def _guard(op: ir.Operation, flags: Buffer) -> None:
@@ -34,3 +34,18 @@ def _guard(op: ir.Operation, flags: Buffer) -> None:
     with when(outside):
         flags.store(Index(1))
     op.operands[len(op.operands) - 1] = arith.select(outside, Index(0).value, at)
+
+
+def _guard_lanes(op: ir.Operation, flags: Buffer) -> None:
+    buffer, at, mask, _ = op.operands
+    before, within = (
+        vector.create_mask(mask.type, [(edge - at).value])
+        for edge in (Index(0), Buffer(buffer).length())
+    )
+    op.operands[2] = allowed = arith.andi(mask, arith.xori(before, within))
+    refused = arith.xori(mask, allowed)
+    with when(vector.reduction(mask.type.element_type, vector.CombiningKind.OR, refused)):
+        flags.store(Index(1))
+
+
+_GUARDS = {**dict.fromkeys(_ACCESSES, _guard), "vector.maskedload": _guard_lanes}

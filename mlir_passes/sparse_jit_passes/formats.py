@@ -6,6 +6,9 @@ import dataclasses
 import re
 
 NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")
+RUN_LENGTH = 8  # as in runtime/runs.h
+_IN_RUNS = ("runs", "diagonals")
+_IN_GROUPS = ("groups", *_IN_RUNS)
 _SPELLING = re.compile(r"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(16|32))?")
 
 
@@ -27,6 +30,10 @@ class Format:
 
     `groups` is a matrix as [window, group, step, lane, column]. A group's lanes are pieces of rows,
     all of one length, and each has one entry at each step.
+
+    `runs` and `diagonals` have a sixth axis, or vector elements: each entry is `RUN_LENGTH` places
+    that meet neighbouring elements of a vector. Those of `runs` go along a row from `column`. Those
+    of `diagonals` go down a strip of rows, and end at `column`. A place with no bit set is a gap.
     """
 
     name: str
@@ -35,7 +42,7 @@ class Format:
     coordinate_bits: int = 32
 
     def __post_init__(self) -> None:
-        if self.name not in (*NAMES, "groups"):
+        if self.name not in (*NAMES, *_IN_GROUPS):
             raise ValueError(f"unknown format '{self.name}'; use one of {', '.join(NAMES)}")
         if (self.name == "bsr") != (self.block is not None) or min(self.block or (1,)) < 1:
             raise ValueError("bsr, and no other format, takes a positive block size: bsr(4,4)")
@@ -55,16 +62,25 @@ class Format:
             text += f"({self.block[0]},{self.block[1]}{',columns' * self.block_by_columns})"
         return text if self.coordinate_bits == 32 else f"{text}:u{self.coordinate_bits}"
 
+    @property
+    def has_groups(self) -> bool:
+        return self.name in _IN_GROUPS
+
+    @property
+    def has_runs(self) -> bool:
+        return self.name in _IN_RUNS
+
     def levels(self, rank: int) -> tuple[Level, ...]:
         last = rank - 1
         if rank < 1 or (self.name in ("csc", "dcsr", "bsr") and rank != 2):
             raise ValueError(f"{self.name} cannot describe {rank} dimensions; use coo or csf")
-        if self.name == "groups":
-            if rank != 5:
-                raise ValueError(f"groups has 5 dimensions, not {rank}")
-            runs = (Level("compressed", axis, implied="coordinates") for axis in (1, 2))
+        if self.has_groups:
+            if rank not in (5, 5 + self.has_runs):
+                raise ValueError(f"{self.name} has {5 + self.has_runs} dimensions, not {rank}")
+            counted = (Level("compressed", axis, implied="coordinates") for axis in (1, 2))
             column = Level("compressed", 4, implied="positions")
-            return Level("dense", 0), *runs, Level("dense", 3), column
+            run = (Level("dense", axis) for axis in range(5, rank))
+            return Level("dense", 0), *counted, Level("dense", 3), column, *run
         if self.block:
             # Upstream aborts on `floordiv 1` and `mod 1`, so such an axis is left whole.
             rows, columns = sizes = [0 if size == 1 else size for size in self.block]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mlir import ir
-from mlir.dialects import arith, complex, func, sparse_tensor
+from mlir.dialects import arith, complex, func, sparse_tensor, vector
 
 from . import attributes
 
@@ -104,6 +104,14 @@ def add(left: ir.Value, right: ir.Value) -> ir.Value:
     if isinstance(scalar, ir.ComplexType):
         return complex.add(left, right)
     return (arith.addf if isinstance(scalar, ir.FloatType) else arith.addi)(left, right)
+
+
+def add_lanes(lanes: ir.Value) -> ir.Value:
+    element = lanes.type.element_type
+    if not isinstance(element, ir.FloatType):
+        return vector.reduction(element, vector.CombiningKind.ADD, lanes)
+    any_order = arith.FastMathFlags.reassoc
+    return vector.reduction(element, vector.CombiningKind.ADD, lanes, fastmath=any_order)
 
 
 def itemsize(type: ir.Type) -> int:

@@ -9,6 +9,8 @@ import os
 import pathlib
 import platform
 
+from .formats import RUN_LENGTH
+
 ISA_VARIABLE = "SPARSE_JIT_ISA"
 SAMPLED_AT_ONCE = 4  # entries of a row
 _OUTER_CACHE_BYTES = 16 << 20  # that can be counted on, other processes having their share
@@ -23,6 +25,7 @@ class Target:
     registers: int
     cpu: str  # LLVM's name for it
     features: str = ""
+    masks_loads: bool = False
 
     def lanes(self, itemsize: int) -> int:
         return max(self.vector_bytes // itemsize, 1)
@@ -34,8 +37,8 @@ _AVX2_FLAGS = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}
 _AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 TARGETS = {
-    "avx512": Target("avx512", 64, 32, "x86-64-v4", _NO_GATHERS),
-    "avx2": Target("avx2", 32, 16, "x86-64-v3", _NO_GATHERS),
+    "avx512": Target("avx512", 64, 32, "x86-64-v4", _NO_GATHERS, masks_loads=True),
+    "avx2": Target("avx2", 32, 16, "x86-64-v3", _NO_GATHERS, masks_loads=True),
     "sse": Target("sse", 16, 16, "x86-64"),
     "neon": Target("neon", 16, 32, "generic"),
 }
@@ -115,6 +118,17 @@ def prefetch_distance(dense_bytes: int, room: int) -> int:
 def stream_distance(sparse_bytes: int, columns: int) -> int:
     """In entries, for the entries themselves. It pays only where they come quickly from memory."""
     return 512 if columns == 1 and sparse_bytes > _OUTER_CACHE_BYTES else 0
+
+
+def least_fill(entries: int, itemsize: int) -> float:
+    """The entries that a run must hold to be quicker than they are alone.
+
+    The further from the core it is kept, the nearer its bytes must come to theirs.
+    """
+    alone, run = itemsize + 2, RUN_LENGTH * itemsize + 2
+    if entries * alone > _OUTER_CACHE_BYTES // 2:
+        return run / alone
+    return run / alone / (2 if entries * alone <= 2 * cache_bytes(2) else 1.5)
 
 
 def reduction_width(length: int, itemsize: int) -> int:

@@ -6,7 +6,8 @@ After:   generic {(i, k)} ins(tensor<8x4xf32, #csr>, tensor<4xvector<64xf32>>)
 
 The sparsifier then keeps a tile of the result in registers along each sparse row, and each tile
 becomes a task. Where the only dense loop is a sum, that is cut into vectors instead, whose lanes
-are added up at the end; this reorders the sum. Complex kernels and scatters stay scalar.
+are added up at the end; this reorders the sum. The runs of a sparse operand become vectors too.
+Complex kernels and scatters stay scalar.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ from mlir import ir
 from mlir.dialects import func, vector
 
 from . import attributes, irtools, tuning
+from .annotate_encodings import annotated
 from .detach_result import the_generic
+from .formats import Format
 from .generic import Generic
 
 
@@ -35,6 +38,8 @@ def _loop_to_vectorize(function: func.FuncOp, generic: Generic) -> int | None:
         return None
     if attributes.BY_ROWS not in function.attributes or len(generic.sparse_inputs) > 1:
         return None
+    if _has_runs(function):
+        return generic.indexing[0][-1]
     dense = [loop for loop in range(generic.loop_count) if loop not in generic.indexing[0]]
     kind = function.attributes[attributes.RESULT].value
     if not dense or (kind == "dense" and len(dense) > 1):
@@ -47,11 +52,15 @@ def _loop_to_vectorize(function: func.FuncOp, generic: Generic) -> int | None:
     return loop if at_an_end else None
 
 
+def _has_runs(function: func.FuncOp) -> bool:
+    return Format.parse(irtools.argument_attributes(function)[0][attributes.FORMAT].value).has_runs
+
+
 def _width(function: func.FuncOp, generic: Generic, loop: int) -> int:
     extent, size = generic.extent(loop), irtools.itemsize(generic.operands[-1].type.element_type)
     if loop in generic.reduction_loops:
         return tuning.reduction_width(extent, size)
-    if function.attributes[attributes.RESULT].value == "sampled":
+    if function.attributes[attributes.RESULT].value == "sampled" or _has_runs(function):
         return extent
     if attributes.WIDTH in function.attributes:
         return min(function.attributes[attributes.WIDTH].value, extent)
@@ -69,9 +78,11 @@ def _vectorize(function: func.FuncOp, generic: Generic, loop: int, width: int) -
             notes[attributes.LANE_AXIS] = irtools.integer(axis)
         elif value != generic.operands[-1]:
             continue
+        is_sparse = irtools.is_sparse(value)
         notes[attributes.BUFFER] = ir.TypeAttr.get(value.type)
         lanes = ir.VectorType.get([width], value.type.element_type)
-        value.set_type(ir.RankedTensorType.get(shape, lanes))
+        type = ir.RankedTensorType.get(shape, lanes)
+        value.set_type(annotated(type, notes[attributes.FORMAT]) if is_sparse else type)
     if summed:
         function.attributes[attributes.LANES_REDUCE] = ir.UnitAttr.get()
     kept = [n for n in range(generic.loop_count) if summed or n != loop]

@@ -25,8 +25,10 @@ class Report(str):
 
 
 def _operand(operand: Operand) -> str:
-    if operand.format is not None and operand.format.name == "groups":
-        return f"groups of {operand.shape[3]} rows, {operand.dtype}[...,{operand.shape[4]}]"
+    if operand.format is not None and operand.format.has_groups:
+        lanes = "strips of runs" if operand.format.name == "diagonals" else "rows"
+        lanes += " of runs" * (operand.format.name == "runs")
+        return f"groups of {operand.shape[3]} {lanes}, {operand.dtype}[...,{operand.shape[4]}]"
     return f"{operand.format or 'dense'} {notes.type_text(operand)}"
 
 

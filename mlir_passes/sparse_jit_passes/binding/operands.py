@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from mlir import ir
-from mlir.dialects import arith
+from mlir.dialects import arith, vector
 
 from .. import attributes, irtools
-from ..formats import Format
+from ..formats import RUN_LENGTH, Format
 from . import prefetch, repack
 from .builders import Buffer, Index, IndexLike, linearize, when
 from .frame import Frame
@@ -111,7 +111,7 @@ def bind_sparse(frame: Frame, argument: Argument) -> list[Buffer]:
     for op in argument.accesses("sparse_tensor.positions", "sparse_tensor.coordinates"):
         key = op.name.removeprefix("sparse_tensor."), op.attributes["level"].value
         if key in buffers:
-            if key == ("coordinates", 4) and argument.format.name == "groups":
+            if key == ("coordinates", 4) and argument.format.has_groups:
                 _read_by_words(op.result, buffers[key], lanes=argument.shape[3])
             op.result.replace_all_uses_with(buffers[key].memory)
         else:
@@ -186,6 +186,28 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> N
         return window.buffer.load(window.at(row, 0), argument.element)
 
     replace_loads(argument.loads(), read)
+
+
+def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
+    """A vector, whose row `n` is the elements that a run at column `n` meets.
+
+    Those at its gaps are not read: they may be infinite, or lie beyond the ends.
+    """
+    buffer = frame.next_buffer(argument.stored_type.element_type)
+    lead = RUN_LENGTH - 1 if runs.name == "diagonals" else 0
+    bits = ir.VectorType.get(
+        [RUN_LENGTH], ir.IntegerType.get_signless(8 * irtools.itemsize(buffer.element))
+    )
+    for load in argument.loads():
+        (product,) = irtools.users(load.result)
+        (values,) = (x for x in product.operands if x != load.result)
+        with ir.InsertionPoint(product), load.location:
+            none = irtools.constant(bits, 0)
+            stored = arith.cmpi(arith.CmpIPredicate.ne, arith.bitcast(bits, values), none)
+            at, zeros = Index(load.operands[1]) - lead, irtools.constant(argument.element, 0)
+            read = vector.maskedload(argument.element, buffer.memory, [at.value], stored, zeros)
+        load.result.replace_all_uses_with(read)
+        load.erase()
 
 
 def _packed(frame: Frame, argument: Argument, source: repack.Window) -> repack.Window:

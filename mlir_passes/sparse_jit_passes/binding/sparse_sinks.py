@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mlir import ir
-from mlir.dialects import arith, vector
 
 from .. import irtools, scalar_rules, tuning
 from .builders import Buffer, Index, linearize, loop, when
@@ -49,7 +48,7 @@ class Sampled(Sink):
                 for n in range(count):
                     total = self.totals.load(n)
                     if width < self.result.width:
-                        total = _add_lanes(total)
+                        total = irtools.add_lanes(total)
                     if site.factors is not None:
                         factor = site.factors.load(mark.operands[0])
                         total = scalar_rules.apply("multiply", factor.type, factor, total)
@@ -72,14 +71,6 @@ class Sampled(Sink):
 
     def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
         self.totals.store(value, linearize(indices[2:], self.block_shape))
-
-
-def _add_lanes(lanes: ir.Value) -> ir.Value:
-    element = lanes.type.element_type
-    if not isinstance(element, ir.FloatType):
-        return vector.reduction(element, vector.CombiningKind.ADD, lanes)
-    any_order = arith.FastMathFlags.reassoc
-    return vector.reduction(element, vector.CombiningKind.ADD, lanes, fastmath=any_order)
 
 
 class _NewPattern(Sink):

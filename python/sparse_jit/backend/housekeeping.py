@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+
+from sparse_jit_passes.formats import RUN_LENGTH
 
 from .custom_call import Results, call_housekeeping
 
@@ -57,6 +60,15 @@ def group_rows(
     results: list[Any] = [((count + 1,), np.int32) for count in (windows, windows, steps)]
     results += [((steps * lanes,), dtype) for dtype in (np.uint16, column_dtype, np.int32)]
     return call_housekeeping("group_rows", csr, results, lanes=lanes, **settings)
+
+
+def find_runs(
+    csr: Sequence[jax.Array], width: int, capacity: int, *, diagonal: bool
+) -> list[jax.Array]:
+    """The buffers of `Runs` in runtime/runs.h, from canonical positions and coordinates."""
+    rows = math.ceil((csr[0].size - 1) / (RUN_LENGTH if diagonal else 1))
+    shapes = [(rows + 1,), (capacity,), (capacity, RUN_LENGTH)]
+    return _call("find_runs", csr, shapes, width=width, diagonal=diagonal)
 
 
 def offsets(counts: jax.Array, capacity: int) -> list[jax.Array]:

@@ -125,7 +125,7 @@ class Executable:
     def _surveys(self, operands: list[Any], *, lasting: bool) -> tuple[Any, ...]:
         pairs = zip(self.call.patterns, self.call.index_buffers(operands), strict=True)
         return tuple(
-            dataclasses.replace(survey(slot.storage, buffers), lasting=lasting) if buffers else None
+            survey(slot.storage, buffers, lasting=lasting) if buffers else None
             for slot, buffers in pairs
         )
 

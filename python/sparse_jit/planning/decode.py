@@ -91,6 +91,7 @@ def decode_pattern(
         "lasting": found is not None and found.lasting,
         "uniform": uniform,
         "unique": is_canonical,
+        "runs": known.runs,
     }
     is_transposed = storage.format == "csc"
     extents = extents[::-1] if is_transposed else extents

@@ -83,6 +83,11 @@ def _grouped_product(a: Array, x: Array, summed: int, rows_first: bool) -> Array
     return lax.dot_general(at_each_step, a, ((axes, (2, 4)), _NO_BATCH))
 
 
+def _product_by_runs(a: Array, neighbours: Array) -> Array:
+    at_each_step = lax.broadcast(neighbours, a.shape[2:3])
+    return lax.dot_general(a, at_each_step, (((2, 4), (0, 1)), ((5,), (2,))))
+
+
 def _masked_product(mask: Array, u: Array, v: Array) -> Array:
     return lax.mul(mask, lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH)))
 
@@ -108,6 +113,7 @@ def _intersect(a: Array, b: Array) -> Array:
 
 product = Family(_product, "rows, their entries, dense columns")
 grouped_product = Family(_grouped_product, "windows of rows, groups, their entries, lanes")
+product_by_runs = Family(_product_by_runs, "windows of rows, groups, their runs, lanes, the run")
 _sparse_product = Family(_product, "rows, their entries, the right operand's rows")
 _masked = Family(_masked_product, "rows of the mask, their entries, the sum")
 _blocks = Family(_masked_blocks, "block rows of the mask, their blocks, the sum, the block")

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from sparse_jit_passes import tuning
-from sparse_jit_passes.formats import Format
+from sparse_jit_passes.formats import RUN_LENGTH, Format
 
 from ..backend import housekeeping
 from ..backend.kernel import Operand
@@ -20,6 +21,7 @@ from .indices import Array
 from .kernels import Argument
 from .pattern import Axes, Matrix, Pattern
 from .stored import Stored
+from .survey import Runs
 
 _LARGEST_BLOCK = 1024  # elements; the loops over a block are unrolled
 _BLOCK_VECTORS = 3  # of the dense operand for each value of a block, so that few loads are values
@@ -30,13 +32,18 @@ def arranged(stored: Stored, matrix: Matrix, dtype: Any) -> Array:
     return stored.converted((matrix, dtype), lambda values: matrix.arranged(values.astype(dtype)))
 
 
+def _is_transposed(pattern: Pattern, rows: Axes, columns: Axes) -> bool | None:
+    """None unless these are the two axes of its entries."""
+    own = indices.pick(pattern.axes, rows), indices.pick(pattern.axes, columns)
+    return own[0] == (1,) if own in (((0,), (1,)), ((1,), (0,))) else None
+
+
 def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> tuple[Pattern, bool] | None:
     """The pattern of its blocks, and whether that is transposed, if it is stored as blocks."""
-    own = indices.pick(pattern.axes, rows), indices.pick(pattern.axes, columns)
-    if pattern.entries.blocks is None or own not in (((0,), (1,)), ((1,), (0,))):
+    transposed = _is_transposed(pattern, rows, columns)
+    if pattern.entries.blocks is None or transposed is None:
         return None
     entries, block = pattern.entries.blocks
-    transposed = own[0] == (1,)
     # The sparsifier fails on blocks of one column, and on a single row or column of blocks.
     is_useful = (
         min(block[not transposed], *entries.extents) > 1 and math.prod(block) <= _LARGEST_BLOCK
@@ -58,6 +65,12 @@ def block_slices(blocks: Pattern, count: int) -> Matrix:
     return blocks.entries.once(("slices", blocks.axes, count), derive)
 
 
+class Grouped(NamedTuple):
+    steps: Matrix  # with a row for each group
+    first_groups: Array
+    rows: list[Array]  # which of them each window has, and each lane
+
+
 @dataclasses.dataclass(frozen=True)
 class Grouping:
     """How to lay a matrix out as `groups`."""
@@ -70,12 +83,29 @@ class Grouping:
 
     @classmethod
     def of(
-        cls, side: SparseSide, lanes: int, panel: int, row_cost: int, window_cost: int
+        cls, nse: int, height: int, lanes: int, panel: int, row_cost: int, window_cost: int
     ) -> Grouping:
-        total = side.pattern.nse + row_cost * side.shape[0]
+        total = nse + row_cost * height
         windows = 2 * math.ceil(total / window_cost / 2)  # so that two threads share few evenly
         most_rows = math.ceil(total / windows / row_cost) + _ROW_ALIGNMENT + 1
         return cls(lanes, panel, windows, row_cost, most_rows)
+
+    def shape(self, width: int) -> tuple[int, ...]:
+        return self.windows, self.most_rows, _LONGEST_PIECE, self.lanes, width
+
+    def apply(self, source: Matrix, panels: int, format: Format, text: str) -> Grouped:
+        given = jnp.zeros(0, np.int32) if source.order is None else source.order
+        rows, groups, steps, targets, columns, order = housekeeping.group_rows(
+            [source.positions, source.coordinates, given], f"uint{format.coordinate_bits}",
+            self.windows, self.lanes, panels=panels, row_cost=self.row_cost,
+        )  # fmt: skip
+        text += f"rows grouped by length, {self.lanes} at a time"
+        columns = notes.conversion(columns, text + f", in {panels} panels" * (panels > 1))
+        return Grouped(Matrix(source.shape, steps, columns, order), groups, [rows, targets])
+
+
+def _narrowest(name: str, width: int) -> Format:
+    return Format(name, coordinate_bits=16 if width <= 1 << 16 else 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +124,11 @@ class SparseSide:
     @property
     def shape(self) -> tuple[int, int]:
         return self.pattern.extent(self.rows), self.pattern.extent(self.columns)
+
+    @property
+    def runs(self) -> Runs | None:
+        transposed = _is_transposed(self.pattern, self.rows, self.columns)
+        return None if transposed is None else self.pattern.entries.runs[transposed]
 
     def _argument(self, shape: Any, format: Format, matrix: Matrix, *above: Array) -> Argument:
         values = arranged(self.stored, matrix, self.dtype)
@@ -145,29 +180,46 @@ class SparseSide:
 
     def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """Rows of one length side by side, and the buffers that say which rows they are."""
-        width, lanes = self.shape[1], grouping.lanes
-        format = Format("groups", coordinate_bits=16 if width <= 1 << 16 else 32)
-
-        def derive() -> tuple[Matrix, Array, list[Array]]:
-            source, panels = self._by_panels(grouping.panel)
-            given = jnp.zeros(0, np.int32) if source.order is None else source.order
-            rows, groups, steps, targets, columns, order = housekeeping.group_rows(
-                [source.positions, source.coordinates, given], f"uint{format.coordinate_bits}",
-                grouping.windows, lanes, panels=panels, row_cost=grouping.row_cost,
-            )  # fmt: skip
-            text = f"rows grouped by length, {lanes} at a time"
-            columns = notes.conversion(columns, text + f", in {panels} panels" * (panels > 1))
-            return Matrix(self.shape, steps, columns, order), groups, [rows, targets]
-
-        key = (
-            "groups",
-            id(self.pattern.key(self.rows)),
-            id(self.pattern.key(self.columns)),
-            grouping,
+        format = _narrowest("groups", self.shape[1])
+        steps, first_groups, rows = self._once(
+            grouping, lambda: grouping.apply(*self._by_panels(grouping.panel), format, "")
         )
-        matrix, first_groups, rows = self.pattern.entries.once(key, derive)
-        shape = grouping.windows, grouping.most_rows, _LONGEST_PIECE, lanes, width
-        return self._argument(shape, format, matrix, first_groups), rows
+        return self._argument(grouping.shape(self.shape[1]), format, steps, first_groups), rows
+
+    def in_runs(self, runs: Runs, grouping: Grouping) -> tuple[Argument, list[Array]]:
+        """As `in_groups`, with a run of places for each entry."""
+        width = self.shape[1] + (RUN_LENGTH - 1) * runs.diagonal
+        format = _narrowest("diagonals" if runs.diagonal else "runs", width)
+
+        def derive() -> Grouped:
+            own = self.pattern.matrix(self.rows, self.columns)
+            positions, columns, places = housekeeping.find_runs(
+                [own.positions, own.coordinates], self.shape[1], own.nse // runs.fill,
+                diagonal=runs.diagonal,
+            )  # fmt: skip
+            if own.order is not None:
+                order = jnp.append(own.order, np.int32(-1))
+                places = housekeeping.take(order, places.reshape(-1)).reshape(places.shape)
+            text = f"runs of {RUN_LENGTH} {'down diagonals' if runs.diagonal else 'along rows'}, "
+            listed = Matrix((positions.size - 1, width), positions, columns)
+            grouped = grouping.apply(listed, 1, format, text)
+            order = grouped.steps.arranged(places).reshape(-1)
+            return grouped._replace(steps=dataclasses.replace(grouped.steps, order=order))
+
+        def with_gaps(values: Array) -> Array:
+            # A gap has no bit set, so a stored zero is told from it by its sign.
+            values = values.astype(self.dtype)
+            signed = jnp.where(values == 0, -np.zeros((), self.dtype), values)
+            return steps.arranged(jnp.pad(signed, (0, 1)))
+
+        steps, first_groups, rows = self._once((runs, grouping), derive)
+        operand = Operand((*grouping.shape(width), RUN_LENGTH), self.dtype, format)
+        values = self.stored.converted((steps, self.dtype), with_gaps)
+        return Argument(operand, (first_groups, steps.positions, steps.coordinates, values)), rows
+
+    def _once(self, layout: Hashable, derive: Callable[[], Grouped]) -> Grouped:
+        keys = (id(self.pattern.key(axes)) for axes in (self.rows, self.columns))
+        return self.pattern.entries.once((layout, *keys), derive)
 
     def _by_panels(self, size: int) -> tuple[Matrix, int]:
         """The rows of the first `size` columns, then those of the next, and so on."""

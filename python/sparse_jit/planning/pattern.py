@@ -16,6 +16,7 @@ from ..backend import housekeeping
 from . import indices, notes
 from .context import Scope, deepest, inspecting, planner
 from .indices import Array, Shape, pick
+from .survey import Runs
 
 T = TypeVar("T")
 Axes = tuple[int, ...]
@@ -79,6 +80,7 @@ class Entries:
     base: Entries | None = None  # of which it is a selection, place for place
     blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
     fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
+    runs: tuple[Runs | None, Runs | None] = (None, None)  # of a matrix, and of its transpose
     given: Given | None = None
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 

@@ -8,19 +8,22 @@ import os
 from typing import Any
 
 from sparse_jit_passes import tuning
+from sparse_jit_passes.formats import RUN_LENGTH
 
+from ..backend.kernel import Operand
 from . import as_given, kernels, layouts
 from .context import planner
 from .indices import Array
 from .kernels import Argument
 from .layouts import Grouping, SparseSide
 from .pattern import Pattern
+from .survey import WORTH_CONVERTING, Runs
 
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
-_WORTH_CONVERTING = 2048  # entries; fewer take less time than the call does
 _SUMS_AT_ONCE = 8  # vectors; fewer leave the multipliers waiting for each other
 # In entries. The sums of such a window stay in level 1, and threads get even shares of few.
 _ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 14, 1 << 11
+_RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 11  # the same, in runs
 _SHORT_ROW, _PREDICTED_ROWS = 6, 1 << 14  # the CPU learns the lengths of so many rows
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
@@ -63,6 +66,9 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         result = _multiply(side, DenseSide(dense.array if dense.k_first else dense.array.T))
         return result if dense.rows_first else result.T
 
+    if n == 1 and side.runs and _pays_to_pad(side, side.runs):
+        return _by_runs(side, side.runs, dense)
+
     width = tuning.tile_width(n, dtype.itemsize) if vectorizes else 0
     family, rows = kernels.product, height
     options: dict[str, Any] = {}
@@ -92,11 +98,34 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
     return result if rows == height else result[:height]
 
 
+def _by_runs(side: SparseSide, runs: Runs, vector: DenseSide) -> Array:
+    count, height = side.pattern.nse // runs.fill, side.shape[0]
+    rows = math.ceil(height / RUN_LENGTH) if runs.diagonal else height
+    grouping = Grouping.of(count, rows, _RUNS_AT_ONCE, 0, _RUN_ROW_COST, _RUN_WINDOW_COST)
+    sparse, given = side.in_runs(runs, grouping)
+    neighbours = Argument(Operand(sparse.operand.shape[-2:], side.dtype), (vector.array,))
+    stream = tuning.stream_distance(count * RUN_LENGTH * side.dtype.itemsize, 1) // RUN_LENGTH
+    (result,) = kernels.product_by_runs(
+        [sparse, neighbours], [(vector.result_shape(height), side.dtype)],
+        3 * (count + _RUN_ROW_COST * rows), given=given, result="grouped", width=RUN_LENGTH,
+        stream=stream,
+    )  # fmt: skip
+    return result
+
+
+def _pays_to_pad(side: SparseSide, runs: Runs) -> bool:
+    """Whether its values serve many products, and whole vectors of them beat a gather."""
+    here, itemsize = planner().scope, side.dtype.itemsize
+    is_reused = side.stored.as_given or (here.is_loop and side.stored.scope is not here)
+    suits = side.dtype.kind == "f" and tuning.target().masks_loads
+    return is_reused and suits and runs.fill >= tuning.least_fill(side.pattern.nse, itemsize)
+
+
 def _repays_converting(side: SparseSide) -> bool:
     """Whether one conversion of its pattern would serve many products."""
     here = planner().scope
     is_reused = side.pattern.entries.lasting or (here.is_loop and side.stored.scope is not here)
-    return is_reused and side.pattern.nse >= _WORTH_CONVERTING
+    return is_reused and side.pattern.nse >= WORTH_CONVERTING
 
 
 def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
@@ -109,7 +138,7 @@ def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
         return None  # clearing and adding to the wide sums would cost more than the groups save
     window_cost = max(_WINDOW_COST // n, _LEAST_WINDOW_COST)
     lanes = 2 * _SUMS_AT_ONCE if n == 1 and side.dtype.itemsize <= 4 else _SUMS_AT_ONCE // vectors
-    return Grouping.of(side, lanes, 0, _ROW_COST, window_cost), n * (n > 1)
+    return Grouping.of(side.pattern.nse, height, lanes, 0, _ROW_COST, window_cost), n * (n > 1)
 
 
 def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
@@ -127,7 +156,8 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
             rows_for_each_core = height * math.ceil(n / width) // (2 * (os.cpu_count() or 1))
             rows = min(_STRIP_BYTES // (width * itemsize), max(rows_for_each_core, 64))
             panel = math.ceil(k / math.ceil(panels))
-            return Grouping.of(side, lanes, panel, in_row, 2 * in_row * rows), width
+            costs = in_row, 2 * in_row * rows
+            return Grouping.of(side.pattern.nse, height, lanes, panel, *costs), width
     return None
 
 

@@ -15,8 +15,10 @@ import numpy as np
 
 from ..errors import CompileError
 
+Buffers = Sequence[np.ndarray[Any, Any]]
+
 _HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows"]
-_HANDLERS += ["check_rows", "split_pairs", "take", "require", "blank"]
+_HANDLERS += ["check_rows", "split_pairs", "find_runs", "take", "require", "blank"]
 _FILE = "libsparse_jit_runtime.so"
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []
@@ -56,16 +58,25 @@ def register_kernel(key: int, address: int, launch: Sequence[int]) -> None:
     library().sparse_jit_register(ctypes.c_int64(key), ctypes.c_void_p(address), fields)
 
 
-def count_if_canonical(buffers: Sequence[np.ndarray[Any, Any]], extents: Sequence[int]) -> int:
-    """The entries before the padding, of compressed rows or of a list. -1 unless canonical."""
+def _look_at(
+    name: str, buffers: Buffers, entries: int, extents: Sequence[int], argument: Any
+) -> int:
     is_wide = any(buffer.dtype != np.int32 for buffer in buffers)
     arrays = [np.ascontiguousarray(x, np.int64 if is_wide else np.int32) for x in buffers]
     addresses = [None, *(ctypes.c_void_p(array.ctypes.data) for array in arrays)][-2:]
-    entries, rank = ctypes.c_int64(len(arrays[-1])), ctypes.c_int64(len(extents))
-    count: int = library().sparse_jit_survey(
-        *addresses, entries, (ctypes.c_int64 * len(extents))(*extents), rank, is_wide
-    )
-    return count
+    sizes = ctypes.c_int64(entries), (ctypes.c_int64 * len(extents))(*extents)
+    return int(getattr(library(), f"sparse_jit_{name}")(*addresses, *sizes, argument, is_wide))
+
+
+def count_if_canonical(buffers: Buffers, extents: Sequence[int]) -> int:
+    """The entries before the padding, of compressed rows or of a list. -1 unless canonical."""
+    return _look_at("survey", buffers, len(buffers[-1]), extents, ctypes.c_int64(len(extents)))
+
+
+def count_runs(buffers: Buffers, extents: Sequence[int], entries: int) -> list[int] | None:
+    """The `RunCounts` of runs.h, for a canonical matrix. None if it soon shows few neighbours."""
+    counts = (ctypes.c_int64 * 4)()
+    return list(counts) if _look_at("count_runs", buffers, entries, extents, counts) else None
 
 
 def shortcut(bound: tuple[Any, ...]) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:

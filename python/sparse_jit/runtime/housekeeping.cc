@@ -7,6 +7,7 @@
 #include "exports.h"
 #include "indices.h"
 #include "row_groups.h"
+#include "runs.h"
 #include "tasks.h"
 #include "well_formed.h"
 
@@ -131,6 +132,19 @@ ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first
   });
 }
 
+ffi::Error FindRunsCall(In positions, In coordinates, Out run_positions, Out columns, Out order,
+                        int64_t width, int64_t diagonal) {
+  Runs out{int64_t(columns->element_count()), Fresh(run_positions), Fresh(columns), Fresh(order)};
+  return Guarded([&] {
+    int64_t height = positions.element_count() - 1;
+    if (FindRuns(positions.typed_data(), coordinates.typed_data(), height, width, diagonal, out))
+      return ffi::Error::Success();
+    return ffi::Error::InvalidArgument(
+        "sparse_jit: a sparse array's indices changed after the function was planned for them. "
+        "Do not write to the memory of an array that JAX holds.");
+  });
+}
+
 ffi::Error OffsetsCall(In counts, Out positions, Out total, int64_t capacity) {
   *total->typed_data() =
       Offsets(counts.typed_data(), counts.element_count(), capacity, positions->typed_data());
@@ -201,6 +215,21 @@ int64_t Survey(const Index* positions, const Index* stored, int64_t entries, con
   return CountIfCanonical(stored, entries, extents, std::integral_constant<int, 2>());
 }
 
+template <typename Index>
+bool CountRuns(const Index* positions, const Index* stored, int64_t entries, const int64_t* extents,
+               RunCounts* counts) try {
+  RunCounter counter(extents[0], extents[1]);
+  for (int64_t e = 0, row = 0; e < entries; ++e) {
+    while (positions && e >= positions[row + 1]) ++row;
+    if (!(positions ? counter.Add(row, stored[e]) : counter.Add(stored[2 * e], stored[2 * e + 1])))
+      return false;
+  }
+  *counts = counter.counts;
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
 }  // namespace
 
 // For `planning/survey.py`, outside any XLA program. Without positions, `stored` lists coordinates.
@@ -208,6 +237,14 @@ SPARSE_JIT_EXPORT int64_t sparse_jit_survey(void* positions, void* stored, int64
                                             const int64_t* extents, int64_t rank, bool is_wide) {
   if (is_wide) return Survey((int64_t*)positions, (int64_t*)stored, entries, extents, rank);
   return Survey((int32_t*)positions, (int32_t*)stored, entries, extents, rank);
+}
+
+// Of a matrix that the survey found canonical, without its padding.
+SPARSE_JIT_EXPORT int sparse_jit_count_runs(void* positions, void* stored, int64_t entries,
+                                            const int64_t* extents, RunCounts* counts,
+                                            bool is_wide) {
+  if (is_wide) return CountRuns((int64_t*)positions, (int64_t*)stored, entries, extents, counts);
+  return CountRuns((int32_t*)positions, (int32_t*)stored, entries, extents, counts);
 }
 
 SPARSE_JIT_HANDLER(sparse_jit_check_rows, CheckRowsCall,
@@ -228,6 +265,10 @@ SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
                        .Attr<int64_t>("lanes")
                        .Attr<int64_t>("panels")
                        .Attr<int64_t>("row_cost"));
+SPARSE_JIT_HANDLER(sparse_jit_find_runs, FindRunsCall,
+                   Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
+                       .Attr<int64_t>("width")
+                       .Attr<int64_t>("diagonal"));
 SPARSE_JIT_HANDLER(sparse_jit_offsets, OffsetsCall,
                    Arg<In>().Ret<In>().Ret<In>().Attr<int64_t>("capacity"));
 SPARSE_JIT_HANDLER(sparse_jit_rank, RankCall,

@@ -1,0 +1,130 @@
+"""Storing the dense result of a matrix whose rows are in groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlir import ir
+from mlir.dialects import arith, scf
+
+from .. import irtools
+from . import repack
+from .builders import Buffer, Index, loop, when
+from .sink import Sink, Site
+
+_NO_ROW = 0xFFFF  # the target of a lane that only fills its group up
+
+
+class ByGroups(Sink):
+    """Accumulates the lanes of a group in registers, and adds each to a row of its window.
+
+    The window of a tile, or of a transposed result, is gathered in scratch.
+    """
+
+    def __init__(self, site: Site, group_loop: ir.OpView) -> None:
+        super().__init__(site)
+        self.first_rows = self.frame.next_buffer(ir.IntegerType.get_signless(32))
+        self.targets = self.frame.next_buffer(ir.IntegerType.get_signless(16))
+        self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        _, most_rows, self.lanes = self.result.shape
+        self.group_loop, self.totals = group_loop, Buffer.local(self.result.element, self.lanes)
+        self.strip, (self.width, is_gathered) = None, self._shape_rows()
+        if is_gathered:
+            self.strip = self.frame.scratch(self.buffer.element, most_rows * self.width)
+
+    def _shape_rows(self) -> tuple[int, bool]:
+        """The width of a window's rows, and whether they are gathered in scratch."""
+        result = self.result
+        is_in_place = not result.is_tiled or (result.width == result.columns and result.lanes_last)
+        return result.width, not is_in_place
+
+    def _row(self, total: ir.Value) -> ir.Value:
+        return total
+
+    def _window(self) -> repack.Window:
+        if self.strip is not None:
+            return repack.Window(self.strip, 0, self.width)
+        return repack.Window(self.buffer, self.first * self.width, self.width)
+
+    def start_row(self, row: Index) -> None:
+        self.first = self.first_rows.index(row)
+        self.rows = self.first_rows.index(row + 1) - self.first
+        self.window = self._window()
+        start = self._row(self.site.start_value())
+        with loop(0, self.rows) as each:
+            self.window.buffer.store(start, self.window.at(each, 0))
+        with ir.InsertionPoint.at_block_begin(self.group_loop.body):
+            for lane in range(self.lanes):
+                self.totals.store(self.site.start_value(), lane)
+        with ir.InsertionPoint.at_block_terminator(self.group_loop.body):
+            self._add_lanes(Index(self.group_loop.induction_variable) * self.lanes)
+
+    def end_row(self, row: Index) -> None:
+        if self.strip is not None:
+            height = self.first_rows.index(self.result.shape[0])
+            target = self.result.window(self.buffer, self.frame.tile, self.first, height)
+            if self.result.lanes_last:
+                repack.copy(self.window, target, self.rows, self.result.width)
+            else:
+                repack.transpose(self.window, target, self.rows, self.result.width, to_tile=False)
+
+    def _add_lanes(self, first: Index) -> None:
+        """Lanes without a row come last, so one test serves nearly every group."""
+        last = self.targets.index(first + (self.lanes - 1))
+        either = scf.IfOp(last.differs_from(_NO_ROW), has_else=True)
+        with ir.InsertionPoint(either.then_block):
+            for lane in range(self.lanes):
+                self._add(lane, self.targets.index(first + lane))
+            scf.yield_([])
+        with ir.InsertionPoint(either.else_block):
+            for lane in range(self.lanes - 1):
+                target = self.targets.index(first + lane)
+                with when(target.differs_from(_NO_ROW)):
+                    self._add(lane, target)
+            scf.yield_([])
+
+    def _add(self, lane: int, target: Index) -> None:
+        sums, at, total = self.window.buffer, self.window.at(target, 0), self.totals.load(lane)
+        total = self._row(total)
+        sums.store(irtools.add(sums.load(at, total.type), total), at)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.totals.load(indices[2])
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.totals.store(value, indices[2])
+
+
+class ByRuns(ByGroups):
+    """The places of a lane's runs all belong to one row."""
+
+    def _row(self, total: ir.Value) -> ir.Value:
+        return irtools.add_lanes(total)
+
+    def _shape_rows(self) -> tuple[int, bool]:
+        return 1, False
+
+
+class ByDiagonals(ByGroups):
+    """A row of the window is a strip of the result.
+
+    The last strip may reach beyond the result's end, so its window is gathered in scratch.
+    """
+
+    def _shape_rows(self) -> tuple[int, bool]:
+        return self.result.width, True
+
+    def _window(self) -> repack.Window:
+        assert self.strip is not None
+        self.origin = self.first * self.width
+        self.overhangs = (self.buffer.length() - self.origin).below(self.rows * self.width)
+        memory = arith.select(self.overhangs, self.strip.memory, self.buffer.memory)
+        origin = arith.select(self.overhangs, Index(0).value, self.origin.value)
+        return repack.Window(Buffer(memory), origin, self.width)
+
+    def end_row(self, row: Index) -> None:
+        with when(self.overhangs), loop(0, self.buffer.length() - self.origin) as each:
+            self.buffer.store(self.window.buffer.load(each), self.origin + each)
+
+
+BY_FORMAT = {"groups": ByGroups, "runs": ByRuns, "diagonals": ByDiagonals}
