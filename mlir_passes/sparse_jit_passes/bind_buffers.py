@@ -104,6 +104,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         "balanced": int(isinstance(sink, group_sinks.ByGroups)),
         "tiles": tiles,
         "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not reuses_a_tile else 0,
+        "interleaved": int(sink.panels > 1),
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
     }

@@ -98,18 +98,28 @@ def _reduction(op: ir.Operation, copies: list[Copy]) -> None:
 
 
 def _lane_sums(sums: list[ir.Value], width: int) -> ir.Value:
-    """One lane for each of `sums`. The shuffles stay within groups of that many lanes."""
+    """One lane for each of `sums`. The shuffles stay within groups of that many lanes.
+
+    They interleave halves: adding neighbours would become x86's slower horizontal add.
+    """
     count = len(sums)
-    starts = [base + side for base in range(0, width, count) for side in (0, width)]
-    evens = [start + n for start in starts for n in range(0, count, 2)]
     while len(sums) > 1:
+        done = count // len(sums)  # sums that each vector holds parts of
+        low = [
+            base + start + side + n
+            for base in range(0, width, count)
+            for start in range(0, count // 2, done)
+            for side in (0, width)
+            for n in range(done)
+        ]
+        halves = low, [n + count // 2 for n in low]
         sums = [
-            irtools.add(*(vector.shuffle(a, b, [n + odd for n in evens]) for odd in (0, 1)))
+            irtools.add(*(vector.shuffle(a, b, half) for half in halves))
             for a, b in zip(sums[::2], sums[1::2], strict=True)
         ]
     (total,) = sums
     while (width := width // 2) >= count:
-        halves = (list(range(start, start + width)) for start in (0, width))
+        halves = list(range(width)), list(range(width, 2 * width))
         total = irtools.add(*(vector.shuffle(total, total, half) for half in halves))
     return total
 

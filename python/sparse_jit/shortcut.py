@@ -175,6 +175,8 @@ def _finisher(traced: Traced, repeat: Repeat, leaves: Sequence[Any]) -> tuple[_F
     order, arrays = tree_flatten(traced.arrays(repeat.outputs, list(range(count)), numbered))
     shared = [n for n in dict.fromkeys(order) if n >= count]
     order = [n if n < count else count + shared.index(n) for n in order]
+    if order == list(range(count)) and not repeat.trim and treedef_is_leaf(traced.result_tree):
+        return arrays.children()[0].unflatten, []
     trim = repeat.trim or list
 
     def finish(results: Sequence[Any], *indices: Any) -> Any:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from .. import settings
 from ..backend import housekeeping
 
-# More at a time share the cost of XLA's dispatch, but crowd the matrix out of the caches.
-_MOST, _STOCK_BYTES = 32, 1 << 20
+_MOST = 32
 
 Results = tuple[Any, ...]
 
@@ -35,13 +35,17 @@ _stocks: weakref.WeakValueDictionary[Any, Stock] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=256)
-def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
+def _allocator(results: tuple[Any, ...], sharding: Any, room: int) -> Any:
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
-    count = min(max(_STOCK_BYTES // size, 1), _MOST)
+    count = min(max(room // size, 1), _MOST)
 
     def blank_results() -> list[Results]:
         arrays, each = housekeeping.blank(results * count), len(results)
         return [tuple(arrays[n : n + each]) for n in range(0, len(arrays), each)]
+
+    # glibc keeps twice the largest block that it has unmapped. With less, it would keep giving the
+    # memory of old stocks back, and each new one would start with page faults.
+    np.empty(4 * room, np.uint8)
 
     # Under `ensure_compile_time_eval`, a call without operands would be run rather than traced.
     return settings.without_the_callers(
@@ -49,7 +53,10 @@ def _allocator(results: tuple[Any, ...], sharding: Any) -> Any:
     )
 
 
-def stock(avals: Sequence[Any], sharding: Any) -> Stock:
-    """Compiled already. What it gives, nobody has seen. It goes when its last user does."""
-    allocate = _allocator(tuple((aval.shape, aval.dtype) for aval in avals), sharding)
+def stock(avals: Sequence[Any], sharding: Any, room: int) -> Stock:
+    """Of up to `room` bytes, and compiled already.
+
+    What it gives, nobody has seen. It goes when its last user does.
+    """
+    allocate = _allocator(tuple((aval.shape, aval.dtype) for aval in avals), sharding, room)
     return _stocks.setdefault(allocate, Stock(allocate))

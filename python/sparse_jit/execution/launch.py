@@ -17,7 +17,9 @@ from . import blanks
 from .lone_kernel import LoneKernel
 
 _MOST_THREADS = 200  # that the work would keep busy: under a millisecond, with the GIL held
-_MOST_BYTES = 1 << 20  # a stock of larger results costs more in cache misses than it saves
+# More results at a time share the cost of XLA's dispatch, but are not in the caches when their turn
+# comes. Only a kernel that writes little for its work does not notice.
+_STOCK_BYTES, _LARGE_STOCK_BYTES, _LITTLE_FOR_A_THREAD = 1 << 20, 4 << 20, 7 << 10
 
 
 class Bare(NamedTuple):
@@ -36,14 +38,16 @@ def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Stock | N
     """Where XLA would put them. None if the call is XLA's to make."""
     results = kernel.avals[kernel.input_count :]
     size = sum(aval.size * aval.dtype.itemsize for aval in results)
-    if size > _MOST_BYTES or kernel.parameters["threads"] > _MOST_THREADS:
+    threads = kernel.parameters["threads"]
+    room = _LARGE_STOCK_BYTES if size <= threads * _LITTLE_FOR_A_THREAD else _STOCK_BYTES
+    if size > room or threads > _MOST_THREADS:
         return None
     if not settings.are_usual_for_running() or not all(map(_is_plain, operands)):
         return None
     shardings = {x.sharding for x in operands if x.committed}
     if len(shardings) > 1:
         return None
-    return blanks.stock(results, next(iter(shardings), None))
+    return blanks.stock(results, next(iter(shardings), None), room)
 
 
 def _is_plain(array: Any) -> bool:

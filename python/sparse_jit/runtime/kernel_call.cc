@@ -23,6 +23,7 @@ struct Kernel {
   int64_t balanced;  // all rows cost alike; otherwise the first operand's positions tell
   int64_t tiles;
   int64_t band;  // rows that a task takes through all tiles at a time; 0: it has one tile
+  int64_t interleaved;  // its tiles write to the same cache lines
   int64_t scratch_bytes, zeroed_bytes;
 
   int64_t TasksPerSlab() const { return band ? 1 : tiles; }
@@ -62,6 +63,7 @@ struct Call {
   Copy copies[kMostBuffers];  // made on the side, a share with each task
   size_t copy_count = 0;
   int64_t slabs = 1;
+  int64_t slabs_in_turn = 1;  // so many go through one tile before they go through the next
   std::atomic<bool> out_of_memory{false}, out_of_bounds{false};
 
   bool Find(int64_t key) {
@@ -72,6 +74,14 @@ struct Call {
   }
 
   int64_t Tasks() const { return slabs * kernel.TasksPerSlab(); }
+
+  // A worker's share is some of the tiles or, if those are interleaved, some of the rows.
+  void Divide(int64_t workers) {
+    int64_t parts = kernel.interleaved ? std::min(workers, kernel.rows) : 1;
+    int64_t wanted = (workers * kTasksPerWorker - 1) / (parts * kernel.TasksPerSlab()) + 1;
+    slabs_in_turn = std::min(wanted, kernel.rows / parts);
+    slabs = parts * slabs_in_turn;
+  }
 
   int64_t CostBefore(int64_t row) const {
     auto* positions = static_cast<const int32_t*>(buffers[0].aligned);
@@ -112,9 +122,11 @@ class Worker {
 
   void operator()(int64_t task) {
     if (!scratch_.aligned) return;
-    tile_ = task / call_.slabs;
-    begin_ = call_.FirstRow(task % call_.slabs);
-    end_ = call_.FirstRow(task % call_.slabs + 1);
+    int64_t in_turn = call_.slabs_in_turn, tiles = call_.kernel.TasksPerSlab();
+    int64_t slab = task / (in_turn * tiles) * in_turn + task % in_turn;
+    tile_ = task / in_turn % tiles;
+    begin_ = call_.FirstRow(slab);
+    end_ = call_.FirstRow(slab + 1);
     if (call_.kernel.band) RunBands();
     else call_.kernel.function(arguments_);
     for (size_t n = 0; n < call_.copy_count; ++n) {
@@ -147,8 +159,7 @@ class Worker {
 template <typename Pool, typename... Errand>
 ffi::Error RunOn(Pool& pool, int64_t workers, Call& call, Errand... errand) {
   const Kernel& kernel = call.kernel;
-  if (workers > 1 && kernel.rows > 1)
-    call.slabs = std::min((workers * kTasksPerWorker - 1) / kernel.TasksPerSlab() + 1, kernel.rows);
+  if (workers > 1 && kernel.rows > 1) call.Divide(workers);
   return Guarded([&] {
     RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); }, errand...);
     if (call.out_of_memory) return OutOfMemory();
@@ -229,8 +240,8 @@ SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
 SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
                                            const int64_t* launch) {
   std::unique_lock lock(registry.mutex);
-  registry.kernels[key] = {function, launch[0], launch[1], launch[2], launch[3], launch[4],
-                           launch[5]};
+  registry.kernels[key] = {function,  launch[0], launch[1], launch[2],
+                           launch[3], launch[4], launch[5], launch[6]};
 }
 
 // The most that all arenas have held at once, since the last time that this was asked.
