@@ -46,7 +46,9 @@ struct Bytes {  // a memref<?xi8>, field by field
 };
 
 constexpr size_t kMostBuffers = 16;
-constexpr int64_t kTasksPerWorker = 8;
+// More tasks end more evenly, as long as each is worth a thread. But one that is taken over may
+// have to fill its scratch again.
+constexpr int64_t kLeastTasksPerWorker = 8, kMostTasksPerWorker = 32, kLittleScratch = 32 << 10;
 constexpr int64_t kRowCost = 4;        // in entries
 constexpr int64_t kRowAlignment = 16;  // keeps transposes whole, and threads off each other's lines
 
@@ -57,6 +59,7 @@ struct Copy {
 };
 
 struct Call {
+  int64_t threads;  // that its work would keep busy
   Kernel kernel;
   Bytes buffers[kMostBuffers];
   size_t buffer_count = 0;
@@ -65,6 +68,8 @@ struct Call {
   int64_t slabs = 1;
   int64_t slabs_in_turn = 1;  // so many go through one tile before they go through the next
   std::atomic<bool> out_of_memory{false}, out_of_bounds{false};
+
+  explicit Call(int64_t threads) : threads(threads) {}
 
   bool Find(int64_t key) {
     std::shared_lock lock(registry.mutex);
@@ -77,8 +82,10 @@ struct Call {
 
   // A worker's share is some of the tiles or, if those are interleaved, some of the rows.
   void Divide(int64_t workers) {
+    int64_t tasks = std::clamp(kernel.scratch_bytes > kLittleScratch ? 0 : threads,
+                               workers * kLeastTasksPerWorker, workers * kMostTasksPerWorker);
     int64_t parts = kernel.interleaved ? std::min(workers, kernel.rows) : 1;
-    int64_t wanted = (workers * kTasksPerWorker - 1) / (parts * kernel.TasksPerSlab()) + 1;
+    int64_t wanted = (tasks - 1) / (parts * kernel.TasksPerSlab()) + 1;
     slabs_in_turn = std::min(wanted, kernel.rows / parts);
     slabs = parts * slabs_in_turn;
   }
@@ -182,7 +189,7 @@ void NoteSurroundings(ffi::ThreadPool& pool) {
 
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t key,
                int64_t threads) {
-  Call call;
+  Call call(threads);
   if (!call.Find(key))
     return {ffi::ErrorCode::kNotFound,
             "sparse_jit: this program's kernels were compiled in another process. "
@@ -208,7 +215,7 @@ ffi::Error LeaveBlank(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 bool Launch::Run(char* const* addresses, const std::function<void()>& errand) const {
   const Surroundings* xla = surroundings.load();
-  Call call;
+  Call call(threads);
   if (!xla || !call.Find(key)) return false;
   if (size_t(std::max(buffer_count, copy_count)) > kMostBuffers) return false;
   LingeringHelpers helpers{xla->threads, bool(errand)};
