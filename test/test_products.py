@@ -87,6 +87,13 @@ def test_many_short_rows_go_through_all_tiles_together():
     check(jnp.matmul, bcsr(matrix), x)
 
 
+def test_a_result_beyond_the_caches():
+    a, x = random_csr(22_001, 22_000, 50_000), normal(22_000, 128)
+    lowered = sparse_jit(jnp.matmul).lower(array := bcsr(a), x)
+    assert "nontemporal" in lowered.as_text(stage="llvm")
+    assert_close(lowered.compile()(array, x), a @ x)
+
+
 @pytest.mark.usefixtures("checked")
 @pytest.mark.parametrize("rank", [3, 8, 20, 64, 72, 131])
 def test_a_masked_product_of_any_rank(rank):

@@ -13,6 +13,7 @@ RESULT = "sparse_jit.result"  # makes it a kernel; one of RESULT_KINDS
 STORED_ONLY = "sparse_jit.stored_only"  # its reductions see stored entries alone
 WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose
 PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
+BYPASS = "sparse_jit.bypass"  # write whole cache lines of a dense result straight to memory
 PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense rows
 STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of groups themselves
 PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile

@@ -74,4 +74,12 @@ class Reply:
     launch: tuple[int, ...] = ()  # in the order of LAUNCH_FIELDS
 
 
-LAUNCH_FIELDS = ("rows", "balanced", "tiles", "band", "interleaved", "scratch_bytes", "zeroed_bytes")
+LAUNCH_FIELDS = (
+    "rows",
+    "balanced",
+    "tiles",
+    "band",
+    "interleaved",
+    "scratch_bytes",
+    "zeroed_bytes",
+)

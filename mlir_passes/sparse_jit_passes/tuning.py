@@ -12,6 +12,7 @@ import platform
 from .formats import RUN_LENGTH
 
 ISA_VARIABLE = "SPARSE_JIT_ISA"
+CACHE_LINE = 64  # bytes
 SAMPLED_AT_ONCE = 4  # entries of a row
 _OUTER_CACHE_BYTES = 16 << 20  # that can be counted on, other processes having their share
 _LEAST_PANEL_BYTES = 6 << 10  # that a row of a mask reads of the right operand, in each panel
@@ -118,6 +119,15 @@ def prefetch_distance(dense_bytes: int, room: int) -> int:
 def stream_distance(sparse_bytes: int, columns: int) -> int:
     """In entries, for the entries themselves. It pays only where they come quickly from memory."""
     return 512 if columns == 1 and sparse_bytes > _OUTER_CACHE_BYTES else 0
+
+
+def bypasses_caches(shape: tuple[int, int], row_bytes: int, tile_bytes: int) -> bool:
+    """Whether a product's result would only push its dense operand out, and not stay itself.
+
+    Just beyond the outer cache, whatever reads the result next would still lose what is gained.
+    """
+    is_in_lines = row_bytes % CACHE_LINE == tile_bytes % CACHE_LINE == 0
+    return is_in_lines and row_bytes * min(2 * shape[0], sum(shape)) > 1.25 * _OUTER_CACHE_BYTES
 
 
 def least_fill(entries: int, itemsize: int) -> float:

@@ -41,8 +41,8 @@ def _kernel(number: int, params: dict[str, Any]) -> list[str]:
         f"  {number}. {params['where']}",
         f"     formats: {', '.join(map(_operand, kernel.operands))} -> {kernel.result}",
         f"     loop order: {f'{kernel.panels} panels, ' * (kernel.panels > 1)}{kernel.loops}",
-        f"     vector width: {kernel.width or 1}{', packed tiles' * kernel.pack}; threads: "
-        f"{min(params['threads'], cores)}",
+        f"     vector width: {kernel.width or 1}{', packed tiles' * kernel.pack}"
+        f"{', stored past the caches' * kernel.bypass}; threads: {min(params['threads'], cores)}",
     ]
 
 

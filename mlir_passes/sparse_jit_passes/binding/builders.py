@@ -11,6 +11,7 @@ from mlir import ir
 from mlir.dialects import arith, memref, scf, vector
 
 from .. import irtools
+from ..tuning import CACHE_LINE
 
 
 class Index:
@@ -120,6 +121,18 @@ class Buffer:
             value = value.value if is_index else value.cast(self.element)
         store = memref.store if value.type == self.element else vector.store
         store(value, self.memory, [Index(at).value])
+
+    def store_past_caches(self, value: ir.Value, at: Index) -> None:
+        """Of a vector that is whole cache lines long. As `store`, unless it begins at one."""
+        base = Index(memref.extract_aligned_pointer_as_index(self.memory))
+        address = base + at * irtools.itemsize(self.element)
+        either = scf.IfOp((address % CACHE_LINE).differs_from(0), has_else=True)
+        with ir.InsertionPoint(either.then_block):
+            self.store(value, at)
+            scf.yield_([])
+        with ir.InsertionPoint(either.else_block):
+            vector.store(value, self.memory, [at.value], nontemporal=True, alignment=CACHE_LINE)
+            scf.yield_([])
 
     def index(self, at: IndexLike = 0) -> Index:
         return Index(self.load(at))

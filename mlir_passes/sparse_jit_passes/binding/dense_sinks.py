@@ -41,8 +41,9 @@ class InMemory(Sink):
 class InRegisters(Sink):
     """Accumulates a row, or a block of rows, in registers, and writes it once."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, *, bypass: bool = False) -> None:
         super().__init__(site)
+        self.bypass = bypass
         self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
         self.totals = Buffer.local(self.result.element, site.block_rows)
         self.window = repack.Window(self.buffer, 0, 1)
@@ -56,7 +57,9 @@ class InRegisters(Sink):
 
     def end_row(self, row: Index) -> None:
         for n in range(self.site.block_rows):
-            self.window.buffer.store(self.totals.load(n), self.window.at(self.first_row + n, 0))
+            total, at = self.totals.load(n), self.window.at(self.first_row + n, 0)
+            store = self.buffer.store_past_caches if self.bypass else self.window.buffer.store
+            store(total, at)
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:
         return self.totals.load(Index(indices[0]) - self.first_row)

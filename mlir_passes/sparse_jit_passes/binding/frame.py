@@ -6,10 +6,10 @@ from mlir import ir
 from mlir.dialects import func
 
 from .. import irtools
+from ..tuning import CACHE_LINE
 from .builders import Buffer, Index
 
 SCRATCH_ARGUMENT = 3
-_CACHE_LINE = 64
 
 
 class Frame:
@@ -25,11 +25,11 @@ class Frame:
         self.block = self.function.add_entry_block()
         self.begin, self.end, self.tile = (Index(self.block.arguments[n]) for n in range(3))
         # The first byte is a flag: the runtime fails the call if the kernel sets it.
-        self.scratch_bytes = self.zeroed_bytes = _CACHE_LINE
+        self.scratch_bytes = self.zeroed_bytes = CACHE_LINE
 
     @property
     def has_scratch(self) -> bool:
-        return self.scratch_bytes > _CACHE_LINE
+        return self.scratch_bytes > CACHE_LINE
 
     def next_buffer(self, element: ir.Type) -> Buffer:
         return Buffer.view(self.block.add_argument(self._bytes, ir.Location.current), element)
@@ -37,7 +37,7 @@ class Frame:
     def scratch(self, element: ir.Type, count: int, *, zeroed: bool = False) -> Buffer:
         """Zeroing covers all that was reserved earlier too, so ask for zeroed scratch first."""
         offset, size = self.scratch_bytes, count * irtools.itemsize(element)
-        self.scratch_bytes += -(-size // _CACHE_LINE) * _CACHE_LINE
+        self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         if zeroed:
             self.zeroed_bytes = self.scratch_bytes
         return Buffer.view(self.block.arguments[SCRATCH_ARGUMENT], element, offset, count)

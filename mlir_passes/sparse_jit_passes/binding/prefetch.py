@@ -8,10 +8,10 @@ from mlir import ir
 from mlir.dialects import memref
 
 from .. import irtools
+from ..tuning import CACHE_LINE
 from .builders import Buffer, Index
 from .repack import Window
 
-_CACHE_LINE = 64
 _MOST_BYTES = 512  # of a row; the hardware follows a longer one by itself
 
 
@@ -29,7 +29,7 @@ def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int
         buffer, entry = load.operands
         last = Buffer(buffer).length() - 1
         row = Index(memref.load(buffer, [(Index(entry) + distance).at_most(last).value]))
-        for column in range(0, min(length, _MOST_BYTES // size), _CACHE_LINE // size):
+        for column in range(0, min(length, _MOST_BYTES // size), CACHE_LINE // size):
             memref.prefetch(window.buffer.memory, [window.at(row, column).value], False, 3, True)
 
 
@@ -38,5 +38,5 @@ def fetch_stream(steps: ir.OpView, buffers: Sequence[Buffer], lanes: int, distan
     with ir.InsertionPoint.at_block_begin(steps.body):
         entry = Index(steps.induction_variable) * lanes + distance
         for buffer in buffers:
-            for lane in range(0, lanes, _CACHE_LINE // irtools.itemsize(buffer.element)):
+            for lane in range(0, lanes, CACHE_LINE // irtools.itemsize(buffer.element)):
                 memref.prefetch(buffer.memory, [(entry + lane).value], False, 3, True)

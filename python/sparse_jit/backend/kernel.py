@@ -35,6 +35,7 @@ class Kernel:
     stored_only: bool = False
     width: int = 0
     pack: bool = False
+    bypass: bool = False
     prefetch: int = 0
     stream: int = 0
     panels: int = 1
@@ -96,6 +97,7 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
     for name, wanted in (
         (attributes.STORED_ONLY, kernel.stored_only),
         (attributes.PACK, kernel.pack),
+        (attributes.BYPASS, kernel.bypass),
     ):
         if wanted:
             notes[name] = ir.UnitAttr.get()

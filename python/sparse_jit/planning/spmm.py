@@ -88,6 +88,11 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         sparse = side.in_rows()
         tile_bytes = k * width * dtype.itemsize
         options["prefetch"] = tuning.prefetch_distance(tile_bytes, tuning.cache_bytes(2) // 2)
+        options["bypass"] = (
+            dense.rows_first
+            and width > 0
+            and tuning.bypasses_caches(side.shape, n * dtype.itemsize, width * dtype.itemsize)
+        )
 
     work = (pattern.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
     pack = vectorizes and _pays_to_pack(pattern.nse, k, n, width, dtype.itemsize)

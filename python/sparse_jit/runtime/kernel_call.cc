@@ -122,6 +122,7 @@ class Worker {
   Worker(const Worker&) = delete;
 
   ~Worker() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // for stores that bypass the caches
     // A checked kernel sets the first byte.
     if (scratch_.aligned && *static_cast<char*>(scratch_.aligned)) call_.out_of_bounds = true;
     Arena::OfThisThread().Trim();
