@@ -11,7 +11,16 @@ import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
 
-from helpers import assert_close, bcoo, bcsr, counting_compiles, in_new_process, normal, random_csr
+from helpers import (
+    assert_close,
+    bcoo,
+    bcsr,
+    counting_compiles,
+    in_new_process,
+    normal,
+    random_csr,
+    with_data,
+)
 from sparse_jit import SparseJitError, asarray, runtime, sparse_jit
 
 MATRIX = random_csr(60, 50, 4000)
@@ -52,6 +61,31 @@ def test_each_result_is_an_array_of_its_own(form, function, shape, launches):
     assert {(y.sharding, y.committed, y.aval) for y in results} == {
         (results[0].sharding, False, results[0].aval)
     }
+
+
+@pytest.mark.parametrize("form", [bcsr, lambda a: asarray(a, static=True)])
+def test_values_that_change_and_then_stay(form, launches):
+    a, x, f = form(MATRIX), ready(normal(50)), sparse_jit(jnp.matmul)
+    arrays = [with_data(a, ready(MATRIX.data * n)) for n in range(2 * CALLS)]
+    assert_close([f(each, x) for each in arrays], [n * (MATRIX @ x) for n in range(2 * CALLS)])
+    assert launches() > CALLS
+    with counting_compiles() as compiles:
+        assert_close([f(arrays[3], x) for _ in range(600)][::20], [3 * (MATRIX @ x)] * 30)
+    assert not compiles
+    before = launches()
+    assert_close(f(arrays[5], x), 5 * (MATRIX @ x))
+    assert launches() == before  # it is back at the plan that converts the values
+    arrays[3].data.delete()
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        f(arrays[3], x)
+
+
+def test_new_values_that_need_no_conversion(launches):
+    a, u, v = bcsr(MATRIX), ready(normal(60, 8)), ready(normal(50, 8, seed=1))
+    arrays = [with_data(a, ready(MATRIX.data * n)) for n in range(5)]
+    f = sparse_jit(lambda a, u, v: a * (u @ v.T))
+    assert_close([f(each, u, v) for each in arrays], [n * MATRIX * (u @ v.T) for n in range(5)])
+    assert launches() == 3
 
 
 def test_a_sparse_result_has_its_own_indices(launches):

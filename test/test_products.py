@@ -17,6 +17,7 @@ from helpers import (
     normal,
     pruned,
     random_csr,
+    with_data,
 )
 from sparse_jit import asarray, sparse_jit
 from sparse_jit_passes import tuning
@@ -151,6 +152,17 @@ def test_matrix_vector_with_uneven_rows(shape):
             assert_close(call(convert(a), x, y), (a @ x, y @ a), 1e-4)
 
 
+@pytest.mark.usefixtures("checked", "x64")
+@pytest.mark.parametrize(
+    "dtype, shape",
+    [("float32", (90,)), ("complex64", (90,)), ("int8", (90, 3)), ("float64", (90, 7))],
+)
+def test_long_rows_of_every_length_under_jit(dtype, shape):
+    a = sp.csr_array(np.tri(90, k=-1) * np.sign(normal(90, 90))).astype(dtype)
+    x = np.sign(normal(*shape, seed=1)).astype(dtype)
+    assert_close(jax.jit(sparse_jit(jnp.matmul))(bcsr(a), x), a @ x)
+
+
 def _with_neighbours(kind, height, width):
     """With entries in the corners, where runs reach beyond the vector."""
     rows, columns = np.indices((height, width))
@@ -189,11 +201,15 @@ def test_runs_serve_a_loop_and_a_closure_but_not_values_that_change():
     array = bcsr(a)
 
     def power(a, x):
-        return lax.fori_loop(0, 3, lambda _, x: abs(a) @ x, x)
+        positive = abs(a)
+        return lax.fori_loop(0, 3, lambda _, x: positive @ x, x)
 
-    check(lambda a, x: lax.fori_loop(0, 3, lambda _, x: a @ x, x), array, x)
+    assert ("runs of" in sparse_jit(power).explain(array, x)) == tuning.target().masks_loads
     check(power, array, x)
     assert_close(jax.jit(lambda x: sparse_jit(jnp.matmul)(array, x))(x), a @ x)
+    with_values = jax.jit(lambda data: sparse_jit(jnp.matmul)(with_data(array, data), x))
+    assert "find_runs" not in with_values.lower(array.data).as_text()
+    assert_close(with_values(2 * array.data), 2 * a @ x)
     assert "runs of" not in sparse_jit(lambda a, x: jnp.sin(a * x) @ x).explain(array, x)
 
 

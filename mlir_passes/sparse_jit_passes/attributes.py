@@ -16,6 +16,7 @@ PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
 BYPASS = "sparse_jit.bypass"  # write whole cache lines of a dense result straight to memory
 PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense rows
 STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of groups themselves
+SUMS = "sparse_jit.sums"  # into how many to split the sum of a row; then also on its loop
 PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up

@@ -63,6 +63,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         row_loop = _row_loop(function, rows)
 
     marks = [_mark(load) for load in operands.value_loads(driver)]
+    for mark in marks if attributes.SUMS in function.attributes else ():
+        mark.parent.attributes[attributes.SUMS] = function.attributes[attributes.SUMS]
     buffers = operands.bind_sparse(frame, driver)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
     pack, ahead = attributes.PACK in function.attributes, _number(function, attributes.PREFETCH)

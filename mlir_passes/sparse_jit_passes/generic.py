@@ -34,7 +34,7 @@ class Generic:
         if len(known) < len(indexing):
             return None
         block = op.regions[0].blocks[0]
-        return cls(list(op.operands), known, lambda *values: inline(block, values), op)
+        return cls(list(op.operands), known, lambda *values: irtools.inline(block, values)[0], op)
 
     @classmethod
     def all_in(cls, root: ir.Operation) -> list[Generic]:
@@ -84,18 +84,6 @@ class Generic:
         self.op.result.replace_all_uses_with(result)
         self.op.erase()
         return result.owner.operation
-
-
-def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> ir.Value:
-    """Copy a block of region-free ops to the insertion point, and return what it yields."""
-    mapped = dict(zip(block.arguments, arguments, strict=True))
-    *ops, terminator = block.operations
-    for op in ops:
-        copy = op.clone()
-        for at, operand in enumerate(op.operands):
-            copy.operands[at] = mapped.get(operand, operand)
-        mapped.update(zip(op.results, copy.results, strict=True))
-    return mapped.get(terminator.operands[0], terminator.operands[0])
 
 
 def _index(loop: int) -> ir.AffineExpr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mlir import ir
 from mlir.dialects import arith, complex, func, sparse_tensor, vector
@@ -72,6 +72,23 @@ def erase_unused(root: ir.Operation, *names: str) -> None:
     for op in reversed(walk(root, *names)):
         if not any(users(result) for result in op.results):
             op.erase()
+
+
+def clone(op: ir.Operation, mapped: dict[ir.Value, ir.Value]) -> None:
+    """Copy an op without regions to the insertion point. `mapped` says what stands for what."""
+    copy = op.clone()
+    for at, operand in enumerate(op.operands):
+        copy.operands[at] = mapped.get(operand, operand)
+    mapped.update(zip(op.results, copy.results, strict=True))
+
+
+def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+    """Copy a block of such ops to the insertion point, and return what it yields."""
+    mapped = dict(zip(block.arguments, arguments, strict=True))
+    *ops, terminator = block.operations
+    for op in ops:
+        clone(op, mapped)
+    return [mapped.get(value, value) for value in terminator.operands]
 
 
 def integer(value: int) -> ir.IntegerAttr:

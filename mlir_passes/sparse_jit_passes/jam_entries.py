@@ -16,7 +16,7 @@ from mlir import ir
 from mlir.dialects import scf, vector
 
 from . import attributes, irtools, tuning
-from .binding.builders import Index
+from .binding.builders import Index, peel_steps
 
 Copy = dict[ir.Value, ir.Value]  # what stands for each value of the loop's body, for one entry
 
@@ -30,10 +30,7 @@ def run(module: ir.Operation) -> None:
 
 
 def _jam(loop: scf.ForOp, count: int) -> None:
-    begin, end = map(Index, list(loop.operands)[:2])
-    whole = begin + (end - begin) // count * count
-    jammed = scf.ForOp(begin.value, whole.value, Index(count).value)
-    loop.operands[0] = whole.value
+    jammed = peel_steps(loop, count)
     with ir.InsertionPoint(jammed.body):
         first = Index(jammed.induction_variable)
         _emit(loop.body, [{loop.induction_variable: (first + n).value} for n in range(count)])
@@ -49,16 +46,9 @@ def _emit(block: ir.Block, copies: list[Copy]) -> None:
             continue
         for copy in copies:
             for each in pending:
-                _clone(each, copy)
+                irtools.clone(each, copy)
         pending = []
         together(op, copies)
-
-
-def _clone(op: ir.Operation, copy: Copy) -> None:
-    made = op.clone()
-    for at, operand in enumerate(op.operands):
-        made.operands[at] = copy.get(operand, operand)
-    copy.update(zip(op.results, made.results, strict=True))
 
 
 def _of_each(values: Sequence[ir.Value], copies: list[Copy]) -> list[ir.Value]:
@@ -90,7 +80,7 @@ def _reduction(op: ir.Operation, copies: list[Copy]) -> None:
     sums, width = _of_each(op.operands, copies), op.operands[0].type.shape[0]
     if width < len(copies) or width.bit_count() > 1:
         for copy in copies:
-            _clone(op, copy)
+            irtools.clone(op, copy)
         return
     totals = _lane_sums(sums, width)
     for n, copy in enumerate(copies):

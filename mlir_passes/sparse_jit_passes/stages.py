@@ -15,6 +15,7 @@ OWN_PASSES = {
     "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
+    "split-sums": "split the sum of a long row into several that do not wait for each other",
     "split-vectors": "split vectors into lengths that stay in registers",
     "jam-entries": "let a sampled kernel work on several entries at once",
     "contract-floats": "allow fused multiply-adds",
@@ -41,6 +42,7 @@ STAGES: dict[str, tuple[str, ...]] = {
     ),
     "llvm": (
         "bind-buffers",
+        "split-sums",
         "split-vectors",
         "jam-entries",
         "contract-floats",

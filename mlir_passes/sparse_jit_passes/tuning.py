@@ -141,6 +141,13 @@ def least_fill(entries: int, itemsize: int) -> float:
     return run / alone / (2 if entries * alone <= 2 * cache_bytes(2) else 1.5)
 
 
+def partial_sums(row_length: float, width: int, itemsize: int) -> int:
+    """Into how many to split a row's sum, so that the multipliers need not wait. 0 for one."""
+    if row_length < 8 or width > 2 * target().lanes(itemsize):
+        return 0
+    return 4 if width <= 1 or row_length >= 32 else 2
+
+
 def reduction_width(length: int, itemsize: int) -> int:
     """How many terms of a dense sum to multiply at once. It divides `padded_length`.
 

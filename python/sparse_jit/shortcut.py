@@ -8,8 +8,10 @@ to follow. That reads the fields of these tuples by their order.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +34,7 @@ with jax.core.eval_context():
 
 MISS: Any = NotImplemented
 _MOST_ROUTES = 4  # structures of the arguments
+_PROVISIONAL_USES = 250  # before the long way looks at the values again
 _MOST_SIGNATURES = 8  # for the same sparse arrays
 # In the order in which JAX flattens them.
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -61,6 +64,7 @@ class _Recording(NamedTuple):
     finish: _Finish  # from the results' buffers, and then those that are `shared`, to the answer
     shared: tuple[int, ...]
     bare: launch.Bare | None
+    uses: Iterator[Any]  # it serves until this ends
 
 
 def is_top_level() -> bool:
@@ -148,6 +152,7 @@ class Shortcuts:
             tuple(pool[place] for place in reader.facts), kept,
             tuple(repeat.stage.pick(operands)), repeat.stage.jitted,
             finish, tuple(buffers[n] for n in shared), _bare(repeat, arguments.operands, arrays),
+            itertools.repeat(True, _PROVISIONAL_USES if repeat.is_provisional else sys.maxsize),
         )  # fmt: skip
         table = self._table_for(reader.route(watched))
         table.put(arrays, (recording, *(table.get(arrays) or ()))[:_MOST_SIGNATURES])

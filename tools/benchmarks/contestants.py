@@ -85,8 +85,10 @@ def ours(
             )
 
         # More of them than the library watches for repeats, and none is copied while timing.
-        stream = itertools.cycle([list(map(renewed, arguments)) for _ in range(40)])
-        compiled(*arguments)
+        variants = [list(map(renewed, arguments)) for _ in range(40)]
+        for each in (arguments, *variants * (fresh == 1)):  # until new values have their plan
+            jax.block_until_ready(compiled(*each))
+        stream = itertools.cycle(variants)
         return waited(lambda: compiled(*next(stream)))
 
     return setup

@@ -72,6 +72,13 @@ def loop(begin: IndexLike, end: IndexLike, step: IndexLike = 1) -> Iterator[Inde
         scf.yield_([])
 
 
+def peel_steps(turns: scf.ForOp, step: int, carried: Sequence[ir.Value] = ()) -> scf.ForOp:
+    """An empty loop over the whole steps among `turns`, which keeps only the rest."""
+    begin, end = map(Index, list(turns.operands)[:2])
+    turns.operands[0] = whole = (begin + (end - begin) // step * step).value
+    return scf.ForOp(begin.value, whole, Index(step).value, list(carried))
+
+
 @contextlib.contextmanager
 def when(condition: ir.Value) -> Iterator[None]:
     with ir.InsertionPoint(scf.IfOp(condition).then_block):

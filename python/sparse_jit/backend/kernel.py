@@ -38,6 +38,7 @@ class Kernel:
     bypass: bool = False
     prefetch: int = 0
     stream: int = 0
+    sums: int = 0
     panels: int = 1
     loops: str = ""  # their order in words, for `explain`
 
@@ -90,6 +91,7 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         (attributes.WIDTH, kernel.width),
         (attributes.PREFETCH, kernel.prefetch),
         (attributes.STREAM, kernel.stream),
+        (attributes.SUMS, kernel.sums),
         (attributes.PANELS, kernel.panels * (kernel.panels > 1)),
     ):
         if number:

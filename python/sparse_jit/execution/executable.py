@@ -29,6 +29,7 @@ from .runner import CompiledStage, JitOptions, Runner
 _SIGHTINGS_TO_INSPECT = 3
 _MOST_WATCHED = 32  # patterns whose sightings are counted; an epoch of mini-batches has more
 _MOST_RUNNERS = 64
+_CHANGES_TO_REPLAN = 32  # calls in a row with new values; fewer do not repay a compile
 
 Results = tuple[tuple[Output, ...], list[Any]]
 
@@ -39,6 +40,12 @@ class _Inspection:
     arrays: list[Any]  # what the pattern stage gave
     counts: list[int | None]
     for_values: ByIdentity[list[Any]] = dataclasses.field(default_factory=ByIdentity)
+    last_values: ByIdentity[bool] = dataclasses.field(default_factory=ByIdentity)
+    changes: int = 0  # calls in a row whose values were not the last ones
+    for_new_values: _Inspection | None = None  # whose plan does not count on keeping them
+
+    def values_in(self, operands: list[Any]) -> list[Any]:
+        return [operands[n] for n in self.runner.sparse_inputs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Repeat:
     stage: CompiledStage
     outputs: tuple[Output, ...]
     trim: Callable[[Sequence[Any]], list[Any]] | None  # unless the results have no padding
+    is_provisional: bool  # values that stay the same again would have a quicker plan
 
 
 class Executable:
@@ -73,6 +81,7 @@ class Executable:
         for array in patterns:
             if array.is_deleted():
                 array.block_until_ready()  # raises JAX's own error
+        kept = self._suited_to_values(kept, operands)
         runner = kept.runner
         pool = operands + kept.arrays
         pool += self._converted_values(kept, pool)
@@ -86,29 +95,39 @@ class Executable:
         return self._trimmed(runner, results, counts, operands)
 
     def repeat(self, operands: list[Any]) -> Repeat | None:
-        """None unless an earlier call had the same sparse arrays."""
+        """None unless an earlier call had the same sparse arrays, or as good."""
         kept = self._inspected.get(operands[self._first_index :])
         if kept is None:
             return None
+        converted = list(range(self._first_index, len(operands)))
+        values = kept.for_values.get(kept.values_in(operands))
+        if values is not None:
+            converted = kept.runner.sparse_inputs + converted
+        elif kept.runner.values.is_empty:
+            values = [] if kept.changes else None
+        elif kept.changes >= _CHANGES_TO_REPLAN and kept.for_new_values:
+            values = None if kept.last_values.get(kept.values_in(operands)) else []
+            kept = kept.for_new_values
         runner, counts = kept.runner, kept.counts
-        values = kept.for_values.get([operands[n] for n in runner.sparse_inputs])
         if values is None or runner.has_late_counts:
             return None
-        converted = [*runner.sparse_inputs, *range(self._first_index, len(operands))]
         plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
 
         def trim(results: Sequence[Any]) -> list[Any]:
             return self._trimmed(runner, results, counts, runner.avals)[1]
 
         arrays = kept.arrays + values
-        return Repeat(converted, arrays, runner.main, plan.outputs, None if is_exact else trim)
+        return Repeat(
+            converted, arrays, runner.main, plan.outputs, None if is_exact else trim,
+            runner.knowledge.values_change,
+        )  # fmt: skip
 
     def prepare(self, operands: list[Any]) -> Runner:
         """The plan that these operands, which may be abstract, would run."""
         kept = self._inspected.get(operands[self._first_index :]) or self._consider(
             operands, eager=True
         )
-        return kept.runner if kept else self._runner(_avals(operands), ())
+        return kept.runner if kept else self._runner(_avals(operands), Knowledge())
 
     def _consider(self, operands: list[Any], *, eager: bool = False) -> _Inspection | None:
         patterns = operands[self._first_index :]
@@ -130,21 +149,40 @@ class Executable:
         )
 
     def _inspect(self, operands: list[Any]) -> _Inspection:
-        surveys = self._surveys(operands, lasting=True)
+        kept = self._converted_patterns(operands, Knowledge(self._surveys(operands, lasting=True)))
+        self._inspected.put(operands[self._first_index :], kept)
+        return kept
+
+    def _converted_patterns(self, operands: list[Any], known: Knowledge) -> _Inspection:
         while True:
-            runner = self._runner(_avals(operands), surveys)
+            runner = self._runner(_avals(operands), known)
             arrays = runner.patterns(operands)
             counts = runner.counts(operands + arrays)
             if not self._refit(runner, counts, exact=True):
                 break
         if runner.main.lone_kernel:  # so that no later call compiles
             launch.results_for(runner.main.lone_kernel, operands)
-        kept = _Inspection(runner, arrays, counts)
-        self._inspected.put(operands[self._first_index :], kept)
-        return kept
+        return _Inspection(runner, arrays, counts)
+
+    def _suited_to_values(self, kept: _Inspection, operands: list[Any]) -> _Inspection:
+        data = kept.values_in(operands)
+        if kept.last_values.get(data):
+            kept.changes = 0
+            return kept
+        kept.last_values, kept.changes = ByIdentity(), kept.changes + 1
+        if all(isinstance(array, jax.Array) for array in data):
+            kept.last_values.put(data, True)
+        if kept.changes < _CHANGES_TO_REPLAN or kept.runner.values.is_empty:
+            return kept
+        with self._lock:
+            if kept.for_new_values is None:
+                known = Knowledge(kept.runner.knowledge.surveys, values_change=True)
+                kept.for_new_values = self._converted_patterns(operands, known)
+        kept.for_values = ByIdentity()
+        return kept.for_new_values
 
     def _converted_values(self, kept: _Inspection, pool: list[Any]) -> list[Any]:
-        data = [pool[n] for n in kept.runner.sparse_inputs]
+        data = kept.values_in(pool)
         found = kept.for_values.get(data)
         if found is not None and not any(array.is_deleted() for array in data):
             return found
@@ -157,7 +195,7 @@ class Executable:
     def _run_once(self, operands: list[Any]) -> Results:
         padded = self._padded(operands)
         avals = _avals(padded)
-        runner = self._runner(avals, ())
+        runner = self._runner(avals, Knowledge())
         if self._may_be_canonical and runner.is_worth_a_survey:
             surveys = self._surveys(padded, lasting=False)
             # Where padding comes and goes, its absence is not worth a plan of its own.
@@ -165,7 +203,7 @@ class Executable:
             if not self._may_be_full:
                 surveys = tuple(x and dataclasses.replace(x, full=False) for x in surveys)
             self._may_be_canonical = any(x and x.canonical for x in surveys)
-            runner = self._runner(avals, surveys) if self._may_be_canonical else runner
+            runner = self._runner(avals, Knowledge(surveys)) if self._may_be_canonical else runner
         while True:
             results = runner.main(padded)
             if not runner.plan.capacities and all(map(operator.is_, padded, operands)):
@@ -173,7 +211,7 @@ class Executable:
             counts = runner.counts(padded, results)
             if not self._refit(runner, counts, exact=False):
                 return self._trimmed(runner, results, counts, operands)
-            runner = self._runner(avals, runner.surveys)
+            runner = self._runner(avals, runner.knowledge)
 
     def _padded(self, operands: list[Any]) -> list[Any]:
         call = self.call
@@ -200,16 +238,15 @@ class Executable:
             patterns += buffers
         return data + patterns
 
-    def _runner(self, avals: tuple[Any, ...], surveys: tuple[Any, ...]) -> Runner:
+    def _runner(self, avals: tuple[Any, ...], known: Knowledge) -> Runner:
+        """With the capacities that were last found."""
         with self._lock:
-            capacities = self._capacities.get((avals, surveys), ()) if self.resizes else None
-            key = avals, surveys, capacities
+            found = self._capacities.get(_situation(avals, known), ()) if self.resizes else None
+            key = avals, dataclasses.replace(known, capacities=found)
             if (runner := self._runners.get(key)) is None:
                 if len(self._runners) >= _MOST_RUNNERS:
                     del self._runners[next(iter(self._runners))]
-                self._runners[key] = runner = Runner(
-                    self.call, avals, Knowledge(surveys, capacities), self.options
-                )
+                self._runners[key] = runner = Runner(self.call, *key, self.options)
                 for sizes, slot, buffers in zip(
                     self._sizes, self.call.patterns, self.call.index_buffers(avals), strict=True
                 ):
@@ -231,12 +268,12 @@ class Executable:
                 better[n] = max(count, SMALL_CAPACITY)
         if better == list(runner.plan.capacities):
             return False
-        if tuple(better) == runner.asked:
+        if tuple(better) == runner.knowledge.capacities:
             raise CapacityError(
                 f"{runner.plan.sites[len(better) - 1]} has more entries than it can have: a "
                 "SparseArray's indices repeat. Make it again with sparse_jit.asarray."
             )
-        self._capacities[runner.avals, runner.surveys] = tuple(better)
+        self._capacities[_situation(runner.avals, runner.knowledge)] = tuple(better)
         return True
 
     def _trimmed(
@@ -257,6 +294,10 @@ class Executable:
                 own = resize.trimmed(storage, own, storage.nse(buffers[output.pattern]))
             trimmed += own
         return plan.outputs, trimmed
+
+
+def _situation(avals: Sequence[Any], known: Knowledge) -> tuple[Any, ...]:
+    return avals, dataclasses.replace(known, capacities=None)
 
 
 def _avals(operands: Sequence[Any]) -> tuple[Any, ...]:

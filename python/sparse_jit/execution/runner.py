@@ -62,7 +62,7 @@ class Runner:
     def __init__(
         self, call: Call, avals: Sequence[Any], knowledge: Knowledge, options: JitOptions
     ) -> None:
-        self.avals, self.surveys, self.asked = avals, knowledge.surveys, knowledge.capacities
+        self.avals, self.knowledge = avals, knowledge
         self.plan = plan = make_plan(call, avals, knowledge)
         check_dense_arrays(plan)
         if knowledge.keeps_conversions and len(plan.kernels) >= _MANY_KERNELS:
@@ -71,8 +71,8 @@ class Runner:
         self.sparse_inputs = [n for n, each in enumerate(call.inputs) if each.pattern is not None]
         if knowledge.keeps_conversions:
             phases[len(call.inputs) :] = [Phase.PATTERN] * (len(avals) - len(call.inputs))
-            for n in self.sparse_inputs:
-                phases[n] = Phase.VALUES
+        for n in self.sparse_inputs if knowledge.keeps_values else ():
+            phases[n] = Phase.VALUES
         self.result_count = sum(output.buffer_count for output in plan.outputs)
         stages = Stages(plan.program, phases, self.result_count)
         self.is_early = [stages.is_early(count) for count in stages.counts]

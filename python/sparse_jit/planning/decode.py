@@ -159,10 +159,10 @@ def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
 
 
 def decode_values(
-    storage: Storage, pattern: Pattern, data: Array, scope: Scope, *, as_given: bool
+    storage: Storage, pattern: Pattern, data: Array, scope: Scope, *, as_given: bool, lasting: bool
 ) -> Stored:
     with inspecting(scope):
         shape = storage.data_shape(data.shape[storage.n_batch])
         is_empty = not math.prod(shape) or not math.prod(storage.shape)
         values = jnp.zeros(1, data.dtype) if is_empty else jnp.broadcast_to(data, shape).reshape(-1)
-    return Stored(pattern, values, scope, as_given)
+    return Stored(pattern, values, scope, as_given, as_given and lasting)

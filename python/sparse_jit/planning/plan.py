@@ -34,10 +34,15 @@ class Knowledge:
 
     surveys: tuple[Survey | None, ...] = ()  # of each pattern that is not a constant
     capacities: tuple[int, ...] | None = None  # None: every size must be static
+    values_change: bool = False  # from call to call, although the patterns stay
 
     @property
     def keeps_conversions(self) -> bool:
         return bool(self.surveys) and all(x is None or x.lasting for x in self.surveys)
+
+    @property
+    def keeps_values(self) -> bool:
+        return self.keeps_conversions and not self.values_change
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +112,7 @@ def trace_values(
 
     def traced(*operands: Any) -> Any:
         planner = Planner(call.max_dense_bytes, call.nse or 0, knowledge.capacities)
+        planner.keeps_values = knowledge.keeps_values
         with planner.active():
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             ends = Boundaries.of(call, values, knowledge.surveys, uniform)

@@ -70,13 +70,15 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         return _by_runs(side, side.runs, dense)
 
     width = tuning.tile_width(n, dtype.itemsize) if vectorizes else 0
-    family, rows = kernels.product, height
+    family, rows, repays = kernels.product, height, _repays_converting(side)
     options: dict[str, Any] = {}
     if (blocks := layouts.block_pattern(pattern, side.rows, side.columns)) and dtype.kind != "c":
         sparse = side.in_blocks(*blocks, n)
         assert sparse.operand.format is not None and sparse.operand.format.block is not None
         width = width and tuning.tile_width(n, dtype.itemsize, sparse.operand.format.block[0])
-    elif _repays_converting(side) and (chosen := _narrow(side, dense) or _in_panels(side, dense)):
+    elif n == 1 and repays and not side.stored.is_reused and pattern.in_order(side.rows):
+        sparse = side.in_rows()  # moving the values would take longer than the product
+    elif repays and (chosen := _narrow(side, dense) or _in_panels(side, dense)):
         grouping, width = chosen
         sparse, options["given"] = side.in_groups(grouping)
         family, options["result"] = kernels.grouped_product, "grouped"
@@ -94,6 +96,8 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
             and tuning.bypasses_caches(side.shape, n * dtype.itemsize, width * dtype.itemsize)
         )
 
+    if sparse.operand.format == kernels.CSR and (vectorizes or n == 1):
+        options["sums"] = tuning.partial_sums(pattern.nse / height, width, dtype.itemsize)
     work = (pattern.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
     pack = vectorizes and _pays_to_pack(pattern.nse, k, n, width, dtype.itemsize)
     (result,) = family(
@@ -120,10 +124,8 @@ def _by_runs(side: SparseSide, runs: Runs, vector: DenseSide) -> Array:
 
 def _pays_to_pad(side: SparseSide, runs: Runs) -> bool:
     """Whether its values serve many products, and whole vectors of them beat a gather."""
-    here, itemsize = planner().scope, side.dtype.itemsize
-    is_reused = side.stored.as_given or (here.is_loop and side.stored.scope is not here)
-    suits = side.dtype.kind == "f" and tuning.target().masks_loads
-    return is_reused and suits and runs.fill >= tuning.least_fill(side.pattern.nse, itemsize)
+    suits = side.stored.is_reused and side.dtype.kind == "f" and tuning.target().masks_loads
+    return suits and runs.fill >= tuning.least_fill(side.pattern.nse, side.dtype.itemsize)
 
 
 def _repays_converting(side: SparseSide) -> bool:

@@ -23,10 +23,18 @@ class Stored:
     values: Array
     scope: Scope
     as_given: bool = False  # they are an argument's own, so a conversion of them may be kept
+    lasting: bool = False  # and will be
 
     @classmethod
     def here(cls, pattern: Pattern, values: Array) -> Stored:
         return cls(pattern, values, planner().scope)
+
+    @property
+    def is_reused(self) -> bool:
+        """Whether one conversion of its values would serve many products."""
+        here = planner().scope
+        is_kept = self.lasting and self.pattern.entries.lasting
+        return is_kept or (here.is_loop and self.scope is not here)
 
     def moved(self, pattern: Pattern) -> Stored:
         return dataclasses.replace(self, pattern=pattern, scope=deepest(self.scope, pattern.scope))

@@ -17,7 +17,7 @@ using namespace python;
 
 // The fields of the named tuples in `shortcut.py` and `execution/launch.py`.
 enum RouteField { kSettings, kArgumentCount, kTakesKeywords, kReads, kFacts, kWatched, kTable };
-enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kShared, kBare };
+enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kShared, kBare, kUses };
 enum BareField { kLaunch, kAddresses, kGiven, kBorrowed, kBlanks, kRestock };
 
 constexpr size_t kMostAddresses = 32, kUsualPool = 48;
@@ -95,8 +95,11 @@ Owned FindRecording(Tuple route, Tuple args, PyObject* kwargs, Pool& pool) {
   for (Py_ssize_t n = 0; n < watched.size(); ++n)
     if (array->is_deleted.Holds(pool[watched.Number(n)])) return nullptr;
   Tuple recordings{Tuple{found}[0]};
-  for (Py_ssize_t n = 0; n < recordings.size(); ++n)
-    if (pool.Has({route[kFacts]}, {Tuple{recordings[n]}[kSignature]})) return Share(recordings[n]);
+  for (Py_ssize_t n = 0; n < recordings.size(); ++n) {
+    Tuple recording{recordings[n]};
+    if (pool.Has({route[kFacts]}, {recording[kSignature]}) && Owned(PyIter_Next(recording[kUses])))
+      return Share(recording.object);
+  }
   return nullptr;
 }
 
