@@ -63,7 +63,7 @@ def test_each_result_is_an_array_of_its_own(form, function, shape, launches):
     }
 
 
-@pytest.mark.parametrize("form", [bcsr, lambda a: asarray(a, static=True)])
+@pytest.mark.parametrize("form", [bcsr, asarray])
 def test_values_that_change_and_then_stay(form, launches):
     a, x, f = form(MATRIX), ready(normal(50)), sparse_jit(jnp.matmul)
     arrays = [with_data(a, ready(MATRIX.data * n)) for n in range(2 * CALLS)]
@@ -78,6 +78,17 @@ def test_values_that_change_and_then_stay(form, launches):
     arrays[3].data.delete()
     with pytest.raises((RuntimeError, ValueError), match="deleted"):
         f(arrays[3], x)
+
+
+def test_one_operand_changes_and_then_the_other():
+    a, b, x = bcsr(MATRIX), bcsr(MATRIX.T.tocsr()), ready(normal(50))
+    f = sparse_jit(lambda a, b, x: b @ (a @ x))
+    want = MATRIX.T @ (MATRIX @ x)
+    for n in range(8 * CALLS):
+        a = with_data(a, ready(MATRIX.data * n))
+        if n > CALLS:
+            b, want = with_data(b, -b.data), -want
+        assert_close(f(a, b, x), n * want, 1e-4)
 
 
 def test_new_values_that_need_no_conversion(launches):

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 from helpers import assert_close, bcoo, bcsr, in_new_process, normal, pruned, random_csr
-from sparse_jit import sparse_jit
+from sparse_jit import asarray, sparse_jit
 
 W, X = pruned(6, 6), normal(6, 6)
 
@@ -37,17 +37,28 @@ def test_memory_is_flat():
     assert [float(growth) < 3 for growth in in_new_process(code).split()] == [True, True]
 
 
-def test_conversions_go_with_their_arrays():
-    def held():
-        gc.collect()
-        return sum(array.nbytes for array in jax.live_arrays())
+def held():
+    gc.collect()
+    return sum(array.nbytes for array in jax.live_arrays())
 
+
+def test_conversions_go_with_their_arrays():
     f, x, matrix = sparse_jit(jnp.matmul), jnp.ones(2000), random_csr(2000, 2000, 100_000)
     before, a = held(), bcoo(matrix)
     given = held()
     for _ in range(3):
         f(a, x)
     assert held() > given + 4 * matrix.nnz
+    del a
+    assert held() <= before + 1000
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_pattern_whose_values_kept_changing_goes_too(static):
+    f, x, matrix = sparse_jit(jnp.matmul), jnp.ones(2000), random_csr(2000, 2000, 100_000)
+    before, a = held(), asarray(matrix, static=static)
+    for n in range(40):
+        assert_close(f(a.with_data(n * a.data), x), n * matrix.sum(1))
     del a
     assert held() <= before + 1000
 

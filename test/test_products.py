@@ -12,6 +12,7 @@ from helpers import (
     bcoo,
     bcsr,
     check,
+    counting_compiles,
     densify,
     in_new_process,
     normal,
@@ -211,6 +212,21 @@ def test_runs_serve_a_loop_and_a_closure_but_not_values_that_change():
     assert "find_runs" not in with_values.lower(array.data).as_text()
     assert_close(with_values(2 * array.data), 2 * a @ x)
     assert "runs of" not in sparse_jit(lambda a, x: jnp.sin(a * x) @ x).explain(array, x)
+
+
+def test_runs_make_no_difference_to_a_plan_that_has_no_use_for_them():
+    def with_runs(length):
+        columns = np.arange(12) // length * 20 + np.arange(12) % length
+        return sp.csr_array((normal(3600), np.tile(columns, 300), np.arange(301) * 12), (300, 300))
+
+    f, x = sparse_jit(jnp.matmul), jnp.asarray(normal(300, 8))
+    counts = []
+    for matrix in map(with_runs, (3, 4, 6)):
+        a = bcsr(matrix)
+        with counting_compiles() as compiles:
+            assert_close([f(a, x) for _ in range(4)], [matrix @ x] * 4)
+        counts.append(len(compiles))
+    assert counts[0] and not counts[-1]
 
 
 def test_matrix_vector_beyond_the_caches():

@@ -138,6 +138,10 @@ class Shortcuts:
         reader = _Reader(arguments, settings.FOR_TRACING + settings.FOR_RUNNING * is_lone)
         pool, buffers = reader.pool, reader.buffers
         numbers, constants = _places(arguments, len(buffers))
+        if constants and any(
+            k and n not in repeat.converted for n, k in enumerate(arguments.kinds)
+        ):
+            return  # it would hold a static pattern, and only the values could take it away
         converted = [numbers[n] for n in repeat.converted]
         watched = [buffers[n] for n in converted if n < len(buffers)]
         for place in sorted(set(buffers) - set(watched)):
@@ -155,7 +159,8 @@ class Shortcuts:
             itertools.repeat(True, _PROVISIONAL_USES if repeat.is_provisional else sys.maxsize),
         )  # fmt: skip
         table = self._table_for(reader.route(watched))
-        table.put(arrays, (recording, *(table.get(arrays) or ()))[:_MOST_SIGNATURES])
+        others = [each for each in table.get(arrays) or () if operator.length_hint(each.uses)]
+        table.put(arrays, (recording, *others)[:_MOST_SIGNATURES])
 
     def _table_for(self, route: _Route) -> ByIdentity[tuple[_Recording, ...]]:
         tables = self._tables

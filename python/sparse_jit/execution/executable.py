@@ -8,6 +8,7 @@ converts as it goes, with `nse` rounded up, until they have been seen to come ba
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -24,28 +25,14 @@ from ..planning.signature import Call, Output, split
 from ..planning.survey import survey
 from . import launch, resize
 from .identity import ByIdentity
+from .inspection import Inspection
 from .runner import CompiledStage, JitOptions, Runner
 
 _SIGHTINGS_TO_INSPECT = 3
 _MOST_WATCHED = 32  # patterns whose sightings are counted; an epoch of mini-batches has more
 _MOST_RUNNERS = 64
-_CHANGES_TO_REPLAN = 32  # calls in a row with new values; fewer do not repay a compile
 
 Results = tuple[tuple[Output, ...], list[Any]]
-
-
-@dataclasses.dataclass
-class _Inspection:
-    runner: Runner
-    arrays: list[Any]  # what the pattern stage gave
-    counts: list[int | None]
-    for_values: ByIdentity[list[Any]] = dataclasses.field(default_factory=ByIdentity)
-    last_values: ByIdentity[bool] = dataclasses.field(default_factory=ByIdentity)
-    changes: int = 0  # calls in a row whose values were not the last ones
-    for_new_values: _Inspection | None = None  # whose plan does not count on keeping them
-
-    def values_in(self, operands: list[Any]) -> list[Any]:
-        return [operands[n] for n in self.runner.sparse_inputs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +51,14 @@ class Executable:
     def __init__(self, call: Call, options: JitOptions, *, resizes: bool) -> None:
         self.call, self.options, self.resizes = call, options, resizes
         self._first_index = len(call.inputs)
-        self._inspected: ByIdentity[_Inspection] = ByIdentity()
+        self._inspected: ByIdentity[Inspection] = ByIdentity()
         self._sightings: ByIdentity[int] = ByIdentity()
         self._runners: dict[Any, Runner] = {}
         self._capacities: dict[Any, tuple[int, ...]] = {}
         self._sizes: list[set[int]] = [set() for _ in call.patterns]  # that have a plan
         self._buckets: list[set[int]] = [set() for _ in call.patterns]
         self._may_be_canonical = self._may_be_full = True
+        self._reads_runs = False  # until a plan does, they make no difference
         self._lock = threading.RLock()
 
     def __call__(self, operands: list[Any]) -> Results:
@@ -81,10 +69,10 @@ class Executable:
         for array in patterns:
             if array.is_deleted():
                 array.block_until_ready()  # raises JAX's own error
-        kept = self._suited_to_values(kept, operands)
+        kept = kept.suited_to(operands, functools.partial(self._converted_patterns, operands))
         runner = kept.runner
         pool = operands + kept.arrays
-        pool += self._converted_values(kept, pool)
+        pool += kept.converted_values(pool)
         results = runner.main(pool)
         if not kept.counts:
             return runner.plan.outputs, results
@@ -97,20 +85,13 @@ class Executable:
     def repeat(self, operands: list[Any]) -> Repeat | None:
         """None unless an earlier call had the same sparse arrays, or as good."""
         kept = self._inspected.get(operands[self._first_index :])
-        if kept is None:
+        if kept is None or (ready := kept.ready_for(operands)) is None:
             return None
-        converted = list(range(self._first_index, len(operands)))
-        values = kept.for_values.get(kept.values_in(operands))
-        if values is not None:
-            converted = kept.runner.sparse_inputs + converted
-        elif kept.runner.values.is_empty:
-            values = [] if kept.changes else None
-        elif kept.changes >= _CHANGES_TO_REPLAN and kept.for_new_values:
-            values = None if kept.last_values.get(kept.values_in(operands)) else []
-            kept = kept.for_new_values
+        kept, data, values = ready
         runner, counts = kept.runner, kept.counts
-        if values is None or runner.has_late_counts:
+        if runner.has_late_counts:
             return None
+        converted = [*data, *range(self._first_index, len(operands))]
         plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
 
         def trim(results: Sequence[Any]) -> list[Any]:
@@ -119,7 +100,7 @@ class Executable:
         arrays = kept.arrays + values
         return Repeat(
             converted, arrays, runner.main, plan.outputs, None if is_exact else trim,
-            runner.knowledge.values_change,
+            bool(runner.knowledge.changing),
         )  # fmt: skip
 
     def prepare(self, operands: list[Any]) -> Runner:
@@ -129,7 +110,7 @@ class Executable:
         )
         return kept.runner if kept else self._runner(_avals(operands), Knowledge())
 
-    def _consider(self, operands: list[Any], *, eager: bool = False) -> _Inspection | None:
+    def _consider(self, operands: list[Any], *, eager: bool = False) -> Inspection | None:
         patterns = operands[self._first_index :]
         if not all(isinstance(array, jax.Array) for array in patterns):
             return None  # NumPy buffers may change under us
@@ -148,12 +129,15 @@ class Executable:
             for slot, buffers in pairs
         )
 
-    def _inspect(self, operands: list[Any]) -> _Inspection:
-        kept = self._converted_patterns(operands, Knowledge(self._surveys(operands, lasting=True)))
+    def _inspect(self, operands: list[Any]) -> Inspection:
+        kept = self._converted_patterns(operands)
         self._inspected.put(operands[self._first_index :], kept)
         return kept
 
-    def _converted_patterns(self, operands: list[Any], known: Knowledge) -> _Inspection:
+    def _converted_patterns(
+        self, operands: list[Any], changing: frozenset[int] = frozenset()
+    ) -> Inspection:
+        known = Knowledge(self._surveys(operands, lasting=True), changing=changing)
         while True:
             runner = self._runner(_avals(operands), known)
             arrays = runner.patterns(operands)
@@ -162,35 +146,7 @@ class Executable:
                 break
         if runner.main.lone_kernel:  # so that no later call compiles
             launch.results_for(runner.main.lone_kernel, operands)
-        return _Inspection(runner, arrays, counts)
-
-    def _suited_to_values(self, kept: _Inspection, operands: list[Any]) -> _Inspection:
-        data = kept.values_in(operands)
-        if kept.last_values.get(data):
-            kept.changes = 0
-            return kept
-        kept.last_values, kept.changes = ByIdentity(), kept.changes + 1
-        if all(isinstance(array, jax.Array) for array in data):
-            kept.last_values.put(data, True)
-        if kept.changes < _CHANGES_TO_REPLAN or kept.runner.values.is_empty:
-            return kept
-        with self._lock:
-            if kept.for_new_values is None:
-                known = Knowledge(kept.runner.knowledge.surveys, values_change=True)
-                kept.for_new_values = self._converted_patterns(operands, known)
-        kept.for_values = ByIdentity()
-        return kept.for_new_values
-
-    def _converted_values(self, kept: _Inspection, pool: list[Any]) -> list[Any]:
-        data = kept.values_in(pool)
-        found = kept.for_values.get(data)
-        if found is not None and not any(array.is_deleted() for array in data):
-            return found
-        kept.for_values = ByIdentity()  # first, so that their memory serves the new ones
-        arrays = kept.runner.values(pool)
-        if all(isinstance(array, jax.Array) for array in data):
-            kept.for_values.put(data, arrays)
-        return arrays
+        return Inspection(runner, arrays, counts)
 
     def _run_once(self, operands: list[Any]) -> Results:
         padded = self._padded(operands)
@@ -241,17 +197,27 @@ class Executable:
     def _runner(self, avals: tuple[Any, ...], known: Knowledge) -> Runner:
         """With the capacities that were last found."""
         with self._lock:
-            found = self._capacities.get(_situation(avals, known), ()) if self.resizes else None
-            key = avals, dataclasses.replace(known, capacities=found)
-            if (runner := self._runners.get(key)) is None:
+            situation = self._situation(avals, known)
+            capacities = self._capacities.get(situation, ()) if self.resizes else None
+            if (runner := self._runners.get((situation, capacities))) is None:
                 if len(self._runners) >= _MOST_RUNNERS:
                     del self._runners[next(iter(self._runners))]
-                self._runners[key] = runner = Runner(self.call, *key, self.options)
+                known = dataclasses.replace(known, capacities=capacities)
+                runner = Runner(self.call, avals, known, self.options)
+                self._reads_runs |= runner.plan.reads_runs
+                self._runners[self._situation(avals, known), capacities] = runner
                 for sizes, slot, buffers in zip(
                     self._sizes, self.call.patterns, self.call.index_buffers(avals), strict=True
                 ):
                     sizes.update([slot.storage.nse(buffers)] if buffers else [])
             return runner
+
+    def _situation(self, avals: Sequence[Any], known: Knowledge) -> tuple[Any, ...]:
+        """All that a plan depends on, but for its capacities."""
+        surveys = known.surveys
+        if not self._reads_runs:
+            surveys = tuple(x and dataclasses.replace(x, runs=(None, None)) for x in surveys)
+        return avals, surveys, known.changing
 
     def _refit(self, runner: Runner, counts: Sequence[int | None], *, exact: bool) -> bool:
         """Whether the counts call for other capacities, which the next runner will then have."""
@@ -273,7 +239,7 @@ class Executable:
                 f"{runner.plan.sites[len(better) - 1]} has more entries than it can have: a "
                 "SparseArray's indices repeat. Make it again with sparse_jit.asarray."
             )
-        self._capacities[_situation(runner.avals, runner.knowledge)] = tuple(better)
+        self._capacities[self._situation(runner.avals, runner.knowledge)] = tuple(better)
         return True
 
     def _trimmed(
@@ -294,10 +260,6 @@ class Executable:
                 own = resize.trimmed(storage, own, storage.nse(buffers[output.pattern]))
             trimmed += own
         return plan.outputs, trimmed
-
-
-def _situation(avals: Sequence[Any], known: Knowledge) -> tuple[Any, ...]:
-    return avals, dataclasses.replace(known, capacities=None)
 
 
 def _avals(operands: Sequence[Any]) -> tuple[Any, ...]:

@@ -68,10 +68,10 @@ class Runner:
         if knowledge.keeps_conversions and len(plan.kernels) >= _MANY_KERNELS:
             compiler.compile_ahead({each["kernel"]: each["where"] for each in plan.kernels})
         phases = [Phase.CALL] * len(avals)
-        self.sparse_inputs = [n for n, each in enumerate(call.inputs) if each.pattern is not None]
+        self.kept_inputs = knowledge.kept_inputs(call)
         if knowledge.keeps_conversions:
             phases[len(call.inputs) :] = [Phase.PATTERN] * (len(avals) - len(call.inputs))
-        for n in self.sparse_inputs if knowledge.keeps_values else ():
+        for n in self.kept_inputs:
             phases[n] = Phase.VALUES
         self.result_count = sum(output.buffer_count for output in plan.outputs)
         stages = Stages(plan.program, phases, self.result_count)

@@ -50,7 +50,7 @@ def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
     if key not in planner().memo:
         scope = deepest(pattern.scope, data.scope)
         with planner().within(scope):
-            lasting = planner().keeps_values or (isinstance(data, Dense) and data.lasting)
+            lasting = data in planner().kept_values or (isinstance(data, Dense) and data.lasting)
             stored = decode.decode_values(
                 storage, pattern, data.dense(), scope, as_given=data.is_given, lasting=lasting
             )

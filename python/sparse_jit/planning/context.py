@@ -96,7 +96,8 @@ class Planner:
     def __init__(self, max_dense_bytes: int, nse: int, capacities: Sequence[int] | None) -> None:
         """`capacities` is None where shapes are static, and else what earlier runs found."""
         self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
-        self.keeps_values = False  # whether conversions of the arguments' values are kept
+        self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
+        self.has_read_runs = False
         self.rooms: list[Room] = []
         self.root = self.scope = Scope(_current_trace())
         self.site = self.consumer = Site("an argument")

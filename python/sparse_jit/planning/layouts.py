@@ -17,6 +17,7 @@ from sparse_jit_passes.formats import RUN_LENGTH, Format
 from ..backend import housekeeping
 from ..backend.kernel import Operand
 from . import indices, notes
+from .context import planner
 from .indices import Array
 from .kernels import Argument
 from .pattern import Axes, Matrix, Pattern
@@ -125,8 +126,8 @@ class SparseSide:
     def shape(self) -> tuple[int, int]:
         return self.pattern.extent(self.rows), self.pattern.extent(self.columns)
 
-    @property
     def runs(self) -> Runs | None:
+        planner().has_read_runs = True
         transposed = _is_transposed(self.pattern, self.rows, self.columns)
         return None if transposed is None else self.pattern.entries.runs[transposed]
 

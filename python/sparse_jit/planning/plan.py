@@ -34,15 +34,16 @@ class Knowledge:
 
     surveys: tuple[Survey | None, ...] = ()  # of each pattern that is not a constant
     capacities: tuple[int, ...] | None = None  # None: every size must be static
-    values_change: bool = False  # from call to call, although the patterns stay
+    changing: frozenset[int] = frozenset()  # inputs whose values do, although their patterns stay
 
     @property
     def keeps_conversions(self) -> bool:
         return bool(self.surveys) and all(x is None or x.lasting for x in self.surveys)
 
-    @property
-    def keeps_values(self) -> bool:
-        return self.keeps_conversions and not self.values_change
+    def kept_inputs(self, call: Call) -> list[int]:
+        """The sparse ones whose values are converted once for many calls."""
+        sparse = [n for n, each in enumerate(call.inputs) if each.pattern is not None]
+        return [n for n in sparse if self.keeps_conversions and n not in self.changing]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Plan:
     capacities: tuple[int, ...]
     sites: tuple[Site, ...]  # where each count arises
     exact_counts: tuple[int | None, ...]  # for each output, the count that it is to be trimmed to
+    reads_runs: bool  # whether it depends on those of the surveys
 
     @property
     def kernels(self) -> list[dict[str, Any]]:
@@ -112,9 +114,9 @@ def trace_values(
 
     def traced(*operands: Any) -> Any:
         planner = Planner(call.max_dense_bytes, call.nse or 0, knowledge.capacities)
-        planner.keeps_values = knowledge.keeps_values
         with planner.active():
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
+            planner.kept_values = {values[n] for n in knowledge.kept_inputs(call)}
             ends = Boundaries.of(call, values, knowledge.surveys, uniform)
             planner.huge_shapes = {
                 x.shape for x in ends.inputs if x.support and x.nbytes > ends.limit
@@ -143,6 +145,7 @@ def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
             buffers += own
         found.update(outputs=tuple(outputs), exact_counts=tuple(exact))
         found["capacities"] = tuple(room.capacity for room in planner.rooms)
+        found["reads_runs"] = planner.has_read_runs
         found["sites"] = tuple(room.site for room in planner.rooms)
         return [*buffers, *(room.count for room in planner.rooms)]
 

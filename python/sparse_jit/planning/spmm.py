@@ -66,8 +66,8 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         result = _multiply(side, DenseSide(dense.array if dense.k_first else dense.array.T))
         return result if dense.rows_first else result.T
 
-    if n == 1 and side.runs and _pays_to_pad(side, side.runs):
-        return _by_runs(side, side.runs, dense)
+    if n == 1 and (runs := _worth_padding(side)):
+        return _by_runs(side, runs, dense)
 
     width = tuning.tile_width(n, dtype.itemsize) if vectorizes else 0
     family, rows, repays = kernels.product, height, _repays_converting(side)
@@ -122,10 +122,12 @@ def _by_runs(side: SparseSide, runs: Runs, vector: DenseSide) -> Array:
     return result
 
 
-def _pays_to_pad(side: SparseSide, runs: Runs) -> bool:
-    """Whether its values serve many products, and whole vectors of them beat a gather."""
+def _worth_padding(side: SparseSide) -> Runs | None:
+    """Its runs, if its values serve many products, and whole vectors of them beat a gather."""
     suits = side.stored.is_reused and side.dtype.kind == "f" and tuning.target().masks_loads
-    return suits and runs.fill >= tuning.least_fill(side.pattern.nse, side.dtype.itemsize)
+    runs = side.runs() if suits else None
+    least = tuning.least_fill(side.pattern.nse, side.dtype.itemsize)
+    return runs if runs and runs.fill >= least else None
 
 
 def _repays_converting(side: SparseSide) -> bool:

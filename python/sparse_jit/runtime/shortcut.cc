@@ -103,6 +103,7 @@ Owned FindRecording(Tuple route, Tuple args, PyObject* kwargs, Pool& pool) {
   return nullptr;
 }
 
+// Raises if it is empty, as when other threads have used a new stock up.
 Owned Pop(PyObject* list) {
   Py_ssize_t size = PyList_Size(list);
   Owned last = Share(PyList_GetItem(list, size - 1));
