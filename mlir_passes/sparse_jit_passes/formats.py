@@ -33,7 +33,7 @@ class Format:
 
     `runs` and `diagonals` have a sixth axis, or vector elements: each entry is `RUN_LENGTH` places
     that meet neighbouring elements of a vector. Those of `runs` go along a row from `column`. Those
-    of `diagonals` go down a strip of rows, and end at `column`. A place with no bit set is a gap.
+    of `diagonals` go down a strip of rows, and end at `column`. A gap has the sign bit alone.
     """
 
     name: str

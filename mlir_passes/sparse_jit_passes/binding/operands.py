@@ -202,8 +202,8 @@ def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
         (product,) = irtools.users(load.result)
         (values,) = (x for x in product.operands if x != load.result)
         with ir.InsertionPoint(product), load.location:
-            none = irtools.constant(bits, 0)
-            stored = arith.cmpi(arith.CmpIPredicate.ne, arith.bitcast(bits, values), none)
+            gap = irtools.constant(bits, -(1 << (bits.element_type.width - 1)))
+            stored = arith.cmpi(arith.CmpIPredicate.sgt, arith.bitcast(bits, values), gap)
             at, zeros = Index(load.operands[1]) - lead, irtools.constant(argument.element, 0)
             read = vector.maskedload(argument.element, buffer.memory, [at.value], stored, zeros)
         load.result.replace_all_uses_with(read)

@@ -208,10 +208,10 @@ class SparseSide:
             return grouped._replace(steps=dataclasses.replace(grouped.steps, order=order))
 
         def with_gaps(values: Array) -> Array:
-            # A gap has no bit set, so a stored zero is told from it by its sign.
+            # A gap is -0.0, so a stored zero loses its sign. No sum that starts at 0 can tell.
             values = values.astype(self.dtype)
-            signed = jnp.where(values == 0, -np.zeros((), self.dtype), values)
-            return steps.arranged(jnp.pad(signed, (0, 1)))
+            unsigned = jnp.where(values == 0, 0, values)
+            return steps.arranged(jnp.pad(unsigned, (0, 1), constant_values=-0.0))
 
         steps, first_groups, rows = self._once((runs, grouping), derive)
         operand = Operand((*grouping.shape(width), RUN_LENGTH), self.dtype, format)

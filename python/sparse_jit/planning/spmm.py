@@ -23,7 +23,7 @@ _REUSE_TO_PACK = 8  # entries for each row of the dense operand
 _SUMS_AT_ONCE = 8  # vectors; fewer leave the multipliers waiting for each other
 # In entries. The sums of such a window stay in level 1, and threads get even shares of few.
 _ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 14, 1 << 11
-_RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 11  # the same, in runs
+_RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 10  # the same, in runs
 _SHORT_ROW, _PREDICTED_ROWS = 6, 1 << 14  # the CPU learns the lengths of so many rows
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
