@@ -24,11 +24,13 @@ class Report(str):
         return str(self)
 
 
+_LANES = {"groups": "rows", "runs": "rows of runs", "diagonals": "strips of runs"}
+
+
 def _operand(operand: Operand) -> str:
     if operand.format is not None and operand.format.has_groups:
-        lanes = "strips of runs" if operand.format.name == "diagonals" else "rows"
-        lanes += " of runs" * (operand.format.name == "runs")
-        return f"groups of {operand.shape[3]} {lanes}, {operand.dtype}[...,{operand.shape[4]}]"
+        lanes = f"{operand.shape[3]} {_LANES[operand.format.name]}"
+        return f"groups of {lanes}, {operand.dtype}[...,{operand.shape[4]}]"
     return f"{operand.format or 'dense'} {notes.type_text(operand)}"
 
 

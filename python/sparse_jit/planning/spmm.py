@@ -82,7 +82,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         grouping, width = chosen
         sparse, options["given"] = side.in_groups(grouping)
         family, options["result"] = kernels.grouped_product, "grouped"
-        options["stream"] = tuning.stream_distance(pattern.nse * (4 + dtype.itemsize), n)
+        options["stream"] = _stream_distance(side, n)
     elif n == 1:
         sparse = side.as_stored()
         rows = sparse.operand.shape[0]
@@ -130,6 +130,10 @@ def _worth_padding(side: SparseSide) -> Runs | None:
     return runs if runs and runs.fill >= least else None
 
 
+def _stream_distance(side: SparseSide, columns: int) -> int:
+    return tuning.stream_distance(side.pattern.nse * (4 + side.dtype.itemsize), columns)
+
+
 def _repays_converting(side: SparseSide) -> bool:
     """Whether one conversion of its pattern would serve many products."""
     here = planner().scope
@@ -146,7 +150,9 @@ def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
     if n > 1 and height <= _PREDICTED_ROWS and side.pattern.nse < _SHORT_ROW * height:
         return None  # clearing and adding to the wide sums would cost more than the groups save
     window_cost = max(_WINDOW_COST // n, _LEAST_WINDOW_COST)
-    lanes = 2 * _SUMS_AT_ONCE if n == 1 and side.dtype.itemsize <= 4 else _SUMS_AT_ONCE // vectors
+    # Two vectors of rows hide the latency of a cache. From memory, shorter steps prefetch better.
+    is_doubled = n == 1 and side.dtype.itemsize <= 4 and not _stream_distance(side, n)
+    lanes = 2 * _SUMS_AT_ONCE if is_doubled else _SUMS_AT_ONCE // vectors
     return Grouping.of(side.pattern.nse, height, lanes, 0, _ROW_COST, window_cost), n * (n > 1)
 
 
