@@ -209,7 +209,8 @@ def test_runs_serve_a_loop_and_a_closure_but_not_values_that_change():
     check(power, array, x)
     assert_close(jax.jit(lambda x: sparse_jit(jnp.matmul)(array, x))(x), a @ x)
     with_values = jax.jit(lambda data: sparse_jit(jnp.matmul)(with_data(array, data), x))
-    assert "find_runs" not in with_values.lower(array.data).as_text()
+    text = with_values.lower(array.data).as_text()
+    assert "find_runs" not in text and "sparse_jit_take" not in text  # no value is moved
     assert_close(with_values(2 * array.data), 2 * a @ x)
     assert "runs of" not in sparse_jit(lambda a, x: jnp.sin(a * x) @ x).explain(array, x)
 

@@ -86,6 +86,16 @@ def when(condition: ir.Value) -> Iterator[None]:
         scf.yield_([])
 
 
+def either(condition: ir.Value) -> tuple[ir.InsertionPoint, ir.InsertionPoint]:
+    """Where to put what is done if it holds, and what is done otherwise."""
+    op = scf.IfOp(condition, has_else=True)
+    then, otherwise = (
+        ir.InsertionPoint(scf.YieldOp([], ip=ir.InsertionPoint(block)))
+        for block in (op.then_block, op.else_block)
+    )
+    return then, otherwise
+
+
 @dataclasses.dataclass(frozen=True)
 class Buffer:
     """A one-dimensional memref. A vector may start at any of its scalars, aligned or not."""
@@ -133,13 +143,11 @@ class Buffer:
         """Of a vector that is whole cache lines long. As `store`, unless it begins at one."""
         base = Index(memref.extract_aligned_pointer_as_index(self.memory))
         address = base + at * irtools.itemsize(self.element)
-        either = scf.IfOp((address % CACHE_LINE).differs_from(0), has_else=True)
-        with ir.InsertionPoint(either.then_block):
+        within_a_line, at_a_line = either((address % CACHE_LINE).differs_from(0))
+        with within_a_line:
             self.store(value, at)
-            scf.yield_([])
-        with ir.InsertionPoint(either.else_block):
+        with at_a_line:
             vector.store(value, self.memory, [at.value], nontemporal=True, alignment=CACHE_LINE)
-            scf.yield_([])
 
     def index(self, at: IndexLike = 0) -> Index:
         return Index(self.load(at))

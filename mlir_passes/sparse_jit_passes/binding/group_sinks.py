@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import arith, scf
+from mlir.dialects import arith
 
 from .. import irtools
 from . import repack
-from .builders import Buffer, Index, loop, when
+from .builders import Buffer, Index, either, loop, when
 from .sink import Sink, Site
 
 _NO_ROW = 0xFFFF  # the target of a lane that only fills its group up
@@ -71,17 +71,15 @@ class ByGroups(Sink):
     def _add_lanes(self, first: Index) -> None:
         """Lanes without a row come last, so one test serves nearly every group."""
         last = self.targets.index(first + (self.lanes - 1))
-        either = scf.IfOp(last.differs_from(_NO_ROW), has_else=True)
-        with ir.InsertionPoint(either.then_block):
+        full, filled_up = either(last.differs_from(_NO_ROW))
+        with full:
             for lane in range(self.lanes):
                 self._add(lane, self.targets.index(first + lane))
-            scf.yield_([])
-        with ir.InsertionPoint(either.else_block):
+        with filled_up:
             for lane in range(self.lanes - 1):
                 target = self.targets.index(first + lane)
                 with when(target.differs_from(_NO_ROW)):
                     self._add(lane, target)
-            scf.yield_([])
 
     def _add(self, lane: int, target: Index) -> None:
         sums, at, total = self.window.buffer, self.window.at(target, 0), self.totals.load(lane)

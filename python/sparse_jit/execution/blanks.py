@@ -37,7 +37,7 @@ _stocks: weakref.WeakValueDictionary[Any, Stock] = weakref.WeakValueDictionary()
 @functools.lru_cache(maxsize=256)
 def _allocator(results: tuple[Any, ...], sharding: Any, room: int) -> Any:
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
-    count = min(max(room // size, 1), _MOST)
+    count = min(room // size, _MOST)
 
     def blank_results() -> list[Results]:
         arrays, each = housekeeping.blank(results * count), len(results)
@@ -54,7 +54,7 @@ def _allocator(results: tuple[Any, ...], sharding: Any, room: int) -> Any:
 
 
 def stock(avals: Sequence[Any], sharding: Any, room: int) -> Stock:
-    """Of up to `room` bytes, and compiled already.
+    """Of up to `room` bytes, which must hold one, and compiled already.
 
     What it gives, nobody has seen. It goes when its last user does.
     """

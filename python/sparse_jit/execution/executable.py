@@ -215,7 +215,7 @@ class Executable:
     def _situation(self, avals: Sequence[Any], known: Knowledge) -> tuple[Any, ...]:
         """All that a plan depends on, but for its capacities."""
         surveys = known.surveys
-        if not self._reads_runs:
+        if known.keeps_conversions and not self._reads_runs:  # other surveys count none
             surveys = tuple(x and dataclasses.replace(x, runs=(None, None)) for x in surveys)
         return avals, surveys, known.changing
 

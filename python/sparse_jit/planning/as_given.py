@@ -28,8 +28,8 @@ def checked(
 ) -> Array:
     """`use(pattern)`, where that sees it as a matrix, and needs compressed rows if it `sorts`."""
     entries, given = pattern.entries, pattern.entries.given
-    axes = indices.pick(pattern.axes, rows), indices.pick(pattern.axes, columns)
-    is_suited = axes == ((0,), (1,)) or (not sorts and axes == ((1,), (0,)))
+    transposed = pattern.is_transposed(rows, columns)
+    is_suited = transposed is not None and not (sorts and transposed)
     # The conversions of an outer scope are made there, once.
     is_here = pattern.scope is planner().scope
     if given is None or not is_suited or not is_here or entries.nse < _WORTH_CHECKING:

@@ -33,15 +33,9 @@ def arranged(stored: Stored, matrix: Matrix, dtype: Any) -> Array:
     return stored.converted((matrix, dtype), lambda values: matrix.arranged(values.astype(dtype)))
 
 
-def _is_transposed(pattern: Pattern, rows: Axes, columns: Axes) -> bool | None:
-    """None unless these are the two axes of its entries."""
-    own = indices.pick(pattern.axes, rows), indices.pick(pattern.axes, columns)
-    return own[0] == (1,) if own in (((0,), (1,)), ((1,), (0,))) else None
-
-
 def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> tuple[Pattern, bool] | None:
     """The pattern of its blocks, and whether that is transposed, if it is stored as blocks."""
-    transposed = _is_transposed(pattern, rows, columns)
+    transposed = pattern.is_transposed(rows, columns)
     if pattern.entries.blocks is None or transposed is None:
         return None
     entries, block = pattern.entries.blocks
@@ -128,7 +122,7 @@ class SparseSide:
 
     def runs(self) -> Runs | None:
         planner().has_read_runs = True
-        transposed = _is_transposed(self.pattern, self.rows, self.columns)
+        transposed = self.pattern.is_transposed(self.rows, self.columns)
         return None if transposed is None else self.pattern.entries.runs[transposed]
 
     def _argument(self, shape: Any, format: Format, matrix: Matrix, *above: Array) -> Argument:

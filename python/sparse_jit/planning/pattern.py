@@ -186,6 +186,11 @@ class Pattern:
         own = self._own(axes)
         return self.entries.ordered and self.entries.packed and own == self._all()[: len(own)]
 
+    def is_transposed(self, rows: Axes, columns: Axes) -> bool | None:
+        """None unless these are the first two axes of its entries."""
+        own = pick(self.axes, rows), pick(self.axes, columns)
+        return own[0] == (1,) if own in (((0,), (1,)), ((1,), (0,))) else None
+
     def project(self, axes: Sequence[int | None]) -> Pattern:
         return Pattern(self.entries, tuple(None if n is None else self.axes[n] for n in axes))
 

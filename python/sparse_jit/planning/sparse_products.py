@@ -131,8 +131,7 @@ def _costs_once_dense(product: Product) -> dict[Any, float]:
 
     def conversion(value: Value) -> float:
         stored = value.summands()
-        is_kept = stored.lasting and stored.pattern.entries.lasting
-        return value.size / lanes if is_kept else value.size / 2 + 4 * stored.pattern.nse
+        return value.size / lanes if stored.is_kept else value.size / 2 + 4 * stored.pattern.nse
 
     for side in (product, product.swapped()):
         if side.right.fits and side.left.support:

@@ -12,7 +12,6 @@ from sparse_jit_passes.formats import RUN_LENGTH
 
 from ..backend.kernel import Operand
 from . import as_given, kernels, layouts
-from .context import planner
 from .indices import Array
 from .kernels import Argument
 from .layouts import Grouping, SparseSide
@@ -136,8 +135,7 @@ def _stream_distance(side: SparseSide, columns: int) -> int:
 
 def _repays_converting(side: SparseSide) -> bool:
     """Whether one conversion of its pattern would serve many products."""
-    here = planner().scope
-    is_reused = side.pattern.entries.lasting or (here.is_loop and side.stored.scope is not here)
+    is_reused = side.pattern.entries.lasting or side.stored.is_loop_invariant
     return is_reused and side.pattern.nse >= WORTH_CONVERTING
 
 

@@ -30,11 +30,19 @@ class Stored:
         return cls(pattern, values, planner().scope)
 
     @property
+    def is_kept(self) -> bool:
+        """Whether a conversion of its values lasts from call to call."""
+        return self.lasting and self.pattern.entries.lasting
+
+    @property
+    def is_loop_invariant(self) -> bool:
+        here = planner().scope
+        return here.is_loop and self.scope is not here
+
+    @property
     def is_reused(self) -> bool:
         """Whether one conversion of its values would serve many products."""
-        here = planner().scope
-        is_kept = self.lasting and self.pattern.entries.lasting
-        return is_kept or (here.is_loop and self.scope is not here)
+        return self.is_kept or self.is_loop_invariant
 
     def moved(self, pattern: Pattern) -> Stored:
         return dataclasses.replace(self, pattern=pattern, scope=deepest(self.scope, pattern.scope))
