@@ -57,17 +57,24 @@ void CheckExpand(int wild) {
 }
 
 void CheckGroups(const Ints& positions, int entries) {
-  int windows = 2 + rng() % 3, lanes = 1 << rng() % 4, steps = entries / lanes + windows;
-  Ints rows(windows + 1), groups(windows + 1), first(steps + 1);
-  std::vector<uint16_t> targets(steps * lanes);
+  int height = positions.size() - 1, bands = rng() % 2 * 5, panels = bands || height % 2 ? 1 : 2;
+  int windows = 2 + rng() % 3, lanes = 1 << rng() % 4;
+  int steps = entries / lanes + windows * std::max(bands, 1);
+  Ints rows(windows + 1), groups(windows + 1), first(steps + 1), origins(steps);
   Ints order(steps * lanes), visits(positions.back());
+  Ints columns = Draw(entries, 4 * RowGrouper::kBandWidth, 0, rng() % 2);
+  std::vector<uint16_t> targets(steps * lanes), narrow;
   RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
-                order.data()};
-  int height = positions.size() - 1, panels = height % 2 ? 1 : 2;
-  RowGrouper(positions.data(), panels, height / panels, out).Run(4);
-  for (int g = 0; g < groups.back(); ++g)
-    for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at)
+                order.data(), bands ? origins.data() : nullptr};
+  RowGrouper(positions.data(), columns.data(), panels, height / panels, out).Run(4);
+  for (int32_t at : order) narrow.push_back(columns[at]);
+  if (bands) CountFromOrigins(out, narrow.data());
+  for (int g = 0; g < groups.back(); ++g) {
+    for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at) {
       if (targets[g * lanes + at % lanes] != 0xFFFF) ++visits.at(order[at]);
+      CHECK(!bands || (origins[g] >= 0 && origins[g] + narrow[at] == columns[order[at]]));
+    }
+  }
   CHECK(std::count(visits.begin(), visits.end(), 1) == positions.back());
 }
 

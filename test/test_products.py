@@ -1,3 +1,5 @@
+from unittest import mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,7 @@ from helpers import (
     with_data,
 )
 from sparse_jit import asarray, sparse_jit
+from sparse_jit.planning import spmm
 from sparse_jit_passes import tuning
 
 
@@ -228,6 +231,24 @@ def test_runs_make_no_difference_to_a_plan_that_has_no_use_for_them():
             assert_close([f(a, x) for _ in range(4)], [matrix @ x] * 4)
         counts.append(len(compiles))
     assert counts[0] and not counts[-1]
+
+
+@pytest.mark.usefixtures("checked", "x64")
+@pytest.mark.parametrize("form, dtype", [(bcsr, "float32"), (bcoo, "complex128"), (bcsr, "int32")])
+def test_matrix_vector_in_bands(form, dtype):
+    height, width = 90_001, 200_003
+    rows, rng = np.repeat(np.arange(height - 9000), 4), np.random.default_rng(0)
+    columns = (2 * rows + rng.integers(-40_000, 40_000, rows.size)) % width
+    a = sp.coo_array((normal(rows.size), (rows, columns)), (height, width)).tolil()
+    a[7, ::3], a[-1, [0, 65_535, 65_536, -1]] = 1, 2
+    a, x = (3 * a.tocsr()).astype(dtype), (3 * normal(width)).astype(dtype)
+    f, array = sparse_jit(jnp.matmul), form(a)
+    with mock.patch.object(spmm, "_LEAST_IN_BAND", 0):  # which depends on the number of cores
+        assert "bands of 16-bit columns" in f.explain(array, x)
+        assert_close(f(array, x), a @ x)
+    if dtype == "float32":
+        x[[0, 65_536, -1]] = np.inf
+        assert_close(f(array, x), a @ x)
 
 
 def test_matrix_vector_beyond_the_caches():

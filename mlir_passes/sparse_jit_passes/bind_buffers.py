@@ -76,6 +76,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
             operands.bind_sparse(frame, argument)
         elif driver.format.has_runs:
             operands.bind_neighbours(frame, argument, driver.format)
+        elif driver.format.name == "bands":
+            operands.bind_band(frame, argument, irtools.walk(function, "scf.for")[1].opview)
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
     initial = function.attributes[attributes.INITIAL]

@@ -7,8 +7,9 @@ import re
 
 NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")
 RUN_LENGTH = 8  # as in runtime/runs.h
+BAND_WIDTH = 1 << 16  # as in runtime/row_groups.h
 _IN_RUNS = ("runs", "diagonals")
-_IN_GROUPS = ("groups", *_IN_RUNS)
+_IN_GROUPS = ("groups", "bands", *_IN_RUNS)
 _SPELLING = re.compile(r"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(16|32))?")
 
 
@@ -29,7 +30,8 @@ class Format:
     """Spelled as `csr`, `csr:u16` (narrow coordinates), `bsr(4,8)` or `bsr(4,8,columns)`.
 
     `groups` is a matrix as [window, group, step, lane, column]. A group's lanes are pieces of rows,
-    all of one length, and each has one entry at each step.
+    all of one length, and each has one entry at each step. In `bands`, the columns of a group
+    count from an origin of its own.
 
     `runs` and `diagonals` have a sixth axis, or vector elements: each entry is `RUN_LENGTH` places
     that meet neighbouring elements of a vector. Those of `runs` go along a row from `column`. Those

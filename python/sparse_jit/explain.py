@@ -24,7 +24,7 @@ class Report(str):
         return str(self)
 
 
-_LANES = {"groups": "rows", "runs": "rows of runs", "diagonals": "strips of runs"}
+_LANES = {"groups": "rows", "bands": "rows", "runs": "rows of runs", "diagonals": "strips of runs"}
 
 
 def _operand(operand: Operand) -> str:

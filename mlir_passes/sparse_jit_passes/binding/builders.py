@@ -120,6 +120,13 @@ class Buffer:
         """Of one that views all of its bytes."""
         return Buffer.view(self.memory.owner.operands[0], element)
 
+    def tail(self, first: Index) -> Buffer:
+        """Its elements from `first` on. It must view all of its bytes."""
+        raw, offset = self.memory.owner.operands[0], first * irtools.itemsize(self.element)
+        return Buffer(
+            memref.view(self.memory.type, raw, offset.value, [(self.length() - first).value])
+        )
+
     @property
     def element(self) -> ir.Type:
         return self.memory.type.element_type

@@ -125,4 +125,4 @@ class ByDiagonals(ByGroups):
             self.buffer.store(self.window.buffer.load(each), self.origin + each)
 
 
-BY_FORMAT = {"groups": ByGroups, "runs": ByRuns, "diagonals": ByDiagonals}
+BY_FORMAT = {"groups": ByGroups, "bands": ByGroups, "runs": ByRuns, "diagonals": ByDiagonals}

@@ -188,6 +188,15 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> N
     replace_loads(argument.loads(), read)
 
 
+def bind_band(frame: Frame, argument: Argument, groups: ir.OpView) -> None:
+    """A vector, as each of `groups` sees it: from its origin on. The origins come first."""
+    origins = frame.next_buffer(ir.IntegerType.get_signless(32))
+    whole = frame.next_buffer(argument.element)
+    with ir.InsertionPoint.at_block_begin(groups.body):
+        band = whole.tail(origins.index(groups.induction_variable))
+    replace_loads(argument.loads(), lambda indices: band.load(indices[0]))
+
+
 def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
     """A vector, whose row `n` is the elements that a run at column `n` meets.
 

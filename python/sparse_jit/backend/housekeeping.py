@@ -50,15 +50,22 @@ def well_formed(buffers: Sequence[jax.Array], height: int, width: int) -> list[j
 
 
 def group_rows(
-    csr: Sequence[jax.Array], column_dtype: Any, windows: int, lanes: int, **settings: int
+    csr: Sequence[jax.Array],
+    column_dtype: Any,
+    windows: int,
+    lanes: int,
+    bands: int,
+    **settings: int,
 ) -> list[jax.Array]:
     """The buffers of `RowGroups` in runtime/row_groups.h, with the columns before the order.
 
-    `csr` is positions, coordinates, and an order, which may be empty.
+    `csr` is positions, coordinates, and an order, which may be empty. `bands` is the most that a
+    window can have, or 0.
     """
-    steps = csr[1].size // lanes + windows
+    steps = csr[1].size // lanes + windows * max(bands, 1)
     results: list[Any] = [((count + 1,), np.int32) for count in (windows, windows, steps)]
     results += [((steps * lanes,), dtype) for dtype in (np.uint16, column_dtype, np.int32)]
+    results.append(((steps if bands else 0,), np.int32))
     return call_housekeeping("group_rows", csr, results, lanes=lanes, **settings)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from sparse_jit_passes import tuning
-from sparse_jit_passes.formats import RUN_LENGTH, Format
+from sparse_jit_passes.formats import BAND_WIDTH, RUN_LENGTH, Format
 
 from ..backend import housekeeping
 from ..backend.kernel import Operand
@@ -64,6 +64,7 @@ class Grouped(NamedTuple):
     steps: Matrix  # with a row for each group
     first_groups: Array
     rows: list[Array]  # which of them each window has, and each lane
+    origins: Array  # of each group's columns, if they are in bands
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,13 +91,21 @@ class Grouping:
 
     def apply(self, source: Matrix, panels: int, format: Format, text: str) -> Grouped:
         given = jnp.zeros(0, np.int32) if source.order is None else source.order
-        rows, groups, steps, targets, columns, order = housekeeping.group_rows(
+        bands = most_bands(source.shape[1]) if format.name == "bands" else 0
+        rows, groups, steps, targets, columns, order, origins = housekeeping.group_rows(
             [source.positions, source.coordinates, given], f"uint{format.coordinate_bits}",
-            self.windows, self.lanes, panels=panels, row_cost=self.row_cost,
+            self.windows, self.lanes, bands, panels=panels, row_cost=self.row_cost,
         )  # fmt: skip
         text += f"rows grouped by length, {self.lanes} at a time"
         columns = notes.conversion(columns, text + f", in {panels} panels" * (panels > 1))
-        return Grouped(Matrix(source.shape, steps, columns, order), groups, [rows, targets])
+        return Grouped(
+            Matrix(source.shape, steps, columns, order), groups, [rows, targets], origins
+        )
+
+
+def most_bands(width: int) -> int:
+    """In a window, whose bands may begin at any column."""
+    return math.ceil(width / BAND_WIDTH) + 1
 
 
 def _narrowest(name: str, width: int) -> Format:
@@ -176,10 +185,20 @@ class SparseSide:
     def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """Rows of one length side by side, and the buffers that say which rows they are."""
         format = _narrowest("groups", self.shape[1])
-        steps, first_groups, rows = self._once(
+        steps, first_groups, rows, _ = self._once(
             grouping, lambda: grouping.apply(*self._by_panels(grouping.panel), format, "")
         )
         return self._argument(grouping.shape(self.shape[1]), format, steps, first_groups), rows
+
+    def in_bands(self, grouping: Grouping, vector: Array) -> tuple[list[Argument], list[Array]]:
+        """As `in_groups`, with the vector as a group sees it: from the first column of its band."""
+        format = Format("bands", coordinate_bits=16)
+        steps, first_groups, rows, origins = self._once(
+            (format, grouping),
+            lambda: grouping.apply(*self._by_panels(0), format, "bands of 16-bit columns, "),
+        )
+        sparse = self._argument(grouping.shape(BAND_WIDTH), format, steps, first_groups)
+        return [sparse, Argument(Operand((BAND_WIDTH,), self.dtype), (origins, vector))], rows
 
     def in_runs(self, runs: Runs, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """As `in_groups`, with a run of places for each entry."""
@@ -207,7 +226,7 @@ class SparseSide:
             unsigned = jnp.where(values == 0, 0, values)
             return steps.arranged(jnp.pad(unsigned, (0, 1), constant_values=-0.0))
 
-        steps, first_groups, rows = self._once((runs, grouping), derive)
+        steps, first_groups, rows, _ = self._once((runs, grouping), derive)
         operand = Operand((*grouping.shape(width), RUN_LENGTH), self.dtype, format)
         values = self.stored.converted((steps, self.dtype), with_gaps)
         return Argument(operand, (first_groups, steps.positions, steps.coordinates, values)), rows

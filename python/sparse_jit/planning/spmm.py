@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from sparse_jit_passes import tuning
-from sparse_jit_passes.formats import RUN_LENGTH
+from sparse_jit_passes.formats import BAND_WIDTH, RUN_LENGTH
 
 from ..backend.kernel import Operand
 from . import as_given, kernels, layouts
@@ -23,6 +23,8 @@ _SUMS_AT_ONCE = 8  # vectors; fewer leave the multipliers waiting for each other
 # In entries. The sums of such a window stay in level 1, and threads get even shares of few.
 _ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 14, 1 << 11
 _RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 10  # the same, in runs
+_TALLEST_WINDOW, _WINDOWS_FOR_A_CORE = 65000, 16  # in bands; a row's number has 16 bits
+_LEAST_IN_BAND = 2048  # entries of a window; fewer hardly ever meet a cache line twice
 _SHORT_ROW, _PREDICTED_ROWS = 6, 1 << 14  # the CPU learns the lengths of so many rows
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
@@ -67,6 +69,8 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
 
     if n == 1 and (runs := _worth_padding(side)):
         return _by_runs(side, runs, dense)
+    if n == 1 and (bands := _in_bands(side)):
+        return _by_bands(side, bands, dense)
 
     width = tuning.tile_width(n, dtype.itemsize) if vectorizes else 0
     family, rows, repays = kernels.product, height, _repays_converting(side)
@@ -121,6 +125,35 @@ def _by_runs(side: SparseSide, runs: Runs, vector: DenseSide) -> Array:
     return result
 
 
+def _by_bands(side: SparseSide, grouping: Grouping, vector: DenseSide) -> Array:
+    height = side.shape[0]
+    arguments, given = side.in_bands(grouping, vector.array.reshape(-1))
+    (result,) = kernels.grouped_product(
+        arguments, [(vector.result_shape(height), side.dtype)], side.pattern.nse + 2 * height,
+        0, True, given=given, result="grouped", stream=_stream_distance(side, 1),
+    )  # fmt: skip
+    return result
+
+
+def _in_bands(side: SparseSide) -> Grouping | None:
+    """With tall windows, so that even scattered entries share a band's part of the vector."""
+    (height, k), nse = side.shape, side.pattern.nse
+    is_blocked = side.pattern.entries.blocks is not None
+    if k <= BAND_WIDTH or is_blocked or not side.stored.is_reused or not _repays_converting(side):
+        return None
+    row_cost = max(nse // height, _ROW_COST)
+    even_share = (nse + row_cost * height) // (_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
+    window_cost = min(row_cost * _TALLEST_WINDOW, max(even_share, _WINDOW_COST))
+    grouping = Grouping.of(nse, height, _rows_at_once(side), 0, row_cost, window_cost)
+    return grouping if nse >= _LEAST_IN_BAND * grouping.windows * layouts.most_bands(k) else None
+
+
+def _rows_at_once(side: SparseSide) -> int:
+    """For a vector. Twice the sums hide a cache's latency; from memory, fewer prefetch better."""
+    is_doubled = side.dtype.itemsize <= 4 and not _stream_distance(side, 1)
+    return _SUMS_AT_ONCE * (1 + is_doubled)
+
+
 def _worth_padding(side: SparseSide) -> Runs | None:
     """Its runs, if its values serve many products, and whole vectors of them beat a gather."""
     suits = side.stored.is_reused and side.dtype.kind == "f" and tuning.target().masks_loads
@@ -148,9 +181,7 @@ def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
     if n > 1 and height <= _PREDICTED_ROWS and side.pattern.nse < _SHORT_ROW * height:
         return None  # clearing and adding to the wide sums would cost more than the groups save
     window_cost = max(_WINDOW_COST // n, _LEAST_WINDOW_COST)
-    # Two vectors of rows hide the latency of a cache. From memory, shorter steps prefetch better.
-    is_doubled = n == 1 and side.dtype.itemsize <= 4 and not _stream_distance(side, n)
-    lanes = 2 * _SUMS_AT_ONCE if is_doubled else _SUMS_AT_ONCE // vectors
+    lanes = _rows_at_once(side) if n == 1 else _SUMS_AT_ONCE // vectors
     return Grouping.of(side.pattern.nse, height, lanes, 0, _ROW_COST, window_cost), n * (n > 1)
 
 

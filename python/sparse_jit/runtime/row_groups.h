@@ -4,17 +4,19 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 namespace sparse_jit {
 
-// The buffers of the result. They have room for `lanes` more entries in each window.
+// The buffers of the result. They have room for `lanes` more entries in each band of each window.
 struct RowGroups {
   int64_t windows, lanes;
   int32_t *first_rows, *first_groups;  // of each window, and one past the last
   int32_t* first_steps;                // of each group, and one past the last
   uint16_t* targets;                   // for each lane, its row within the window, or 0xFFFF
   int32_t* order;                      // for each lane and step, the place in the CSR
+  int32_t* origins = nullptr;          // if in bands: for each group, the first column of its band
 };
 
 // Takes the longest pieces of a window's rows, cuts them to the length of the shortest among them,
@@ -22,13 +24,18 @@ struct RowGroups {
 //
 // `positions` lists all rows once for each panel of columns. A window goes panel by panel, so that
 // the dense rows of one stay in the cache. Windows have equal costs: entries, and `row_cost` a row.
+//
+// Bands are for a single panel that is too wide for 16-bit columns. Each window has its own, with
+// its median column in the middle of one, and no group crosses from one into another.
 class RowGrouper {
  public:
   static constexpr int32_t kLongestPiece = 128;
   static constexpr int64_t kRowAlignment = 16;  // keeps the transposes of a window whole
+  static constexpr int64_t kBandWidth = 1 << 16;
 
-  RowGrouper(const int32_t* positions, int64_t panels, int64_t height, RowGroups out)
-      : positions_(positions), panels_(panels), height_(height), out_(out) {}
+  RowGrouper(const int32_t* positions, const int32_t* columns, int64_t panels, int64_t height,
+             RowGroups out)
+      : positions_(positions), columns_(columns), panels_(panels), height_(height), out_(out) {}
 
   void Run(int64_t row_cost) {
     int64_t total = positions_[panels_ * height_] + row_cost * height_, row = 0;
@@ -37,9 +44,8 @@ class RowGrouper {
       int64_t first = row, wanted = total * w / out_.windows;
       while (row < height_ && EntriesBefore(row) + row_cost * row < wanted)
         row = std::min(row + kRowAlignment, height_);
-      for (int64_t panel = 0; panel < panels_; ++panel)
-        GroupRows(positions_ + panel * height_ + first, row - first);
-      GroupLeftovers();
+      if (out_.origins) GroupByBands(positions_ + first, row - first);
+      else GroupByPanels(positions_ + first, row - first);
       out_.first_rows[w] = row;
       out_.first_groups[w] = groups_;
     }
@@ -57,13 +63,52 @@ class RowGrouper {
     return entries;
   }
 
-  void GroupRows(const int32_t* positions, int32_t rows) {
+  void GroupByPanels(const int32_t* positions, int32_t rows) {
+    for (int64_t panel = 0; panel < panels_; ++panel, positions += height_) {
+      for (int32_t row = 0; row < rows; ++row)
+        Add({row, positions[row], positions[row + 1] - positions[row]});
+      GroupAdded();
+    }
+    GroupLeftovers();
+  }
+
+  void GroupByBands(const int32_t* positions, int32_t rows) {
+    int64_t edge = MedianColumn(positions[0], positions[rows]) + kBandWidth / 2;
+    auto origin_of = [&](int64_t at) {
+      return std::max<int64_t>(columns_[at] - ((columns_[at] - edge) & (kBandWidth - 1)), 0);
+    };
+    std::map<int64_t, std::vector<Piece>> bands;
     for (int32_t row = 0; row < rows; ++row) {
-      for (int64_t at = positions[row]; at < positions[row + 1]; at += kLongestPiece) {
-        int32_t length = std::min<int64_t>(positions[row + 1] - at, kLongestPiece);
-        by_length_[length].push_back({row, int32_t(at), length});
+      for (int32_t at = positions[row], end = at; at < positions[row + 1]; at = end) {
+        while (end < positions[row + 1] && origin_of(end) == origin_of(at)) ++end;
+        bands[origin_of(at)].push_back({row, at, end - at});
       }
     }
+    for (const auto& [origin, pieces] : bands) {
+      int32_t first = groups_;
+      for (const Piece& piece : pieces) Add(piece);
+      GroupAdded();
+      GroupLeftovers();
+      std::fill(out_.origins + first, out_.origins + groups_, origin);
+    }
+  }
+
+  // Of a sample.
+  int64_t MedianColumn(int64_t begin, int64_t end) const {
+    std::vector<int32_t> sample;
+    for (int64_t at = begin; at < end; at += (end - begin) / 64 + 1) sample.push_back(columns_[at]);
+    std::sort(sample.begin(), sample.end());
+    return sample.empty() ? 0 : sample[sample.size() / 2];
+  }
+
+  void Add(Piece whole) {
+    for (int64_t done = 0; done < whole.length; done += kLongestPiece) {
+      int32_t length = std::min<int64_t>(whole.length - done, kLongestPiece);
+      by_length_[length].push_back({whole.row, int32_t(whole.begin + done), length});
+    }
+  }
+
+  void GroupAdded() {
     // What the panel before left over takes part again.
     for (const Piece& piece : waiting_) by_length_[piece.length].push_back(piece);
     waiting_.clear();
@@ -108,12 +153,18 @@ class RowGrouper {
     out_.first_steps[++groups_] = step + length;
   }
 
-  const int32_t* positions_;
+  const int32_t *positions_, *columns_;
   int64_t panels_, height_;
   RowGroups out_;
   int32_t groups_ = 0;
   std::array<std::vector<Piece>, kLongestPiece + 1> by_length_;
   std::vector<Piece> waiting_;  // fewer than a group, none shorter than the current length
 };
+
+// `columns` has the low bits of each lane's column at each step.
+inline void CountFromOrigins(const RowGroups& groups, uint16_t* columns) {
+  for (int64_t g = 0, at = 0; g < groups.first_groups[groups.windows]; ++g)
+    for (; at < groups.first_steps[g + 1] * groups.lanes; ++at) columns[at] -= groups.origins[g];
+}
 
 }  // namespace sparse_jit
