@@ -16,7 +16,7 @@ from ..backend import compiler
 from . import blanks
 from .lone_kernel import LoneKernel
 
-_MOST_THREADS = 200  # that the work would keep busy: under a millisecond, with the GIL held
+_MOST_THREADS = 400  # that the work would keep busy: about a millisecond, with the GIL held
 # More results at a time share the cost of XLA's dispatch, but are not in the caches when their turn
 # comes. Only a kernel that writes little for its work does not notice.
 _STOCK_BYTES, _LARGE_STOCK_BYTES, _LITTLE_FOR_A_THREAD = 1 << 20, 4 << 20, 7 << 10
