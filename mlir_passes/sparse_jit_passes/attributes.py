@@ -7,8 +7,12 @@ FORMAT = "sparse_jit.format"  # the text of a `Format`
 VALUES = "sparse_jit.values"
 LANE_AXIS = "sparse_jit.lane_axis"  # the axis that vector elements run along
 BUFFER = "sparse_jit.buffer"  # the type from before vectorization
+# Of an epilogue: [r, s], where element n of the flat result meets element n / r mod s of this one.
+# Where s is 0, it meets element n / r.
+REACH = "sparse_jit.reach"
 
 # On a function.
+EPILOGUE = "sparse_jit.epilogue"  # the kernel beside it applies it to each element of its result
 RESULT = "sparse_jit.result"  # makes it a kernel; one of RESULT_KINDS
 STORED_ONLY = "sparse_jit.stored_only"  # its reductions see stored entries alone
 WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose
@@ -24,6 +28,9 @@ BY_ROWS = "sparse_jit.by_rows"  # the outermost loop is over rows of the result:
 
 # On a loop: its turns are the entries of a sampled dense sum, and do not depend on each other.
 SAMPLES = "sparse_jit.samples"
+
+# On a view of the result: what is stored through it is final.
+FINAL = "sparse_jit.final"
 
 # On the module: what the runtime needs in order to call the kernel.
 LAUNCH = "sparse_jit.launch"

@@ -81,7 +81,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
     initial = function.attributes[attributes.INITIAL]
-    site = Site(frame, result, initial, positions, block_rows, bool(result.loads()), factors)
+    sums, has_epilogue = bool(result.loads()), irtools.epilogue(function.parent) is not None
+    site = Site(frame, result, initial, positions, block_rows, sums, factors, has_epilogue)
     sink = _sink(function, site, inputs, marks)
     for op in marks + result.accesses("linalg.fill"):
         op.erase()

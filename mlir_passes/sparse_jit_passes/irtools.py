@@ -32,6 +32,10 @@ def kernels(module: ir.Operation) -> Iterator[func.FuncOp]:
     return (function for function in functions(module) if attributes.RESULT in function.attributes)
 
 
+def epilogue(module: ir.Operation) -> func.FuncOp | None:
+    return next((x for x in functions(module) if attributes.EPILOGUE in x.attributes), None)
+
+
 def encoding(type: ir.Type) -> sparse_tensor.EncodingAttr | None:
     if isinstance(type, ir.RankedTensorType) and type.encoding is not None:
         return sparse_tensor.EncodingAttr(type.encoding)
@@ -74,12 +78,26 @@ def erase_unused(root: ir.Operation, *names: str) -> None:
             op.erase()
 
 
-def clone(op: ir.Operation, mapped: dict[ir.Value, ir.Value]) -> None:
+def clone(op: ir.Operation, mapped: dict[ir.Value, ir.Value]) -> ir.Operation:
     """Copy an op without regions to the insertion point. `mapped` says what stands for what."""
     copy = op.clone()
     for at, operand in enumerate(op.operands):
         copy.operands[at] = mapped.get(operand, operand)
     mapped.update(zip(op.results, copy.results, strict=True))
+    return copy
+
+
+def widen(op: ir.Operation) -> None:
+    """Let a scalar op that has been given a vector work on all of its lanes."""
+    shapes = [x.type.shape for x in op.operands if isinstance(x.type, ir.VectorType)]
+    if not shapes:
+        return
+    for at, operand in enumerate(op.operands):
+        if not isinstance(operand.type, ir.VectorType):
+            with ir.InsertionPoint(op), op.location:
+                lanes = ir.VectorType.get(shapes[0], operand.type)
+                op.operands[at] = vector.broadcast(lanes, operand)
+    op.result.set_type(ir.VectorType.get(shapes[0], op.result.type))
 
 
 def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:

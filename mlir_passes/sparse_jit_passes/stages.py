@@ -7,6 +7,7 @@ import dataclasses
 # Each is the function `run` of the module that bears its name.
 OWN_PASSES = {
     "annotate-encodings": "turn sparse_jit.format attributes into sparse_tensor encodings",
+    "scalarize-epilogue": "turn the arithmetic after a product into scalar ops",
     "stablehlo-to-linalg": "lower StableHLO to linalg.generic",
     "fuse-generics": "fuse value maps, transposes and masks into the loops beside them",
     "detach-result": "make a kernel's result a destination argument",
@@ -17,6 +18,7 @@ OWN_PASSES = {
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
     "split-sums": "split the sum of a long row into several that do not wait for each other",
     "split-vectors": "split vectors into lengths that stay in registers",
+    "apply-epilogue": "apply that arithmetic to each element as it is stored",
     "jam-entries": "let a sampled kernel work on several entries at once",
     "contract-floats": "allow fused multiply-adds",
     "check-bounds": "check every load and store",
@@ -27,6 +29,7 @@ STAGES: dict[str, tuple[str, ...]] = {
     "stablehlo": (),
     "annotated": ("annotate-encodings",),
     "linalg": (
+        "scalarize-epilogue",
         "stablehlo-to-linalg",
         "fuse-generics",
         "detach-result",
@@ -44,6 +47,7 @@ STAGES: dict[str, tuple[str, ...]] = {
         "bind-buffers",
         "split-sums",
         "split-vectors",
+        "apply-epilogue",
         "jam-entries",
         "contract-floats",
         "check-bounds",

@@ -13,7 +13,7 @@ Complex kernels and scatters stay scalar.
 from __future__ import annotations
 
 from mlir import ir
-from mlir.dialects import func, vector
+from mlir.dialects import func
 
 from . import attributes, irtools, tuning
 from .annotate_encodings import annotated
@@ -87,18 +87,7 @@ def _vectorize(function: func.FuncOp, generic: Generic, loop: int, width: int) -
         function.attributes[attributes.LANES_REDUCE] = ir.UnitAttr.get()
     kept = [n for n in range(generic.loop_count) if summed or n != loop]
     op = generic.replace_with(Generic(generic.operands, generic.renumbered(kept), generic.body))
-    _widen_body(op.regions[0].blocks[0], width)
+    for step in list(op.regions[0].blocks[0].operations)[:-1]:
+        irtools.widen(step)
     irtools.set_argument_attributes(function, given)
     irtools.refresh_signature(function)
-
-
-def _widen_body(block: ir.Block, width: int) -> None:
-    for op in list(block.operations)[:-1]:
-        if not any(isinstance(operand.type, ir.VectorType) for operand in op.operands):
-            continue
-        for at, operand in enumerate(op.operands):
-            if not isinstance(operand.type, ir.VectorType):
-                with ir.InsertionPoint(op), op.location:
-                    lanes = ir.VectorType.get([width], operand.type)
-                    op.operands[at] = vector.broadcast(lanes, operand)
-        op.result.set_type(ir.VectorType.get([width], op.result.type))

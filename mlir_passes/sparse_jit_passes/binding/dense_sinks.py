@@ -44,7 +44,7 @@ class InRegisters(Sink):
     def __init__(self, site: Site, *, bypass: bool = False) -> None:
         super().__init__(site)
         self.bypass = bypass
-        self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        self.buffer = self.final_buffer()
         self.totals = Buffer.local(self.result.element, site.block_rows)
         self.window = repack.Window(self.buffer, 0, 1)
         if self.result.is_tiled:

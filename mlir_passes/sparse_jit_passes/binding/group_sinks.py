@@ -25,7 +25,8 @@ class ByGroups(Sink):
         super().__init__(site)
         self.first_rows = self.frame.next_buffer(ir.IntegerType.get_signless(32))
         self.targets = self.frame.next_buffer(ir.IntegerType.get_signless(16))
-        self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        self.buffer = self.final_buffer()
+        self.partial = self.buffer.reinterpreted(self.buffer.element)
         _, most_rows, self.lanes = self.result.shape
         self.group_loop, self.totals = group_loop, Buffer.local(self.result.element, self.lanes)
         self.strip, (self.width, is_gathered) = None, self._shape_rows()
@@ -44,7 +45,7 @@ class ByGroups(Sink):
     def _window(self) -> repack.Window:
         if self.strip is not None:
             return repack.Window(self.strip, 0, self.width)
-        return repack.Window(self.buffer, self.first * self.width, self.width)
+        return repack.Window(self.partial, self.first * self.width, self.width)
 
     def start_row(self, row: Index) -> None:
         self.first = self.first_rows.index(row)
@@ -60,13 +61,22 @@ class ByGroups(Sink):
             self._add_lanes(Index(self.group_loop.induction_variable) * self.lanes)
 
     def end_row(self, row: Index) -> None:
-        if self.strip is not None:
+        if self.strip is None:
+            self._finish_in_place()
+        else:
             height = self.first_rows.index(self.result.shape[0])
             target = self.result.window(self.buffer, self.frame.tile, self.first, height)
             if self.result.lanes_last:
                 repack.copy(self.window, target, self.rows, self.result.width)
             else:
                 repack.transpose(self.window, target, self.rows, self.result.width, to_tile=False)
+
+    def _finish_in_place(self) -> None:
+        """Store the window again, as final, while it is in the cache."""
+        if self.site.has_epilogue:
+            type = self.result.element if self.width > 1 else self.buffer.element
+            with loop(self.first, self.first + self.rows) as row:
+                self.buffer.store(self.partial.load(row * self.width, type), row * self.width)
 
     def _add_lanes(self, first: Index) -> None:
         """Lanes without a row come last, so one test serves nearly every group."""
@@ -116,13 +126,16 @@ class ByDiagonals(ByGroups):
         assert self.strip is not None
         self.origin = self.first * self.width
         self.overhangs = (self.buffer.length() - self.origin).below(self.rows * self.width)
-        memory = arith.select(self.overhangs, self.strip.memory, self.buffer.memory)
+        memory = arith.select(self.overhangs, self.strip.memory, self.partial.memory)
         origin = arith.select(self.overhangs, Index(0).value, self.origin.value)
         return repack.Window(Buffer(memory), origin, self.width)
 
     def end_row(self, row: Index) -> None:
-        with when(self.overhangs), loop(0, self.buffer.length() - self.origin) as each:
+        gathered, in_place = either(self.overhangs)
+        with gathered, loop(0, self.buffer.length() - self.origin) as each:
             self.buffer.store(self.window.buffer.load(each), self.origin + each)
+        with in_place:
+            self._finish_in_place()
 
 
 BY_FORMAT = {"groups": ByGroups, "bands": ByGroups, "runs": ByRuns, "diagonals": ByDiagonals}

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from mlir import ir
 
-from .. import irtools
+from .. import attributes, irtools
 from .builders import Buffer, Index
 from .frame import Frame
 from .operands import Argument
@@ -26,6 +26,7 @@ class Site:
     block_rows: int  # rows of the result in one turn of the row loop
     sums: bool  # whether one element of the result may be stored several times
     factors: Buffer | None  # for each entry of the first operand, of its sampled sum
+    has_epilogue: bool
 
     def start_value(self) -> ir.Value:
         return irtools.constant(self.result.element, self.initial)
@@ -38,6 +39,13 @@ class Sink(abc.ABC):
 
     def __init__(self, site: Site) -> None:
         self.site, self.frame, self.result = site, site.frame, site.result
+
+    def final_buffer(self) -> Buffer:
+        """A dense result's. Any epilogue is applied to what is stored through this view of it."""
+        buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        if self.site.has_epilogue:
+            buffer.memory.owner.attributes[attributes.FINAL] = ir.UnitAttr.get()
+        return buffer
 
     @contextlib.contextmanager
     def around_loops(self) -> Iterator[tuple[Index, Index]]:

@@ -16,6 +16,7 @@ from sparse_jit_passes.formats import Format
 
 from .. import settings
 from . import crossing
+from .epilogue import Epilogue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,20 @@ class Kernel:
     stream: int = 0
     sums: int = 0
     panels: int = 1
+    epilogue: Epilogue | None = None
     loops: str = ""  # their order in words, for `explain`
+
+    @property
+    def takes_epilogue(self) -> bool:
+        """Whether it is a product with a dense operand that stores each element once, as final."""
+        sparse, *others = self.operands
+        if len(others) != 1 or others[0].format or sparse.dtype.kind != "f" or not sparse.format:
+            return False
+        if self.epilogue:
+            return False
+        is_in_registers = self.width > 1 or len(others[0].shape) == 1
+        is_by_rows = self.result == "dense" and sparse.format.name in ("csr", "bsr")
+        return (is_by_rows and is_in_registers) or self.result == "grouped"
 
     def __repr__(self) -> str:
         formats = ",".join(str(operand.format or "dense") for operand in self.operands)
@@ -50,18 +64,32 @@ class Kernel:
 @functools.cache
 def export(kernel: Kernel) -> str:
     """The StableHLO, as upstream reads it. It holds no location, so equal kernels are shared."""
-    text = settings.without_the_callers(lambda: _lower(kernel))
-    with crossing.parsed(text) as module:
+    shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
+    with crossing.parsed(_lower(kernel.function, shapes, kernel.parameters)) as module:
         _describe(kernel, module)
+        if kernel.epilogue:
+            _append(kernel.epilogue, module)
         return crossing.for_upstream(module)
 
 
-def _lower(kernel: Kernel) -> str:
+def _lower(function: Callable[..., jax.Array], shapes: list[Any], parameters: Any = ()) -> str:
     def main(*operands: jax.Array) -> jax.Array:
-        return kernel.function(*operands, *kernel.parameters)
+        return function(*operands, *parameters)
 
-    shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
-    return jax.jit(main, keep_unused=True).lower(*shapes).as_text()
+    return settings.without_the_callers(
+        lambda: jax.jit(main, keep_unused=True).lower(*shapes).as_text()
+    )
+
+
+def _append(epilogue: Epilogue, module: ir.Module) -> None:
+    scalars = [jax.ShapeDtypeStruct((), epilogue.dtype)] * (1 + len(epilogue.operands))
+    own = ir.Module.parse(_lower(epilogue, scalars))
+    reaches = [{attributes.REACH: ir.DenseI64ArrayAttr.get(list(x))} for x in epilogue.operands]
+    notes = own.body.operations[0].clone(ir.InsertionPoint(module.body)).attributes
+    del notes["res_attrs"]
+    notes["sym_name"] = ir.StringAttr.get("epilogue")
+    notes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in ({}, *reaches)])
+    notes[attributes.EPILOGUE] = ir.UnitAttr.get()
 
 
 def _strings(notes: dict[str, object]) -> ir.Attribute:

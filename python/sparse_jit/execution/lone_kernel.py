@@ -8,9 +8,9 @@ from typing import Any
 from jax.extend.core import Literal
 
 from ..backend.custom_call import kernel_p
+from ..planning.dataflow import keeps_every_byte, keeps_order
+from ..planning.notes import note_p
 from ..planning.staging import Stage
-
-_KEEPS_ORDER = ("sparse_note", "reshape", "broadcast_in_dim", "squeeze", "slice", "pad")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,22 +66,10 @@ def _sources(stage: Stage) -> dict[Any, Any] | None:
             before = transposed.get(operand, (operand, list(range(operand.aval.ndim))))
             operand, order = before[0], [before[1][n] for n in equation.params["permutation"]]
             transposed[result] = operand, order
-            if order != sorted(order):
+            if not keeps_order(operand.aval.shape, order):
                 continue
-        elif not _keeps_every_byte(equation):
+        elif equation.primitive is not note_p and not keeps_every_byte(equation):
             return None
         if operand in sources:
             sources.setdefault(result, sources[operand])
     return sources
-
-
-def _keeps_every_byte(equation: Any) -> bool:
-    parameters = equation.params
-    axes = list(parameters.get("broadcast_dimensions", ()))
-    return (
-        equation.primitive.name in _KEEPS_ORDER
-        and equation.invars[0].aval.size == equation.outvars[0].aval.size
-        and axes == sorted(axes)
-        and not any(map(any, parameters.get("padding_config", ())))
-        and (equation.primitive.name != "reshape" or parameters["dimensions"] is None)
-    )

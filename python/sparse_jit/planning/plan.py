@@ -16,7 +16,7 @@ from .. import settings
 from ..backend import compiler
 from ..backend.custom_call import kernel_p
 from ..errors import TooDenseError
-from . import notes
+from . import epilogues, notes
 from .boundary import Boundaries
 from .context import Planner, Site
 from .interpreter import evaluate
@@ -149,7 +149,9 @@ def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
         found["sites"] = tuple(room.site for room in planner.rooms)
         return [*buffers, *(room.count for room in planner.rooms)]
 
-    return Plan(without_dead_code(trace_values(call, avals, knowledge, finish)), **found)
+    program = without_dead_code(trace_values(call, avals, knowledge, finish))
+    fused = epilogues.fused(program)
+    return Plan(program if fused is program else without_dead_code(fused), **found)
 
 
 def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:

@@ -24,7 +24,7 @@ _SUMS_AT_ONCE = 8  # vectors; fewer leave the multipliers waiting for each other
 _ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 14, 1 << 11
 _RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 10  # the same, in runs
 _TALLEST_WINDOW, _WINDOWS_FOR_A_CORE = 65000, 16  # in bands; a row's number has 16 bits
-_LEAST_IN_BAND = 2048  # entries of a window; fewer hardly ever meet a cache line twice
+_LEAST_IN_BAND = 6144  # entries of a window; fewer hardly ever meet a cache line twice
 _SHORT_ROW, _PREDICTED_ROWS = 6, 1 << 14  # the CPU learns the lengths of so many rows
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.

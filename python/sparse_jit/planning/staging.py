@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 from ..backend.custom_call import housekeeping_p
 from . import notes
 from .context import INSPECT
+from .dataflow import variables
 from .rules.table import bind
 
 
@@ -52,10 +53,6 @@ class Stage:
                 (x, y) for x, y in zip(equation.outvars, results, strict=True) if x not in known
             )
         return [read(atom) for atom in self.outputs]
-
-
-def variables(atoms: Iterable[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 class Stages:
