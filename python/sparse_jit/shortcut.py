@@ -182,11 +182,12 @@ def _finisher(traced: Traced, repeat: Repeat, leaves: Sequence[Any]) -> tuple[_F
     count = sum(output.buffer_count for output in repeat.outputs)
     numbered = tree.unflatten(range(count, count + len(own)))
     arrays: Any
-    order, arrays = tree_flatten(traced.arrays(repeat.outputs, list(range(count)), numbered))
+    templates = traced.arrays(repeat.outputs, list(range(count)), numbered)
+    order, arrays = tree_flatten(templates)
     shared = [n for n in dict.fromkeys(order) if n >= count]
     order = [n if n < count else count + shared.index(n) for n in order]
-    if order == list(range(count)) and not repeat.trim and treedef_is_leaf(traced.result_tree):
-        return arrays.children()[0].unflatten, []
+    if not repeat.trim and treedef_is_leaf(traced.result_tree):
+        return _like(templates[0], order), [n - count for n in shared]
     trim = repeat.trim or list
 
     def finish(results: Sequence[Any], *indices: Any) -> Any:
@@ -194,6 +195,28 @@ def _finisher(traced: Traced, repeat: Repeat, leaves: Sequence[Any]) -> tuple[_F
         return unflatten(arrays.unflatten([buffers[n] for n in order]))
 
     return finish, [n - count for n in shared]
+
+
+def _like(template: Any, order: list[int]) -> _Finish:
+    """Makes one such sparse array. Unflattening it would take three times as long."""
+    if isinstance(template, SparseArray):
+
+        def assemble(results: Sequence[Any], *indices: Any) -> Any:
+            buffers = (*results, *indices)
+            return SparseArray._assemble(template._layout, [buffers[n] for n in order])
+
+        return assemble
+    kind, attributes = type(template), vars(template)
+    fields = list(zip(_FIELDS[kind], order, strict=True))
+
+    def copy(results: Sequence[Any]) -> Any:
+        array = object.__new__(kind)
+        array.__dict__ = own = attributes.copy()
+        for name, n in fields:
+            own[name] = results[n]
+        return array
+
+    return copy
 
 
 def _bare(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch.Bare | None:

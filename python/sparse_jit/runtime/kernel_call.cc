@@ -98,12 +98,10 @@ struct Call {
   // Slabs hold equal numbers of entries, not of rows.
   int64_t FirstRow(int64_t slab) const {
     if (slab == 0 || slab == slabs) return slab ? kernel.rows : 0;
-    int64_t wanted = CostBefore(kernel.rows) * slab / slabs, low = 0, high = kernel.rows;
-    while (low < high) {
-      int64_t middle = (low + high) / 2;
-      if (CostBefore(middle) < wanted) low = middle + 1;
-      else high = middle;
-    }
+    int64_t wanted = CostBefore(kernel.rows) * slab / slabs, low = kernel.balanced ? wanted : 0;
+    // A bisection with no branch to mispredict.
+    for (int64_t left = kernel.balanced ? 0 : kernel.rows; left > 0; left /= 2)
+      low += CostBefore(low + left / 2) < wanted ? (left + 1) / 2 : 0;
     return kernel.rows >= 2 * kRowAlignment * slabs ? low / kRowAlignment * kRowAlignment : low;
   }
 };
@@ -133,8 +131,8 @@ class Worker {
     int64_t in_turn = call_.slabs_in_turn, tiles = call_.kernel.TasksPerSlab();
     int64_t slab = task / (in_turn * tiles) * in_turn + task % in_turn;
     tile_ = task / in_turn % tiles;
-    begin_ = call_.FirstRow(slab);
-    end_ = call_.FirstRow(slab + 1);
+    begin_ = slab == next_slab_ ? end_ : call_.FirstRow(slab);
+    end_ = call_.FirstRow(next_slab_ = slab + 1);
     if (call_.kernel.band) RunBands();
     else call_.kernel.function(arguments_);
     for (size_t n = 0; n < call_.copy_count; ++n) {
@@ -159,7 +157,7 @@ class Worker {
 
   Call& call_;
   Bytes scratch_;
-  int64_t begin_, end_, tile_;
+  int64_t begin_, end_, tile_, next_slab_ = -1;
   void* arguments_[3 + 5 * (kMostBuffers + 1)];
   size_t count_ = 0;
 };

@@ -4,6 +4,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include <array>
 #include <memory>
 
 namespace sparse_jit::python {
@@ -21,7 +22,9 @@ inline bool CheckedTruth(int truth) { return truth >= 0 ? truth : throw Raised{}
 inline Owned Own(PyObject* fresh) { return Owned(Checked(fresh)); }
 inline Owned Share(PyObject* borrowed) { return Owned(Py_NewRef(Checked(borrowed))); }
 
-inline Owned Call(PyObject* function, PyObject* argument = nullptr) {
+inline Owned Call(PyObject* function) { return Own(PyObject_CallNoArgs(function)); }
+
+inline Owned Call(PyObject* function, PyObject* argument) {
   return Own(PyObject_CallFunctionObjArgs(function, argument, nullptr));
 }
 
@@ -53,23 +56,30 @@ class Method {
   PyObject* name_;  // never released, since the interpreter may be gone by then
 };
 
-// Keeps the memory of an object that is laid out row by row.
-class View {
+// Keeps the memory of objects that are laid out row by row.
+template <size_t kMost>
+class Views {
  public:
-  View() = default;
-  View(const View&) = delete;
-  ~View() {
-    if (is_open_) PyBuffer_Release(&buffer_);
+  Views() {}  // leaves the unused ones untouched
+  Views(const Views&) = delete;
+  ~Views() {
+    while (count_) PyBuffer_Release(&buffers_[--count_]);
   }
 
   char* Open(PyObject* object) {
-    is_open_ = !CheckedTruth(PyObject_GetBuffer(object, &buffer_, PyBUF_C_CONTIGUOUS));
-    return static_cast<char*>(buffer_.buf);
+    CheckedTruth(PyObject_GetBuffer(object, &buffers_.at(count_), PyBUF_C_CONTIGUOUS));
+    return static_cast<char*>(buffers_[count_++].buf);
+  }
+
+  bool Holds(PyObject* object) const {
+    for (size_t n = 0; n < count_; ++n)
+      if (buffers_[n].obj == object) return true;
+    return false;
   }
 
  private:
-  Py_buffer buffer_;
-  bool is_open_ = false;
+  size_t count_ = 0;
+  std::array<Py_buffer, kMost> buffers_;
 };
 
 }  // namespace sparse_jit::python

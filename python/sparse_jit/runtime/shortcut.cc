@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "exports.h"
@@ -121,39 +122,68 @@ class Addresses {
 
   void Add(char* address) { addresses_.at(count_++) = address; }
 
-  // Keeps its memory, whoever deletes it. Refuses one that is deleted or has failed.
-  char* Pin(PyObject* each) { return views_.at(pinned_++).Open(each); }
-
   char* const* data() const { return addresses_.data(); }
 
  private:
+  size_t count_;
   std::array<char*, kMostAddresses> addresses_;
-  std::array<View, kMostAddresses> views_;
-  size_t count_, pinned_ = 0;
 };
 
+// Opening one keeps an array's memory, whoever deletes it. It refuses one that has failed.
+using Pins = Views<kMostAddresses>;
+
+// The last arrays that were found ready, sound and laid out row by row, which they stay until they
+// are deleted. Asking again would take a tenth of a small product.
+class Vetted {
+ public:
+  // Null if it is not ready. One that is new here gets pinned.
+  char* AddressOf(PyObject* each, Pins& pins) {
+    Owned reference = Own(PyWeakref_NewRef(each, nullptr));  // the same one, while that is held
+    for (const Known& known : known_)
+      if (known.reference == reference.get()) return known.address;
+    if (array->is_deleted.Holds(each) || !array->is_ready.Holds(each)) return nullptr;
+    char* address = pins.Open(each);
+    Known& oldest = known_[added_++ % known_.size()];
+    Py_XDECREF(std::exchange(oldest, {reference.release(), address}).reference);
+    return address;
+  }
+
+ private:
+  struct Known {
+    PyObject* reference;  // weak. The last ones are never released, as Python may be gone by then
+    char* address;
+  };
+  std::array<Known, 32> known_{};
+  size_t added_ = 0;
+} vetted;
+
 // The stock is refilled while the other threads start on the kernel. That lets go of the GIL, so
-// all buffers are pinned for it. Otherwise the GIL stays held, and none can be freed.
+// all buffers are pinned for it. Otherwise the GIL stays held from the last look at them, and none
+// can be freed.
 Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
   Tuple given{bare[kGiven]}, borrowed{bare[kBorrowed]};
+  auto operand = [&](Tuple places, Py_ssize_t n) { return pool[inputs.Number(places.Number(n))]; };
+  Pins pins;
   Addresses addresses(bare[kAddresses]);
   for (Py_ssize_t n = 0; n < given.size(); ++n) {
-    PyObject* operand = pool[inputs.Number(given.Number(n))];
-    if (array->is_deleted.Holds(operand) || !array->is_ready.Holds(operand)) return nullptr;
-    addresses.Add(addresses.Pin(operand));
+    char* address = vetted.AddressOf(operand(given, n), pins);
+    if (!address) return nullptr;
+    addresses.Add(address);
   }
   if (PyList_Size(bare[kBlanks]) == 0) Call(bare[kRestock]);
   Owned results = Pop(bare[kBlanks]);
   bool restocks = PyList_Size(bare[kBlanks]) == 0;
-  for (Py_ssize_t n = 0; n < borrowed.size(); ++n) {
-    PyObject* operand = pool[inputs.Number(borrowed.Number(n))];
-    if (array->is_deleted.Holds(operand)) return nullptr;
-    if (restocks) addresses.Pin(operand);
+  for (Tuple places : {given, borrowed}) {
+    for (Py_ssize_t n = 0; n < places.size(); ++n) {
+      PyObject* each = operand(places, n);
+      if (array->is_deleted.Holds(each)) return nullptr;
+      if (restocks && !pins.Holds(each)) pins.Open(each);
+    }
   }
   Tuple blanks{results.get()};
   for (Py_ssize_t n = 0; n < blanks.size(); ++n) {
     if (array->is_deleted.Holds(blanks[n])) return nullptr;  // by way of `jax.live_arrays()`
-    if (restocks) addresses.Add(addresses.Pin(blanks[n]));
+    if (restocks) addresses.Add(pins.Open(blanks[n]));
     else addresses.Add(static_cast<char*>(PyLong_AsVoidPtr(array->address(blanks[n]).get())));
   }
   std::function<void()> errand;

@@ -5,9 +5,9 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #ifdef __linux__
@@ -28,24 +28,27 @@ inline int64_t UsableCores() {
 // their far ends. So repeated calls find nearly all of their data in the same core's cache.
 class TaskQueue {
  public:
-  TaskQueue(int64_t tasks, int64_t workers) : shares_(workers), remaining_(tasks) {
-    for (int64_t w = 0; w < workers; ++w) {
-      shares_[w].next = tasks * w / workers;
-      shares_[w].end = tasks * (w + 1) / workers;
-      shares_[w].unclaimed = shares_[w].end - shares_[w].next;
-    }
+  // This thread's last one again, unless a late helper still has that. Allocating would take a
+  // twentieth of a small product.
+  static std::shared_ptr<TaskQueue> Of(int64_t tasks, int64_t workers) {
+    thread_local std::shared_ptr<TaskQueue> last;
+    if (last.use_count() != 1) last = std::make_shared<TaskQueue>();
+    std::shared_ptr<TaskQueue> queue = last;
+    std::atomic_thread_fence(std::memory_order_acquire);
+    queue->Fill(tasks, workers);
+    return queue;
   }
 
   // `make_worker` runs only once a task is taken: after the last one, it may be gone.
   template <typename MakeWorker>
-  void Drain(int64_t worker, const MakeWorker* make_worker) {
-    int64_t task = Take(worker), done = 0;
+  static void Drain(TaskQueue& queue, int64_t worker, const void* make_worker) {
+    int64_t task = queue.Take(worker), done = 0;
     if (task < 0) return;
     {
-      auto run = (*make_worker)();
-      for (; task >= 0; task = Take(worker), ++done) run(task);
+      auto run = (*static_cast<const MakeWorker*>(make_worker))();
+      for (; task >= 0; task = queue.Take(worker), ++done) run(task);
     }
-    remaining_.fetch_sub(done, std::memory_order_release);
+    queue.remaining_.fetch_sub(done, std::memory_order_release);
   }
 
   void Wait() const {
@@ -55,14 +58,25 @@ class TaskQueue {
 
  private:
   static constexpr int kSpinsBeforeYield = 1 << 14;
+  static constexpr auto relaxed = std::memory_order_relaxed;
 
   struct alignas(64) Share {
     std::atomic<int64_t> unclaimed, end;
     int64_t next;  // its owner's alone
   };
 
+  void Fill(int64_t tasks, int64_t workers) {
+    if (int64_t(shares_.size()) != workers) shares_ = std::vector<Share>(workers);
+    for (int64_t w = 0; w < workers; ++w) {
+      int64_t begin = tasks * w / workers, end = tasks * (w + 1) / workers;
+      shares_[w].next = begin;
+      shares_[w].end.store(end, relaxed);
+      shares_[w].unclaimed.store(end - begin, relaxed);
+    }
+    remaining_.store(tasks, relaxed);
+  }
+
   int64_t Take(int64_t worker) {
-    constexpr auto relaxed = std::memory_order_relaxed;
     for (size_t n = 0; n < shares_.size(); ++n) {
       Share& share = shares_[(worker + n) % shares_.size()];
       if (share.unclaimed.load(relaxed) > 0 && share.unclaimed.fetch_sub(1, relaxed) > 0)
@@ -81,7 +95,20 @@ class alignas(64) Mailbox {
  public:
   using Clock = std::chrono::steady_clock;
   using Patience = std::chrono::microseconds;
-  using Job = std::function<Patience()>;  // it tells how long to wait for the next
+
+  // It shares a cache line with the state.
+  struct Job {
+    std::shared_ptr<TaskQueue> queue;
+    void (*drain)(TaskQueue&, int64_t, const void*);
+    const void* make_worker;
+    int64_t worker;
+    Patience patience;  // for the next
+
+    Patience Run() {
+      drain(*std::exchange(queue, nullptr), worker, make_worker);
+      return patience;
+    }
+  };
 
   static Mailbox& Of(int64_t worker) {
     static Mailbox boxes[kCount];
@@ -100,7 +127,7 @@ class alignas(64) Mailbox {
   bool HasHelper() const { return state_.load() == kWaiting; }
 
   void Linger(Patience patience) {
-    for (Job job; Receive(job, patience);) patience = job();
+    for (Job job; Receive(job, patience);) patience = job.Run();
   }
 
  private:
@@ -177,21 +204,18 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
     last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
     return;
   }
-  auto queue = std::make_shared<TaskQueue>(tasks, workers);
+  auto queue = TaskQueue::Of(tasks, workers);
   bool lingers = InQuickSuccession();
   for (int64_t w = 1; w < workers; ++w) {
-    Mailbox::Job job = [queue, w, make = &make_worker, patience = PatienceFor(pool)] {
-      queue->Drain(w, make);
-      return patience;
-    };
+    Mailbox::Job job{queue, TaskQueue::Drain<MakeWorker>, &make_worker, w, PatienceFor(pool)};
     if (Mailbox::Of(w).Post(job)) continue;
-    pool.Schedule([job, w, lingers] {
+    pool.Schedule([job, w, lingers]() mutable {
       is_pool_thread = true;
-      if (auto patience = job(); lingers) Mailbox::Of(w).Linger(patience);
+      if (auto patience = job.Run(); lingers) Mailbox::Of(w).Linger(patience);
     });
   }
   errand();
-  queue->Drain(0, &make_worker);
+  TaskQueue::Drain<MakeWorker>(*queue, 0, &make_worker);
   queue->Wait();
   last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
 }
