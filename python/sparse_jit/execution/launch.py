@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from .. import settings
 from ..backend import compiler
@@ -20,6 +21,7 @@ _MOST_THREADS = 400  # that the work would keep busy: about a millisecond, with 
 # More results at a time share the cost of XLA's dispatch, but are not in the caches when their turn
 # comes. Only a kernel that writes little for its work does not notice.
 _STOCK_BYTES, _LARGE_STOCK_BYTES, _LITTLE_FOR_A_THREAD = 1 << 20, 4 << 20, 7 << 10
+_MOST_COPIED_BYTES = 256 << 10
 
 
 class Bare(NamedTuple):
@@ -28,10 +30,9 @@ class Bare(NamedTuple):
     launch: bytes
     addresses: bytes  # of the inputs that stay the same
     given: tuple[int, ...]  # the other inputs
-    borrowed: tuple[int, ...]  # of those that stay the same, the caller's own
     blanks: list[blanks.Results]
     restock: Callable[[], None]
-    views: list[memoryview]  # they keep the memory, should someone delete all `jax.live_arrays()`
+    held: list[Any]  # they keep the memory, should someone delete all `jax.live_arrays()`
 
 
 def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Stock | None:
@@ -64,22 +65,23 @@ def bare(
 ) -> Bare | None:
     """For inputs that are placed as these are, under the settings of now.
 
-    Those that are `kept` or `watched` will be these very arrays. The caller sees to it that the
-    latter are not deleted, and we must not keep them alive.
+    Those that are `kept` or `watched` will be these very arrays. We must not keep the latter alive,
+    so the small ones are copied: pinning one on each call costs as much as 4,000 entries.
     """
     if (stock := results_for(kernel, inputs)) is None:
         return None
-    fixed = [*kept, *watched]
+    copied = [n for n in watched if inputs[n].nbytes <= _MOST_COPIED_BYTES]
+    fixed = [*kept, *copied]
     given = tuple(n for n in range(len(inputs)) if n not in fixed)
     try:
         # A view waits for its array, and refuses one that failed or is not laid out row by row.
-        views = {n: memoryview(inputs[n]) for n in fixed}
+        views = [np.frombuffer(memoryview(inputs[n]), np.uint8) for n in fixed]
     except BufferError:
         return None
     launch = _described(kernel, [*fixed, *given, *range(len(inputs), len(kernel.avals))])
-    addresses = struct.pack(f"{len(fixed)}P", *(inputs[n].unsafe_buffer_pointer() for n in fixed))
-    held = [views[n] for n in kept]
-    return Bare(launch, addresses, given, tuple(watched), stock.blanks, stock.refill, held)
+    held = [view if n in kept else view.copy() for n, view in zip(fixed, views, strict=True)]
+    addresses = struct.pack(f"{len(held)}P", *(each.ctypes.data for each in held))
+    return Bare(launch, addresses, given, stock.blanks, stock.refill, held)
 
 
 def _described(kernel: LoneKernel, order: Sequence[int]) -> bytes:

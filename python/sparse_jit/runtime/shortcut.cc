@@ -19,7 +19,7 @@ using namespace python;
 // The fields of the named tuples in `shortcut.py` and `execution/launch.py`.
 enum RouteField { kSettings, kArgumentCount, kTakesKeywords, kReads, kFacts, kWatched, kTable };
 enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kShared, kBare, kUses };
-enum BareField { kLaunch, kAddresses, kGiven, kBorrowed, kBlanks, kRestock };
+enum BareField { kLaunch, kAddresses, kGiven, kBlanks, kRestock };
 
 constexpr size_t kMostAddresses = 32, kUsualPool = 48;
 
@@ -161,24 +161,21 @@ class Vetted {
 // all buffers are pinned for it. Otherwise the GIL stays held from the last look at them, and none
 // can be freed.
 Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
-  Tuple given{bare[kGiven]}, borrowed{bare[kBorrowed]};
-  auto operand = [&](Tuple places, Py_ssize_t n) { return pool[inputs.Number(places.Number(n))]; };
+  Tuple given{bare[kGiven]};
+  auto operand = [&](Py_ssize_t n) { return pool[inputs.Number(given.Number(n))]; };
   Pins pins;
   Addresses addresses(bare[kAddresses]);
   for (Py_ssize_t n = 0; n < given.size(); ++n) {
-    char* address = vetted.AddressOf(operand(given, n), pins);
+    char* address = vetted.AddressOf(operand(n), pins);
     if (!address) return nullptr;
     addresses.Add(address);
   }
   if (PyList_Size(bare[kBlanks]) == 0) Call(bare[kRestock]);
   Owned results = Pop(bare[kBlanks]);
   bool restocks = PyList_Size(bare[kBlanks]) == 0;
-  for (Tuple places : {given, borrowed}) {
-    for (Py_ssize_t n = 0; n < places.size(); ++n) {
-      PyObject* each = operand(places, n);
-      if (array->is_deleted.Holds(each)) return nullptr;
-      if (restocks && !pins.Holds(each)) pins.Open(each);
-    }
+  for (Py_ssize_t n = 0; n < given.size(); ++n) {
+    if (array->is_deleted.Holds(operand(n))) return nullptr;
+    if (restocks && !pins.Holds(operand(n))) pins.Open(operand(n));
   }
   Tuple blanks{results.get()};
   for (Py_ssize_t n = 0; n < blanks.size(); ++n) {
