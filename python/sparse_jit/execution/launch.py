@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from sparse_jit_passes import tuning
+
 from .. import settings
 from ..backend import compiler
 from . import blanks
@@ -20,7 +22,8 @@ from .lone_kernel import LoneKernel
 _MOST_THREADS = 400  # that the work would keep busy: about a millisecond, with the GIL held
 # More results at a time share the cost of XLA's dispatch, but are not in the caches when their turn
 # comes. Only a kernel that writes little for its work does not notice.
-_STOCK_BYTES, _LARGE_STOCK_BYTES, _LITTLE_FOR_A_THREAD = 1 << 20, 4 << 20, 7 << 10
+_STOCK_BYTES = min(max(2 * tuning.cache_bytes(2), 1 << 20), 2 << 20)
+_LARGE_STOCK_BYTES, _LITTLE_FOR_A_THREAD = 4 << 20, 7 << 10
 _MOST_COPIED_BYTES = 256 << 10
 
 
