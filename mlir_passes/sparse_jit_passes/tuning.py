@@ -96,11 +96,14 @@ def tile_width(
     """
     lanes = target().lanes(itemsize)
     most = max(min(_MOST_VECTORS, (target().registers * 3 // 4) // rows_at_once), 1)
+    # Sums come from level 2 and go back there, which hides poorly behind loads of whole lines.
+    reload = 5 if target().vector_bytes == CACHE_LINE else 2
 
     def cost(width: int) -> float:
         # In loads for each entry: the tile, the entry itself, and its share of reloading the sums.
         vectors = math.ceil(width / lanes)
-        return math.ceil(columns / width) * (vectors + 1 + 2 * vectors * width / entries_in_cache)
+        reloading = reload * vectors * width / entries_in_cache
+        return math.ceil(columns / width) * (vectors + 1 + reloading)
 
     return min((min(vectors * lanes, columns) for vectors in range(most, 0, -1)), key=cost)
 
