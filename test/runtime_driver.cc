@@ -1,6 +1,7 @@
 // Exercises the runtime's headers without XLA, whose own threads ThreadSanitizer cannot follow.
 #include <climits>
 #include <cstdio>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <random>
@@ -9,6 +10,7 @@
 #include "compress.h"
 #include "indices.h"
 #include "row_groups.h"
+#include "row_order.h"
 #include "runs.h"
 #include "tasks.h"
 #include "well_formed.h"
@@ -207,6 +209,23 @@ void CheckRuns() {
   }
 }
 
+// Row r has the columns of clique r % cliques, or, if that is already a good order, of r / size.
+void CheckRowOrder(bool is_good) {
+  int cliques = 3 + rng() % 20, size = 4 + rng() % 8, height = cliques * size;
+  Ints positions{0}, columns, order(height + 1), given(height + 1);
+  for (int row = 0; row < height; ++row) {
+    int clique = is_good ? row / size : row % cliques;
+    for (int n = 0; n < size; ++n) columns.push_back(clique * size + n);
+    positions.push_back(columns.size());
+  }
+  positions.push_back(columns.size());  // an empty row
+  std::iota(given.begin(), given.end(), 0);
+  RowOrderer(positions.data(), columns.data(), height + 1, height).Run(size, order.data());
+  CHECK(std::is_permutation(order.begin(), order.end(), given.begin()));
+  CHECK((order == given) == is_good);
+  for (int n = 0; n < height; ++n) CHECK(columns[order[n] * size] == n / size * size);
+}
+
 void CheckSortRow() {
   Ints want(rng() % 300), got(want.size());
   int32_t gap = 1 << rng() % 12, last = 0;
@@ -246,6 +265,7 @@ int main() {
   for (int round = 0; round < 300; ++round) CheckExpand(round % 2);
   for (int round = 0; round < 9000; ++round) CheckSurvey(round % 2 * 9);
   for (int round = 0; round < 300; ++round) CheckRuns();
+  for (int round = 0; round < 100; ++round) CheckRowOrder(round % 2);
   for (int round = 0; round < 500; ++round) CheckSortRow();
   {
     Pool pool;

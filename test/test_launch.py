@@ -106,6 +106,7 @@ def test_a_sparse_result_has_its_own_indices(launches):
     jax.tree.map(lambda buffer: buffer.delete(), first)
     assert_close([second, f(a, u, v)], [MATRIX.toarray() * (u @ v.T)] * 2)
     assert launches() == 4
+    assert jax.tree.structure(second) == jax.tree.structure(sparse_jit(f.__wrapped__)(a, u, v))
 
 
 @pytest.mark.parametrize(
@@ -202,6 +203,18 @@ def test_denormals_go_as_they_do_under_xla(launches):
     first, _, last = (np.asarray(f(a, x)).tobytes() for _ in range(3))
     assert first == last and launches()
     assert np.float32(1e-39) * np.float32(2) > 0
+
+
+def test_an_operand_that_came_before_is_deleted_or_its_place_is_taken(launches):
+    a, x = bcsr(MATRIX), ready(normal(50))
+    f = warmed(jnp.matmul, a, x)
+    for n in range(3 * CALLS):  # a new array may get the address of the last
+        assert_close(f(a, ready(normal(50, seed=n))), MATRIX @ normal(50, seed=n))
+    assert_close(f(a, x), MATRIX @ x)
+    assert launches() == 3 * CALLS + 2
+    x.delete()
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        f(a, x)
 
 
 def test_an_operand_in_another_layout_or_deleted():

@@ -251,6 +251,19 @@ def test_matrix_vector_in_bands(form, dtype):
         assert_close(f(array, x), a @ x)
 
 
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("form", [bcsr, bcoo])
+def test_rows_that_share_columns_are_taken_together(form):
+    height, rng = 24_000, np.random.default_rng(0)
+    cliques = sp.kron(sp.eye_array(height // 6), np.ones((6, 6)), "csr").astype(np.float32)
+    a = cliques[rng.permutation(height)][:-5] + random_csr(height - 5, height, 3000)
+    a.data[:], x, b = normal(a.nnz), normal(height, 256), normal(height - 5, 1)
+    f, array = sparse_jit(lambda a, x, b: a @ x - b), form(a)
+    assert "rows ordered by the columns that they share" in f.explain(array, x, b)
+    assert_close(f(array, x, b), a @ x - b)
+    assert_close(f(with_data(array, -array.data), x, b), -a @ x - b)
+
+
 def test_matrix_vector_beyond_the_caches():
     a, x = random_csr(100_000, 70_000, 2_200_000), normal(70_000)
     lowered = sparse_jit(jnp.matmul).lower(array := bcsr(a), x)

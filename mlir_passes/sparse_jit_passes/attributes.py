@@ -18,6 +18,7 @@ STORED_ONLY = "sparse_jit.stored_only"  # its reductions see stored entries alon
 WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose
 PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
 BYPASS = "sparse_jit.bypass"  # write whole cache lines of a dense result straight to memory
+REORDERED = "sparse_jit.reordered"  # a buffer names the row of the result for each sparse row
 PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense rows
 STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of groups themselves
 SUMS = "sparse_jit.sums"  # into how many to split the sum of a row; then also on its loop

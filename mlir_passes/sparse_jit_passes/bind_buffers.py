@@ -148,7 +148,9 @@ def _sink(
             return dense_sinks.InMemory(site, by_rows=by_rows)
         if result.is_tiled and not result.lanes_last:
             return dense_sinks.Transposed(site)
-        return dense_sinks.InRegisters(site, bypass=attributes.BYPASS in function.attributes)
+        is_reordered = attributes.REORDERED in function.attributes
+        in_registers = dense_sinks.Reordered if is_reordered else dense_sinks.InRegisters
+        return in_registers(site, bypass=attributes.BYPASS in function.attributes)
     if kind == "grouped":
         if not inputs[0].format.has_groups or inputs[0].shape[0] < 2:
             raise PassError.at(function.location, "a 'grouped' result needs two windows of groups")

@@ -55,9 +55,12 @@ class InRegisters(Sink):
         for n in range(self.site.block_rows):
             self.totals.store(self.site.start_value(), n)
 
+    def _target(self, row: Index) -> Index:
+        return row
+
     def end_row(self, row: Index) -> None:
         for n in range(self.site.block_rows):
-            total, at = self.totals.load(n), self.window.at(self.first_row + n, 0)
+            total, at = self.totals.load(n), self.window.at(self._target(self.first_row + n), 0)
             store = self.buffer.store_past_caches if self.bypass else self.window.buffer.store
             store(total, at)
 
@@ -66,6 +69,17 @@ class InRegisters(Sink):
 
     def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
         self.totals.store(value, Index(indices[0]) - self.first_row)
+
+
+class Reordered(InRegisters):
+    """Each row of the sparse operand names its own row of the result."""
+
+    def __init__(self, site: Site, *, bypass: bool = False) -> None:
+        self.targets = site.frame.next_buffer(ir.IntegerType.get_signless(32))
+        super().__init__(site, bypass=bypass)
+
+    def _target(self, row: Index) -> Index:
+        return self.targets.index(row)
 
 
 class Transposed(InRegisters):

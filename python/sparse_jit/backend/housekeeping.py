@@ -69,6 +69,11 @@ def group_rows(
     return call_housekeeping("group_rows", csr, results, lanes=lanes, **settings)
 
 
+def order_rows(csr: Sequence[jax.Array], width: int, cached: int) -> list[jax.Array]:
+    """The rows in an order that suits a cache of `cached` dense rows, and the place of each."""
+    return _call("order_rows", csr, [(csr[0].size - 1,)] * 2, width=width, cached=cached)
+
+
 def find_runs(
     csr: Sequence[jax.Array], width: int, capacity: int, *, diagonal: bool
 ) -> list[jax.Array]:

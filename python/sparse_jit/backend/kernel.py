@@ -37,6 +37,7 @@ class Kernel:
     width: int = 0
     pack: bool = False
     bypass: bool = False
+    reordered: bool = False
     prefetch: int = 0
     stream: int = 0
     sums: int = 0
@@ -128,6 +129,7 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         (attributes.STORED_ONLY, kernel.stored_only),
         (attributes.PACK, kernel.pack),
         (attributes.BYPASS, kernel.bypass),
+        (attributes.REORDERED, kernel.reordered),
     ):
         if wanted:
             notes[name] = ir.UnitAttr.get()

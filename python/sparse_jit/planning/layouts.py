@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +23,8 @@ from .kernels import Argument
 from .pattern import Axes, Matrix, Pattern
 from .stored import Stored
 from .survey import Runs
+
+T = TypeVar("T")
 
 _LARGEST_BLOCK = 1024  # elements; the loops over a block are unrolled
 _BLOCK_VECTORS = 3  # of the dense operand for each value of a block, so that few loads are values
@@ -143,6 +145,21 @@ class SparseSide:
         matrix = self.pattern.matrix(self.rows, self.columns)
         return self._argument(self.shape, Format("csr"), matrix)
 
+    def in_nearby_rows(self, cached: int) -> tuple[Argument, list[Array]]:
+        """With rows that share columns close together, and the buffer that says which they are."""
+        pattern = self.pattern
+
+        def derive() -> tuple[Matrix, Array]:
+            own = pattern.matrix(self.rows, self.columns)
+            csr = own.positions, own.coordinates
+            rows, places = housekeeping.order_rows(csr, self.shape[1], cached)
+            places = notes.conversion(places, "rows ordered by the columns that they share")
+            row = housekeeping.take(places, pattern.key(self.rows))
+            return pattern.compressed(row, pattern.key(self.columns), self.shape), rows
+
+        matrix, rows = self._once("nearby rows", derive)
+        return self._argument(self.shape, Format("csr"), matrix), [rows]
+
     def as_stored(self) -> Argument:
         """Without sorting. It may have one more row, which takes the padding."""
         pattern, shape = self.pattern, self.shape
@@ -231,7 +248,7 @@ class SparseSide:
         values = self.stored.converted((steps, self.dtype), with_gaps)
         return Argument(operand, (first_groups, steps.positions, steps.coordinates, values)), rows
 
-    def _once(self, layout: Hashable, derive: Callable[[], Grouped]) -> Grouped:
+    def _once(self, layout: Hashable, derive: Callable[[], T]) -> T:
         keys = (id(self.pattern.key(axes)) for axes in (self.rows, self.columns))
         return self.pattern.entries.once((layout, *keys), derive)
 

@@ -19,6 +19,7 @@ from .pattern import Pattern
 from .survey import WORTH_CONVERTING, Runs
 
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
+_LEAST_ROW_TO_MOVE = 256  # bytes of a dense row, beside which moving a value costs little
 _SUMS_AT_ONCE = 8  # vectors; fewer leave the multipliers waiting for each other
 # In entries. The sums of such a window stay in level 1, and threads get even shares of few.
 _ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 14, 1 << 11
@@ -90,14 +91,19 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         sparse = side.as_stored()
         rows = sparse.operand.shape[0]
     else:
-        sparse = side.in_rows()
-        tile_bytes = k * width * dtype.itemsize
-        options["prefetch"] = tuning.prefetch_distance(tile_bytes, tuning.cache_bytes(2) // 2)
+        room, row_bytes = tuning.cache_bytes(2) // 2, n * dtype.itemsize
+        options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize, room)
         options["bypass"] = (
             dense.rows_first
             and width > 0
-            and tuning.bypasses_caches(side.shape, n * dtype.itemsize, width * dtype.itemsize)
+            and tuning.bypasses_caches(side.shape, row_bytes, width * dtype.itemsize)
         )
+        # Rows that are stored out of turn into the caches cost more than their order saves.
+        if options["bypass"] and _pays_to_reorder(side, row_bytes):
+            sparse, options["given"] = side.in_nearby_rows(max(room // row_bytes, 1))
+            options["reordered"] = True
+        else:
+            sparse = side.in_rows()
 
     if sparse.operand.format == kernels.CSR and (vectorizes or n == 1):
         options["sums"] = tuning.partial_sums(pattern.nse / height, width, dtype.itemsize)
@@ -203,6 +209,14 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
             costs = in_row, 2 * in_row * rows
             return Grouping.of(side.pattern.nse, height, lanes, panel, *costs), width
     return None
+
+
+def _pays_to_reorder(side: SparseSide, row_bytes: int) -> bool:
+    """Whether its dense rows come from afar, more than once each, and one order would last."""
+    (height, k), nse = side.shape, side.pattern.nse
+    may_save = k * row_bytes > 4 * tuning.cache_bytes(2) and nse > k + height
+    may_move_values = side.stored.is_kept or row_bytes >= _LEAST_ROW_TO_MOVE
+    return may_save and may_move_values and side.pattern.entries.lasting
 
 
 def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:

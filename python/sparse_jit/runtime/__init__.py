@@ -18,7 +18,7 @@ from ..errors import CompileError
 Buffers = Sequence[np.ndarray[Any, Any]]
 
 _HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows"]
-_HANDLERS += ["check_rows", "split_pairs", "find_runs", "take", "require", "blank"]
+_HANDLERS += ["check_rows", "split_pairs", "order_rows", "find_runs", "take", "require", "blank"]
 _FILE = "libsparse_jit_runtime.so"
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []

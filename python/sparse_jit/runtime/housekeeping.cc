@@ -7,6 +7,7 @@
 #include "exports.h"
 #include "indices.h"
 #include "row_groups.h"
+#include "row_order.h"
 #include "runs.h"
 #include "tasks.h"
 #include "well_formed.h"
@@ -131,6 +132,17 @@ ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first
     else gather(coordinates.typed_data(), (uint32_t*)narrow);
     if (out.origins) CountFromOrigins(out, (uint16_t*)narrow);
     if (given_order.element_count()) gather(given_order.typed_data(), places);
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error OrderRowsCall(In positions, In coordinates, Out rows, Out places, int64_t width,
+                         int64_t cached) {
+  int32_t *order = Fresh(rows), *inverse = Fresh(places);
+  int64_t height = rows->element_count();
+  return Guarded([&] {
+    RowOrderer(positions.typed_data(), coordinates.typed_data(), height, width).Run(cached, order);
+    for (int64_t n = 0; n < height; ++n) inverse[order[n]] = n;
     return ffi::Error::Success();
   });
 }
@@ -268,6 +280,10 @@ SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
                        .Attr<int64_t>("lanes")
                        .Attr<int64_t>("panels")
                        .Attr<int64_t>("row_cost"));
+SPARSE_JIT_HANDLER(sparse_jit_order_rows, OrderRowsCall,
+                   Arg<In>().Arg<In>().Ret<In>().Ret<In>()
+                       .Attr<int64_t>("width")
+                       .Attr<int64_t>("cached"));
 SPARSE_JIT_HANDLER(sparse_jit_find_runs, FindRunsCall,
                    Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
                        .Attr<int64_t>("width")
