@@ -18,6 +18,7 @@ from .kernel import Kernel
 Shape = tuple[int, ...]
 Results = Sequence[tuple[Shape, Any]]  # shapes and dtypes
 
+MOST_BUFFERS = 16  # of a call, as in runtime/kernel_call.cc
 # Below this many units of work (about a cycle each), another thread costs more than it saves.
 _WORK_PER_THREAD = 10_000
 
@@ -78,11 +79,11 @@ def call_housekeeping(
 
 
 def _lower_kernel(
-    context: Any, *buffers: Any, kernel: Kernel, threads: int, where: str, results: Results
+    context: Any, *buffers: Any, kernel: Kernel, threads: int, where: str, copies: int = 0, **_: Any
 ) -> Any:
-    key = compiler.compile_kernel(kernel, where)
+    numbers = {"key": compiler.compile_kernel(kernel, where), "threads": threads, "copies": copies}
     lower = jax.ffi.ffi_lowering("sparse_jit_kernel")
-    return lower(context, *buffers, key=np.int64(key), threads=np.int64(threads))
+    return lower(context, *buffers, **{name: np.int64(x) for name, x in numbers.items()})
 
 
 def _lower_housekeeping(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import Literal
 
-from ..backend.custom_call import kernel_p
+from ..backend.custom_call import MOST_BUFFERS, kernel_p
 from ..planning.dataflow import keeps_every_byte, keeps_order
 from ..planning.notes import note_p
 from ..planning.staging import Stage
@@ -22,6 +23,20 @@ class LoneKernel:
     input_count: int
     buffers: list[int]  # of the kernel
     copies: list[tuple[int, int]]  # inputs that are results too
+
+    @property
+    def can_copy(self) -> bool:
+        return bool(self.copies) and len(self.buffers) + 2 * len(self.copies) <= MOST_BUFFERS
+
+    def with_copies(self, inputs: Sequence[Any]) -> list[Any]:
+        """The stage's results. The kernel's tasks make the copies: XLA's would wait for a core."""
+        sources, targets = zip(*self.copies, strict=True)
+        operands = [inputs[n] for n in (*self.buffers, *sources) if n < self.input_count]
+        made = [n for n in (*self.buffers, *targets) if n >= self.input_count]
+        results = tuple((self.avals[n].shape, self.avals[n].dtype) for n in made)
+        parameters = self.parameters | {"results": results, "copies": len(self.copies)}
+        arrays = kernel_p.bind(*operands, **parameters)
+        return [arrays[made.index(n)] for n in sorted(made)]
 
 
 def lone_kernel(stage: Stage) -> LoneKernel | None:

@@ -38,7 +38,8 @@ class CompiledStage:
         self.is_empty = not stage.outputs and not stage.equations
 
         def function(*arguments: Any) -> list[Any]:
-            return stage(*arguments)
+            lone = self.lone_kernel
+            return lone.with_copies(arguments) if lone and lone.can_copy else stage(*arguments)
 
         function.__name__ = options.name
         donated = [n for n, place in enumerate(self.places) if place in options.donated]

@@ -186,8 +186,9 @@ void NoteSurroundings(ffi::ThreadPool& pool) {
   if (!surroundings.load()) surroundings = &first;
 }
 
+// The last `copies` operands are not the kernel's: they are copied to as many last results.
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t key,
-               int64_t threads) {
+               int64_t threads, int64_t copies) {
   Call call(threads);
   if (!call.Find(key))
     return {ffi::ErrorCode::kNotFound,
@@ -198,11 +199,18 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
   auto add = [&](const ffi::AnyBuffer& buffer) {
     call.buffers[call.buffer_count++] = {buffer.untyped_data(), int64_t(buffer.size_bytes())};
   };
-  for (size_t n = 0; n < args.size(); ++n) add(*args.get<ffi::AnyBuffer>(n));
+  size_t source = 0;
+  for (; source + copies < args.size(); ++source) add(*args.get<ffi::AnyBuffer>(source));
   for (size_t n = 0; n < rets.size(); ++n) {
     ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(n);
     PreferHugePages(result.untyped_data(), result.size_bytes());
-    add(result);
+    if (n + copies < rets.size()) {
+      add(result);
+    } else {
+      call.copies[call.copy_count++] = {
+          static_cast<char*>(args.get<ffi::AnyBuffer>(source++)->untyped_data()),
+          static_cast<char*>(result.untyped_data()), int64_t(result.size_bytes())};
+    }
   }
   NoteSurroundings(pool);
   return RunOn(pool, Workers(pool, threads), call);
@@ -241,7 +249,8 @@ SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
                        .RemainingArgs()
                        .RemainingRets()
                        .Attr<int64_t>("key")
-                       .Attr<int64_t>("threads"));
+                       .Attr<int64_t>("threads")
+                       .Attr<int64_t>("copies"));
 
 SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
                                            const int64_t* launch) {
