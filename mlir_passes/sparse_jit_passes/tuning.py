@@ -108,6 +108,12 @@ def tile_width(
     return min((min(vectors * lanes, columns) for vectors in range(most, 0, -1)), key=cost)
 
 
+def row_width(columns: int, itemsize: int) -> int:
+    """As `tile_width`, where the dense rows come from afar: a whole row is fetched most quickly."""
+    fits = columns * itemsize <= target().vector_bytes * target().registers // 2
+    return columns if fits else tile_width(columns, itemsize)
+
+
 def block_rows(rows: int, columns: int, itemsize: int) -> int:
     """How many of a block's rows to sum at once, each in `columns` lanes: a divisor of `rows`."""
     most = max((target().registers * 3 // 4) // math.ceil(columns / target().lanes(itemsize)), 1)
@@ -125,12 +131,9 @@ def stream_distance(sparse_bytes: int, columns: int) -> int:
 
 
 def bypasses_caches(shape: tuple[int, int], row_bytes: int, tile_bytes: int) -> bool:
-    """Whether a product's result would only push its dense operand out, and not stay itself.
-
-    Just beyond the outer cache, whatever reads the result next would still lose what is gained.
-    """
+    """Whether a product's result would only push its dense operand out, and not stay itself."""
     is_in_lines = row_bytes % CACHE_LINE == tile_bytes % CACHE_LINE == 0
-    return is_in_lines and row_bytes * min(2 * shape[0], sum(shape)) > 1.25 * _OUTER_CACHE_BYTES
+    return is_in_lines and row_bytes * min(2 * shape[0], sum(shape)) > _OUTER_CACHE_BYTES
 
 
 def least_fill(entries: int, itemsize: int) -> float:

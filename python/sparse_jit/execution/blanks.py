@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from .. import settings
 from ..backend import housekeeping
@@ -42,10 +41,6 @@ def _allocator(results: tuple[Any, ...], sharding: Any, room: int) -> Any:
     def blank_results() -> list[Results]:
         arrays, each = housekeeping.blank(results * count), len(results)
         return [tuple(arrays[n : n + each]) for n in range(0, len(arrays), each)]
-
-    # glibc keeps twice the largest block that it has unmapped. With less, it would keep giving the
-    # memory of old stocks back, and each new one would start with page faults.
-    np.empty(4 * room, np.uint8)
 
     # Under `ensure_compile_time_eval`, a call without operands would be run rather than traced.
     return settings.without_the_callers(

@@ -91,6 +91,8 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         sparse = side.as_stored()
         rows = sparse.operand.shape[0]
     else:
+        if vectorizes and dense.is_upright:
+            width = tuning.row_width(n, dtype.itemsize)
         room, row_bytes = tuning.cache_bytes(2) // 2, n * dtype.itemsize
         options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize, room)
         options["bypass"] = (

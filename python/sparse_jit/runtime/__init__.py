@@ -35,6 +35,15 @@ def _path() -> pathlib.Path:
     return pathlib.Path(str(installed.locate_file(f"sparse_jit/runtime/{_FILE}")))
 
 
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that it has unmapped, if that was under 32 MB.
+
+    With less, it gives a program's buffers back after each call, and faulting them in again can
+    take three times as long as the kernels do.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def library() -> ctypes.CDLL:
     with _lock:
         if not _loaded:
@@ -47,6 +56,7 @@ def library() -> ctypes.CDLL:
             for name, handler in handlers.items():
                 capsule = jax.ffi.pycapsule(handler)
                 jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
+            _keep_freed_memory()
             for name in ("arena_peak", "bare_launches", "survey"):
                 getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64
             _loaded.append(loaded)
