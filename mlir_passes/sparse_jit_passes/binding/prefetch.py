@@ -8,11 +8,11 @@ from mlir import ir
 from mlir.dialects import memref
 
 from .. import irtools
-from ..tuning import CACHE_LINE
+from ..tuning import CACHE_LINE, target
 from .builders import Buffer, Index
 from .repack import Window
 
-_MOST_BYTES = 512  # of a row; the hardware follows a longer one by itself
+_MOST_FETCHES = 8  # for a row; the hardware follows a longer one by itself
 
 
 def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int) -> None:
@@ -25,11 +25,13 @@ def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int
     if (load := irtools.producer(coordinate, "memref.load")) is None:
         return
     size = irtools.itemsize(window.buffer.element)
+    # A prefetch takes the slot of a load, and the hardware brings a line's neighbour along.
+    step = max(2 * target().vector_bytes, CACHE_LINE)
     with ir.InsertionPoint(load):
         buffer, entry = load.operands
         last = Buffer(buffer).length() - 1
         row = Index(memref.load(buffer, [(Index(entry) + distance).at_most(last).value]))
-        for column in range(0, min(length, _MOST_BYTES // size), CACHE_LINE // size):
+        for column in range(0, length, step // size)[:_MOST_FETCHES]:
             memref.prefetch(window.buffer.memory, [window.at(row, column).value], False, 3, True)
 
 
