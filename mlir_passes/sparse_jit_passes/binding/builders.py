@@ -162,3 +162,15 @@ class Buffer:
     def fill(self, value: ir.Value, begin: IndexLike, end: IndexLike) -> None:
         with loop(begin, end) as at:
             self.store(value, at)
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Part of a row-major matrix in a flat buffer."""
+
+    buffer: Buffer
+    origin: IndexLike
+    stride: IndexLike
+
+    def at(self, row: IndexLike, column: IndexLike) -> Index:
+        return Index(row) * self.stride + column + self.origin

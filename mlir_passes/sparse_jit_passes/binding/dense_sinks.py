@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from mlir import ir
 
 from . import repack
-from .builders import Buffer, Index, linearize, loop
+from .builders import Buffer, Index, Window, linearize, loop
 from .sink import Sink, Site
 
 _STRIP_BYTES = 128 << 10  # of the result's tile: it stays in the level-2 cache
@@ -46,7 +46,7 @@ class InRegisters(Sink):
         self.bypass = bypass
         self.buffer = self.final_buffer()
         self.totals = Buffer.local(self.result.element, site.block_rows)
-        self.window = repack.Window(self.buffer, 0, 1)
+        self.window = Window(self.buffer, 0, 1)
         if self.result.is_tiled:
             self.window = self.result.window(self.buffer, self.frame.tile)
 
@@ -93,7 +93,7 @@ class Transposed(InRegisters):
         with loop(self.frame.begin, self.frame.end, turns) as begin:
             end = (begin + turns).at_most(self.frame.end)
             first, rows = begin * block_rows, (end - begin) * block_rows
-            self.window = repack.Window(strip, Index(0) - first * width, width)
+            self.window = Window(strip, Index(0) - first * width, width)
             yield begin, end
             target = self.result.window(self.buffer, self.frame.tile, first)
-            repack.transpose(repack.Window(strip, 0, width), target, rows, width, to_tile=False)
+            repack.transpose(Window(strip, 0, width), target, rows, width, to_tile=False)

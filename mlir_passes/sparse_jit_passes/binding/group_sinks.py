@@ -8,8 +8,8 @@ from mlir import ir
 from mlir.dialects import arith
 
 from .. import irtools
-from . import repack
-from .builders import Buffer, Index, either, loop, when
+from . import prefetch, repack
+from .builders import Buffer, Index, Window, either, loop, when
 from .sink import Sink, Site
 
 _NO_ROW = 0xFFFF  # the target of a lane that only fills its group up
@@ -42,10 +42,10 @@ class ByGroups(Sink):
     def _row(self, total: ir.Value) -> ir.Value:
         return total
 
-    def _window(self) -> repack.Window:
+    def _window(self) -> Window:
         if self.strip is not None:
-            return repack.Window(self.strip, 0, self.width)
-        return repack.Window(self.partial, self.first * self.width, self.width)
+            return Window(self.strip, 0, self.width)
+        return Window(self.partial, self.first * self.width, self.width)
 
     def start_row(self, row: Index) -> None:
         self.first = self.first_rows.index(row)
@@ -59,17 +59,26 @@ class ByGroups(Sink):
                 self.totals.store(self.site.start_value(), lane)
         with ir.InsertionPoint.at_block_terminator(self.group_loop.body):
             self._add_lanes(Index(self.group_loop.induction_variable) * self.lanes)
+            if self.strip is not None and self.result.is_tiled and self.result.lanes_last:
+                self._fetch_target()
+
+    def _target(self) -> Window:
+        height = self.first_rows.index(self.result.shape[0])
+        return self.result.window(self.buffer, self.frame.tile, self.first, height)
+
+    def _fetch_target(self) -> None:
+        """A row with each of the first groups. The hardware does not follow so long a stride."""
+        done = Index(self.group_loop.induction_variable) - self.group_loop.lowerBound
+        with when(done.below(self.rows)):
+            prefetch.fetch_lines(self.buffer, self._target().at(done, 0), self.width)
 
     def end_row(self, row: Index) -> None:
         if self.strip is None:
             self._finish_in_place()
         else:
-            height = self.first_rows.index(self.result.shape[0])
-            target = self.result.window(self.buffer, self.frame.tile, self.first, height)
-            if self.result.lanes_last:
-                repack.copy(self.window, target, self.rows, self.result.width)
-            else:
-                repack.transpose(self.window, target, self.rows, self.result.width, to_tile=False)
+            target = self._target()
+            move = repack.copy if self.result.lanes_last else repack.transpose
+            move(self.window, target, self.rows, self.result.width, to_tile=False)
 
     def _finish_in_place(self) -> None:
         """Store the window again, as final, while it is in the cache."""
@@ -122,13 +131,13 @@ class ByDiagonals(ByGroups):
     def _shape_rows(self) -> tuple[int, bool]:
         return self.result.width, True
 
-    def _window(self) -> repack.Window:
+    def _window(self) -> Window:
         assert self.strip is not None
         self.origin = self.first * self.width
         self.overhangs = (self.buffer.length() - self.origin).below(self.rows * self.width)
         memory = arith.select(self.overhangs, self.strip.memory, self.partial.memory)
         origin = arith.select(self.overhangs, Index(0).value, self.origin.value)
-        return repack.Window(Buffer(memory), origin, self.width)
+        return Window(Buffer(memory), origin, self.width)
 
     def end_row(self, row: Index) -> None:
         gathered, in_place = either(self.overhangs)

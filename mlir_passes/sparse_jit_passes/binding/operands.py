@@ -12,7 +12,7 @@ from mlir.dialects import arith, vector
 from .. import attributes, irtools
 from ..formats import RUN_LENGTH, Format
 from . import prefetch, repack
-from .builders import Buffer, Index, IndexLike, linearize, when
+from .builders import Buffer, Index, IndexLike, Window, linearize, when
 from .frame import Frame
 
 Read = Callable[[Sequence[ir.Value]], ir.Value]
@@ -71,13 +71,13 @@ class Argument:
 
     def window(
         self, buffer: Buffer, tile: Index, row: IndexLike = 0, rows: IndexLike | None = None
-    ) -> repack.Window:
+    ) -> Window:
         """Its tile, from `row` on. The last tile is moved back to end where the axis does."""
         lane = (tile * self.width).at_most(self.columns - self.width)
         if self.lanes_last:
-            return repack.Window(buffer, Index(row) * self.columns + lane, self.columns)
+            return Window(buffer, Index(row) * self.columns + lane, self.columns)
         rows = math.prod(self.shape) if rows is None else rows
-        return repack.Window(buffer, lane * rows + row, rows)
+        return Window(buffer, lane * rows + row, rows)
 
     def accesses(self, *names: str) -> list[ir.Operation]:
         found, pending = [], [self.value]
@@ -170,7 +170,7 @@ def _value_reader(argument: Argument, values: Buffer | None = None) -> Read:
 
 def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> None:
     buffer = frame.next_buffer(argument.stored_type.element_type)
-    window = repack.Window(buffer, 0, argument.width)
+    window = Window(buffer, 0, argument.width)
     if argument.is_tiled:
         window = argument.window(buffer, frame.tile)
         if pack or not argument.lanes_last:
@@ -219,15 +219,13 @@ def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
         load.erase()
 
 
-def _packed(frame: Frame, argument: Argument, source: repack.Window) -> repack.Window:
+def _packed(frame: Frame, argument: Argument, source: Window) -> Window:
     """A contiguous, aligned copy of the tile, which the thread's next task may reuse."""
     rows, width = math.prod(argument.shape), argument.width
     held = frame.scratch(ir.IntegerType.get_signless(64), 1, zeroed=True)
-    tile = repack.Window(frame.scratch(source.buffer.element, rows * width), 0, width)
+    tile = Window(frame.scratch(source.buffer.element, rows * width), 0, width)
     with when(held.index().differs_from(frame.tile + 1)):
         held.store(frame.tile + 1)
-        if argument.lanes_last:
-            repack.copy(source, tile, rows, width)
-        else:
-            repack.transpose(tile, source, rows, width, to_tile=True)
+        move = repack.copy if argument.lanes_last else repack.transpose
+        move(tile, source, rows, width, to_tile=True)
     return tile

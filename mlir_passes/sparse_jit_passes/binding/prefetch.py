@@ -9,8 +9,7 @@ from mlir.dialects import memref
 
 from .. import irtools
 from ..tuning import CACHE_LINE, target
-from .builders import Buffer, Index
-from .repack import Window
+from .builders import Buffer, Index, Window
 
 _MOST_FETCHES = 8  # for a row; the hardware follows a longer one by itself
 
@@ -42,3 +41,9 @@ def fetch_stream(steps: ir.OpView, buffers: Sequence[Buffer], lanes: int, distan
         for buffer in buffers:
             for lane in range(0, lanes, CACHE_LINE // irtools.itemsize(buffer.element)):
                 memref.prefetch(buffer.memory, [(entry + lane).value], False, 3, True)
+
+
+def fetch_lines(buffer: Buffer, first: Index, length: int) -> None:
+    """Into level 2."""
+    for at in range(0, length, CACHE_LINE // irtools.itemsize(buffer.element)):
+        memref.prefetch(buffer.memory, [(first + at).value], False, 2, True)

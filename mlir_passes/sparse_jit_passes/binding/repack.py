@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from mlir import ir
 from mlir.dialects import vector
 
 from .. import irtools, tuning
-from .builders import Buffer, Index, IndexLike, loop
+from . import prefetch
+from .builders import Index, IndexLike, Window, loop
 
+_ROWS_AHEAD = 24
 _LARGEST_SIDE = 16  # a larger square would not fit in the registers
 
 
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """Part of a row-major matrix in a flat buffer."""
-
-    buffer: Buffer
-    origin: IndexLike
-    stride: IndexLike
-
-    def at(self, row: IndexLike, column: IndexLike) -> Index:
-        return Index(row) * self.stride + column + self.origin
-
-
-def copy(source: Window, target: Window, rows: IndexLike, width: int) -> None:
+def copy(tile: Window, matrix: Window, rows: IndexLike, width: int, *, to_tile: bool) -> None:
+    source, target = (matrix, tile) if to_tile else (tile, matrix)
     lanes = ir.VectorType.get([width], source.buffer.element)
     with loop(0, rows) as row:
+        if to_tile:
+            prefetch.fetch_lines(source.buffer, source.at(row + _ROWS_AHEAD, 0), width)
         target.buffer.store(source.buffer.load(source.at(row, 0), lanes), target.at(row, 0))
 
 

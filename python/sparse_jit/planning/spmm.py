@@ -21,7 +21,9 @@ from .survey import WORTH_CONVERTING, Runs
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
 _LEAST_ROW_TO_MOVE = 256  # bytes of a dense row, beside which moving a value costs little
 _SUMS_AT_ONCE = 8  # fewer leave the multipliers waiting for each other
-_NARROW_ROWS_AT_ONCE = 4  # their loads take as long as a multiply-add, and their columns are one word
+_NARROW_ROWS_AT_ONCE = (
+    4  # their loads outlast a multiply-add, and their columns are one word
+)
 # In entries. The sums of such a window stay in level 1, and threads get even shares of few.
 _ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 14, 1 << 11
 _RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 10  # the same, in runs
