@@ -87,12 +87,17 @@ def cache_bytes(level: int) -> int:
 
 
 def tile_width(
-    columns: int, itemsize: int, rows_at_once: int = 1, entries_in_cache: float = math.inf
+    columns: int,
+    itemsize: int,
+    rows_at_once: int = 1,
+    entries_in_cache: float = math.inf,
+    copies: float = 0,
 ) -> int:
     """How many of a dense operand's columns to keep in registers along a sparse row.
 
     The last tile overlaps the one before, so a width that does not divide `columns` repeats work.
-    With panels, `entries_in_cache` is what a row has in one for a tile of one column.
+    With panels, `entries_in_cache` is what a row has in one for a tile of one column. `copies` is
+    the rows that are copied into and out of tiles for each entry, unless one tile holds them all.
     """
     lanes = target().lanes(itemsize)
     most = max(min(_MOST_VECTORS, (target().registers * 3 // 4) // rows_at_once), 1)
@@ -100,10 +105,10 @@ def tile_width(
     reload = 5 if target().vector_bytes == CACHE_LINE else 2
 
     def cost(width: int) -> float:
-        # In loads for each entry: the tile, the entry itself, and its share of reloading the sums.
+        # In loads for each entry: the tile, the entry itself, and its share of what is moved.
         vectors = math.ceil(width / lanes)
-        reloading = reload * vectors * width / entries_in_cache
-        return math.ceil(columns / width) * (vectors + 1 + reloading)
+        moves = width / entries_in_cache + copies * (width < columns)
+        return math.ceil(columns / width) * (vectors + 1 + reload * vectors * moves)
 
     return min((min(vectors * lanes, columns) for vectors in range(most, 0, -1)), key=cost)
 

@@ -21,11 +21,10 @@ from .survey import WORTH_CONVERTING, Runs
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
 _LEAST_ROW_TO_MOVE = 256  # bytes of a dense row, beside which moving a value costs little
 _SUMS_AT_ONCE = 8  # fewer leave the multipliers waiting for each other
-_NARROW_ROWS_AT_ONCE = (
-    4  # their loads outlast a multiply-add, and their columns are one word
-)
+_NARROW_ROWS_AT_ONCE = 4  # their loads outlast a multiply-add, and their columns are one word
 # In entries. The sums of such a window stay in level 1, and threads get even shares of few.
 _ROW_COST, _WINDOW_COST, _LEAST_WINDOW_COST = 4, 1 << 14, 1 << 11
+_LEAST_WINDOWS_FOR_A_CORE = 12
 _RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 10  # the same, in runs
 _TALLEST_WINDOW, _WINDOWS_FOR_A_CORE = 65000, 16  # in bands; a row's number has 16 bits
 _LEAST_IN_BAND = 6144  # entries of a window; fewer hardly ever meet a cache line twice
@@ -191,7 +190,8 @@ def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
         return None
     if n > 1 and height <= _PREDICTED_ROWS and side.pattern.nse < _SHORT_ROW * height:
         return None  # clearing and adding to the wide sums would cost more than the groups save
-    window_cost = max(_WINDOW_COST // n, _LEAST_WINDOW_COST)
+    even_share = side.pattern.nse // (_LEAST_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
+    window_cost = min(max(_WINDOW_COST // n, _LEAST_WINDOW_COST, even_share), _WINDOW_COST)
     lanes = _rows_at_once(side) if n == 1 else _NARROW_ROWS_AT_ONCE
     return Grouping.of(side.pattern.nse, height, lanes, 0, _ROW_COST, window_cost), n * (n > 1)
 
@@ -202,8 +202,9 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
     in_row = side.pattern.nse // height
     if height < 64 or in_row < _LEAST_IN_ROW or side.dtype.kind == "c":
         return None
+    copies = (k + height) / side.pattern.nse if dense.is_upright else 0
     for room, least_panels in ((tuning.cache_bytes(1), 1.5), (tuning.cache_bytes(2) // 4, 3)):
-        width = tuning.tile_width(n, itemsize, entries_in_cache=in_row / k * room / itemsize)
+        width = tuning.tile_width(n, itemsize, 1, in_row / k * room / itemsize, copies)
         panels = k * width * itemsize / room
         if panels >= least_panels and in_row / panels >= _LEAST_IN_PANEL:
             vectors = math.ceil(width / tuning.target().lanes(itemsize))
