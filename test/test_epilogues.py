@@ -131,6 +131,23 @@ def test_a_pattern_that_is_checked_at_run_time(form):
     assert_close(f(form(matrix), x, b), np.maximum(matrix @ x + b, 0))
 
 
+def test_a_branch_with_effects_runs_once_and_in_its_turn():
+    def function(a, x, p):
+        count = jax.new_ref(jnp.float32(1))
+
+        def writes():
+            count[...] += 1
+            return a @ (x * count[...])
+
+        first = lax.cond(p, writes, lambda: a @ x)
+        second = lax.cond(p, lambda: a @ (x * count[...]), lambda: a @ x)
+        count[...] = jnp.float32(5)
+        return first + 1, second + 1
+
+    x = normal(12, 4)
+    assert_close(sparse_jit(function)(bcsr(W), x, True), (2 * (W @ x) + 1,) * 2)
+
+
 def test_signs_of_zeros_and_nans_are_the_dense_programs():
     a, x = bcsr(sp.eye_array(4, dtype="float32")), np.float32([[0, 1, np.nan, -np.inf]] * 9).T
     for zero in (0.0, -0.0):

@@ -58,6 +58,8 @@ def _takes_epilogue(equation: Any) -> bool:
         return bool(equation.params["kernel"].takes_epilogue)
     if equation.primitive.name != "cond" or len(equation.outvars) != 1:
         return False
+    if equation.effects:
+        return False  # it could be neither moved nor left dead
     return all(
         x.eqns and x.eqns[-1].outvars == list(x.outvars) and _takes_epilogue(x.eqns[-1])
         for x in (branch.jaxpr for branch in equation.params["branches"])
