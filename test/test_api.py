@@ -12,6 +12,9 @@ from jax.experimental.sparse import BCOO, BCSR
 from helpers import HUGE, assert_close, bcoo, bcsr, in_new_process, normal, pruned, random_csr
 from sparse_jit import SparseJitError, asarray, sparse_jit
 from sparse_jit.backend import loader
+from sparse_jit.execution import vector_width
+from sparse_jit.execution.runner import JitOptions
+from sparse_jit_passes import tuning
 
 W, x = pruned(6, 5), normal(5)
 
@@ -19,6 +22,25 @@ W, x = pruned(6, 5), normal(5)
 def product(w, x):
     """A docstring."""
     return w @ x
+
+
+@pytest.mark.parametrize(
+    "option, flags, given, bits",
+    [
+        (vector_width._OPTION, "", None, 512),
+        (vector_width._OPTION, "", {vector_width._OPTION: 128}, 128),
+        (vector_width._OPTION, f"--{vector_width._OPTION}=128", None, None),
+        ("xla_no_such_option", "", None, None),
+    ],
+    ids=["ours", "the caller's", "the environment's", "one that XLA has dropped"],
+)
+def test_the_width_of_xlas_vectors(monkeypatch, option, flags, given, bits):
+    jnp.zeros(1)  # so that XLA has read its flags
+    monkeypatch.setattr(tuning, "target", lambda: tuning.TARGETS["avx512"])
+    monkeypatch.setattr(vector_width, "_OPTION", option)
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    chosen = JitOptions(compiler_options=given).with_wide_vectors().compiler_options
+    assert chosen == ({option: bits} if bits else {})
 
 
 def test_static_and_keyword_arguments():

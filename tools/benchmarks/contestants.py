@@ -16,6 +16,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
 from sparse_jit import sparse_jit
+from sparse_jit.execution import vector_width
 
 from .timing import Setup, Unavailable, waited
 
@@ -52,8 +53,13 @@ def converted(convert: Callable[[Any], Any], operands: Sequence[Any]) -> list[An
     ]
 
 
+def jit(function: Callable[..., Any]) -> Any:
+    """With vectors as wide as a direct call of ours asks XLA for."""
+    return jax.jit(function, compiler_options=vector_width.compiler_options())
+
+
 def with_jax(function: Callable[..., Any], convert: Callable[[Any], Any], *operands: Any) -> Setup:
-    return lambda: waited(jax.jit(function), *converted(convert, operands))
+    return lambda: waited(jit(function), *converted(convert, operands))
 
 
 def jax_bcoo(function: Callable[..., Any], terms: int, *operands: Any) -> Setup:

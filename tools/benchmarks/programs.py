@@ -41,7 +41,7 @@ def vit() -> Iterator[Case]:
 
     for sparsity in (0.8, 0.9):
         dense, sparse = vision_transformer.pruned(parameters, sparsity)
-        contestants = {c.OURS: compiled(sparse_jit, sparse), "dense XLA": compiled(jax.jit, dense)}
+        contestants = {c.OURS: compiled(sparse_jit, sparse), "dense XLA": compiled(c.jit, dense)}
         yield Case(
             f"{sparsity:.0%} sparse",
             contestants,

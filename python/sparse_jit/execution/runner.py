@@ -12,11 +12,12 @@ import jax
 from jax.extend.core import Literal
 
 from ..backend import compiler
-from ..backend.custom_call import housekeeping_p
+from ..backend.custom_call import housekeeping_p, kernel_p
 from ..planning import notes
 from ..planning.plan import Knowledge, check_dense_arrays, make_plan
 from ..planning.signature import Call
 from ..planning.staging import Phase, Stage, Stages
+from . import vector_width
 from .lone_kernel import LoneKernel, lone_kernel
 
 _MANY_ENTRIES, _MANY_KERNELS = 1 << 17, 8
@@ -27,6 +28,10 @@ class JitOptions:
     name: str = "sparse_call"
     donated: frozenset[int] = frozenset()  # operands
     compiler_options: Mapping[str, Any] | None = None
+
+    def with_wide_vectors(self) -> JitOptions:
+        chosen = vector_width.compiler_options() | dict(self.compiler_options or {})
+        return dataclasses.replace(self, compiler_options=chosen)
 
 
 class CompiledStage:
@@ -79,6 +84,8 @@ class Runner:
         self.is_early = [stages.is_early(count) for count in stages.counts]
         self.has_late_counts = not all(self.is_early)
 
+        if any(each.primitive is not kernel_p for each in stages.stages[Phase.CALL].equations):
+            options = options.with_wide_vectors()
         pool, compiled = list(stages.operands), {}
         for phase in (Phase.PATTERN, Phase.VALUES, Phase.CALL):
             # A run that finds too small a capacity is repeated, so its operands must survive.
