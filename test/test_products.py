@@ -92,6 +92,16 @@ def test_many_short_rows_go_through_all_tiles_together():
     check(jnp.matmul, bcsr(matrix), x)
 
 
+@pytest.mark.parametrize("both", [False, True])
+@pytest.mark.parametrize("m, k, kernels", [(4, 20_000, 1), (256, 256, 0)])
+def test_a_nearly_full_product_goes_to_xla_unless_it_is_thin(m, k, kernels, both):
+    a, b = pruned(m, k, density=0.9), pruned(k, m, density=0.9, seed=1)
+    arguments = bcoo(a), bcoo(b) if both else b
+    compiled = sparse_jit(jnp.matmul).lower(*arguments).compile()
+    assert compiled.as_text().count('"sparse_jit_kernel"') == kernels
+    assert_close(compiled(*arguments), a.astype(float) @ b)
+
+
 def test_a_result_beyond_the_caches():
     a, x = random_csr(22_001, 22_000, 50_000), normal(22_000, 128)
     lowered = sparse_jit(jnp.matmul).lower(array := bcsr(a), x)

@@ -15,7 +15,8 @@ from .product import WORTH_CHOOSING, Product, axes_of
 from .stored import Stored
 from .values import Support, Value, zeros
 
-_DENSE_ENOUGH = 0.55  # beyond this density XLA's matmul wins
+_DENSE_ENOUGH = 0.55  # beyond this density XLA's matmul wins, unless the product is thin
+_ONE_THREADS_RESULT = 1 << 12  # elements
 
 
 def _is_dense_enough(product: Product) -> bool:
@@ -23,7 +24,9 @@ def _is_dense_enough(product: Product) -> bool:
     assert left.support is not None
     is_matmul = product.extent(product.right_free) >= 4 and product.terms > WORTH_CHOOSING
     is_full = left.support.is_firm and left.support.bound >= _DENSE_ENOUGH * left.size
-    return is_matmul and is_full and left.fits and left.summands().pattern.entries.blocks is None
+    is_thin = _kernel_cycles(product) < _xla_cycles(product) / 2
+    suits = is_matmul and is_full and not is_thin
+    return suits and left.fits and left.summands().pattern.entries.blocks is None
 
 
 def sparse_times_dense(product: Product) -> Value:
@@ -126,21 +129,40 @@ def sparse_times_sparse(product: Product) -> Value:
 
 def _costs_once_dense(product: Product) -> dict[Any, float]:
     """Ways to multiply two sparse operands after making one or both dense, with their cycles."""
-    lanes = tuning.target().lanes(product.work_dtype.itemsize)
     costs: dict[Any, float] = {}
 
     def conversion(value: Value) -> float:
         stored = value.summands()
-        return value.size / lanes if stored.is_kept else value.size / 2 + 4 * stored.pattern.nse
+        return 0 if stored.is_kept else value.size / 2 + 4 * stored.pattern.nse
 
     for side in (product, product.swapped()):
         if side.right.fits and side.left.support:
-            per_entry = max(3, side.extent(side.right_free) / lanes)
-            costs[lambda side=side: _spmm(side)] = side.left.support.bound * per_entry + conversion(
-                side.right
-            )
+            costs[lambda side=side: _spmm(side)] = _kernel_cycles(side) + conversion(side.right)
     if product.left.fits and product.right.fits:
-        costs[product.by_xla] = (
-            product.terms / lanes + conversion(product.left) + conversion(product.right)
-        )
+        conversions = conversion(product.left) + conversion(product.right)
+        costs[product.by_xla] = _xla_cycles(product) + conversions
     return costs
+
+
+def _vectors_in_row(product: Product) -> int:
+    lanes = tuning.target().lanes(product.work_dtype.itemsize)
+    return math.ceil(product.extent(product.right_free) / lanes)
+
+
+def _kernel_cycles(product: Product) -> float:
+    """With its right operand dense. Too few rows for panels fetch that from afar, each anew."""
+    assert product.left.support is not None
+    is_cached = product.right.nbytes <= tuning.cache_bytes(2) // 2
+    has_panels = product.extent(product.left_free) >= spmm.LEAST_ROWS_FOR_PANELS
+    per_vector = 1.25 if is_cached or has_panels else 3.5
+    is_turned = not set(product.right_labels[-1:]) & set(product.right_free)
+    packing = product.right.size * (0.75 if is_turned else 0.1)
+    return packing + product.left.support.bound * (1.25 + per_vector * _vectors_in_row(product))
+
+
+def _xla_cycles(product: Product) -> float:
+    """It fills narrow rows up to whole vectors, and gives a small result to one thread."""
+    rows = product.extent(product.left_free)
+    size = rows * product.extent(product.right_free)
+    per_step = 25 + rows * _vectors_in_row(product) * (1.7 if size <= _ONE_THREADS_RESULT else 0.85)
+    return product.extent(product.batch) * (size + per_step * product.extent(product.summed))

@@ -18,6 +18,7 @@ from .layouts import Grouping, SparseSide
 from .pattern import Pattern
 from .survey import WORTH_CONVERTING, Runs
 
+LEAST_ROWS_FOR_PANELS = 64
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
 _LEAST_ROW_TO_MOVE = 256  # bytes of a dense row, beside which moving a value costs little
 _SUMS_AT_ONCE = 8  # fewer leave the multipliers waiting for each other
@@ -202,7 +203,7 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
     """Panels of columns whose part of a tile stays in a cache, and the tile's width."""
     (height, k), n, itemsize = side.shape, dense.columns, side.dtype.itemsize
     in_row = side.pattern.nse // height
-    if height < 64 or in_row < _LEAST_IN_ROW or side.dtype.kind == "c":
+    if height < LEAST_ROWS_FOR_PANELS or in_row < _LEAST_IN_ROW or side.dtype.kind == "c":
         return None
     copies = (k + height) / side.pattern.nse if dense.is_upright else 0
     in_level_1 = min(tuning.cache_bytes(1), _PANEL_BYTES)
