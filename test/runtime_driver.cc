@@ -62,10 +62,12 @@ void CheckGroups(const Ints& positions, int entries) {
   int height = positions.size() - 1, bands = rng() % 2 * 5, panels = bands || height % 2 ? 1 : 2;
   int windows = 2 + rng() % 3, lanes = 1 << rng() % 4;
   int steps = entries / lanes + windows * std::max(bands, 1);
-  Ints rows(windows + 1), groups(windows + 1), first(steps + 1), origins(steps);
+  int longest = RowGrouper::kLongestPiece, pieces = positions.size() + entries / longest;
+  int most = bands ? steps : std::min(steps, pieces + windows * longest);
+  Ints rows(windows + 1), groups(windows + 1), first(most + 1), origins(most);
   Ints order(steps * lanes), visits(positions.back());
   Ints columns = Draw(entries, 4 * RowGrouper::kBandWidth, 0, rng() % 2);
-  std::vector<uint16_t> targets(steps * lanes), narrow;
+  std::vector<uint16_t> targets(most * lanes), narrow;
   RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
                 order.data(), bands ? origins.data() : nullptr};
   RowGrouper(positions.data(), columns.data(), panels, height / panels, out).Run(4);

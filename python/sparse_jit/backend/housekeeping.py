@@ -14,6 +14,7 @@ from sparse_jit_passes.formats import RUN_LENGTH
 from .custom_call import Results, call_housekeeping
 
 MOST_ENTRIES = 2**31 - 2  # a count of INT32_MAX stands for any larger one
+LONGEST_PIECE = 128  # as in runtime/row_groups.h
 
 
 def _call(
@@ -63,9 +64,13 @@ def group_rows(
     window can have, or 0.
     """
     steps = csr[1].size // lanes + windows * max(bands, 1)
-    results: list[Any] = [((count + 1,), np.int32) for count in (windows, windows, steps)]
-    results += [((steps * lanes,), dtype) for dtype in (np.uint16, column_dtype, np.int32)]
-    results.append(((steps if bands else 0,), np.int32))
+    # Each group finishes a piece of a row, but for those that take a window's leftovers.
+    pieces = csr[0].size + csr[1].size // LONGEST_PIECE
+    groups = steps if bands else min(steps, pieces + windows * LONGEST_PIECE)
+    results: list[Any] = [((count + 1,), np.int32) for count in (windows, windows, groups)]
+    results.append(((groups * lanes,), np.uint16))
+    results += [((steps * lanes,), dtype) for dtype in (column_dtype, np.int32)]
+    results.append(((groups if bands else 0,), np.int32))
     return call_housekeeping("group_rows", csr, results, lanes=lanes, **settings)
 
 

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _LARGEST_BLOCK = 1024  # elements; the loops over a block are unrolled
 _BLOCK_VECTORS = 3  # of the dense operand for each value of a block, so that few loads are values
-_LONGEST_PIECE, _ROW_ALIGNMENT = 128, 16  # as in runtime/row_groups.h
+_ROW_ALIGNMENT = 16  # as in runtime/row_groups.h
 
 
 def arranged(stored: Stored, matrix: Matrix, dtype: Any) -> Array:
@@ -89,7 +89,7 @@ class Grouping:
         return cls(lanes, panel, windows, row_cost, most_rows)
 
     def shape(self, width: int) -> tuple[int, ...]:
-        return self.windows, self.most_rows, _LONGEST_PIECE, self.lanes, width
+        return self.windows, self.most_rows, housekeeping.LONGEST_PIECE, self.lanes, width
 
     def apply(self, source: Matrix, panels: int, format: Format, text: str) -> Grouped:
         given = jnp.zeros(0, np.int32) if source.order is None else source.order

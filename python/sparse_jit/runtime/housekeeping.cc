@@ -116,7 +116,7 @@ ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first
   int64_t count = order->element_count(), height = (positions.element_count() - 1) / panels;
   int32_t* places = Fresh(order);
   std::fill_n(places, count, 0);
-  std::fill_n(targets->typed_data(), count, 0);
+  std::fill_n(targets->typed_data(), targets->element_count(), 0);
   std::fill_n(first_steps->typed_data(), first_steps->element_count(), 0);
   RowGroups out{int64_t(first_rows->element_count()) - 1, lanes, first_rows->typed_data(),
                 first_groups->typed_data(), first_steps->typed_data(), targets->typed_data(),
