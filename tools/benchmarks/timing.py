@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import random
 import time
 from collections.abc import Callable
@@ -99,6 +100,9 @@ def interval(samples: list[float]) -> list[float]:
 def run(case: Case, turns: int) -> dict[str, Any]:
     results: dict[str, Any] = {}
     ready = {}
+    # Or one collection of all that earlier cases left would add a second to somebody's setup.
+    gc.collect()
+    gc.freeze()
     for name, setup in case.contestants.items():
         try:
             start = time.perf_counter()
