@@ -12,16 +12,16 @@ from . import attributes
 
 def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
     """The ops below `root` that have one of `names` (or all), outermost first."""
-    found = []
-    for region in root.regions:
-        for block in region:
-            for child in block.operations:
-                op = child.operation
-                if not names or op.name in names:
-                    found.append(op)
-                if len(op.regions):
-                    found += walk(op, *names)
-    return found
+    found, advance = [], ir.WalkResult.ADVANCE
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not names or op.name in names:
+            found.append(op)
+        return advance
+
+    root = root.operation
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found[1:] if found and found[0] == root else found
 
 
 def functions(module: ir.Operation) -> Iterator[func.FuncOp]:

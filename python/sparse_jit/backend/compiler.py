@@ -55,12 +55,15 @@ def compile_kernel(kernel: Kernel, where: str) -> int:
 def compile_ahead(kernels: Mapping[Kernel, str]) -> None:
     """Have the worker start on them, while XLA compiles what comes first."""
 
+    waiting = iter(list(kernels.items()))
+
     def compile_each() -> None:
         with contextlib.suppress(Exception):  # it recurs, and is raised, where the kernel is needed
-            for kernel, where in kernels.items():
+            for kernel, where in waiting:
                 compile_kernel(kernel, where)
 
-    threading.Thread(target=compile_each, name="sparse_jit compiler").start()
+    for _ in range(2):  # one exports its kernel while the worker compiles the other's
+        threading.Thread(target=compile_each, name="sparse_jit compiler").start()
 
 
 def check_stage(stage: str) -> None:

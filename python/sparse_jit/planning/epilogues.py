@@ -16,7 +16,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from ..backend.custom_call import kernel_p
 from ..backend.epilogue import Epilogue, Operation, Reach
-from .dataflow import Dataflow, keeps_every_byte, variables
+from .dataflow import Dataflow, keeps_every_byte, keeps_order, variables
+from .indices import others
 from .rules.table import RULES
 
 # Each is one instruction, with the answer that XLA's has. Functions such as `exp` are neither.
@@ -149,7 +150,7 @@ class _Chain:
             if reader is not None and keeps_every_byte(reader):
                 if self._is_needed_whole(reader.outvars[0]):
                     return True
-            elif reader is None or not _is_elementwise(reader):
+            elif reader is None or not (_is_elementwise(reader) or _repacks(reader, variable)):
                 return True
         return False
 
@@ -157,6 +158,18 @@ class _Chain:
 def _is_elementwise(equation: Any) -> bool:
     rule = RULES.get(equation.primitive.name)
     return rule is not None and rule.family == "Elementwise"
+
+
+def _repacks(equation: Any, operand: Any) -> bool:
+    """Whether it is a matmul for which XLA first moves the operand's batch axes to the front."""
+    if equation.primitive.name != "dot_general":
+        return False
+    shape, batches = operand.aval.shape, equation.params["dimension_numbers"][1]
+    return not any(
+        keeps_order(shape, [*batch, *others(len(shape), batch)])
+        for x, batch in zip(equation.invars, batches, strict=True)
+        if x is operand
+    )
 
 
 def _reach(flow: Dataflow, atom: Any, shape: tuple[int, ...]) -> tuple[Any, Reach | None]:
