@@ -86,6 +86,22 @@ def test_tiles_panels_and_threads(columns, format):
     check(lambda w, x, y: (w @ x, y @ w, x.T @ w.T, w * (x @ y).T), array, x, y)
 
 
+@pytest.mark.usefixtures("checked", "x64")
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+@pytest.mark.parametrize("density", [0.01, 0.25])
+def test_a_last_tile_that_is_narrower_than_the_others(dtype, density):
+    # Eleven vectors, the last in part: too many for one tile, and a prime.
+    columns = 10 * tuning.target().lanes(np.dtype(dtype).itemsize) + 1
+    w, x = np.sign(pruned(130, 900, density=density)), np.round(normal(900, columns))
+    w, x, bias = w.astype(dtype), x.astype(dtype), np.arange(columns, dtype=dtype)
+
+    def f(w, x, turned):
+        return w @ x + bias, turned @ w.T
+
+    got = sparse_jit(f)(asarray(w), x, x.T.copy())
+    jax.tree.map(np.testing.assert_array_equal, got, f(w, x, x.T))
+
+
 @pytest.mark.usefixtures("checked")
 def test_many_short_rows_go_through_all_tiles_together():
     matrix, x = random_csr(1101, 900, 4000), normal(900, 300)

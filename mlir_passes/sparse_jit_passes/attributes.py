@@ -26,6 +26,7 @@ PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
 BY_ROWS = "sparse_jit.by_rows"  # the outermost loop is over rows of the result: tasks divide it
+LAST_TILE = "sparse_jit.last_tile"  # if it is narrower: its number, the others' width, and its own
 
 # On a loop: its turns are the entries of a sampled dense sum, and do not depend on each other.
 SAMPLES = "sparse_jit.samples"

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from mlir import ir
 from mlir.dialects import func, scf
 
-from . import attributes, irtools
+from . import attributes, irtools, tuning
 from .binding import dense_sinks, group_sinks, operands, prefetch, sparse_sinks
 from .binding.builders import Index
 from .binding.frame import Frame
@@ -54,7 +54,10 @@ def run(module: ir.Operation) -> None:
 
 def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     notes = irtools.argument_attributes(function)
-    *inputs, result = map(Argument, function.arguments, notes)
+    spare = _spare_lanes(Argument(function.arguments[-1], notes[-1]), frame)
+    *inputs, result = (
+        Argument(*each, spare) for each in zip(function.arguments, notes, strict=True)
+    )
     driver = inputs[0]
     block_rows = (driver.format.block or (1, 1))[0]
     rows, row_loop = 0, None
@@ -113,6 +116,18 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
     }
+
+
+def _spare_lanes(result: Argument, frame: Frame) -> int:
+    """Those that the last tile does without. `narrow-last-tile` is told to take them away."""
+    if not result.is_tiled:
+        return 0
+    width, itemsize = result.width, irtools.itemsize(result.stored_type.element_type)
+    last = tuning.last_tile_width(result.columns, width, itemsize)
+    if last < width:
+        facts = ir.DenseI64ArrayAttr.get([result.columns // width, width, last])
+        frame.function.attributes[attributes.LAST_TILE] = facts
+    return width - last
 
 
 def _number(function: func.FuncOp, name: str) -> int:

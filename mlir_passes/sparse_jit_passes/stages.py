@@ -16,6 +16,7 @@ OWN_PASSES = {
     "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
+    "narrow-last-tile": "give the last tile loops of its own, on only the lanes that are left",
     "split-sums": "split the sum of a long row into several that do not wait for each other",
     "split-vectors": "split vectors into lengths that stay in registers",
     "apply-epilogue": "apply that arithmetic to each element as it is stored",
@@ -45,6 +46,7 @@ STAGES: dict[str, tuple[str, ...]] = {
     ),
     "llvm": (
         "bind-buffers",
+        "narrow-last-tile",
         "split-sums",
         "split-vectors",
         "apply-epilogue",

@@ -95,7 +95,6 @@ def tile_width(
 ) -> int:
     """How many of a dense operand's columns to keep in registers along a sparse row.
 
-    The last tile overlaps the one before, so a width that does not divide `columns` repeats work.
     With panels, `entries_in_cache` is what a row has in one for a tile of one column. `copies` is
     the rows that are copied into and out of tiles for each entry, unless one tile holds them all.
     """
@@ -105,18 +104,36 @@ def tile_width(
     reload = 5 if target().vector_bytes == CACHE_LINE else 2
 
     def cost(width: int) -> float:
-        # In loads for each entry: the tile, the entry itself, and its share of what is moved.
-        vectors = math.ceil(width / lanes)
+        # In loads for each entry: the entry itself in each tile, the vectors, and what is moved.
         moves = width / entries_in_cache + copies * (width < columns)
-        return math.ceil(columns / width) * (vectors + 1 + reload * vectors * moves)
+        entry = 1 if width.bit_count() == 1 else 1.5  # a shift finds its dense row
+        tiles, vectors = math.ceil(columns / width), math.ceil(columns / lanes)
+        return tiles * entry + vectors * (1 + reload * moves)
 
-    return min((min(vectors * lanes, columns) for vectors in range(most, 0, -1)), key=cost)
+    return min((min(vectors * lanes, columns) for vectors in range(1, most + 1)), key=cost)
+
+
+def last_tile_width(columns: int, width: int, itemsize: int) -> int:
+    """What is left for it, in whole vectors. So it may overlap the tile before."""
+    lanes = target().lanes(itemsize)
+    return min(math.ceil((columns % width or width) / lanes) * lanes, width)
 
 
 def row_width(columns: int, itemsize: int) -> int:
     """As `tile_width`, where the dense rows come from afar: a whole row is fetched most quickly."""
     fits = columns * itemsize <= target().vector_bytes * target().registers // 2
     return columns if fits else tile_width(columns, itemsize)
+
+
+def group_rows(width: int, itemsize: int) -> int:
+    """How many rows to sum at once in a panel, so that they share the cost of a short loop.
+
+    Nearly as many vectors as a tile can have do better alone: no row is then cut to fit another.
+    """
+    vectors, registers = math.ceil(width / target().lanes(itemsize)), target().registers
+    if 8 * vectors <= registers:
+        return 4
+    return 2 if 3 * vectors < registers and vectors < _MOST_VECTORS - 1 else 1
 
 
 def block_rows(rows: int, columns: int, itemsize: int) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from mlir import ir
 
-from . import repack
 from .builders import Buffer, Index, Window, linearize, loop
 from .sink import Sink, Site
 
@@ -96,4 +95,6 @@ class Transposed(InRegisters):
             self.window = Window(strip, Index(0) - first * width, width)
             yield begin, end
             target = self.result.window(self.buffer, self.frame.tile, first)
-            repack.transpose(Window(strip, 0, width), target, rows, width, to_tile=False)
+            self.result.repack(
+                self.frame.tile, Window(strip, 0, width), target, rows, to_tile=False
+            )

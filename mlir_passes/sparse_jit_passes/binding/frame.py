@@ -9,7 +9,7 @@ from .. import irtools
 from ..tuning import CACHE_LINE
 from .builders import Buffer, Index
 
-SCRATCH_ARGUMENT = 3
+TILE_ARGUMENT, SCRATCH_ARGUMENT = 2, 3
 
 
 class Frame:

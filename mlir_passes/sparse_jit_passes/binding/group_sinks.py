@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import arith
 
 from .. import irtools
-from . import prefetch, repack
+from . import prefetch
 from .builders import Buffer, Index, Window, either, loop, when
 from .sink import Sink, Site
 
@@ -76,9 +76,9 @@ class ByGroups(Sink):
         if self.strip is None:
             self._finish_in_place()
         else:
-            target = self._target()
-            move = repack.copy if self.result.lanes_last else repack.transpose
-            move(self.window, target, self.rows, self.result.width, to_tile=False)
+            self.result.repack(
+                self.frame.tile, self.window, self._target(), self.rows, to_tile=False
+            )
 
     def _finish_in_place(self) -> None:
         """Store the window again, as final, while it is in the cache."""

@@ -28,6 +28,7 @@ _ALIASES = ("sparse_tensor.reinterpret_map", "bufferization.to_buffer")
 class Argument:
     value: ir.Value
     notes: dict[str, ir.Attribute]
+    spare: int = 0  # lanes by which the last tile is narrower than the others
 
     @property
     def element(self) -> ir.Type:
@@ -69,11 +70,27 @@ class Argument:
         """The extent of the axis that is cut into tiles."""
         return self.stored_type.shape[self.notes[attributes.LANE_AXIS].value]
 
+    def _first_lane(self, tile: Index) -> Index:
+        """The last tile is moved back to end where the axis does."""
+        return (tile * self.width).at_most(self.columns - self.width + self.spare)
+
+    def repack(
+        self, tile: Index, own: Window, matrix: Window, rows: IndexLike, *, to_tile: bool
+    ) -> None:
+        """Copy between its tile in scratch, which is `own`, and that tile's window in it."""
+        if self.lanes_last:
+            repack.copy(own, matrix, rows, self.width, to_tile=to_tile)
+            return
+        lanes: IndexLike = self.width
+        if self.spare:
+            lanes = (Index(self.columns) - self._first_lane(tile)).at_most(self.width)
+        repack.transpose(own, matrix, rows, lanes, self.width - self.spare, to_tile=to_tile)
+
     def window(
         self, buffer: Buffer, tile: Index, row: IndexLike = 0, rows: IndexLike | None = None
     ) -> Window:
-        """Its tile, from `row` on. The last tile is moved back to end where the axis does."""
-        lane = (tile * self.width).at_most(self.columns - self.width)
+        """Its tile, from `row` on."""
+        lane = self._first_lane(tile)
         if self.lanes_last:
             return Window(buffer, Index(row) * self.columns + lane, self.columns)
         rows = math.prod(self.shape) if rows is None else rows
@@ -226,6 +243,5 @@ def _packed(frame: Frame, argument: Argument, source: Window) -> Window:
     tile = Window(frame.scratch(source.buffer.element, rows * width), 0, width)
     with when(held.index().differs_from(frame.tile + 1)):
         held.store(frame.tile + 1)
-        move = repack.copy if argument.lanes_last else repack.transpose
-        move(tile, source, rows, width, to_tile=True)
+        argument.repack(frame.tile, tile, source, rows, to_tile=True)
     return tile

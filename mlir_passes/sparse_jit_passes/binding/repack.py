@@ -22,9 +22,11 @@ def copy(tile: Window, matrix: Window, rows: IndexLike, width: int, *, to_tile: 
         target.buffer.store(source.buffer.load(source.at(row, 0), lanes), target.at(row, 0))
 
 
-def transpose(tile: Window, matrix: Window, rows: IndexLike, width: int, *, to_tile: bool) -> None:
-    """Copy between `tile[row, lane]` and `matrix[lane, row]`, for `width` lanes."""
-    most = min(width, _LARGEST_SIDE, tuning.target().lanes(irtools.itemsize(tile.buffer.element)))
+def transpose(
+    tile: Window, matrix: Window, rows: IndexLike, width: IndexLike, least: int, *, to_tile: bool
+) -> None:
+    """Copy between `tile[row, lane]` and `matrix[lane, row]`, for `width` >= `least` lanes."""
+    most = min(least, _LARGEST_SIDE, tuning.target().lanes(irtools.itemsize(tile.buffer.element)))
     side = 1 << (most.bit_length() - 1)
     whole = Index(rows) // side * side
 
@@ -36,7 +38,7 @@ def transpose(tile: Window, matrix: Window, rows: IndexLike, width: int, *, to_t
 
     # Lanes go outside: the matrix is then walked along few of its rows at a time.
     with loop(0, width, side) as lane, loop(0, whole, side) as row:
-        square(side, row, lane.at_most(width - side))
+        square(side, row, lane.at_most(Index(width) - side))
     with loop(whole, rows) as row, loop(0, width) as lane:
         square(1, row, lane)
 

@@ -31,7 +31,6 @@ _TALLEST_WINDOW, _WINDOWS_FOR_A_CORE = 65000, 16  # in bands; a row's number has
 _LEAST_IN_BAND = 6144  # entries of a window; fewer hardly ever meet a cache line twice
 _SHORT_ROW, _PREDICTED_ROWS = 6, 1 << 14  # the CPU learns the lengths of so many rows
 _PANEL_BYTES = 32 << 10  # a larger level 1 needs the rest for the sums, and for a sibling thread
-_VECTORS_TO_GO_ALONE = 7  # so many sums keep the multipliers busy, and no row is cut to fit another
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
 _LEAST_IN_ROW, _LEAST_IN_PANEL = 32, 6
@@ -211,8 +210,7 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
         width = tuning.tile_width(n, itemsize, 1, in_row / k * room / itemsize, copies)
         panels = k * width * itemsize / room
         if panels >= least_panels and in_row / panels >= _LEAST_IN_PANEL:
-            vectors = math.ceil(width / tuning.target().lanes(itemsize))
-            lanes = 2 if vectors < min(_VECTORS_TO_GO_ALONE, tuning.target().registers / 3) else 1
+            lanes = tuning.group_rows(width, itemsize)
             rows_for_each_core = height * math.ceil(n / width) // (2 * (os.cpu_count() or 1))
             rows = min(_STRIP_BYTES // (width * itemsize), max(rows_for_each_core, 64))
             panel = math.ceil(k / math.ceil(panels))
