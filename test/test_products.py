@@ -1,3 +1,4 @@
+import re
 from unittest import mock
 
 import flax.linen as nn
@@ -100,6 +101,19 @@ def test_a_last_tile_that_is_narrower_than_the_others(dtype, density):
 
     got = sparse_jit(f)(asarray(w), x, x.T.copy())
     jax.tree.map(np.testing.assert_array_equal, got, f(w, x, x.T))
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_long_dense_operand_is_turned_a_cache_line_at_a_time(rows, comes_back):
+    k = tuning.cache_bytes(2) // 16 + 3
+    a, x, bias = random_csr(5001, k, 60_000), normal(rows, k), normal(5001)
+    layer = sparse_jit(lambda a, x: x @ a.T + bias)
+    assert_close((layer if comes_back else jax.jit(layer))(bcsr(a), x), x @ a.T + bias)
+    text = layer.lower(bcsr(a), x).as_text(stage="stablehlo")
+    widths = re.findall(r"sparse_jit.width = (\d+)", text)
+    assert 0 < 4 * max(map(int, widths)) <= tuning.CACHE_LINE
 
 
 @pytest.mark.usefixtures("checked")

@@ -86,7 +86,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         width = width and tuning.tile_width(n, dtype.itemsize, sparse.operand.format.block[0])
     elif n == 1 and repays and not side.stored.is_reused and pattern.in_order(side.rows):
         sparse = side.in_rows()  # moving the values would take longer than the product
-    elif repays and (chosen := _narrow(side, dense) or _in_panels(side, dense)):
+    elif repays and (chosen := _in_groups(side, dense)):
         grouping, width = chosen
         sparse, options["given"] = side.in_groups(grouping)
         family, options["result"] = kernels.grouped_product, "grouped"
@@ -97,6 +97,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
     else:
         if vectorizes and dense.is_upright:
             width = tuning.row_width(n, dtype.itemsize)
+        width = _slim_width(side, dense) or width
         room, row_bytes = tuning.cache_bytes(2) // 2, n * dtype.itemsize
         options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize, room)
         options["bypass"] = (
@@ -182,6 +183,32 @@ def _repays_converting(side: SparseSide) -> bool:
     """Whether one conversion of its pattern would serve many products."""
     is_reused = side.pattern.entries.lasting or side.stored.is_loop_invariant
     return is_reused and side.pattern.nse >= WORTH_CONVERTING
+
+
+def _in_groups(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
+    return _narrow(side, dense) or _in_panels(side, dense) or _slim(side, dense)
+
+
+def _slim_width(side: SparseSide, dense: DenseSide) -> int:
+    """Of the tiles of an operand that must be turned, if wide ones would leave level 2; else 0.
+
+    Each thread turns the whole of every tile that it works on, so many tiles also share that work.
+    """
+    n, k, itemsize = dense.columns, side.shape[1], side.dtype.itemsize
+    if dense.k_first or n == 1 or side.dtype.kind == "c":
+        return 0
+    if k * tuning.tile_width(n, itemsize) * itemsize <= tuning.cache_bytes(2) // 4:
+        return 0
+    return min(n, tuning.CACHE_LINE // itemsize, 2 * tuning.target().lanes(itemsize))
+
+
+def _slim(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
+    if not (width := _slim_width(side, dense)):
+        return None
+    nse, tiles = side.pattern.nse, math.ceil(dense.columns / width)
+    even_share = nse * tiles // (_LEAST_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
+    window_cost = min(max(even_share, _LEAST_WINDOW_COST), _WINDOW_COST)
+    return Grouping.of(nse, side.shape[0], _NARROW_ROWS_AT_ONCE, 0, _ROW_COST, window_cost), width
 
 
 def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
