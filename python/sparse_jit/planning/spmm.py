@@ -256,6 +256,5 @@ def _pays_to_reorder(side: SparseSide, row_bytes: int) -> bool:
 
 def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:
     """A packed tile is aligned, and its rows do not compete for the same cache sets."""
-    is_packed_already = n == width and n % tuning.target().lanes(itemsize) == 0
     fits = k * width * itemsize <= 2 * tuning.cache_bytes(2)
-    return fits and nse >= _REUSE_TO_PACK * k and not is_packed_already
+    return fits and nse >= _REUSE_TO_PACK * k and width < n

@@ -39,11 +39,12 @@ class RowGrouper {
 
   void Run(int64_t row_cost) {
     int64_t total = positions_[panels_ * height_] + row_cost * height_, row = 0;
+    int64_t step = height_ < 4 * kRowAlignment ? 1 : kRowAlignment;  // or one thread gets them all
     out_.first_rows[0] = out_.first_groups[0] = out_.first_steps[0] = 0;
     for (int64_t w = 1; w <= out_.windows; ++w) {
       int64_t first = row, wanted = total * w / out_.windows;
       while (row < height_ && EntriesBefore(row) + row_cost * row < wanted)
-        row = std::min(row + kRowAlignment, height_);
+        row = std::min(row + step, height_);
       if (out_.origins) GroupByBands(positions_ + first, row - first);
       else GroupByPanels(positions_ + first, row - first);
       out_.first_rows[w] = row;
