@@ -205,10 +205,7 @@ def _slim_width(side: SparseSide, dense: DenseSide) -> int:
 def _slim(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
     if not (width := _slim_width(side, dense)):
         return None
-    nse, tiles = side.pattern.nse, math.ceil(dense.columns / width)
-    even_share = nse * tiles // (_LEAST_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
-    window_cost = min(max(even_share, _LEAST_WINDOW_COST), _WINDOW_COST)
-    return Grouping.of(nse, side.shape[0], _NARROW_ROWS_AT_ONCE, 0, _ROW_COST, window_cost), width
+    return _in_one_panel(side, _NARROW_ROWS_AT_ONCE, tiles=math.ceil(dense.columns / width)), width
 
 
 def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
@@ -219,10 +216,16 @@ def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
         return None
     if n > 1 and height <= _PREDICTED_ROWS and side.pattern.nse < _SHORT_ROW * height:
         return None  # clearing and adding to the wide sums would cost more than the groups save
-    even_share = side.pattern.nse // (_LEAST_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
-    window_cost = min(max(_WINDOW_COST // n, _LEAST_WINDOW_COST, even_share), _WINDOW_COST)
     lanes = _rows_at_once(side) if n == 1 else _NARROW_ROWS_AT_ONCE
-    return Grouping.of(side.pattern.nse, height, lanes, 0, _ROW_COST, window_cost), n * (n > 1)
+    return _in_one_panel(side, lanes, least_cost=_WINDOW_COST // n), n * (n > 1)
+
+
+def _in_one_panel(side: SparseSide, lanes: int, *, tiles: int = 1, least_cost: int = 0) -> Grouping:
+    """With windows that the threads can share evenly. Each tile of a window is a task."""
+    nse = side.pattern.nse
+    even_share = nse * tiles // (_LEAST_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
+    window_cost = min(max(least_cost, _LEAST_WINDOW_COST, even_share), _WINDOW_COST)
+    return Grouping.of(nse, side.shape[0], lanes, 0, _ROW_COST, window_cost)
 
 
 def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
