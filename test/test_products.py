@@ -304,6 +304,15 @@ def test_rows_that_share_columns_are_taken_together(form):
     assert_close(f(with_data(array, -array.data), x, b), -a @ x - b)
 
 
+@pytest.mark.usefixtures("checked")
+def test_dense_rows_from_beyond_the_caches_are_fetched_ahead():
+    a, u, v = random_csr(300, 40_000, 2000), normal(300, 64), normal(40_000, 64, seed=1)
+    for function in (lambda a, u, v: a @ v, lambda a, u, v: a * (u @ v.T)):
+        lowered = sparse_jit(function).lower(array := bcsr(a), u, v)
+        assert "prefetch" in lowered.as_text(stage="llvm")
+        assert_close(lowered.compile()(array, u, v), function(a.toarray(), u, v))
+
+
 def test_matrix_vector_beyond_the_caches():
     a, x = random_csr(100_000, 70_000, 2_200_000), normal(70_000)
     lowered = sparse_jit(jnp.matmul).lower(array := bcsr(a), x)

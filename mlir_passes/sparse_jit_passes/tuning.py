@@ -142,8 +142,13 @@ def block_rows(rows: int, columns: int, itemsize: int) -> int:
     return max(count for count in range(1, min(rows, most) + 1) if rows % count == 0)
 
 
-def prefetch_distance(dense_bytes: int, room: int) -> int:
-    """In entries, for a dense operand whose rows they pick. Nothing is gained within `room`."""
+def prefetch_distance(dense_bytes: int) -> int:
+    """In entries, for a dense operand whose rows they pick.
+
+    Intel's cores reach the outer cache in time by themselves, so there it would only take slots.
+    """
+    is_intel = "sse2" in cpu_features() and "sse4a" not in cpu_features()
+    room = _OUTER_CACHE_BYTES // 2 if is_intel else cache_bytes(2) // 2
     return 10 if dense_bytes > room else 0
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from mlir import ir
 from mlir.dialects import arith
 
-from .. import irtools
+from .. import irtools, tuning
 from . import prefetch
 from .builders import Buffer, Index, Window, either, loop, when
 from .sink import Sink, Site
 
+_BYTES_AHEAD = 2 << 10
 _NO_ROW = 0xFFFF  # the target of a lane that only fills its group up
 
 
@@ -51,9 +53,7 @@ class ByGroups(Sink):
         self.first = self.first_rows.index(row)
         self.rows = self.first_rows.index(row + 1) - self.first
         self.window = self._window()
-        start = self._row(self.site.start_value())
-        with loop(0, self.rows) as each:
-            self.window.buffer.store(start, self.window.at(each, 0))
+        self._clear_window()
         with ir.InsertionPoint.at_block_begin(self.group_loop.body):
             for lane in range(self.lanes):
                 self.totals.store(self.site.start_value(), lane)
@@ -61,6 +61,15 @@ class ByGroups(Sink):
             self._add_lanes(Index(self.group_loop.induction_variable) * self.lanes)
             if self.strip is not None and self.result.is_tiled and self.result.lanes_last:
                 self._fetch_target()
+
+    def _clear_window(self) -> None:
+        start, sums = self._row(self.site.start_value()), self.window.buffer
+        row_bytes = self.width * irtools.itemsize(sums.element)
+        with loop(0, self.rows) as row:
+            sums.store(start, self.window.at(row, 0))
+            if row_bytes >= tuning.CACHE_LINE // 2:
+                ahead = self.window.at(row + math.ceil(_BYTES_AHEAD / row_bytes), 0)
+                prefetch.fetch_lines(sums, ahead, self.width, level=1)
 
     def _target(self) -> Window:
         height = self.first_rows.index(self.result.shape[0])
@@ -70,7 +79,7 @@ class ByGroups(Sink):
         """A row with each of the first groups. The hardware does not follow so long a stride."""
         done = Index(self.group_loop.induction_variable) - self.group_loop.lowerBound
         with when(done.below(self.rows)):
-            prefetch.fetch_lines(self.buffer, self._target().at(done, 0), self.width)
+            prefetch.fetch_lines(self.buffer, self._target().at(done, 0), self.width, level=2)
 
     def end_row(self, row: Index) -> None:
         if self.strip is None:

@@ -43,7 +43,7 @@ def fetch_stream(steps: ir.OpView, buffers: Sequence[Buffer], lanes: int, distan
                 memref.prefetch(buffer.memory, [(entry + lane).value], False, 3, True)
 
 
-def fetch_lines(buffer: Buffer, first: Index, length: int) -> None:
-    """Into level 2."""
+def fetch_lines(buffer: Buffer, first: Index, length: int, *, level: int) -> None:
+    """Into that level of the caches. Stores need it too: those that miss hardly overlap."""
     for at in range(0, length, CACHE_LINE // irtools.itemsize(buffer.element)):
-        memref.prefetch(buffer.memory, [(first + at).value], False, 2, True)
+        memref.prefetch(buffer.memory, [(first + at).value], False, 4 - level, True)

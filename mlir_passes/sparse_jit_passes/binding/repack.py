@@ -10,6 +10,7 @@ from . import prefetch
 from .builders import Index, IndexLike, Window, loop
 
 _ROWS_AHEAD = 24
+_LINES_AHEAD = 3  # in each row of a square: the hardware follows so many rows poorly
 _LARGEST_SIDE = 16  # a larger square would not fit in the registers
 
 
@@ -18,7 +19,7 @@ def copy(tile: Window, matrix: Window, rows: IndexLike, width: int, *, to_tile: 
     lanes = ir.VectorType.get([width], source.buffer.element)
     with loop(0, rows) as row:
         if to_tile:
-            prefetch.fetch_lines(source.buffer, source.at(row + _ROWS_AHEAD, 0), width)
+            prefetch.fetch_lines(source.buffer, source.at(row + _ROWS_AHEAD, 0), width, level=2)
         target.buffer.store(source.buffer.load(source.at(row, 0), lanes), target.at(row, 0))
 
 
@@ -26,7 +27,8 @@ def transpose(
     tile: Window, matrix: Window, rows: IndexLike, width: IndexLike, least: int, *, to_tile: bool
 ) -> None:
     """Copy between `tile[row, lane]` and `matrix[lane, row]`, for `width` >= `least` lanes."""
-    most = min(least, _LARGEST_SIDE, tuning.target().lanes(irtools.itemsize(tile.buffer.element)))
+    size = irtools.itemsize(tile.buffer.element)
+    most = min(least, _LARGEST_SIDE, tuning.target().lanes(size))
     side = 1 << (most.bit_length() - 1)
     whole = Index(rows) // side * side
 
@@ -38,7 +40,11 @@ def transpose(
 
     # Lanes go outside: the matrix is then walked along few of its rows at a time.
     with loop(0, width, side) as lane, loop(0, whole, side) as row:
-        square(side, row, lane.at_most(Index(width) - side))
+        first = lane.at_most(Index(width) - side)
+        square(side, row, first)
+        ahead = _LINES_AHEAD * tuning.CACHE_LINE // size
+        for n in range(side):
+            prefetch.fetch_lines(matrix.buffer, matrix.at(first + n, row + ahead), 1, level=1)
     with loop(whole, rows) as row, loop(0, width) as lane:
         square(1, row, lane)
 

@@ -143,7 +143,7 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
     width = 0 if u.dtype.kind == "c" else tuning.reduction_width(u.shape[1], size)
     results = [((mask.nse,), u.dtype)]
     panels = tuning.sampled_panels(mask.shape, mask.nse, v.shape[1] * size) if width > 1 else 1
-    ahead = tuning.prefetch_distance(v.size * size // panels, tuning.cache_bytes(2) // 2)
+    ahead = tuning.prefetch_distance(v.size * size // panels)
     options: dict[str, Any] = {"width": width, "prefetch": ahead, "panels": panels}
     return _masked(arguments, results, work, result="sampled", **options)[0]
 

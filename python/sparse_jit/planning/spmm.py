@@ -99,7 +99,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
             width = tuning.row_width(n, dtype.itemsize)
         width = _slim_width(side, dense) or width
         room, row_bytes = tuning.cache_bytes(2) // 2, n * dtype.itemsize
-        options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize, room)
+        options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize)
         options["bypass"] = (
             dense.rows_first
             and width > 0
