@@ -261,7 +261,21 @@ void CheckTasks(Pool* pool) {
   }
 }
 
+void CheckSuccession() {
+  using std::chrono::microseconds;
+  for (auto [ran, waits] : {std::pair{0, 10'000'000}, {30, 15'000'000}, {90, 20'000'000}}) {
+    Clock::time_point now = Clock::now(), start = now - std::chrono::seconds(ran);
+    Clock::time_point end = Patience{10'000'000, 20'000'000}.AfterWorkSince(start);
+    CHECK(end >= now + microseconds(waits) && end < now + microseconds(waits + 4'000'000));
+  }
+  CHECK(!InQuickSuccession());
+  ExpectNextCall({10'000'000, 10'000'000});
+  CHECK(InQuickSuccession());
+  ExpectNextCall({0, 0});
+}
+
 int main() {
+  CheckSuccession();
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);
   for (int round = 0; round < 3000; ++round) CheckPairs(round % 3);
   for (int round = 0; round < 300; ++round) CheckExpand(round % 2);

@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import sys
+import time
 import weakref
 
 import jax
@@ -22,6 +23,7 @@ from helpers import (
     with_data,
 )
 from sparse_jit import SparseJitError, asarray, runtime, sparse_jit
+from sparse_jit.execution import blanks
 
 MATRIX = random_csr(60, 50, 4000)
 CALLS = 40  # through several stocks of results
@@ -264,6 +266,18 @@ def test_an_invalid_value_is_traced_to_its_line_if_that_is_asked_for(setting, ba
     for each in (f, jax.jit(f)):
         with setting(True), pytest.raises(FloatingPointError, match=rf"\({bad}\).*test_launch"):
             each(a, x)
+
+
+def test_a_call_that_finds_no_helpers_leaves_the_stock_as_it_was(launches, monkeypatch):
+    refills, refill = [], blanks.Stock.refill
+    monkeypatch.setattr(blanks.Stock, "refill", lambda stock: refills.append(refill(stock)))
+    matrix, x = random_csr(3000, 200, 50_000), ready(normal(200, 64))
+    a = bcsr(matrix)
+    f = warmed(jnp.matmul, a, x)
+    for _ in range(CALLS):
+        time.sleep(0.005)  # they leave
+        assert_close(f(a, x), matrix @ x)
+    assert 1 <= len(refills) <= 1 + launches()
 
 
 def test_threads_never_get_the_same_result():

@@ -63,6 +63,7 @@ class _Recording(NamedTuple):
     by_xla: Callable[..., list[Any]]
     finish: _Finish  # from the results' buffers, and then those that are `shared`, to the answer
     shared: tuple[int, ...]
+    is_lone: bool  # a kernel is all that XLA would run
     bare: launch.Bare | None
     uses: Iterator[Any]  # it serves until this ends
 
@@ -155,7 +156,8 @@ class Shortcuts:
         recording = _Recording(
             tuple(pool[place] for place in reader.facts), kept,
             tuple(repeat.stage.pick(operands)), repeat.stage.jitted,
-            finish, tuple(buffers[n] for n in shared), _bare(repeat, arguments.operands, arrays),
+            finish, tuple(buffers[n] for n in shared),
+            is_lone, _bare(repeat, arguments.operands, arrays),
             itertools.repeat(True, _PROVISIONAL_USES if repeat.is_provisional else sys.maxsize),
         )  # fmt: skip
         table = self._table_for(reader.route(watched))

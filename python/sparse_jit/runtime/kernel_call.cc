@@ -243,6 +243,15 @@ bool Launch::Run(char* const* addresses, const std::function<void()>& errand) co
   return outcome.success();
 }
 
+LoneDispatch::LoneDispatch() : start_(Clock::now()) {
+  is_dispatched_in_succession = InQuickSuccession();
+}
+
+LoneDispatch::~LoneDispatch() {
+  is_dispatched_in_succession = false;
+  ExpectNextCall(kBetweenLoneKernels, start_);
+}
+
 SPARSE_JIT_HANDLER(sparse_jit_blank, LeaveBlank, RemainingRets());
 SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
                    Ctx<ffi::ThreadPool>()

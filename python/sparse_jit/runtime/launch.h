@@ -1,6 +1,7 @@
 // Running a kernel outside any XLA program.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 
@@ -17,6 +18,17 @@ struct Launch {
   // False if the custom call must do it instead: because that can wake XLA's threads, or has an
   // error to report. This thread does the `errand`, if there is one, while the others start.
   bool Run(char* const* addresses, const std::function<void()>& errand) const;
+};
+
+// Lasts while this thread has XLA dispatch a lone kernel. That can take longer than helpers wait
+// between calls, and must not count as a pause, or no later call would find them waiting.
+class LoneDispatch {
+ public:
+  LoneDispatch();
+  ~LoneDispatch();
+
+ private:
+  std::chrono::steady_clock::time_point start_;
 };
 
 }  // namespace sparse_jit

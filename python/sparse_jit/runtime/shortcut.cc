@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -18,7 +19,7 @@ using namespace python;
 
 // The fields of the named tuples in `shortcut.py` and `execution/launch.py`.
 enum RouteField { kSettings, kArgumentCount, kTakesKeywords, kReads, kFacts, kWatched, kTable };
-enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kShared, kBare, kUses };
+enum RecordingField { kSignature, kKept, kInputs, kByXla, kFinish, kShared, kIsLone, kBare, kUses };
 enum BareField { kLaunch, kAddresses, kGiven, kBlanks, kRestock };
 
 constexpr size_t kMostAddresses = 32, kUsualPool = 48;
@@ -189,7 +190,10 @@ Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
   bool succeeded = launch->Run(addresses.data(), errand);
   if (PyErr_Occurred()) throw Raised{};
   bare_launches += succeeded;
-  return succeeded ? std::move(results) : nullptr;
+  if (succeeded) return results;
+  // Or the next call would restock first, for longer than the helpers wait, and so would all others.
+  CheckedTruth(PyList_Append(bare[kBlanks], results.get()));
+  return nullptr;
 }
 
 Owned RunByXla(Tuple recording, const Pool& pool) {
@@ -200,6 +204,8 @@ Owned RunByXla(Tuple recording, const Pool& pool) {
     PyObject* operand = place < pool.size() ? pool[place] : kept[place - pool.size()];
     PyTuple_SetItem(operands.get(), n, Py_NewRef(operand));
   }
+  std::optional<LoneDispatch> dispatch;
+  if (recording[kIsLone] == Py_True) dispatch.emplace();
   return Own(PyObject_CallObject(recording[kByXla], operands.get()));
 }
 

@@ -3,16 +3,16 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #ifdef __linux__
 #include <sched.h>
 #endif
+
+#include "lingering.h"
 
 namespace sparse_jit {
 
@@ -89,72 +89,10 @@ class TaskQueue {
   std::atomic<int64_t> remaining_;
 };
 
-// Waking a pool thread takes as long as a small kernel does. So where calls come in quick
-// succession, as in a solver, a helper waits a moment for the next before it goes back to the pool.
-class alignas(64) Mailbox {
- public:
-  using Clock = std::chrono::steady_clock;
-  using Patience = std::chrono::microseconds;
-
-  // It shares a cache line with the state.
-  struct Job {
-    std::shared_ptr<TaskQueue> queue;
-    void (*drain)(TaskQueue&, int64_t, const void*);
-    const void* make_worker;
-    int64_t worker;
-    Patience patience;  // for the next
-
-    Patience Run() {
-      drain(*std::exchange(queue, nullptr), worker, make_worker);
-      return patience;
-    }
-  };
-
-  static Mailbox& Of(int64_t worker) {
-    static Mailbox boxes[kCount];
-    return boxes[worker % kCount];
-  }
-
-  // Takes the job only if a helper is waiting.
-  bool Post(Job& job) {
-    State waiting = kWaiting;
-    if (!state_.compare_exchange_strong(waiting, kClaimed)) return false;
-    job_ = std::move(job);
-    state_.store(kFull, std::memory_order_release);
-    return true;
-  }
-
-  bool HasHelper() const { return state_.load() == kWaiting; }
-
-  void Linger(Patience patience) {
-    for (Job job; Receive(job, patience);) patience = job.Run();
-  }
-
- private:
-  enum State { kVacant, kWaiting, kClaimed, kFull };
-  static constexpr int64_t kCount = 256;
-
-  bool Receive(Job& job, Patience patience) {
-    State state = kVacant;
-    if (!state_.compare_exchange_strong(state, kWaiting)) return false;
-    for (auto end = Clock::now() + patience; (state = state_.load()) != kFull;) {
-      bool is_late = state == kWaiting && Clock::now() > end;
-      if (is_late && state_.compare_exchange_strong(state, kVacant)) return false;
-      std::this_thread::yield();  // XLA may have work of its own for this core
-    }
-    job = std::move(job_);
-    state_.store(kVacant);
-    return true;
-  }
-
-  std::atomic<State> state_{kVacant};
-  Job job_;
-};
-
 // Stands for the pool outside a custom call, where only the helpers that wait can be reached.
 struct LingeringHelpers {
   int64_t threads;
-  bool must_outwait_pause;
+  bool must_outwait_dispatch;
 
   int64_t num_threads() const { return threads; }
 
@@ -169,25 +107,16 @@ struct LingeringHelpers {
   }
 };
 
-inline std::atomic<Mailbox::Clock::time_point> last_tasks_ended{};
-
-inline constexpr Mailbox::Patience kWithinProgram{15}, kBetweenCalls{150}, kThroughPause{400};
-inline thread_local bool is_pool_thread = false;  // known once it has helped
-
-inline bool InQuickSuccession() {
-  return Mailbox::Of(1).HasHelper() ||
-         Mailbox::Clock::now() - last_tasks_ended.load() < kBetweenCalls;
-}
-
 // XLA moves a program to its pool for operations that need those threads, so there a helper that
 // waits is missed.
 template <typename Pool>
-Mailbox::Patience PatienceFor(const Pool&) {
+Patience PatienceFor(const Pool&) {
+  if (is_dispatched_in_succession) return kThroughDispatch;
   return is_pool_thread ? kWithinProgram : kBetweenCalls;
 }
 
-inline Mailbox::Patience PatienceFor(const LingeringHelpers& helpers) {
-  return helpers.must_outwait_pause ? kThroughPause : kBetweenCalls;
+inline Patience PatienceFor(const LingeringHelpers& helpers) {
+  return helpers.must_outwait_dispatch ? kThroughDispatch : kBetweenLoneKernels;
 }
 
 // Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
@@ -201,8 +130,7 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
     errand();
     auto run = make_worker();
     for (int64_t task = 0; task < tasks; ++task) run(task);
-    last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
-    return;
+    return ExpectNextCall();
   }
   auto queue = TaskQueue::Of(tasks, workers);
   bool lingers = InQuickSuccession();
@@ -211,13 +139,13 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
     if (Mailbox::Of(w).Post(job)) continue;
     pool.Schedule([job, w, lingers]() mutable {
       is_pool_thread = true;
-      if (auto patience = job.Run(); lingers) Mailbox::Of(w).Linger(patience);
+      if (auto end = job.Run(); lingers) Mailbox::Of(w).Linger(end);
     });
   }
   errand();
   TaskQueue::Drain<MakeWorker>(*queue, 0, &make_worker);
   queue->Wait();
-  last_tasks_ended.store(Mailbox::Clock::now(), std::memory_order_relaxed);
+  ExpectNextCall();
 }
 
 // How many threads to use where the planner found work for `useful` that are awake.
