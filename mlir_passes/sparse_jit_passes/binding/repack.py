@@ -11,6 +11,7 @@ from .builders import Index, IndexLike, Window, loop
 
 _ROWS_AHEAD = 24
 _LINES_AHEAD = 3  # in each row of a square: the hardware follows so many rows poorly
+_BLOCK_BYTES = 16  # a shuffle is cheap if it moves such blocks whole, or stays within them
 _LARGEST_SIDE = 16  # a larger square would not fit in the registers
 
 
@@ -52,9 +53,29 @@ def transpose(
 def _transpose_square(side: int, source: Window, target: Window, row: Index, column: Index) -> None:
     type = ir.VectorType.get([side], source.buffer.element)
     lines = [source.buffer.load(source.at(row + n, column), type) for n in range(side)]
-    half = side // 2
-    masks = [[base + n // 2 + n % 2 * side for n in range(side)] for base in (0, half)]
-    for _ in range(side.bit_length() - 1):  # this many perfect shuffles make a transpose
+    size = min(side, max(_BLOCK_BYTES // irtools.itemsize(source.buffer.element), 1))
+    strips = [_turned_within_blocks(lines[n : n + size]) for n in range(0, side, size)]
+    for n, alike in enumerate(zip(*strips, strict=True)):
+        for block, line in enumerate(_turned_by_blocks(list(alike))):
+            target.buffer.store(line, target.at(column + (block * size + n), row))
+
+
+def _turned_within_blocks(lines: list[ir.Value]) -> list[ir.Value]:
+    """Each square that lies side by side in them, transposed by interleaving halves."""
+    size, half, side = len(lines), len(lines) // 2, lines[0].type.shape[0]
+    low = [n // size * size + n % size // 2 + n % 2 * side for n in range(side)]
+    masks = low, [n + half for n in low]
+    for _ in range(size.bit_length() - 1):
         lines = [vector.shuffle(lines[n], lines[n + half], m) for n in range(half) for m in masks]
-    for n, line in enumerate(lines):
-        target.buffer.store(line, target.at(column + n, row))
+    return lines
+
+
+def _turned_by_blocks(lines: list[ir.Value]) -> list[ir.Value]:
+    """As a square of whole blocks, transposed by parting the even ones from the odd."""
+    count, side = len(lines), lines[0].type.shape[0]
+    size = side // count
+    even = [n // size * 2 * size + n % size for n in range(side)]
+    masks = even, [n + size for n in even]
+    for _ in range(count.bit_length() - 1):
+        lines = [vector.shuffle(*lines[n : n + 2], m) for m in masks for n in range(0, count, 2)]
+    return lines
