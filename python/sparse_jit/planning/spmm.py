@@ -34,6 +34,7 @@ _PANEL_BYTES = 32 << 10  # a larger level 1 needs the rest for the sums, and for
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
 _LEAST_IN_ROW, _LEAST_IN_PANEL = 32, 6
+_LEAST_IN_SMALL_PANEL = 18  # which leaves part of level 1 to the sums and the entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -235,11 +236,14 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
     if height < LEAST_ROWS_FOR_PANELS or in_row < _LEAST_IN_ROW or side.dtype.kind == "c":
         return None
     copies = (k + height) / side.pattern.nse if dense.is_upright else 0
-    in_level_1 = min(tuning.cache_bytes(1), _PANEL_BYTES)
-    for room, least_panels in ((in_level_1, 1.5), (tuning.cache_bytes(2) // 4, 3)):
+    for room, least_panels, least_in_panel in (
+        (min(tuning.cache_bytes(1) * 3 // 4, _PANEL_BYTES), 1.5, _LEAST_IN_SMALL_PANEL),
+        (min(tuning.cache_bytes(1), _PANEL_BYTES), 1.5, _LEAST_IN_PANEL),
+        (tuning.cache_bytes(2) // 4, 3, _LEAST_IN_PANEL),
+    ):
         width = tuning.tile_width(n, itemsize, 1, in_row / k * room / itemsize, copies)
         panels = k * width * itemsize / room
-        if panels >= least_panels and in_row / panels >= _LEAST_IN_PANEL:
+        if panels >= least_panels and in_row / panels >= least_in_panel:
             lanes = tuning.group_rows(width, itemsize)
             rows_for_each_core = height * math.ceil(n / width) // (2 * (os.cpu_count() or 1))
             rows = min(_STRIP_BYTES // (width * itemsize), max(rows_for_each_core, 64))
