@@ -191,7 +191,7 @@ Owned RunBare(Tuple bare, Tuple inputs, const Pool& pool) {
   if (PyErr_Occurred()) throw Raised{};
   bare_launches += succeeded;
   if (succeeded) return results;
-  // Or the next call would restock first, for longer than the helpers wait, and so would all others.
+  // Or the next call would restock for longer than the helpers wait, and be declined in its turn.
   CheckedTruth(PyList_Append(bare[kBlanks], results.get()));
   return nullptr;
 }
