@@ -39,8 +39,7 @@ def fetch_stream(steps: ir.OpView, buffers: Sequence[Buffer], lanes: int, distan
     with ir.InsertionPoint.at_block_begin(steps.body):
         entry = Index(steps.induction_variable) * lanes + distance
         for buffer in buffers:
-            for lane in range(0, lanes, CACHE_LINE // irtools.itemsize(buffer.element)):
-                memref.prefetch(buffer.memory, [(entry + lane).value], False, 3, True)
+            fetch_lines(buffer, entry, lanes, level=1)
 
 
 def fetch_lines(buffer: Buffer, first: Index, length: int, *, level: int) -> None:

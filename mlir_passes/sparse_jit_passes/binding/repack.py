@@ -53,7 +53,7 @@ def transpose(
 def _transpose_square(side: int, source: Window, target: Window, row: Index, column: Index) -> None:
     type = ir.VectorType.get([side], source.buffer.element)
     lines = [source.buffer.load(source.at(row + n, column), type) for n in range(side)]
-    size = min(side, max(_BLOCK_BYTES // irtools.itemsize(source.buffer.element), 1))
+    size = min(side, _BLOCK_BYTES // irtools.itemsize(source.buffer.element))
     strips = [_turned_within_blocks(lines[n : n + size]) for n in range(0, side, size)]
     for n, alike in enumerate(zip(*strips, strict=True)):
         for block, line in enumerate(_turned_by_blocks(list(alike))):

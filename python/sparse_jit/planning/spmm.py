@@ -99,7 +99,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         if vectorizes and dense.is_upright:
             width = tuning.row_width(n, dtype.itemsize)
         width = _slim_width(side, dense) or width
-        room, row_bytes = tuning.cache_bytes(2) // 2, n * dtype.itemsize
+        row_bytes = n * dtype.itemsize
         options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize)
         options["bypass"] = (
             dense.rows_first
@@ -108,7 +108,8 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         )
         # Rows that are stored out of turn into the caches cost more than their order saves.
         if options["bypass"] and _pays_to_reorder(side, row_bytes):
-            sparse, options["given"] = side.in_nearby_rows(max(room // row_bytes, 1))
+            cached_rows = max(tuning.cache_bytes(2) // 2 // row_bytes, 1)
+            sparse, options["given"] = side.in_nearby_rows(cached_rows)
             options["reordered"] = True
         else:
             sparse = side.in_rows()
