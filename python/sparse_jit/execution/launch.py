@@ -22,7 +22,8 @@ from .lone_kernel import LoneKernel
 _MOST_THREADS = 400  # that the work would keep busy: about a millisecond, with the GIL held
 # More results at a time share the cost of XLA's dispatch, but are not in the caches when their turn
 # comes. Only a kernel that writes little for its work does not notice.
-_STOCK_BYTES = min(max(2 * tuning.cache_bytes(2), 1 << 20), 2 << 20)
+_STOCK_BYTES, _MOST_STOCK_BYTES = max(2 * tuning.cache_bytes(2), 1 << 20), 2 << 20
+_LEAST_IN_STOCK = 3  # results, as far as the most bytes allow
 _LARGE_STOCK_BYTES, _LITTLE_FOR_A_THREAD = 4 << 20, 7 << 10
 _MOST_COPIED_BYTES = 256 << 10
 
@@ -43,7 +44,9 @@ def results_for(kernel: LoneKernel, operands: Sequence[Any]) -> blanks.Stock | N
     results = kernel.avals[kernel.input_count :]
     size = sum(aval.size * aval.dtype.itemsize for aval in results)
     threads = kernel.parameters["threads"]
-    room = _LARGE_STOCK_BYTES if size <= threads * _LITTLE_FOR_A_THREAD else _STOCK_BYTES
+    room = min(max(_STOCK_BYTES, _LEAST_IN_STOCK * size), _MOST_STOCK_BYTES)
+    if size <= threads * _LITTLE_FOR_A_THREAD:
+        room = _LARGE_STOCK_BYTES
     if size > room or threads > _MOST_THREADS:
         return None
     if not settings.are_usual_for_running() or not all(map(_is_plain, operands)):
