@@ -108,7 +108,13 @@ def tile_width(
         moves = width / entries_in_cache + copies * (width < columns)
         entry = 1 if width.bit_count() == 1 else 1.5  # a shift finds its dense row
         tiles, vectors = math.ceil(columns / width), math.ceil(columns / lanes)
-        return tiles * entry + vectors * (1 + reload * moves)
+        for_a_vector = 1 + reload * moves
+        total = tiles * entry + vectors * for_a_vector
+        if entries_in_cache == math.inf:
+            return total
+        # Panels have long rows, so the few sums of a narrow last tile wait for each other.
+        last = entry + math.ceil((columns % width or width) / lanes) * for_a_vector
+        return total + max(_MOST_VECTORS / group_rows(width, itemsize) - last, 0)
 
     return min((min(vectors * lanes, columns) for vectors in range(1, most + 1)), key=cost)
 
