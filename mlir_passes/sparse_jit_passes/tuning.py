@@ -125,10 +125,14 @@ def last_tile_width(columns: int, width: int, itemsize: int) -> int:
     return min(math.ceil((columns % width or width) / lanes) * lanes, width)
 
 
-def row_width(columns: int, itemsize: int) -> int:
-    """As `tile_width`, where the dense rows come from afar: a whole row is fetched most quickly."""
-    fits = columns * itemsize <= target().vector_bytes * target().registers // 2
-    return columns if fits else tile_width(columns, itemsize)
+def row_width(rows: int, columns: int, itemsize: int) -> int:
+    """As `tile_width`, without panels. Dense rows come from afar most quickly in long pieces."""
+    most = target().vector_bytes * (target().registers * 3 // 4)
+    if (tiles := math.ceil(columns * itemsize / most)) == 1:
+        return columns
+    if rows * columns * itemsize <= 4 * cache_bytes(2):
+        return tile_width(columns, itemsize)
+    return math.ceil(columns * itemsize / tiles / CACHE_LINE) * CACHE_LINE // itemsize
 
 
 def group_rows(width: int, itemsize: int) -> int:

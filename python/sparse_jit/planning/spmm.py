@@ -97,7 +97,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         rows = sparse.operand.shape[0]
     else:
         if vectorizes and dense.is_upright:
-            width = tuning.row_width(n, dtype.itemsize)
+            width = tuning.row_width(k, n, dtype.itemsize)
         width = _slim_width(side, dense) or width
         row_bytes = n * dtype.itemsize
         options["prefetch"] = tuning.prefetch_distance(k * width * dtype.itemsize)
