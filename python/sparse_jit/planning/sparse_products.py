@@ -154,10 +154,11 @@ def _kernel_cycles(product: Product) -> float:
     assert product.left.support is not None
     is_cached = product.right.nbytes <= tuning.cache_bytes(2) // 2
     has_panels = product.extent(product.left_free) >= spmm.LEAST_ROWS_FOR_PANELS
-    per_vector = 1.25 if is_cached or has_panels else 3.5
+    lanes = tuning.target().lanes(product.work_dtype.itemsize)
+    fetching = 0 if is_cached or has_panels else 2.25 * product.extent(product.right_free) / lanes
     is_turned = not set(product.right_labels[-1:]) & set(product.right_free)
     packing = product.right.size * (0.75 if is_turned else 0.1)
-    return packing + product.left.support.bound * (1.25 + per_vector * _vectors_in_row(product))
+    return packing + product.left.support.bound * (1.25 * (1 + _vectors_in_row(product)) + fetching)
 
 
 def _xla_cycles(product: Product) -> float:
