@@ -24,6 +24,7 @@ from helpers import (
     with_data,
 )
 from sparse_jit import asarray, sparse_jit
+from sparse_jit.execution.runner import Runner
 from sparse_jit.planning import spmm
 from sparse_jit_passes import tuning
 
@@ -120,6 +121,28 @@ def test_a_long_dense_operand_is_turned_a_cache_line_at_a_time(rows, comes_back)
 def test_many_short_rows_go_through_all_tiles_together():
     matrix, x = random_csr(1101, 900, 4000), normal(900, 300)
     check(jnp.matmul, bcsr(matrix), x)
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("columns", [90, 200, 500])
+def test_dense_rows_from_afar_in_long_pieces(columns):
+    k = 8 * tuning.cache_bytes(2) // (4 * columns)
+    matrix, x = random_csr(301, k, 3000), normal(k, columns)
+    assert_close(sparse_jit(jnp.matmul)(bcsr(matrix), x), matrix @ x)
+
+
+@pytest.mark.parametrize("subscripts", ["nk,khd->nhd", "nk,hdk->nhd", "nk,dkh->nhd"])
+def test_converting_a_layer_gives_xla_no_loops_to_compile(subscripts):
+    shape = [{"k": 900, "h": 5, "d": 30}[label] for label in subscripts[3:6]]
+    w, x = pruned(*shape, density=0.2), normal(70, 900)
+    layer = sparse_jit(lambda x, w: jnp.einsum(subscripts, x, w))
+    with mock.patch.object(Runner, "compile", autospec=True) as compile:
+        layer.lower(x, array := BCOO.fromdense(w)).compile()
+    runner = compile.call_args.args[0]
+    conversions = runner.patterns.jitted.lower(*runner.patterns.pick(runner.pool_avals))
+    assert "stack_panels" in conversions.as_text()
+    assert " fusion(" not in conversions.compile().as_text()
+    assert_close(layer(x, array), np.einsum(subscripts, x, w))
 
 
 @pytest.mark.parametrize("both", [False, True])

@@ -28,6 +28,22 @@ def expand(positions: jax.Array, nse: int) -> jax.Array:
     return _call("expand", [positions], [(*positions.shape[:-1], nse)])[0]
 
 
+def linearize(table: jax.Array, axes: Sequence[int], extents: Sequence[int]) -> jax.Array:
+    """As `indices.linearize`, from some columns of a table of coordinates.
+
+    XLA would compile a loop for each length, and each layer of a pruned network has its own.
+    """
+    weights = [0] * table.shape[1]
+    for n, axis in enumerate(axes):
+        weights[axis] += math.prod(extents[n + 1 :])
+    return _call("weigh", [table], [table.shape[:1]], weights=tuple(weights))[0]
+
+
+def stack_panels(rows: jax.Array, columns: jax.Array, height: int, panel: int) -> jax.Array:
+    """The row of each entry, once every `panel` columns are moved below those before."""
+    return _call("stack_panels", [rows, columns], [rows.shape], height=height, panel=panel)[0]
+
+
 def compress(rows: jax.Array, columns: jax.Array, height: int) -> list[jax.Array]:
     """Positions, coordinates and order, by a stable sort that drops the rows out of range."""
     return _call("compress", [rows, columns], [(height + 1,), rows.shape, rows.shape])

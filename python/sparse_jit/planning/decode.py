@@ -105,7 +105,12 @@ def decode_pattern(
             tuple(buffers), lambda inner: decode_pattern(storage, buffers, inner, found)
         )
     with inspecting(scope, *storage.shape):
-        raw = _raw_coords(storage, buffers)
+        is_table = storage.format == "coo" and known.full and buffers[0].dtype == np.int32
+        if is_table and facts["lasting"]:
+            facts["table"] = buffers[0]
+            raw = [housekeeping.linearize(buffers[0], [n], [x]) for n, x in enumerate(extents)]
+        else:
+            raw = _raw_coords(storage, buffers)
         if is_matrix and len(buffers) == 4:
             rows = jnp.clip(buffers[1], 0, extents[0] - 1).astype(np.int32)
             facts["fibers"] = _parents(buffers[2], nse), rows

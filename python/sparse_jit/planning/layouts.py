@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from sparse_jit_passes import tuning
 from sparse_jit_passes.formats import BAND_WIDTH, RUN_LENGTH, Format
@@ -258,7 +257,7 @@ class SparseSide:
         if not size:
             return pattern.matrix(self.rows, self.columns), 1
         panels, column = math.ceil(width / size), pattern.key(self.columns)
-        row = lax.div(column, np.int32(size)) * height + pattern.key(self.rows)
+        row = housekeeping.stack_panels(pattern.key(self.rows), column, height, size)
         return pattern.compressed(row, column, (panels * height, width)), panels
 
 

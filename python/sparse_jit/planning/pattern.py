@@ -82,6 +82,7 @@ class Entries:
     fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of a matrix, and of its transpose
     given: Given | None = None
+    table: Array | None = None  # int32, with `coords` as its columns; only if it is `lasting`
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:
@@ -236,6 +237,9 @@ class Pattern:
         extents = pick(self.entries.extents, own)
 
         def derive() -> Array:
+            table, fits = self.entries.table, math.prod(extents) <= housekeeping.MOST_ENTRIES
+            if table is not None and fits and len(own) > 1:
+                return housekeeping.linearize(table, own, extents)
             with self.deriving(shape=(math.prod(extents),)):
                 return indices.linearize(pick(self.entries.coords, own), extents, self.nse)
 

@@ -82,6 +82,26 @@ ffi::Error ExpandCall(ffi::ThreadPool pool, In positions, Out rows) {
   });
 }
 
+ffi::Error WeighCall(In table, Out sums, ffi::Span<const int64_t> weights) {
+  size_t entries = sums->element_count(), rank = weights.size();
+  int32_t* target = Fresh(sums);
+  std::fill_n(target, entries, 0);
+  for (size_t axis = 0; axis < rank; ++axis) {
+    const int32_t* column = table.typed_data() + axis;
+    if (uint32_t weight = weights[axis])
+      for (size_t e = 0; e < entries; ++e) target[e] += weight * column[e * rank];
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error StackPanelsCall(In rows, In columns, Out stacked, int64_t height, int64_t panel) {
+  uint32_t width = panel;
+  auto stack = [&](uint32_t row, uint32_t column) { return column / width * height + row; };
+  std::transform(rows.typed_data(), rows.typed_data() + rows.element_count(), columns.typed_data(),
+                 Fresh(stacked), stack);
+  return ffi::Error::Success();
+}
+
 Compressed FreshMatrix(Out& positions, Out& coordinates, Out& order) {
   int64_t height = positions->element_count() - 1;
   return {height, Fresh(positions), Fresh(coordinates), Fresh(order)};
@@ -269,6 +289,10 @@ SPARSE_JIT_HANDLER(sparse_jit_split_pairs, SplitPairsCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Ret<ffi::Buffer<ffi::PRED>>().Ret<In>()
                        .Ret<In>().Attr<int64_t>("width"));
 SPARSE_JIT_HANDLER(sparse_jit_expand, ExpandCall, Ctx<ffi::ThreadPool>().Arg<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_weigh, WeighCall,
+                   Arg<In>().Ret<In>().Attr<ffi::Span<const int64_t>>("weights"));
+SPARSE_JIT_HANDLER(sparse_jit_stack_panels, StackPanelsCall,
+                   Arg<In>().Arg<In>().Ret<In>().Attr<int64_t>("height").Attr<int64_t>("panel"));
 SPARSE_JIT_HANDLER(sparse_jit_compress, CompressCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_tidy, TidyCall,
