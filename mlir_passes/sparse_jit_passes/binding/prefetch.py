@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import memref
+from mlir.dialects import memref, scf
 
 from .. import irtools
 from ..tuning import CACHE_LINE, target
@@ -17,7 +17,8 @@ _MOST_FETCHES = 8  # for a row; the hardware follows a longer one by itself
 def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int) -> None:
     """The start of the row of `length` scalars that the entry `distance` further on picks.
 
-    Only if `coordinate` was read from a buffer. A prefetch never faults, so the row needs no check.
+    Only if `coordinate` was read from a buffer, in a loop over the entries. A prefetch never
+    faults, so the row needs no check.
     """
     while (cast := irtools.producer(coordinate, "arith.index_cast", "arith.extui")) is not None:
         coordinate = cast.operands[0]
@@ -26,10 +27,13 @@ def fetch_ahead(window: Window, coordinate: ir.Value, distance: int, length: int
     size = irtools.itemsize(window.buffer.element)
     # A prefetch takes the slot of a load, and the hardware brings a line's neighbour along.
     step = max(2 * target().vector_bytes, CACHE_LINE)
+    (buffer, entry), entries = load.operands, load.parent.opview
+    if not isinstance(entries, scf.ForOp) or entry != entries.induction_variable:
+        return
+    with ir.InsertionPoint(entries):  # once for a row, rather than a bound for each entry
+        reach = (Buffer(buffer).length() - entries.upperBound).at_most(distance)
     with ir.InsertionPoint(load):
-        buffer, entry = load.operands
-        last = Buffer(buffer).length() - 1
-        row = Index(memref.load(buffer, [(Index(entry) + distance).at_most(last).value]))
+        row = Buffer(buffer).index(reach + entry)
         for column in range(0, length, step // size)[:_MOST_FETCHES]:
             memref.prefetch(window.buffer.memory, [window.at(row, column).value], False, 3, True)
 
