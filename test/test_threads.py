@@ -59,6 +59,20 @@ def test_narrower_vectors(isa, lanes):
     assert f'"prefer-vector-width", "{32 * lanes}"' in printed
 
 
+def test_a_tile_has_its_address_pinned_on_intel_alone():
+    lowered = sparse_jit(jnp.matmul).lower(bcsr(random_csr(8, 40, 50)), jnp.ones((40, 64)))
+    code = f"""
+    from sparse_jit_passes import pipeline, stages, tuning
+    passes = ("bind-buffers", "lower-to-llvm")
+    request = stages.Request({lowered.as_text(stage="sparsified")!r}, passes)
+    for vendor in (set(), {{"sse4a"}}):
+        tuning.target()  # from the real features, before they are replaced
+        tuning.cpu_features = lambda: {{"sse2", *vendor}}
+        print("inline_asm" in pipeline.serve(request).text)
+    """
+    assert in_new_process(code).split() == ["True", "False"]
+
+
 def test_a_kernel_that_cannot_allocate_raises_and_the_process_goes_on():
     code = """
     # The kernel copies a tile of x, and this x is one tile of 160 MB.

@@ -34,6 +34,7 @@ def run(module: ir.Operation) -> None:
     PassManager.parse(f"builtin.module({passes})").run(module)
     if bound:
         _declare_buffers_distinct(module)
+    if bound and tuning.is_intel():
         _pin_tile_addresses(module)
     _name_target(module)
 
@@ -60,7 +61,10 @@ def _declare_buffers_distinct(module: ir.Operation) -> None:
 
 
 def _pin_tile_addresses(module: ir.Operation) -> None:
-    """Compute a tile's address once. Intel splits an FMA that has an index register in two."""
+    """Compute a tile's address once. Intel splits an FMA that has an index register in two.
+
+    Other cores do not, and there the addition would only take a slot.
+    """
     for product in irtools.walk(module, "llvm.fmul"):
         type = product.result.type
         is_tile = (

@@ -55,6 +55,10 @@ def cpu_features() -> frozenset[str]:
     return frozenset(listed.partition(":")[2].split())
 
 
+def is_intel() -> bool:
+    return "sse2" in cpu_features() and "sse4a" not in cpu_features()
+
+
 def supported_isas() -> list[str]:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return ["neon"]
@@ -157,8 +161,7 @@ def prefetch_distance(dense_bytes: int) -> int:
 
     Intel's cores reach the outer cache in time by themselves, so there it would only take slots.
     """
-    is_intel = "sse2" in cpu_features() and "sse4a" not in cpu_features()
-    room = _OUTER_CACHE_BYTES // 2 if is_intel else cache_bytes(2) // 2
+    room = _OUTER_CACHE_BYTES // 2 if is_intel() else cache_bytes(2) // 2
     return 10 if dense_bytes > room else 0
 
 
