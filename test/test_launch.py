@@ -65,6 +65,15 @@ def test_each_result_is_an_array_of_its_own(form, function, shape, launches):
     }
 
 
+@pytest.mark.parametrize("form", [bcsr, bcoo])
+def test_a_matrix_without_entries_runs_bare_too(form, launches):
+    a, b = form(random_csr(6, 50, 0)), form(random_csr(50, 9, 0))
+    for right in (b, ready(normal(50, 9))):
+        f, before = warmed(jnp.matmul, a, right), launches()
+        assert_close(f(a, right), np.zeros((6, 9), np.float32))
+        assert launches() == before + 1
+
+
 @pytest.mark.parametrize("form", [bcsr, asarray])
 def test_values_that_change_and_then_stay(form, launches):
     a, x, f = form(MATRIX), ready(normal(50)), sparse_jit(jnp.matmul)

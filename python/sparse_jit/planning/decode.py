@@ -168,6 +168,9 @@ def decode_values(
 ) -> Stored:
     with inspecting(scope):
         shape = storage.data_shape(data.shape[storage.n_batch])
-        is_empty = not math.prod(shape) or not math.prod(storage.shape)
-        values = jnp.zeros(1, data.dtype) if is_empty else jnp.broadcast_to(data, shape).reshape(-1)
+        if math.prod(shape) and math.prod(storage.shape):
+            values = jnp.broadcast_to(data, shape).reshape(-1)
+        else:
+            # Made from `data`, it is kept as a conversion. A constant would be XLA's on every call.
+            values = jnp.pad(data.reshape(-1)[:0], (0, 1))
     return Stored(pattern, values, scope, as_given, as_given and lasting)
