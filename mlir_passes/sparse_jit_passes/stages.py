@@ -15,6 +15,7 @@ OWN_PASSES = {
     "vectorize-elements": "turn one dense loop into vector element types",
     "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
+    "flatten-merges": "let a merge of sparse rows choose its value without a branch",
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
     "narrow-last-tile": "give the last tile loops of its own, on only the lanes that are left",
     "split-sums": "split the sum of a long row into several that do not wait for each other",
@@ -45,6 +46,7 @@ STAGES: dict[str, tuple[str, ...]] = {
         "verify-sparsified",
     ),
     "llvm": (
+        "flatten-merges",
         "bind-buffers",
         "narrow-last-tile",
         "split-sums",
