@@ -55,6 +55,34 @@ def test_a_direct_result_has_exactly_its_entries():
     assert all(x.indices_sorted and x.unique_indices for x in got)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32, np.int64])
+def test_a_merge_keeps_every_bit_of_its_values_and_fills(dtype):
+    def f(a, b):
+        return jnp.maximum(a - 1, b - 2) + 1
+
+    odd = [np.inf, np.nan, np.pi] if np.dtype(dtype).kind == "f" else [np.iinfo(dtype).max, -7, 3]
+    a, b = ((9 * x).astype(dtype) for x in (A, B))
+    a[0, :3] = b[-1, -3:] = odd
+    with jax.enable_x64(True):
+        got = sparse_jit(f)(*(BCSR.fromdense(x) for x in (a, b)))
+        np.testing.assert_array_equal(got.todense(), f(a, b), strict=True)
+
+
+@pytest.mark.parametrize("spare", [0, 5])
+@pytest.mark.parametrize("f", [lambda a, b: a + b, lambda a, b: a * b], ids=["sum", "product"])
+def test_the_padding_of_a_large_result_is_zero(f, spare):
+    a = random_csr(1001, 900, 30_001)
+    b = a[:, :450].tocsr()
+    b.resize(a.shape)
+    b += random_csr(1001, 900, 9_000, seed=1)
+    want, capacity = f(a, b), a.nnz + b.nnz + spare
+    got = jax.jit(sparse_jit(f, nse=capacity if spare else None))(bcsr(a), bcsr(b))
+    assert got.nse > want.nnz
+    np.testing.assert_array_equal(got.indptr, want.indptr)
+    for own, expected in ((got.indices, want.indices), (got.data, want.data)):
+        np.testing.assert_array_equal(own, np.pad(expected, (0, got.nse - want.nnz)))
+
+
 @pytest.mark.parametrize("container", [BCOO, BCSR])
 def test_new_patterns_of_one_size_that_are_full_then_padded_then_out_of_order(container):
     def f(a):

@@ -45,6 +45,7 @@ RESULT_KINDS = (
     "grouped",  # each lane of each group of the first operand, added to the row that it names
     "sampled",  # one value for each entry of the first operand
     "count",  # the number of entries in each row of a new pattern
-    "fill",  # given those counts as positions: its coordinates and, without a sum, its values
+    "fill",  # given those counts as positions: its coordinates
+    "places",  # those, and where each entry is in two operands
     "values",  # given positions and coordinates: the values there
 )

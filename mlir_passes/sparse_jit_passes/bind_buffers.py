@@ -183,6 +183,7 @@ def _sink(
     assemblers: dict[str, Callable[[Site], Sink]] = {
         "count": sparse_sinks.Count,
         "fill": sparse_sinks.Fill,
+        "places": sparse_sinks.Places,
         "values": sparse_sinks.ThroughWorkspace,
     }
     return assemblers[kind](site)

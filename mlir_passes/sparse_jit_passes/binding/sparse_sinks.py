@@ -113,8 +113,6 @@ class Fill(_NewPattern):
         super().__init__(site)
         self.positions = self.frame.next_buffer(_int32())
         self.coordinates = self.frame.next_buffer(_int32())
-        if not site.sums:
-            self.values = self.frame.next_buffer(self.result.element)
 
     def start_row(self, row: Index) -> None:
         self.cursor.store(self.positions.index(row))
@@ -124,10 +122,33 @@ class Fill(_NewPattern):
         # A repeated coordinate is written too, and then overwritten: that saves a branch.
         at = self.cursor.index()
         with when(at.below(self.row_end)):
-            self.coordinates.store(Index(indices[1]), at)
-            if not self.site.sums:
-                self.values.store(value, at)
+            self.write(at, Index(indices[1]), value)
         self.advance(indices)
+
+    def write(self, at: Index, column: Index, value: ir.Value) -> None:
+        self.coordinates.store(column, at)
+
+
+class Places(Fill):
+    """The halves of each int64 value are the numbers of two entries, from 1. It stores them from 0.
+
+    Padding has column 0 and places -1, so nobody need mask it. Each task clears a share.
+    """
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.places = [self.frame.next_buffer(_int32()) for _ in range(2)]
+        rows = self.result.shape[0]
+        count = self.positions.index(rows)
+        padding = Index(self.coordinates.length()) - count
+        share = (count + padding * row // rows for row in (self.frame.begin, self.frame.end))
+        with loop(*share) as at:
+            self.write(at, Index(0), Index(0).value)
+
+    def write(self, at: Index, column: Index, value: ir.Value) -> None:
+        super().write(at, column, value)
+        for half, places in enumerate(self.places):
+            places.store(Index(value) // (1 << 32 * half) - 1, at)
 
 
 class ThroughWorkspace(Sink):

@@ -47,7 +47,7 @@ def checked(
     def converted() -> Array:
         own = given.decode(planner().scope).entries
         if spare:
-            Pattern.of(own).adopt(Matrix((height, width), *spare))
+            Pattern.of(own).adopt(Matrix((height, width), spare[0], spare[1]))
         return use(Pattern(own, pattern.axes))
 
     return _either(passed, as_given, converted)

@@ -140,7 +140,10 @@ def _levels(
     if storage.n_batch or not all(extents) or extents[1] > np.iinfo(np.int32).max:
         positions = jax.vmap(lambda rows, v: _positions(rows, v, extents[0]))(coords[0], valid)
     else:
-        positions = jnp.minimum(pattern.matrix([0], [1]).positions, counts[0])[None]
+        matrix = pattern.matrix([0], [1])
+        if matrix.is_cleared and matrix.order is None and matrix.nse == valid.size:
+            return [matrix.positions[None], matrix.coordinates[None]]  # and they are not copied
+        positions = jnp.minimum(matrix.positions, counts[0])[None]
     return [positions, indices.masked(coords[1], valid)]
 
 

@@ -42,8 +42,25 @@ def count_up(count: int) -> Array:
 def take(array: Array, index: Array) -> Array:
     """Along the first axis. An index out of range reads an arbitrary element."""
     rest = array.shape[1:]
+    if index.dtype == np.int32:
+        index = index.astype(np.uint32)  # XLA then clamps it on one side only
     numbers = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
     return lax.gather(array, lax.expand_dims(index, [1]), numbers, (1, *rest), mode="clip")
+
+
+def take_or(values: Array, places: Array, otherwise: Array) -> Array:
+    """`otherwise` stands in where the place is -1. No other may be negative.
+
+    XLA does not vectorize a length that its threads cannot share evenly. A `select` is then a
+    branch that mispredicts, so the bits are masked instead.
+    """
+    taken = take(values, places)
+    if values.dtype.kind not in "iuf" or values.dtype.itemsize < 4:
+        return lax.select(places >= 0, taken, otherwise)
+    bits = np.dtype(f"int{8 * values.dtype.itemsize}")
+    found, spare = (lax.bitcast_convert_type(x, bits) for x in (taken, otherwise))
+    is_missing = jnp.minimum(places, 0).astype(bits)
+    return lax.bitcast_convert_type(found & ~is_missing | spare & is_missing, values.dtype)
 
 
 def place(values: Array, index: Array, length: int, start: Any = 0) -> Array:

@@ -77,20 +77,17 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
         left, right = one.canonical(), other.canonical()
         matrix, *places = kernels.union(*_aligned(left.pattern, right.pattern))
         lasting = one.entries.lasting and other.entries.lasting
-        valid = matrix.valid()
         if matrix.shape == one.shape:
-            safe = Matrix(matrix.shape, matrix.positions, indices.masked(matrix.coordinates, valid))
-            merged = Pattern.of_matrix(safe, lasting=lasting)
+            merged = Pattern.of_matrix(matrix, lasting=lasting)
         else:
             coords = [
                 jnp.where(places[0] >= 0, indices.take(a, places[0]), indices.take(b, places[1]))
                 for a, b in zip(left.pattern.coords, right.pattern.coords, strict=True)
             ]
             facts = dict.fromkeys(("unique", "ordered", "packed"), True)
-            merged = Pattern.listing(coords, one.shape, valid, lasting=lasting, **facts)
+            merged = Pattern.listing(coords, one.shape, matrix.valid(), lasting=lasting, **facts)
         for source, canonical, found in zip((one, other), (left, right), places, strict=True):
-            found = _through(canonical.first, indices.masked(found, valid, -1))
-            merged.entries.memo["locate", merged.axes, source] = found
+            merged.entries.memo["locate", merged.axes, source] = _through(canonical.first, found)
         merged.entries.memo["parts", merged.axes] = _parts(one) | _parts(other)
         return merged
 
@@ -98,7 +95,7 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
 
 
 def _through(first: Array | None, places: Array) -> Array:
-    return places if first is None else jnp.where(places >= 0, indices.take(first, places), -1)
+    return places if first is None else indices.take_or(first, places, places)
 
 
 def locate(wanted: Pattern, stored: Pattern) -> Array:

@@ -177,10 +177,10 @@ def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     capacity = min(left.nse + right.nse, height * width)
     (counts,) = _union(arguments, [((height,), _INT32)], 8 * capacity, result="count")
     positions, _ = housekeeping.offsets(counts, capacity)
-    # The kernel's int64 values are read as pairs, so that they need no jax_enable_x64.
-    results = [((capacity,), _INT32), ((capacity, 2), _INT32)]
-    coordinates, places = _union(arguments, results, 8 * capacity, given=[positions], result="fill")
-    return Matrix(left.shape, positions, coordinates), places[:, 0] - 1, places[:, 1] - 1
+    coordinates, in_left, in_right = _union(
+        arguments, [((capacity,), _INT32)] * 3, 8 * capacity, given=[positions], result="places"
+    )
+    return Matrix(left.shape, positions, coordinates, is_cleared=True), in_left, in_right
 
 
 def product_work(left: Matrix, right: Matrix) -> float:
@@ -197,7 +197,7 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
     positions, _ = housekeeping.offsets(counts + check, capacity)
     results = [((capacity,), _INT32)]
     (unsorted,) = _sparse_product(arguments, results, work, given=[positions], result="fill")
-    return Matrix(shape, positions, housekeeping.sort_rows(positions, unsorted))
+    return Matrix(shape, positions, housekeeping.sort_rows(positions, unsorted), is_cleared=True)
 
 
 def product_values(wanted: Matrix, left: Argument, right: Argument, work: float) -> Array:

@@ -30,6 +30,7 @@ class Matrix:
     positions: Array
     coordinates: Array
     order: Array | None = None  # the entry at each place, unless that is the place itself
+    is_cleared: bool = False  # any padding has column 0
 
     @property
     def nse(self) -> int:
@@ -273,9 +274,8 @@ class Pattern:
         positions, coordinates, order = housekeeping.compress(rows, columns, shape[0])
         how = "row positions found" if in_order else "counting sort"
         text = f"{self.nse:,} entries to CSR {shape[0]} x {shape[1]} ({how})"
-        return Matrix(
-            shape, notes.conversion(positions, text), coordinates, None if in_order else order
-        )
+        positions = notes.conversion(positions, text)
+        return Matrix(shape, positions, coordinates, None if in_order else order, is_cleared=True)
 
     def is_modest(self, extent: int) -> bool:
         """Whether a dense array of that length costs no more than the entries do."""

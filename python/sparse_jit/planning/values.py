@@ -264,7 +264,7 @@ class Value:
         if pattern.is_within(stored.pattern):
             return stored.values
         found = joins.locate(pattern, stored.pattern)
-        return lax.select(found >= 0, indices.take(stored.values, found), self.fill.at(pattern))
+        return indices.take_or(stored.values, found, self.fill.at(pattern))
 
     def _scatter(self) -> Array:
         adds = self.has_zero_fill
