@@ -47,7 +47,9 @@ def checked(
     def converted() -> Array:
         own = given.decode(planner().scope).entries
         if spare:
-            Pattern.of(own).adopt(Matrix((height, width), spare[0], spare[1]))
+            sorted_positions, sorted_coordinates, order = spare
+            matrix = Matrix((height, width), sorted_positions, sorted_coordinates, order)
+            Pattern.of(own).adopt(matrix)
         return use(Pattern(own, pattern.axes))
 
     return _either(passed, as_given, converted)
