@@ -73,6 +73,27 @@ def test_a_tile_has_its_address_pinned_on_intel_alone():
     assert in_new_process(code).split() == ["True", "False"]
 
 
+@pytest.mark.skipif("sse" not in tuning.supported_isas(), reason="it compiles for x86")
+def test_a_vector_is_gathered_only_where_that_instruction_is_quick(tmp_path):
+    lowered = sparse_jit(jnp.matmul).lower(bcsr(random_csr(3000, 3000, 90_000)), jnp.ones(3000))
+    code = f"""
+    import pathlib, subprocess, llvm
+    from sparse_jit_passes import pipeline, stages, tuning
+    os.environ.pop(tuning.ISA_VARIABLE, None)
+    text = {lowered.as_text(stage="sparsified")!r}
+    passes = tuple(name for name in stages.STAGES["llvm"] if name != "check-bounds")
+    request = stages.Request(text, passes, make_object=True)
+    path = pathlib.Path({str(tmp_path / "kernel.o")!r})
+    for cpu in ({{"avx512_fp16"}}, set(), {{"avx512_fp16", "sse4a"}}):
+        tuning.cpu_features = lambda: {{"sse2", *tuning._AVX512_FLAGS, *cpu}}
+        tuning.target.cache_clear()
+        path.write_bytes(pipeline.serve(request).object_code)
+        listing = subprocess.check_output([llvm.__path__[0] + "/bin/llvm-objdump", "-d", path])
+        print(listing.count(b"vgatherdps"))
+    """
+    assert in_new_process(code).split() == ["1", "0", "0"]
+
+
 def test_a_kernel_that_cannot_allocate_raises_and_the_process_goes_on():
     code = """
     # The kernel copies a tile of x, and this x is one tile of 160 MB.

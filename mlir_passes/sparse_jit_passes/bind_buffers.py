@@ -68,7 +68,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     marks = [_mark(load) for load in operands.value_loads(driver)]
     for mark in marks if attributes.SUMS in function.attributes else ():
         mark.parent.attributes[attributes.SUMS] = function.attributes[attributes.SUMS]
-    buffers = operands.bind_sparse(frame, driver)
+    is_word = result.width == 1 and str(result.element) in ("f32", "f64", "i32", "i64")
+    buffers = operands.bind_sparse(frame, driver, gathers=is_word and tuning.target().gathers)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
     pack, ahead = attributes.PACK in function.attributes, _number(function, attributes.PREFETCH)
     if (stream := _number(function, attributes.STREAM)) and driver.format.has_groups:

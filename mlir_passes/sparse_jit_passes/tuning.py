@@ -27,12 +27,14 @@ class Target:
     cpu: str  # LLVM's name for it
     features: str = ""
     masks_loads: bool = False
+    gathers: bool = False
 
     def lanes(self, itemsize: int) -> int:
         return max(self.vector_bytes // itemsize, 1)
 
 
-# Scalar loads beat the gather instructions, by far where microcode mitigates Downfall.
+# Scalar loads beat the gather instructions, by far where microcode mitigates Downfall. They do not
+# on Intel's servers from Sapphire Rapids on, which are those with AVX512-FP16.
 _NO_GATHERS = "+prefer-no-gather,+prefer-no-scatter"
 _AVX2_FLAGS = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}
 _AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -69,11 +71,12 @@ def supported_isas() -> list[str]:
 @functools.cache
 def target() -> Target:
     """The widest vectors of this CPU, unless SPARSE_JIT_ISA asks for narrower ones."""
-    supported, asked = supported_isas(), os.environ.get(ISA_VARIABLE)
-    if not asked:
-        return TARGETS[supported[0]]
+    supported = supported_isas()
+    asked = os.environ.get(ISA_VARIABLE) or supported[0]
     if asked not in supported:
         raise ValueError(f"{ISA_VARIABLE}={asked} cannot run here; use {' or '.join(supported)}")
+    if asked == "avx512" and is_intel() and "avx512_fp16" in cpu_features():
+        return dataclasses.replace(TARGETS[asked], features="+prefer-no-scatter", gathers=True)
     return TARGETS[asked]
 
 

@@ -117,8 +117,11 @@ def replace_loads(loads: list[ir.Operation], read: Read) -> None:
         op.erase()
 
 
-def bind_sparse(frame: Frame, argument: Argument) -> list[Buffer]:
-    """Take its buffers, level by level and then any values. Factors are for the sink to apply."""
+def bind_sparse(frame: Frame, argument: Argument, *, gathers: bool = False) -> list[Buffer]:
+    """Take its buffers, level by level and then any values. Factors are for the sink to apply.
+
+    With `gathers`, the coordinates of a group stay plain loads, of which LLVM makes one vector.
+    """
     buffers: dict[tuple[str, int], Buffer] = {}
     bits = {"positions": 32, "coordinates": argument.format.coordinate_bits}
     for at, level in enumerate(argument.format.levels(len(argument.shape))):
@@ -128,7 +131,7 @@ def bind_sparse(frame: Frame, argument: Argument) -> list[Buffer]:
     for op in argument.accesses("sparse_tensor.positions", "sparse_tensor.coordinates"):
         key = op.name.removeprefix("sparse_tensor."), op.attributes["level"].value
         if key in buffers:
-            if key == ("coordinates", 4) and argument.format.has_groups:
+            if key == ("coordinates", 4) and argument.format.has_groups and not gathers:
                 _read_by_words(op.result, buffers[key], lanes=argument.shape[3])
             op.result.replace_all_uses_with(buffers[key].memory)
         else:
