@@ -27,6 +27,7 @@ from .diagnostics import PassError
 
 _TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
 _MARK = "sparse_jit.entry"
+_GATHERED_TYPES = ("f32", "f64", "i32", "i64")  # the scalars that a gather instruction loads
 # Threads that write tiles of the same rows take cache lines from each other.
 _BAND, _ROWS_FOR_BANDS = 16, 1024
 
@@ -68,8 +69,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     marks = [_mark(load) for load in operands.value_loads(driver)]
     for mark in marks if attributes.SUMS in function.attributes else ():
         mark.parent.attributes[attributes.SUMS] = function.attributes[attributes.SUMS]
-    is_word = result.width == 1 and str(result.element) in ("f32", "f64", "i32", "i64")
-    buffers = operands.bind_sparse(frame, driver, gathers=is_word and tuning.target().gathers)
+    gathers = tuning.target().gathers and str(result.element) in _GATHERED_TYPES
+    buffers = operands.bind_sparse(frame, driver, gathers=gathers)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
     pack, ahead = attributes.PACK in function.attributes, _number(function, attributes.PREFETCH)
     if (stream := _number(function, attributes.STREAM)) and driver.format.has_groups:
