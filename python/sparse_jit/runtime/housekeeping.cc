@@ -1,4 +1,6 @@
 // The custom calls for index housekeeping. `backend/housekeeping.py` says what each is for.
+#include "workers.h"  // first, as Python asks
+
 #include <string>
 #include <string_view>
 

@@ -1,4 +1,6 @@
 // Running a compiled kernel, as a custom call or bare, and the registry in which it is found.
+#include "workers.h"  // first, as Python asks
+
 #include <cstring>
 #include <mutex>
 #include <shared_mutex>

@@ -1,4 +1,4 @@
-// The little that the shortcut needs of Python's stable ABI. Whoever uses it holds the GIL.
+// The little that the runtime needs of Python's stable ABI. Whoever uses it holds the GIL.
 #pragma once
 
 #define Py_LIMITED_API 0x030B0000
@@ -8,6 +8,8 @@
 #include <memory>
 
 namespace sparse_jit::python {
+
+inline bool KnowsThisThread() { return PyGILState_GetThisThreadState(); }  // this needs no GIL
 
 struct Raised {};  // Python has the exception
 

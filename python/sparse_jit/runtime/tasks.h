@@ -8,21 +8,9 @@
 #include <thread>
 #include <vector>
 
-#ifdef __linux__
-#include <sched.h>
-#endif
-
 #include "lingering.h"
 
 namespace sparse_jit {
-
-inline int64_t UsableCores() {
-#ifdef __linux__
-  cpu_set_t set;
-  if (sched_getaffinity(0, sizeof set, &set) == 0) return CPU_COUNT(&set);
-#endif
-  return std::max(1u, std::thread::hardware_concurrency());
-}
 
 // Each worker starts on a contiguous share of its own, and then helps with the others' shares from
 // their far ends. So repeated calls find nearly all of their data in the same core's cache.
@@ -146,15 +134,6 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
   TaskQueue::Drain<MakeWorker>(*queue, 0, &make_worker);
   queue->Wait();
   ExpectNextCall();
-}
-
-// How many threads to use where the planner found work for `useful` that are awake.
-template <typename Pool>
-int64_t Workers(Pool& pool, int64_t useful) {
-  static const int64_t cores = UsableCores();
-  constexpr int64_t kCostOfWaking = 4;
-  if (useful > 1 && !InQuickSuccession()) useful /= kCostOfWaking;
-  return useful <= 1 ? 1 : std::max<int64_t>(1, std::min({useful, cores, pool.num_threads()}));
 }
 
 }  // namespace sparse_jit

@@ -1,0 +1,37 @@
+// How many threads a call is worth.
+#pragma once
+
+#include "python.h"  // first, as Python asks
+
+#include <algorithm>
+#include <cstdint>
+#include <thread>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+#include "lingering.h"
+
+namespace sparse_jit {
+
+inline int64_t UsableCores() {
+#ifdef __linux__
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) return CPU_COUNT(&set);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+// The planner found work for `useful` that are awake. Waking one is dear for Python's own thread.
+// Where XLA has moved a program to its pool, that pool has only just stopped working.
+template <typename Pool>
+int64_t Workers(Pool& pool, int64_t useful) {
+  static const int64_t cores = UsableCores();
+  constexpr int64_t kCostOfWaking = 4;
+  if (useful > 1 && !InQuickSuccession())
+    useful = python::KnowsThisThread() ? useful / kCostOfWaking : useful - 1;
+  return useful <= 1 ? 1 : std::max<int64_t>(1, std::min({useful, cores, pool.num_threads()}));
+}
+
+}  // namespace sparse_jit
