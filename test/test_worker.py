@@ -7,7 +7,9 @@ import re
 import signal
 import threading
 import time
+from unittest import mock
 
+import jax.numpy as jnp
 import pytest
 
 from helpers import assert_close, bcsr, in_new_process, normal, pruned
@@ -15,6 +17,7 @@ from sparse_jit import SparseJitError, sparse_jit
 from sparse_jit.backend import compiler, disk_cache
 from sparse_jit.backend.worker import worker
 from sparse_jit.cli import opt
+from sparse_jit.errors import CompileError
 from sparse_jit_passes import stages
 
 
@@ -52,6 +55,25 @@ def test_a_crash_gives_a_reproducer_and_the_next_call_works(cause, multiply):
     assert opt.main([str(reproducer), "--emit=llvm", "-o", os.devnull]) == 0
     reproducer.unlink()
     multiply()
+
+
+@pytest.mark.parametrize("ahead_of_time", [False, True])
+def test_kernels_that_fail_while_xla_compiles_are_tried_again(ahead_of_time, monkeypatch):
+    def layers(w, x):
+        for _ in range(10):
+            x = jnp.tanh(w @ x)
+        return x
+
+    def run():
+        return (function.lower(*arguments).compile() if ahead_of_time else function)(*arguments)
+
+    w, x = pruned(13, 13), normal(13, 5 + ahead_of_time)  # no other test has loaded this kernel
+    function, arguments = sparse_jit(layers), (bcsr(w), x)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_run", mock.Mock(side_effect=CompileError("the worker is down")))
+        with pytest.raises(SparseJitError, match="the worker is down"):
+            run()
+    assert_close(run(), layers(w, x))
 
 
 def test_an_unsparsified_generic_is_an_error(multiply, monkeypatch):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from sparse_jit_passes import stages
 from sparse_jit_passes.diagnostics import PassError
@@ -22,6 +23,7 @@ from .worker import worker
 CHECKED_VARIABLE = "SPARSE_JIT_CHECKED"
 _lock = threading.Lock()
 _registered: set[int] = set()
+_waits = contextvars.ContextVar("waits", default=True)
 
 
 def prepare() -> None:
@@ -39,6 +41,9 @@ def compile_kernel(kernel: Kernel, where: str) -> int:
     request = Request(export(kernel), _passes("llvm"), make_object=True)
     content = repr((request.text, request.passes)).encode()
     key = int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
+    if not _waits.get():
+        runtime.library()
+        return key
     with _lock:
         if key not in _registered:
             loader.toolchain_versions()
@@ -64,6 +69,18 @@ def compile_ahead(kernels: Mapping[Kernel, str]) -> None:
 
     for _ in range(2):  # one exports its kernel while the worker compiles the other's
         threading.Thread(target=compile_each, name="sparse_jit compiler").start()
+
+
+@contextlib.contextmanager
+def waiting_at_the_end(kernels: Mapping[Kernel, str]) -> Iterator[None]:
+    """XLA needs only their keys to compile a program, so it can do so beside the worker."""
+    token = _waits.set(False)
+    try:
+        yield
+    finally:
+        _waits.reset(token)
+    for kernel, where in kernels.items():
+        compile_kernel(kernel, where)
 
 
 def check_stage(stage: str) -> None:

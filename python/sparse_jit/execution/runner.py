@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from jax.extend.core import Literal
 
 from ..backend import compiler
 from ..backend.custom_call import housekeeping_p, kernel_p
+from ..backend.kernel import Kernel
 from ..planning import notes
 from ..planning.plan import Knowledge, check_dense_arrays, make_plan
 from ..planning.signature import Call
@@ -49,6 +51,7 @@ class CompiledStage:
         function.__name__ = options.name
         donated = [n for n, place in enumerate(self.places) if place in options.donated]
         self._stage, self._donates = stage, bool(donated)
+        self.awaited: Mapping[Kernel, str] = {}  # its kernels, if the worker may still be at them
         self.jitted = jax.jit(
             function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
         )
@@ -60,7 +63,16 @@ class CompiledStage:
     def pick(self, pool: Sequence[Any]) -> list[Any]:
         return [pool[place] for place in self.places]
 
+    def compile(self, pool: Sequence[Any]) -> Any:
+        awaited = self.awaited
+        with compiler.waiting_at_the_end(awaited) if awaited else contextlib.nullcontext():
+            compiled = self.jitted.lower(*self.pick(pool)).compile()
+        self.awaited = {}
+        return compiled
+
     def __call__(self, pool: Sequence[Any]) -> list[Any]:
+        if self.awaited and not self.is_empty:
+            self.compile(pool)
         return [] if self.is_empty else self.jitted(*self.pick(pool))
 
 
@@ -71,8 +83,10 @@ class Runner:
         self.avals, self.knowledge = avals, knowledge
         self.plan = plan = make_plan(call, avals, knowledge)
         check_dense_arrays(plan)
+        ahead = {}
         if knowledge.keeps_conversions and len(plan.kernels) >= _MANY_KERNELS:
-            compiler.compile_ahead({each["kernel"]: each["where"] for each in plan.kernels})
+            ahead = {each["kernel"]: each["where"] for each in plan.kernels}
+            compiler.compile_ahead(ahead)
         phases = [Phase.CALL] * len(avals)
         self.kept_inputs = knowledge.kept_inputs(call)
         if knowledge.keeps_conversions:
@@ -94,6 +108,7 @@ class Runner:
             compiled[phase] = CompiledStage(stages.stages[phase], pool, own)
             pool += [x for x in stages.stages[phase].outputs if phase != Phase.CALL]
         self.patterns, self.values, self.main = compiled.values()
+        self.main.awaited = ahead
         self.pool_avals = [variable.aval for variable in pool]
         self._early_places = [
             None if isinstance(x, Literal) or not early else pool.index(x)
@@ -119,7 +134,7 @@ class Runner:
         stages = [
             stage for stage in (self.values, self.main) if stage is self.main or not stage.is_empty
         ]
-        return [stage.jitted.lower(*stage.pick(pool)).compile() for stage in stages][-1]
+        return [stage.compile(pool) for stage in stages][-1]
 
     def counts(self, pool: Sequence[Any], results: Sequence[Any] | None = None) -> list[int | None]:
         """Without `results`, those that only the last stage finds are None."""
