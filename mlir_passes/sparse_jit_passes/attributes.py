@@ -23,6 +23,7 @@ PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense ro
 STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of groups themselves
 SUMS = "sparse_jit.sums"  # into how many to split the sum of a row; then also on its loop
 PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile
+STRIDES = "sparse_jit.strides"  # the fields of `Strides`, if the first operand is in strips
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
 BY_ROWS = "sparse_jit.by_rows"  # the outermost loop is over rows of the result: tasks divide it

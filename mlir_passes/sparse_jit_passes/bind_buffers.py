@@ -11,19 +11,19 @@ the loads and stores refer to: see `binding.operands` and the sinks. The module 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from mlir import ir
 from mlir.dialects import func, scf
 
 from . import attributes, irtools, tuning
-from .binding import dense_sinks, group_sinks, operands, prefetch, sparse_sinks
-from .binding.builders import Index
+from .binding import dense_sinks, group_sinks, operands, prefetch, sparse_sinks, strips
+from .binding.builders import Buffer, Index
 from .binding.frame import Frame
 from .binding.operands import Argument
 from .binding.sink import Sink, Site
 from .diagnostics import PassError
+from .formats import Strides
 
 _TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
 _MARK = "sparse_jit.entry"
@@ -66,6 +66,47 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         rows = driver.shape[driver.format.levels(len(driver.shape))[0].axis] // block_rows
         row_loop = _row_loop(function, rows)
 
+    batches = 1
+    if driver.format.name == "strips":
+        strides = Strides(*function.attributes[attributes.STRIDES])
+        sink, batches = _bind_strips(function, frame, inputs, result, strides), strides.batches
+    else:
+        sink = _bind_entries(function, frame, inputs, result)
+    for op in result.accesses("linalg.fill"):
+        op.erase()
+
+    with sink.around_loops() as (begin, end):
+        for op in list(function.regions[0].blocks[0].operations)[:-1]:
+            if not op.name.startswith(_TENSOR_DIALECTS) or op.name == "tensor.extract":
+                ir.InsertionPoint.current.block.append(op)
+        if row_loop is not None:
+            row_loop.operands[0], row_loop.operands[1] = begin.value, end.value
+            with ir.InsertionPoint.at_block_begin(row_loop.body):
+                sink.start_row(Index(row_loop.induction_variable))
+            with ir.InsertionPoint.at_block_terminator(row_loop.body):
+                sink.end_row(Index(row_loop.induction_variable))
+        operands.replace_loads(result.loads(), sink.load)
+        for op in result.accesses("memref.store"):
+            with ir.InsertionPoint(op), op.location:
+                sink.store(op.operands[0], list(op.operands)[2:])
+            op.erase()
+    tiles = batches * result.tiles if result.is_tiled else sink.panels
+    reuses_a_tile = frame.has_scratch or sink.panels > 1 or batches > 1
+    return {
+        "rows": rows,
+        "balanced": int(isinstance(sink, (group_sinks.ByGroups, strips.Strip))),
+        "tiles": tiles,
+        "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not reuses_a_tile else 0,
+        "interleaved": int(sink.panels > 1),
+        "scratch_bytes": frame.scratch_bytes,
+        "zeroed_bytes": frame.zeroed_bytes,
+    }
+
+
+def _bind_entries(
+    function: func.FuncOp, frame: Frame, inputs: list[Argument], result: Argument
+) -> Sink:
+    driver = inputs[0]
     marks = [_mark(load) for load in operands.value_loads(driver)]
     for mark in marks if attributes.SUMS in function.attributes else ():
         mark.parent.attributes[attributes.SUMS] = function.attributes[attributes.SUMS]
@@ -85,39 +126,34 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
             operands.bind_band(frame, argument, irtools.walk(function, "scf.for")[1].opview)
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
+    block_rows = (driver.format.block or (1, 1))[0]
+    site = _site(function, frame, result, positions, block_rows, factors)
+    sink = _sink(function, site, inputs, marks)
+    for op in marks:
+        op.erase()
+    return sink
+
+
+def _bind_strips(
+    function: func.FuncOp, frame: Frame, inputs: list[Argument], result: Argument, strides: Strides
+) -> Sink:
+    product = strips.Product(frame, strides, *inputs)
+    left = product.bind_left([op.opview for op in irtools.walk(function, "scf.for")])
+    product.bind_right(pack=attributes.PACK in function.attributes)
+    return strips.Strip(_site(function, frame, result, left, product.rows, None), product)
+
+
+def _site(
+    function: func.FuncOp,
+    frame: Frame,
+    result: Argument,
+    positions: Buffer,
+    block_rows: int,
+    factors: Buffer | None,
+) -> Site:
     initial = function.attributes[attributes.INITIAL]
     sums, has_epilogue = bool(result.loads()), irtools.epilogue(function.parent) is not None
-    site = Site(frame, result, initial, positions, block_rows, sums, factors, has_epilogue)
-    sink = _sink(function, site, inputs, marks)
-    for op in marks + result.accesses("linalg.fill"):
-        op.erase()
-
-    with sink.around_loops() as (begin, end):
-        for op in list(function.regions[0].blocks[0].operations)[:-1]:
-            if not op.name.startswith(_TENSOR_DIALECTS) or op.name == "tensor.extract":
-                ir.InsertionPoint.current.block.append(op)
-        if row_loop is not None:
-            row_loop.operands[0], row_loop.operands[1] = begin.value, end.value
-            with ir.InsertionPoint.at_block_begin(row_loop.body):
-                sink.start_row(Index(row_loop.induction_variable))
-            with ir.InsertionPoint.at_block_terminator(row_loop.body):
-                sink.end_row(Index(row_loop.induction_variable))
-        operands.replace_loads(result.loads(), sink.load)
-        for op in result.accesses("memref.store"):
-            with ir.InsertionPoint(op), op.location:
-                sink.store(op.operands[0], list(op.operands)[2:])
-            op.erase()
-    tiles = math.ceil(result.columns / result.width) if result.is_tiled else sink.panels
-    reuses_a_tile = frame.has_scratch or sink.panels > 1
-    return {
-        "rows": rows,
-        "balanced": int(isinstance(sink, group_sinks.ByGroups)),
-        "tiles": tiles,
-        "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not reuses_a_tile else 0,
-        "interleaved": int(sink.panels > 1),
-        "scratch_bytes": frame.scratch_bytes,
-        "zeroed_bytes": frame.zeroed_bytes,
-    }
+    return Site(frame, result, initial, positions, block_rows, sums, factors, has_epilogue)
 
 
 def _spare_lanes(result: Argument, frame: Frame) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from typing import NamedTuple
 
 NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")
 RUN_LENGTH = 8  # as in runtime/runs.h
@@ -25,6 +26,19 @@ class Level:
     implied: str = ""  # "positions" or "coordinates": they count up, so no buffer holds them
 
 
+class Strides(NamedTuple):
+    """Where a product of `strips` finds its operands in their buffers, in elements."""
+
+    batches: int  # so many products, whose results follow each other
+    height: int  # of the left operand
+    overlap: int  # where the batches are parts of one sum: the terms that the last has too many
+    left_batch: int
+    left_row: int
+    left_column: int
+    right_batch: int
+    right_row: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
     """Spelled as `csr`, `csr:u16` (narrow coordinates), `bsr(4,8)` or `bsr(4,8,columns)`.
@@ -36,6 +50,9 @@ class Format:
     `runs` and `diagonals` have a sixth axis, or vector elements: each entry is `RUN_LENGTH` places
     that meet neighbouring elements of a vector. Those of `runs` go along a row from `column`. Those
     of `diagonals` go down a strip of rows, and end at `column`. A gap has the sign bit alone.
+
+    `strips` is a dense matrix as [strip, column, row of the strip], read in place by its `Strides`.
+    The last strip is moved back to end where the matrix does.
     """
 
     name: str
@@ -44,7 +61,7 @@ class Format:
     coordinate_bits: int = 32
 
     def __post_init__(self) -> None:
-        if self.name not in (*NAMES, *_IN_GROUPS):
+        if self.name not in (*NAMES, *_IN_GROUPS, "strips"):
             raise ValueError(f"unknown format '{self.name}'; use one of {', '.join(NAMES)}")
         if (self.name == "bsr") != (self.block is not None) or min(self.block or (1,)) < 1:
             raise ValueError("bsr, and no other format, takes a positive block size: bsr(4,4)")
@@ -83,6 +100,10 @@ class Format:
             column = Level("compressed", 4, implied="positions")
             run = (Level("dense", axis) for axis in range(5, rank))
             return Level("dense", 0), *counted, Level("dense", 3), column, *run
+        if self.name == "strips":
+            if rank != 3:
+                raise ValueError(f"strips has 3 dimensions, not {rank}")
+            return tuple(Level("dense", axis) for axis in range(rank))
         if self.block:
             # Upstream aborts on `floordiv 1` and `mod 1`, so such an axis is left whole.
             rows, columns = sizes = [0 if size == 1 else size for size in self.block]

@@ -26,7 +26,8 @@ def run(module: ir.Operation) -> None:
             narrower = _Narrower(width, last_width)
             for loop in list(narrower.outermost_loops(function.operation)):
                 with ir.InsertionPoint(loop), loop.location:
-                    whole, last = either(Index(function.arguments[TILE_ARGUMENT]).below(tile))
+                    in_batch = Index(function.arguments[TILE_ARGUMENT]) % (tile + 1)
+                    whole, last = either(in_batch.below(tile))
                     with last:
                         narrower.copy(loop)
                 loop.move_before(whole.ref_operation)
@@ -39,10 +40,9 @@ class _Narrower:
     def outermost_loops(self, root: ir.Operation) -> Iterator[ir.Operation]:
         """Of those that work on whole tiles, and hold no transpose."""
         for op in (x.operation for region in root.regions for block in region for x in block):
-            inside = irtools.walk(op)
-            if op.name != "scf.for" or any(x.name == "vector.shuffle" for x in inside):
+            if op.name != "scf.for" or irtools.walk(op, "vector.shuffle"):
                 yield from self.outermost_loops(op)
-            elif any(self._is_wide(value) for x in inside for value in x.operands):
+            elif any(self._is_wide(value) for x in irtools.walk(op) for value in x.operands):
                 yield op
 
     def copy(self, original: ir.Operation) -> ir.Operation:

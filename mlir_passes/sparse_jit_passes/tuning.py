@@ -159,6 +159,13 @@ def block_rows(rows: int, columns: int, itemsize: int) -> int:
     return max(count for count in range(1, min(rows, most) + 1) if rows % count == 0)
 
 
+def strip_shape(rows: int, columns: int, itemsize: int) -> tuple[int, int]:
+    """The rows and columns of a dense product that are summed at once, in registers."""
+    lanes, registers = target().lanes(itemsize), target().registers
+    width = min(columns, lanes * registers // 8)
+    return min(registers * 3 // 4 // math.ceil(width / lanes), _MOST_VECTORS, rows), width
+
+
 def prefetch_distance(dense_bytes: int) -> int:
     """In entries, for a dense operand whose rows they pick.
 

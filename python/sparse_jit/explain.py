@@ -31,6 +31,10 @@ def _operand(operand: Operand) -> str:
     if operand.format is not None and operand.format.has_groups:
         lanes = f"{operand.shape[3]} {_LANES[operand.format.name]}"
         return f"groups of {lanes}, {operand.dtype}[...,{operand.shape[4]}]"
+    if operand.format is not None and operand.format.name == "strips":
+        return (
+            f"dense in strips of {operand.shape[2]} rows, {operand.dtype}[...,{operand.shape[1]}]"
+        )
     return f"{operand.format or 'dense'} {notes.type_text(operand)}"
 
 

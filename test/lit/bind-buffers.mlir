@@ -50,3 +50,17 @@ func.func @not_a_kernel(%a: tensor<8x4xf32> {sparse_jit.format = "csr"}, %x: ten
   %0 = stablehlo.dot_general %a, %x, contracting_dims = [1] x [0] : (tensor<8x4xf32>, tensor<4xf32>) -> tensor<8xf32>
   return %0 : tensor<8xf32>
 }
+
+// -----
+
+// The tiles of all batches are tasks. The last part of the sum starts after what it would repeat.
+// CHECK: sparse_jit.launch = {{.*}}rows = 3 {{.*}}tiles = 10
+// CHECK: scf.for %{{.*}} = %arg0 to %arg1
+// CHECK: scf.for %{{.*}} = %{{[0-9]+}} to %c9
+// CHECK: vector.load {{.*}} vector<16xf32>
+func.func @strips(%a: tensor<3x9x4xf32> {sparse_jit.format = "strips"}, %x: tensor<9x32xf32>) -> tensor<3x4x32xf32>
+    attributes {sparse_jit.result = "dense", sparse_jit.width = 16,
+                sparse_jit.strides = array<i64: 5, 11, 2, 99, 1, 11, 288, 32>} {
+  %0 = stablehlo.dot_general %a, %x, contracting_dims = [1] x [0] : (tensor<3x9x4xf32>, tensor<9x32xf32>) -> tensor<3x4x32xf32>
+  return %0 : tensor<3x4x32xf32>
+}

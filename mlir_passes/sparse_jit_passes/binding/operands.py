@@ -66,11 +66,15 @@ class Argument:
         return self.notes[attributes.LANE_AXIS].value == self.stored_type.rank - 1
 
     @property
+    def tiles(self) -> int:
+        return math.ceil(self.columns / self.width)
+
+    @property
     def columns(self) -> int:
         """The extent of the axis that is cut into tiles."""
         return self.stored_type.shape[self.notes[attributes.LANE_AXIS].value]
 
-    def _first_lane(self, tile: Index) -> Index:
+    def first_lane(self, tile: Index) -> Index:
         """The last tile is moved back to end where the axis does."""
         return (tile * self.width).at_most(self.columns - self.width + self.spare)
 
@@ -83,14 +87,14 @@ class Argument:
             return
         lanes: IndexLike = self.width
         if self.spare:
-            lanes = (Index(self.columns) - self._first_lane(tile)).at_most(self.width)
+            lanes = (Index(self.columns) - self.first_lane(tile)).at_most(self.width)
         repack.transpose(own, matrix, rows, lanes, self.width - self.spare, to_tile=to_tile)
 
     def window(
         self, buffer: Buffer, tile: Index, row: IndexLike = 0, rows: IndexLike | None = None
     ) -> Window:
         """Its tile, from `row` on."""
-        lane = self._first_lane(tile)
+        lane = self.first_lane(tile)
         if self.lanes_last:
             return Window(buffer, Index(row) * self.columns + lane, self.columns)
         rows = math.prod(self.shape) if rows is None else rows
@@ -194,7 +198,7 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> N
     if argument.is_tiled:
         window = argument.window(buffer, frame.tile)
         if pack or not argument.lanes_last:
-            window = _packed(frame, argument, window)
+            window = packed(frame, argument, window)
 
     parts = math.prod(argument.shape[1:])  # of a row whose sum is cut into vectors
     rows = dataclasses.replace(window, stride=Index(window.stride) * parts)
@@ -239,12 +243,12 @@ def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
         load.erase()
 
 
-def _packed(frame: Frame, argument: Argument, source: Window) -> Window:
+def packed(frame: Frame, argument: Argument, source: Window) -> Window:
     """A contiguous, aligned copy of the tile, which the thread's next task may reuse."""
     rows, width = math.prod(argument.shape), argument.width
     held = frame.scratch(ir.IntegerType.get_signless(64), 1, zeroed=True)
     tile = Window(frame.scratch(source.buffer.element, rows * width), 0, width)
-    with when(held.index().differs_from(frame.tile + 1)):
-        held.store(frame.tile + 1)
+    with when(held.index().differs_from(frame.tile_of_all + 1)):
+        held.store(frame.tile_of_all + 1)
         argument.repack(frame.tile, tile, source, rows, to_tile=True)
     return tile

@@ -22,7 +22,7 @@ class Site:
     frame: Frame
     result: Argument
     initial: ir.Attribute
-    positions: Buffer  # of the first operand
+    positions: Buffer  # of the first operand; its values, if it has none
     block_rows: int  # rows of the result in one turn of the row loop
     sums: bool  # whether one element of the result may be stored several times
     factors: Buffer | None  # for each entry of the first operand, of its sampled sum

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from sparse_jit_passes import attributes
-from sparse_jit_passes.formats import Format
+from sparse_jit_passes.formats import Format, Strides
 
 from .. import settings
 from . import crossing
@@ -42,6 +42,7 @@ class Kernel:
     stream: int = 0
     sums: int = 0
     panels: int = 1
+    strides: Strides | None = None
     epilogue: Epilogue | None = None
     loops: str = ""  # their order in words, for `explain`
 
@@ -54,7 +55,7 @@ class Kernel:
         if self.epilogue:
             return False
         is_in_registers = self.width > 1 or len(others[0].shape) == 1
-        is_by_rows = self.result == "dense" and sparse.format.name in ("csr", "bsr")
+        is_by_rows = self.result == "dense" and sparse.format.name in ("csr", "bsr", "strips")
         return (is_by_rows and is_in_registers) or self.result == "grouped"
 
     def __repr__(self) -> str:
@@ -116,6 +117,8 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         [_strings({attributes.FORMAT: "csr" if is_new else None})]
     )
     notes[attributes.RESULT] = ir.StringAttr.get(kernel.result)
+    if kernel.strides:
+        notes[attributes.STRIDES] = ir.DenseI64ArrayAttr.get(list(kernel.strides))
     for name, number in (
         (attributes.WIDTH, kernel.width),
         (attributes.PREFETCH, kernel.prefetch),

@@ -113,6 +113,7 @@ def _intersect(a: Array, b: Array) -> Array:
 
 product = Family(_product, "rows, their entries, dense columns")
 grouped_product = Family(_grouped_product, "windows of rows, groups, their entries, lanes")
+product_by_strips = Family(_product, "batches, strips of rows, the sum, their rows, columns")
 product_by_runs = Family(_product_by_runs, "windows of rows, groups, their runs, lanes, the run")
 _sparse_product = Family(_product, "rows, their entries, the right operand's rows")
 _masked = Family(_masked_product, "rows of the mask, their entries, the sum")

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
-from .. import contraction, indices
+from .. import contraction, indices, thin_products
 from ..indices import Array
 from ..orientation import reoriented
 from ..product import Product
@@ -39,7 +39,9 @@ def _dot_general(step: Step, left: Value, right: Value) -> Value:
 
     def build() -> Array:
         product = Product(**vars(factors), dtype=step.aval.dtype)
-        turned = None if names_algorithm else reoriented(product)
-        return step.builder([left, right])() if turned is None else turned
+        for quicker in () if names_algorithm else (thin_products.by_kernel, reoriented):
+            if (result := quicker(product)) is not None:
+                return result
+        return step.builder([left, right])()
 
     return as_product(contraction.contract(factors, step.aval.dtype, build))
