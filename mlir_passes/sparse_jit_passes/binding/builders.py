@@ -27,16 +27,16 @@ class Index:
         self.value: ir.Value = value
 
     def __add__(self, other: IndexLike) -> Index:
-        return Index(arith.addi(self.value, Index(other).value))
+        return self if _is(other, 0) else Index(arith.addi(self.value, Index(other).value))
 
     def __sub__(self, other: IndexLike) -> Index:
         return Index(arith.subi(self.value, Index(other).value))
 
     def __mul__(self, other: IndexLike) -> Index:
-        return Index(arith.muli(self.value, Index(other).value))
+        return self if _is(other, 1) else Index(arith.muli(self.value, Index(other).value))
 
     def __floordiv__(self, other: IndexLike) -> Index:
-        return Index(arith.divui(self.value, Index(other).value))
+        return self if _is(other, 1) else Index(arith.divui(self.value, Index(other).value))
 
     def __mod__(self, other: IndexLike) -> Index:
         return Index(arith.remui(self.value, Index(other).value))
@@ -55,6 +55,10 @@ class Index:
 
 
 IndexLike: TypeAlias = Index | int | ir.Value
+
+
+def _is(value: IndexLike, number: int) -> bool:
+    return isinstance(value, int) and value == number
 
 
 def linearize(indices: Sequence[IndexLike], shape: Sequence[int]) -> Index:
@@ -174,3 +178,10 @@ class Window:
 
     def at(self, row: IndexLike, column: IndexLike) -> Index:
         return Index(row) * self.stride + column + self.origin
+
+    def down_from(self, row: IndexLike, column: IndexLike, count: int) -> list[Index]:
+        """`at` for `count` rows, in a third of the ops: they are much of the time to compile."""
+        places, stride = [self.at(row, column)], Index(self.stride)
+        while len(places) < count:
+            places.append(places[-1] + stride)
+        return places

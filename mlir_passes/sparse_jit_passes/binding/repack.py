@@ -44,20 +44,21 @@ def transpose(
         first = lane.at_most(Index(width) - side)
         square(side, row, first)
         ahead = _LINES_AHEAD * tuning.CACHE_LINE // size
-        for n in range(side):
-            prefetch.fetch_lines(matrix.buffer, matrix.at(first + n, row + ahead), 1, level=1)
+        for place in matrix.down_from(first, row + ahead, side):
+            prefetch.fetch_lines(matrix.buffer, place, 1, level=1)
     with loop(whole, rows) as row, loop(0, width) as lane:
         square(1, row, lane)
 
 
 def _transpose_square(side: int, source: Window, target: Window, row: Index, column: Index) -> None:
     type = ir.VectorType.get([side], source.buffer.element)
-    lines = [source.buffer.load(source.at(row + n, column), type) for n in range(side)]
+    lines = [source.buffer.load(place, type) for place in source.down_from(row, column, side)]
+    places = target.down_from(column, row, side)
     size = min(side, _BLOCK_BYTES // irtools.itemsize(source.buffer.element))
     strips = [_turned_within_blocks(lines[n : n + size]) for n in range(0, side, size)]
     for n, alike in enumerate(zip(*strips, strict=True)):
         for block, line in enumerate(_turned_by_blocks(list(alike))):
-            target.buffer.store(line, target.at(column + (block * size + n), row))
+            target.buffer.store(line, places[block * size + n])
 
 
 def _turned_within_blocks(lines: list[ir.Value]) -> list[ir.Value]:
