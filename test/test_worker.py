@@ -68,11 +68,12 @@ def test_kernels_that_fail_while_xla_compiles_are_tried_again(ahead_of_time, mon
         return (function.lower(*arguments).compile() if ahead_of_time else function)(*arguments)
 
     w, x = pruned(13, 13), normal(13, 5 + ahead_of_time)  # no other test has loaded this kernel
-    function, arguments = sparse_jit(layers), (bcsr(w), x)
+    function, arguments = sparse_jit(layers), (bcsr(w), jnp.asarray(x))
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "_run", mock.Mock(side_effect=CompileError("the worker is down")))
-        with pytest.raises(SparseJitError, match="the worker is down"):
-            run()
+        for _ in range(3):  # a repeated call may be recorded, to take the shortcut next
+            with pytest.raises(SparseJitError, match="the worker is down"):
+                run()
     assert_close(run(), layers(w, x))
 
 

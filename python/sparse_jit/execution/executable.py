@@ -89,7 +89,7 @@ class Executable:
             return None
         kept, data, values = ready
         runner, counts = kept.runner, kept.counts
-        if runner.has_late_counts:
+        if runner.has_late_counts or runner.main.awaited:
             return None
         converted = [*data, *range(self._first_index, len(operands))]
         plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
