@@ -68,7 +68,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
 
     batches = 1
     if driver.format.name == "strips":
-        strides = Strides(*function.attributes[attributes.STRIDES])
+        strides = _strides(function)
         sink, batches = _bind_strips(function, frame, inputs, result, strides), strides.batches
     else:
         sink = _bind_entries(function, frame, inputs, result)
@@ -132,6 +132,15 @@ def _bind_entries(
     for op in marks:
         op.erase()
     return sink
+
+
+def _strides(function: func.FuncOp) -> Strides:
+    given = attributes.STRIDES in function.attributes
+    numbers = list(function.attributes[attributes.STRIDES]) if given else []
+    if len(numbers) != len(Strides._fields):
+        message = f"strips need {attributes.STRIDES}, with {', '.join(Strides._fields)}"
+        raise PassError.at(function.location, message)
+    return Strides(*numbers)
 
 
 def _bind_strips(
