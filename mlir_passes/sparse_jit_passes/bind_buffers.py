@@ -71,7 +71,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         strides = _strides(function)
         sink, batches = _bind_strips(function, frame, inputs, result, strides), strides.batches
     else:
-        sink = _bind_entries(function, frame, inputs, result)
+        sink = _bind_entries(function, frame, inputs, result, block_rows)
     for op in result.accesses("linalg.fill"):
         op.erase()
 
@@ -104,7 +104,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
 
 
 def _bind_entries(
-    function: func.FuncOp, frame: Frame, inputs: list[Argument], result: Argument
+    function: func.FuncOp, frame: Frame, inputs: list[Argument], result: Argument, block_rows: int
 ) -> Sink:
     driver = inputs[0]
     marks = [_mark(load) for load in operands.value_loads(driver)]
@@ -126,7 +126,6 @@ def _bind_entries(
             operands.bind_band(frame, argument, irtools.walk(function, "scf.for")[1].opview)
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
-    block_rows = (driver.format.block or (1, 1))[0]
     site = _site(function, frame, result, positions, block_rows, factors)
     sink = _sink(function, site, inputs, marks)
     for op in marks:

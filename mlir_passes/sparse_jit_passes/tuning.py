@@ -153,17 +153,21 @@ def group_rows(width: int, itemsize: int) -> int:
     return 2 if 3 * vectors < registers and vectors < _MOST_VECTORS - 1 else 1
 
 
+def _rows_in_registers(columns: int, itemsize: int) -> int:
+    """How many rows of sums fit. A quarter of the registers is left for the operands."""
+    return max((target().registers * 3 // 4) // math.ceil(columns / target().lanes(itemsize)), 1)
+
+
 def block_rows(rows: int, columns: int, itemsize: int) -> int:
     """How many of a block's rows to sum at once, each in `columns` lanes: a divisor of `rows`."""
-    most = max((target().registers * 3 // 4) // math.ceil(columns / target().lanes(itemsize)), 1)
+    most = _rows_in_registers(columns, itemsize)
     return max(count for count in range(1, min(rows, most) + 1) if rows % count == 0)
 
 
 def strip_shape(rows: int, columns: int, itemsize: int) -> tuple[int, int]:
     """The rows and columns of a dense product that are summed at once, in registers."""
-    lanes, registers = target().lanes(itemsize), target().registers
-    width = min(columns, lanes * registers // 8)
-    return min(registers * 3 // 4 // math.ceil(width / lanes), _MOST_VECTORS, rows), width
+    width = min(columns, target().lanes(itemsize) * target().registers // 8)
+    return min(_rows_in_registers(width, itemsize), _MOST_VECTORS, rows), width
 
 
 def prefetch_distance(dense_bytes: int) -> int:

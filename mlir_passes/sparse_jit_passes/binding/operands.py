@@ -197,8 +197,15 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> N
     window = Window(buffer, 0, argument.width)
     if argument.is_tiled:
         window = argument.window(buffer, frame.tile)
-        if pack or not argument.lanes_last:
-            window = packed(frame, argument, window)
+    read_through(frame, argument, window, pack=pack, ahead=ahead)
+
+
+def read_through(
+    frame: Frame, argument: Argument, window: Window, *, pack: bool, ahead: int = 0
+) -> None:
+    """Its loads go to `window`, or to a copy of that if it is to be packed or turned."""
+    if argument.is_tiled and (pack or not argument.lanes_last):
+        window = _packed(frame, argument, window)
 
     parts = math.prod(argument.shape[1:])  # of a row whose sum is cut into vectors
     rows = dataclasses.replace(window, stride=Index(window.stride) * parts)
@@ -243,7 +250,7 @@ def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
         load.erase()
 
 
-def packed(frame: Frame, argument: Argument, source: Window) -> Window:
+def _packed(frame: Frame, argument: Argument, source: Window) -> Window:
     """A contiguous, aligned copy of the tile, which the thread's next task may reuse."""
     rows, width = math.prod(argument.shape), argument.width
     held = frame.scratch(ir.IntegerType.get_signless(64), 1, zeroed=True)

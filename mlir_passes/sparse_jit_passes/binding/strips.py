@@ -55,11 +55,7 @@ class Product:
         along_lanes, along_sum = (1, pitch) if right.lanes_last else (pitch, 1)
         origin = self.batch * self.strides.right_batch - self.skipped * along_sum
         window = Window(buffer, origin + right.first_lane(self.frame.tile) * along_lanes, pitch)
-        if pack or not right.lanes_last:
-            window = operands.packed(self.frame, right, window)
-        operands.replace_loads(
-            right.loads(), lambda at: window.buffer.load(window.at(at[0], 0), right.element)
-        )
+        operands.read_through(self.frame, right, window, pack=pack)
 
 
 class Strip(InRegisters):

@@ -11,7 +11,7 @@ from jax import lax
 
 from .indices import Array
 from .product import WORTH_CHOOSING, Product
-from .spread import Spread
+from .spread import untransposed
 from .values import Value
 
 
@@ -34,8 +34,5 @@ def reoriented(product: Product) -> Array | None:
 
 
 def _innermost(value: Value) -> int:
-    if isinstance(value, Spread) and value.repeats == 1:
-        axis = value.axes[_innermost(value.operand)]
-        assert axis is not None, "only an axis of length one is dropped"
-        return axis
-    return max((axis for axis, size in enumerate(value.shape) if size > 1), default=value.ndim - 1)
+    _, axes = untransposed(value, range(value.ndim))
+    return next((axis for axis in reversed(axes) if value.shape[axis] > 1), value.ndim - 1)

@@ -145,3 +145,10 @@ def broadcast_to(value: Value, shape: Sequence[int]) -> Value:
 def transpose(value: Value, permutation: Sequence[int]) -> Value:
     axes = [list(permutation).index(axis) for axis in range(value.ndim)]
     return spread(value, axes, indices.pick(value.shape, permutation))
+
+
+def untransposed(value: Value, labels: Sequence[int]) -> tuple[Value, tuple[int, ...]]:
+    """As it lies in memory, with its `labels` in that order. Axes of length one may lack theirs."""
+    if isinstance(value, Spread) and value.repeats == 1:
+        return value.operand, tuple(labels[axis] for axis in value.axes if axis is not None)
+    return value, tuple(labels)

@@ -23,7 +23,7 @@ from . import kernels
 from .indices import Array
 from .kernels import Argument
 from .product import Labels, Product
-from .spread import Spread
+from .spread import untransposed
 from .values import Value
 
 _DTYPE = np.dtype(np.float32)
@@ -65,8 +65,9 @@ def by_kernel(product: Product) -> Array | None:
         return None  # XLA can divide its own matmul among devices, and not a kernel
     size = _Extents.of(product)
     # Either the right operand is turned, or the result is.
-    if _lies_by_terms(product) and not _lies_by_terms(product.swapped()):
-        product = product.swapped() if size.summed > 2 * size.rows else product
+    is_result_smaller = size.summed > 2 * size.rows
+    if is_result_smaller and _lies_by_terms(product) and not _lies_by_terms(product.swapped()):
+        product = product.swapped()
         size = _Extents.of(product)
     if not _is_thin(size):
         return None
@@ -89,16 +90,9 @@ def _is_thin(size: _Extents) -> bool:
     return is_one_of_many or summed * columns <= _SMALL_SIDE**2
 
 
-def _in_memory(value: Value, labels: Labels) -> tuple[Value, Labels]:
-    """From before any transposition. Axes of length one may lack a label."""
-    if isinstance(value, Spread) and value.repeats == 1:
-        return value.operand, tuple(labels[axis] for axis in value.axes if axis is not None)
-    return value, labels
-
-
 def _lies_by_terms(product: Product) -> bool:
     """Whether what the left operand gives to one term of the sum is contiguous."""
-    _, labels = _in_memory(product.left, product.left_labels)
+    _, labels = untransposed(product.left, product.left_labels)
     strides = _strides(product, labels, product.left_free)
     return strides is not None and strides[1] == 1
 
@@ -119,7 +113,7 @@ def _strides(product: Product, labels: Labels, free: Labels) -> list[int] | None
 
 
 def _side(product: Product, value: Value, labels: Labels, free: Labels) -> _Side:
-    source, order = _in_memory(value, labels)
+    source, order = untransposed(value, labels)
     if (strides := _strides(product, order, free)) is not None:
         return _Side(source.dense(), *strides)
     array = product.merged(value.dense(), labels, product.batch, free, product.summed)
@@ -131,7 +125,6 @@ def _in_parts(left: _Side, right: _Side, size: _Extents) -> Array:
     room = tuning.cache_bytes(2) // 2 // _DTYPE.itemsize // (size.rows + size.columns)
     parts = math.ceil(size.summed / max(min(room, _LONGEST_SUM // 2), _SMALL_SIDE))
     each = math.ceil(size.summed / parts)
-    parts = math.ceil(size.summed / each)
     left, right = (dataclasses.replace(x, batch=x.summed * each) for x in (left, right))
     cut = size._replace(batches=parts, summed=each)
     return _multiply(left, right, cut, overlap=parts * each - size.summed).sum(0)
