@@ -1,3 +1,4 @@
+import operator
 import re
 from unittest import mock
 
@@ -129,6 +130,43 @@ def test_dense_rows_from_afar_in_long_pieces(columns):
     k = 8 * tuning.cache_bytes(2) // (4 * columns)
     matrix, x = random_csr(301, k, 3000), normal(k, columns)
     assert_close(sparse_jit(jnp.matmul)(bcsr(matrix), x), matrix @ x)
+
+
+@pytest.fixture
+def usual_caches(monkeypatch):
+    monkeypatch.setattr(tuning, "cache_bytes", {1: 32 << 10, 2: 1 << 20}.get)
+
+
+def is_in_panels(function, matrix, x):
+    product = sparse_jit(function)
+    assert_close(product(bcsr(matrix), x), function(matrix, x))
+    return "panels" in str(product.explain(bcsr(matrix), x))
+
+
+@pytest.mark.usefixtures("usual_caches")
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_band_needs_no_panels_where_as_many_scattered_entries_do(turned):
+    def function(a, x):
+        return (a.T if turned else a) @ x
+
+    band = sp.diags_array(list(normal(65)), offsets=range(-32, 33), shape=(4096, 4096)).tocsr()
+    x = normal(4096, 128)
+    assert not is_in_panels(function, band, x)
+    assert is_in_panels(function, random_csr(4096, 4096, band.nnz), x)
+
+
+@pytest.mark.usefixtures("usual_caches")
+@pytest.mark.parametrize("columns, in_panels", [(8, False), (24, True), (32, True)])
+def test_long_rows_get_panels_for_more_than_a_cache_line_of_columns(columns, in_panels):
+    matrix, x = random_csr(200, 3000, 60_000), normal(3000, columns)
+    assert is_in_panels(operator.matmul, matrix, x) == in_panels
+
+
+@pytest.mark.usefixtures("usual_caches")
+@pytest.mark.parametrize("k, in_panels", [(20_000, False), (80_000, True)])
+def test_a_turned_operand_gets_panels_once_its_slim_tiles_leave_level_2(k, in_panels):
+    matrix, x = random_csr(100, k, k * 2 // 5), normal(32, k)
+    assert is_in_panels(lambda a, x: x @ a.T, matrix, x) == in_panels
 
 
 @pytest.mark.parametrize("subscripts", ["nk,khd->nhd", "nk,hdk->nhd", "nk,dkh->nhd"])

@@ -17,6 +17,7 @@ SAMPLED_AT_ONCE = 4  # entries of a row
 _OUTER_CACHE_BYTES = 16 << 20  # that can be counted on, other processes having their share
 _LEAST_PANEL_BYTES = 6 << 10  # that a row of a mask reads of the right operand, in each panel
 _MOST_VECTORS = 8  # of a tile: enough independent sums to keep the multipliers busy
+_FAR_LOAD = 4.5  # what a vector from beyond level 2 costs more, in loads from level 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,30 +101,46 @@ def tile_width(
     entries_in_cache: float = math.inf,
     copies: float = 0,
 ) -> int:
-    """How many of a dense operand's columns to keep in registers along a sparse row.
+    """How many of a dense operand's columns to keep in registers along a sparse row."""
+    lanes = target().lanes(itemsize)
+    most = max(min(_MOST_VECTORS, (target().registers * 3 // 4) // rows_at_once), 1)
+    widths = (min(vectors * lanes, columns) for vectors in range(1, most + 1))
+    return min(widths, key=lambda x: cost_in_tiles(columns, x, itemsize, entries_in_cache, copies))
+
+
+def cost_in_tiles(
+    columns: int, width: int, itemsize: int, entries_in_cache: float, copies: float, level: int = 1
+) -> float:
+    """In loads for each entry: the entry itself in each tile, the vectors, and what is moved.
 
     With panels, `entries_in_cache` is what a row has in one for a tile of one column. `copies` is
     the rows that are copied into and out of tiles for each entry, unless one tile holds them all.
+    A vector costs as many loads as the `level` of the cache that it comes from.
     """
     lanes = target().lanes(itemsize)
-    most = max(min(_MOST_VECTORS, (target().registers * 3 // 4) // rows_at_once), 1)
     # Sums come from level 2 and go back there, which hides poorly behind loads of whole lines.
     reload = 5 if target().vector_bytes == CACHE_LINE else 2
+    moves = width / entries_in_cache + copies * (width < columns)
+    entry = 1 if width.bit_count() == 1 else 1.5  # a shift finds its dense row
+    tiles, vectors = math.ceil(columns / width), math.ceil(columns / lanes)
+    for_a_vector = level + reload * moves
+    total = tiles * entry + vectors * for_a_vector
+    if entries_in_cache == math.inf:
+        return total
+    # Panels have long rows, so the few sums of a narrow last tile wait for each other.
+    last = entry + math.ceil((columns % width or width) / lanes) * for_a_vector
+    return total + max(_MOST_VECTORS / group_rows(width, itemsize) - last, 0)
 
-    def cost(width: int) -> float:
-        # In loads for each entry: the entry itself in each tile, the vectors, and what is moved.
-        moves = width / entries_in_cache + copies * (width < columns)
-        entry = 1 if width.bit_count() == 1 else 1.5  # a shift finds its dense row
-        tiles, vectors = math.ceil(columns / width), math.ceil(columns / lanes)
-        for_a_vector = 1 + reload * moves
-        total = tiles * entry + vectors * for_a_vector
-        if entries_in_cache == math.inf:
-            return total
-        # Panels have long rows, so the few sums of a narrow last tile wait for each other.
-        last = entry + math.ceil((columns % width or width) / lanes) * for_a_vector
-        return total + max(_MOST_VECTORS / group_rows(width, itemsize) - last, 0)
 
-    return min((min(vectors * lanes, columns) for vectors in range(1, most + 1)), key=cost)
+def cost_in_place(rows: int, columns: int, width: int, itemsize: int) -> float:
+    """As `cost_in_tiles`, with no panels, where entries pick at random among so many dense rows."""
+    beyond_1 = max(1 - cache_bytes(1) / (rows * width * itemsize), 0)
+    beyond_2 = max(1 - cache_bytes(2) / (rows * columns * itemsize), 0)
+    for_a_vector = 1 + beyond_1 + _FAR_LOAD * beyond_2
+    if columns * itemsize % target().vector_bytes:  # some of them then lie in two cache lines
+        for_a_vector *= 1 + target().vector_bytes / CACHE_LINE / 4
+    vectors = math.ceil(columns / target().lanes(itemsize))
+    return math.ceil(columns / width) + vectors * for_a_vector
 
 
 def last_tile_width(columns: int, width: int, itemsize: int) -> int:

@@ -16,7 +16,7 @@ from .indices import Array
 from .kernels import Argument
 from .layouts import Grouping, SparseSide
 from .pattern import Pattern
-from .survey import WORTH_CONVERTING, Runs
+from .survey import LEAST_FILL, WORTH_CONVERTING, Runs
 
 LEAST_ROWS_FOR_PANELS = 64
 _REUSE_TO_PACK = 8  # entries for each row of the dense operand
@@ -35,6 +35,7 @@ _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
 _LEAST_IN_ROW, _LEAST_IN_PANEL = 32, 6
 _LEAST_IN_SMALL_PANEL = 18  # which leaves part of level 1 to the sums and the entries
+_ROWS_IN_REACH = 12  # in runs, a dense row is seldom needed again after so many sparse ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +189,10 @@ def _repays_converting(side: SparseSide) -> bool:
 
 
 def _in_groups(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
-    return _narrow(side, dense) or _in_panels(side, dense) or _slim(side, dense)
+    narrow = _narrow(side, dense)
+    if narrow and dense.columns * side.dtype.itemsize <= tuning.CACHE_LINE:
+        return narrow
+    return _in_panels(side, dense) or narrow or _slim(side, dense)
 
 
 def _slim_width(side: SparseSide, dense: DenseSide) -> int:
@@ -231,20 +235,29 @@ def _in_one_panel(side: SparseSide, lanes: int, *, tiles: int = 1, least_cost: i
 
 
 def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
-    """Panels of columns whose part of a tile stays in a cache, and the tile's width."""
+    """Panels whose part of a tile stays in a cache, and the tile's width, if they pay."""
     (height, k), n, itemsize = side.shape, dense.columns, side.dtype.itemsize
     in_row = side.pattern.nse // height
     if height < LEAST_ROWS_FOR_PANELS or in_row < _LEAST_IN_ROW or side.dtype.kind == "c":
         return None
     copies = (k + height) / side.pattern.nse if dense.is_upright else 0
-    for room, least_panels, least_in_panel in (
-        (min(tuning.cache_bytes(1) * 3 // 4, _PANEL_BYTES), 1.5, _LEAST_IN_SMALL_PANEL),
-        (min(tuning.cache_bytes(1), _PANEL_BYTES), 1.5, _LEAST_IN_PANEL),
-        (tuning.cache_bytes(2) // 4, 3, _LEAST_IN_PANEL),
+    for level, room, least_panels, least_in_panel in (
+        (1, min(tuning.cache_bytes(1) * 3 // 4, _PANEL_BYTES), 1.5, _LEAST_IN_SMALL_PANEL),
+        (1, min(tuning.cache_bytes(1), _PANEL_BYTES), 1.5, _LEAST_IN_PANEL),
+        (2, tuning.cache_bytes(2) // 4, 3, _LEAST_IN_PANEL),
     ):
-        width = tuning.tile_width(n, itemsize, 1, in_row / k * room / itemsize, copies)
+        in_cache = in_row / k * room / itemsize
+        width = tuning.tile_width(n, itemsize, 1, in_cache, copies)
         panels = k * width * itemsize / room
-        if panels >= least_panels and in_row / panels >= least_in_panel:
+        if panels < least_panels or in_row / panels < least_in_panel:
+            continue
+        if dense.is_upright:
+            cost = tuning.cost_in_tiles(n, width, itemsize, in_cache, copies, level)
+            plain_width = tuning.row_width(k, n, itemsize)
+            pays = cost < tuning.cost_in_place(_reach(side), n, plain_width, itemsize)
+        else:  # a slim tile may do for level 2 what panels would, with less to turn
+            pays = level == 1 or not _fits_as_a_tile(k, _slim_width(side, dense) or n, itemsize)
+        if pays:
             lanes = tuning.group_rows(width, itemsize)
             rows_for_each_core = height * math.ceil(n / width) // (2 * (os.cpu_count() or 1))
             rows = min(_STRIP_BYTES // (width * itemsize), max(rows_for_each_core, 64))
@@ -252,6 +265,19 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
             costs = in_row, 2 * in_row * rows
             return Grouping.of(side.pattern.nse, height, lanes, panel, *costs), width
     return None
+
+
+def _reach(side: SparseSide) -> int:
+    """Among how many dense rows a stretch of its rows picks.
+
+    Few, if its entries lie in runs down the columns or diagonals, as those of a mesh or a band do.
+    """
+    height, k = side.shape
+    entries = _ROWS_IN_REACH * side.pattern.nse // height
+    if entries >= LEAST_FILL * k:  # so full a matrix has runs by chance
+        return k
+    runs = dataclasses.replace(side, rows=side.columns, columns=side.rows).runs()
+    return entries // runs.fill if runs else k
 
 
 def _pays_to_reorder(side: SparseSide, row_bytes: int) -> bool:
@@ -264,5 +290,9 @@ def _pays_to_reorder(side: SparseSide, row_bytes: int) -> bool:
 
 def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:
     """A packed tile is aligned, and its rows do not compete for the same cache sets."""
-    fits = k * width * itemsize <= 2 * tuning.cache_bytes(2)
-    return fits and nse >= _REUSE_TO_PACK * k and width < n
+    return _fits_as_a_tile(k, width, itemsize) and nse >= _REUSE_TO_PACK * k and width < n
+
+
+def _fits_as_a_tile(k: int, width: int, itemsize: int) -> bool:
+    """Whether level 2 would serve most of its loads."""
+    return k * width * itemsize <= 2 * tuning.cache_bytes(2)

@@ -14,7 +14,7 @@ from . import indices
 from .signature import Storage
 
 WORTH_CONVERTING = 2048  # entries; fewer take less time than the call does
-_LEAST_FILL = 3  # with fewer entries in a run, loading its padding costs more than a gather
+LEAST_FILL = 3  # with fewer entries in a run, loading its padding costs more than a gather
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,4 +55,4 @@ def _better(nse: int, height: int, along_rows: int, diagonal: int) -> Runs | Non
     # Adding a row's lanes up, or storing a strip, costs as much as two runs.
     is_diagonal = diagonal + 2 * height // RUN_LENGTH < along_rows + 2 * height
     fill = min(nse // (diagonal if is_diagonal else along_rows), RUN_LENGTH)
-    return Runs(is_diagonal, fill) if fill >= _LEAST_FILL else None
+    return Runs(is_diagonal, fill) if fill >= LEAST_FILL else None
