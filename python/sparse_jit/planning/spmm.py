@@ -189,10 +189,7 @@ def _repays_converting(side: SparseSide) -> bool:
 
 
 def _in_groups(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
-    narrow = _narrow(side, dense)
-    if narrow and dense.columns * side.dtype.itemsize <= tuning.CACHE_LINE:
-        return narrow
-    return _in_panels(side, dense) or narrow or _slim(side, dense)
+    return _narrow(side, dense) or _in_panels(side, dense) or _slim(side, dense)
 
 
 def _slim_width(side: SparseSide, dense: DenseSide) -> int:
@@ -205,7 +202,12 @@ def _slim_width(side: SparseSide, dense: DenseSide) -> int:
         return 0
     if k * tuning.tile_width(n, itemsize) * itemsize <= tuning.cache_bytes(2) // 4:
         return 0
-    return min(n, tuning.CACHE_LINE // itemsize, 2 * tuning.target().lanes(itemsize))
+    return min(n, _most_in_groups(itemsize))
+
+
+def _most_in_groups(itemsize: int) -> int:
+    """Columns, without panels. With more, a row by itself is as quick, and stores its sums once."""
+    return min(tuning.CACHE_LINE // itemsize, 2 * tuning.target().lanes(itemsize))
 
 
 def _slim(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
@@ -217,8 +219,8 @@ def _slim(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
 def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
     """Several rows at once, and the width: one row of few columns keeps few multipliers busy."""
     n, height = dense.columns, side.shape[0]
-    vectors = math.ceil(n / tuning.target().lanes(side.dtype.itemsize))
-    if n > 1 and (vectors > 2 or side.dtype.kind == "c" or not dense.is_upright):
+    is_wide = n > _most_in_groups(side.dtype.itemsize)
+    if n > 1 and (is_wide or side.dtype.kind == "c" or not dense.is_upright):
         return None
     if n > 1 and height <= _PREDICTED_ROWS and side.pattern.nse < _SHORT_ROW * height:
         return None  # clearing and adding to the wide sums would cost more than the groups save
