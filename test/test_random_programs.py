@@ -13,9 +13,10 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from helpers import assert_close, bcoo, bcsr, densify, is_sparse, random_csr, with_data
 from random_programs import DifferentiableProgram, Program, dense_of
+from random_terms import TermProgram
 from sparse_jit import SparseArray, asarray, sparse_jit
 from sparse_jit.errors import TooDenseError
-from sparse_jit.planning import as_given
+from sparse_jit.planning import as_given, term_reductions
 
 COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "24"))
 SHARDS = 2
@@ -183,6 +184,36 @@ def check_stream(choose):
             got = ours(array)
             assert_close(dense_of(got), jax.jit(function)(densify(array)), 1e-4)
             assert_canonical(got)
+
+
+def check_terms(choose):
+    program = TermProgram(choose)
+    sparse, dense = program.arguments[:2], program.arguments[2:]
+    how = choose.choice(["direct", "jit", "loop", "grad inside", "grad outside"])
+
+    def gradient(function):
+        def loss(*arguments):
+            result = function(*arguments)
+            return (result * (jnp.arange(result.size).reshape(result.shape) % 3 - 1)).sum()
+
+        return lambda *arguments: jnp.concat(
+            [x.ravel() for x in jax.grad(loss, (2, 3, 4))(*arguments)]
+        )
+
+    def looped(a, b, x, *others):
+        return jax.lax.map(lambda each: program(a, b, each, *others), jnp.stack([x, -x]))
+
+    inner = {"loop": looped, "grad inside": gradient(program)}.get(how, program)
+    outer = {"jit": jax.jit, "grad outside": gradient}.get(how, lambda function: function)
+    limit = choose.choice([{}, {"max_dense_bytes": 4 * max(x.nbytes for x in dense)}])
+    with contextlib.suppress(*[TooDenseError] * bool(limit)):
+        got = outer(sparse_jit(inner, output_format="dense", **limit))(*sparse, *dense)
+        assert_same(got, jax.jit(outer(inner))(*map(dense_of, sparse), *dense), program)
+
+
+def test_terms(shard, monkeypatch):
+    monkeypatch.setattr(term_reductions, "WORTH_A_KERNEL", 1)
+    for_random_choices(check_terms, COUNT // 2, shard)
 
 
 def test_streams(shard):

@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 
 from mlir import ir
-from mlir.dialects import func, vector
+from mlir.dialects import func
 
 from . import attributes, irtools
 from .binding.builders import Buffer, Index
@@ -32,7 +32,8 @@ class _Operand:
 
 
 def run(module: ir.Operation) -> None:
-    if (epilogue := irtools.epilogue(module)) is None or attributes.LAUNCH not in module.attributes:
+    epilogue = irtools.marked(module, attributes.EPILOGUE)
+    if epilogue is None or attributes.LAUNCH not in module.attributes:
         return
     views = [op for op in irtools.walk(module, "memref.view") if attributes.FINAL in op.attributes]
     if not views:
@@ -44,7 +45,7 @@ def run(module: ir.Operation) -> None:
             with ir.InsertionPoint(store), store.location:
                 value, _, at = store.operands
                 scalars = [value, *(x.meeting(value.type, Index(at)) for x in operands)]
-                store.operands[0] = _inlined(epilogue, scalars)
+                store.operands[0] = irtools.inline_on_lanes(epilogue, scalars, value.type)
     epilogue.erase()
 
 
@@ -63,13 +64,3 @@ def _bind_operands(epilogue: func.FuncOp, view: ir.Operation) -> list[_Operand]:
             _Operand(Buffer.view(raw, element), *reach)
             for raw, reach in zip(buffers, reaches, strict=True)
         ]
-
-
-def _inlined(epilogue: func.FuncOp, arguments: list[ir.Value]) -> ir.Value:
-    """With as many lanes as the first argument has."""
-    mapped = dict(zip(epilogue.arguments, arguments, strict=True))
-    *ops, terminator = epilogue.entry_block.operations
-    for op in ops:
-        irtools.widen(irtools.clone(op, mapped))
-    answer, type = mapped[terminator.operands[0]], arguments[0].type
-    return answer if answer.type == type else vector.broadcast(type, answer)

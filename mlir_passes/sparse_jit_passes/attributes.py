@@ -3,7 +3,8 @@
 # On an argument or a result.
 FORMAT = "sparse_jit.format"  # the text of a `Format`
 # "ones" or "numbers" (entry + 1): no buffer holds the values. "factors": each multiplies a sampled
-# sum once, rather than each of its terms.
+# sum once, rather than each of its terms. "entries", on a dense matrix: its buffer holds only the
+# elements at the first operand's entries, in their order.
 VALUES = "sparse_jit.values"
 LANE_AXIS = "sparse_jit.lane_axis"  # the axis that vector elements run along
 BUFFER = "sparse_jit.buffer"  # the type from before vectorization
@@ -13,6 +14,7 @@ REACH = "sparse_jit.reach"
 
 # On a function.
 EPILOGUE = "sparse_jit.epilogue"  # the kernel beside it applies it to each element of its result
+TERM = "sparse_jit.term"  # the kernel beside it reduces this, for the product of its operands
 RESULT = "sparse_jit.result"  # makes it a kernel; one of RESULT_KINDS
 STORED_ONLY = "sparse_jit.stored_only"  # its reductions see stored entries alone
 WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose

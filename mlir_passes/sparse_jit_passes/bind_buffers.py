@@ -120,6 +120,8 @@ def _bind_entries(
     for argument in inputs[1:]:
         if irtools.is_sparse(argument.value):
             operands.bind_sparse(frame, argument)
+        elif argument.implied_values == "entries":
+            operands.bind_at_entries(frame, argument, marks[0].operands[0])
         elif driver.format.has_runs:
             operands.bind_neighbours(frame, argument, driver.format)
         elif driver.format.name == "bands":
@@ -160,8 +162,8 @@ def _site(
     factors: Buffer | None,
 ) -> Site:
     initial = function.attributes[attributes.INITIAL]
-    sums, has_epilogue = bool(result.loads()), irtools.epilogue(function.parent) is not None
-    return Site(frame, result, initial, positions, block_rows, sums, factors, has_epilogue)
+    sums, epilogue = bool(result.loads()), irtools.marked(function.parent, attributes.EPILOGUE)
+    return Site(frame, result, initial, positions, block_rows, sums, factors, epilogue is not None)
 
 
 def _spare_lanes(result: Argument, frame: Frame) -> int:

@@ -32,8 +32,8 @@ def kernels(module: ir.Operation) -> Iterator[func.FuncOp]:
     return (function for function in functions(module) if attributes.RESULT in function.attributes)
 
 
-def epilogue(module: ir.Operation) -> func.FuncOp | None:
-    return next((x for x in functions(module) if attributes.EPILOGUE in x.attributes), None)
+def marked(module: ir.Operation, attribute: str) -> func.FuncOp | None:
+    return next((x for x in functions(module) if attribute in x.attributes), None)
 
 
 def encoding(type: ir.Type) -> sparse_tensor.EncodingAttr | None:
@@ -107,6 +107,18 @@ def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
     for op in ops:
         clone(op, mapped)
     return [mapped.get(value, value) for value in terminator.operands]
+
+
+def inline_on_lanes(
+    function: func.FuncOp, arguments: Sequence[ir.Value], type: ir.Type
+) -> ir.Value:
+    """A function of scalars, on `arguments` that may be vectors. Its answer gets `type`."""
+    mapped = dict(zip(function.arguments, arguments, strict=True))
+    *ops, terminator = function.entry_block.operations
+    for op in ops:
+        widen(clone(op, mapped))
+    answer = mapped[terminator.operands[0]]
+    return answer if answer.type == type else vector.broadcast(type, answer)
 
 
 def integer(value: int) -> ir.IntegerAttr:

@@ -20,19 +20,22 @@ from .diagnostics import PassError
 
 def run(module: ir.Operation) -> None:
     if attributes.LAUNCH in module.attributes:
-        _Splitter().rewrite(module)
+        loads = irtools.walk(module, "vector.load")
+        sizes = (irtools.itemsize(op.result.type.element_type) for op in loads)
+        _Splitter(max(sizes, default=1)).rewrite(module)
 
 
-def _pieces(type: ir.Type) -> list[ir.VectorType]:
-    """Of a vector, or of the element of a memref. None at all if it can stay as it is."""
+def _pieces(type: ir.Type, itemsize: int) -> list[ir.VectorType]:
+    """Of a vector, or of the element of a memref. None at all if it can stay as it is.
+
+    A mask is cut as the numbers that it goes with, which have `itemsize`.
+    """
     whole = type.element_type if isinstance(type, ir.MemRefType) else type
     if not isinstance(whole, ir.VectorType):
         return []
-    lanes, rest, lengths = (
-        tuning.target().lanes(irtools.itemsize(whole.element_type)),
-        whole.shape[0],
-        [],
-    )
+    if whole.element_type.width > 1:
+        itemsize = irtools.itemsize(whole.element_type)
+    lanes, rest, lengths = tuning.target().lanes(itemsize), whole.shape[0], []
     while rest:
         lengths.append(rest if rest < lanes else 1 << (rest.bit_length() - 1))
         rest -= lengths[-1]
@@ -40,15 +43,15 @@ def _pieces(type: ir.Type) -> list[ir.VectorType]:
 
 
 class _Splitter:
-    def __init__(self) -> None:
+    def __init__(self, itemsize: int) -> None:
         self.parts: dict[ir.Value, list[ir.Value]] = {}
+        self.itemsize = itemsize
 
     def rewrite(self, module: ir.Operation) -> None:
         replaced = []
         for op in irtools.walk(module):
-            if types := next(
-                filter(None, (_pieces(x.type) for x in (*op.results, *op.operands))), []
-            ):
+            each = (_pieces(x.type, self.itemsize) for x in (*op.results, *op.operands))
+            if types := next(filter(None, each), []):
                 with ir.InsertionPoint(op), op.location:
                     self._split(op, types)
                 replaced.append(op)
@@ -61,7 +64,7 @@ class _Splitter:
     def _stand_for(self, old: Iterable[ir.Value], new: Iterable[ir.Value]) -> None:
         remaining = iter(new)
         for value in old:
-            if types := _pieces(value.type):
+            if types := _pieces(value.type, self.itemsize):
                 self.parts[value] = [next(remaining) for _ in types]
             else:
                 value.replace_all_uses_with(next(remaining))

@@ -7,7 +7,7 @@ import dataclasses
 # Each is the function `run` of the module that bears its name.
 OWN_PASSES = {
     "annotate-encodings": "turn sparse_jit.format attributes into sparse_tensor encodings",
-    "scalarize-epilogue": "turn the arithmetic after a product into scalar ops",
+    "scalarize-arithmetic": "turn a kernel's term and epilogue into scalar ops",
     "stablehlo-to-linalg": "lower StableHLO to linalg.generic",
     "fuse-generics": "fuse value maps, transposes and masks into the loops beside them",
     "detach-result": "make a kernel's result a destination argument",
@@ -15,12 +15,13 @@ OWN_PASSES = {
     "vectorize-elements": "turn one dense loop into vector element types",
     "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
+    "apply-term": "let a kernel reduce its term, in place of the product of its operands",
     "flatten-merges": "let a merge of sparse rows choose its value without a branch",
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
     "narrow-last-tile": "give the last tile loops of its own, on only the lanes that are left",
     "split-sums": "split the sum of a long row into several that do not wait for each other",
     "split-vectors": "split vectors into lengths that stay in registers",
-    "apply-epilogue": "apply that arithmetic to each element as it is stored",
+    "apply-epilogue": "apply the epilogue to each element as it is stored",
     "jam-entries": "let a sampled kernel work on several entries at once",
     "contract-floats": "allow fused multiply-adds",
     "check-bounds": "check every load and store",
@@ -31,7 +32,7 @@ STAGES: dict[str, tuple[str, ...]] = {
     "stablehlo": (),
     "annotated": ("annotate-encodings",),
     "linalg": (
-        "scalarize-epilogue",
+        "scalarize-arithmetic",
         "stablehlo-to-linalg",
         "fuse-generics",
         "detach-result",
@@ -46,6 +47,7 @@ STAGES: dict[str, tuple[str, ...]] = {
         "verify-sparsified",
     ),
     "llvm": (
+        "apply-term",
         "flatten-merges",
         "bind-buffers",
         "narrow-last-tile",

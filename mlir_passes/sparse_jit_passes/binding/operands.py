@@ -211,12 +211,18 @@ def read_through(
     rows = dataclasses.replace(window, stride=Index(window.stride) * parts)
 
     def read(indices: Sequence[ir.Value]) -> ir.Value:
-        if ahead:
+        if ahead and indices:
             prefetch.fetch_ahead(rows, indices[0], ahead, parts * argument.width)
         row = linearize(indices, argument.shape)
         return window.buffer.load(window.at(row, 0), argument.element)
 
     replace_loads(argument.loads(), read)
+
+
+def bind_at_entries(frame: Frame, argument: Argument, entry: ir.Value) -> None:
+    """A matrix that is read only where the first operand has its `entry`."""
+    buffer = frame.next_buffer(argument.element)
+    replace_loads(argument.loads(), lambda _: buffer.load(entry))
 
 
 def bind_band(frame: Frame, argument: Argument, groups: ir.OpView) -> None:

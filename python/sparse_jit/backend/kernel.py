@@ -16,7 +16,7 @@ from sparse_jit_passes.formats import Format, Strides
 
 from .. import settings
 from . import crossing
-from .epilogue import Epilogue
+from .arithmetic import Arithmetic, Epilogue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Kernel:
     sums: int = 0
     panels: int = 1
     strides: Strides | None = None
+    term: Arithmetic | None = None  # stands in for the product of all its operands
     epilogue: Epilogue | None = None
     loops: str = ""  # their order in words, for `explain`
 
@@ -69,8 +70,12 @@ def export(kernel: Kernel) -> str:
     shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
     with crossing.parsed(_lower(kernel.function, shapes, kernel.parameters)) as module:
         _describe(kernel, module)
+        if kernel.term:
+            _append(kernel.term, attributes.TERM, [{}] * len(shapes), module)
         if kernel.epilogue:
-            _append(kernel.epilogue, module)
+            reaches = (ir.DenseI64ArrayAttr.get(list(x)) for x in kernel.epilogue.operands)
+            arguments = [{}, *({attributes.REACH: reach} for reach in reaches)]
+            _append(kernel.epilogue, attributes.EPILOGUE, arguments, module)
         return crossing.for_upstream(module)
 
 
@@ -83,15 +88,16 @@ def _lower(function: Callable[..., jax.Array], shapes: list[Any], parameters: An
     )
 
 
-def _append(epilogue: Epilogue, module: ir.Module) -> None:
-    scalars = [jax.ShapeDtypeStruct((), epilogue.dtype)] * (1 + len(epilogue.operands))
-    own = ir.Module.parse(_lower(epilogue, scalars))
-    reaches = [{attributes.REACH: ir.DenseI64ArrayAttr.get(list(x))} for x in epilogue.operands]
+def _append(
+    function: Arithmetic, role: str, arguments: list[dict[str, Any]], module: ir.Module
+) -> None:
+    scalars = [jax.ShapeDtypeStruct((), function.dtype)] * len(arguments)
+    own = ir.Module.parse(_lower(function, scalars))
     notes = own.body.operations[0].clone(ir.InsertionPoint(module.body)).attributes
     del notes["res_attrs"]
-    notes["sym_name"] = ir.StringAttr.get("epilogue")
-    notes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in ({}, *reaches)])
-    notes[attributes.EPILOGUE] = ir.UnitAttr.get()
+    notes["sym_name"] = ir.StringAttr.get(role.rpartition(".")[2])
+    notes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in arguments])
+    notes[role] = ir.UnitAttr.get()
 
 
 def _strings(notes: dict[str, object]) -> ir.Attribute:

@@ -21,7 +21,7 @@ from .indices import Array, Shape, pick
 from .pattern import Axes, Pattern
 from .spread import spread
 from .stored import Stored
-from .values import Dense, Factors, Sparse, Value, viewed
+from .values import Dense, Factors, Sparse, Value, View
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,7 @@ class Addressing:
             after = tuple(n for n in dict.fromkeys(every) if (n in own) != (n in labels))
             result = contraction.contract(Factors(ones, own, result, labels, after), result.dtype)
             if result.support:  # so that it stays sparse, however small
-                result = viewed(result, dataclasses.replace(result.support, natural=True))
+                result = View(result, dataclasses.replace(result.support, natural=True))
             labels = after
         return spread(maps.convert(result, value.dtype), labels, self.shape)
 
@@ -163,4 +163,4 @@ def reached(selection: Pattern, axes: Axes, shape: Shape, own: Sequence[int]) ->
             mask = Dense(
                 indices.place(marks.values, where, mask.size).reshape(mask.shape), given=True
             )
-    return spread(viewed(mask, None), axes, shape)
+    return spread(View(mask, None), axes, shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -10,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from . import fills, indices, maps, reductions, sparse_products
+from . import fills, indices, maps, reductions, sparse_products, terms
 from .context import planner
 from .factoring import factors_of, without_repeats
 from .indices import Array
 from .masked import DenseProduct
 from .product import Labels, Product, axes_of
 from .spread import Spread, spread
-from .values import Dense, Factors, Value, viewed, zeros
+from .values import Dense, Factors, Value, View, zeros
 
 _MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
 
@@ -40,7 +41,7 @@ def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = N
         return sparse_products.sparse_times_sparse(product)
     if not product.summed or (left.is_sparse and right.is_sparse):
         result = product.elementwise()
-        return viewed(result, result.support and dataclasses.replace(result.support, natural=False))
+        return View(result, result.support and dataclasses.replace(result.support, natural=False))
     return sparse_products.sparse_times_dense(product if left.is_sparse else product.swapped())
 
 
@@ -54,6 +55,8 @@ def total(value: Value, axes: Sequence[int]) -> Value:
     if axes and (factors := _virtual_factors(value)):
         kept = indices.pick(factors.labels, indices.others(value.ndim, axes))
         return contract(dataclasses.replace(factors, labels=kept), value.dtype)
+    if (weighted := _weighted_total(value, axes)) is not None:
+        return weighted
     # Only where it must be: subtracting the fill from the entries costs some precision.
     is_needed = not value.fits and value.dtype != bool and value.fill.varies & set(axes)
     if value.is_sparse and is_needed and _has_a_cheap_fill(value):
@@ -62,6 +65,29 @@ def total(value: Value, axes: Sequence[int]) -> Value:
         summed = fills.linear_in(wide, axes, places, lambda part: total(part, axes))
         return maps.convert(summed, value.dtype)
     return reductions.sum_over(value, axes)
+
+
+def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
+    """Of `S * D`, where the fill of `S` is a broadcast, as a softmax's is. Split as `S @ x` is."""
+    if not isinstance(value, maps.Map) or value.op.name != "mul" or value.is_built:
+        return None
+    is_thin = value.is_sparse and value.is_large and 16 * _storage(value) <= value.size
+    is_wide = value.dtype in (np.float32, np.float64)
+    if not is_thin or not is_wide or value.fill.varies.isdisjoint(axes):
+        return None
+    other, weights = sorted(value.operands, key=lambda x: x.is_sparse)
+    if other.is_sparse or not weights.is_sparse or not _may_be_finite(weights.fill):
+        return None
+    if not weights.fill.varies < weights.varies:
+        return None
+    with contextlib.suppress(terms.Unsuitable):
+        weights = terms.narrowed(weights, indices.others(value.ndim, list(weights.varies)))
+    places = range(value.ndim - len(axes))
+    return fills.linear_in(weights, axes, places, lambda x: total(maps.multiply(x, other), axes))
+
+
+def _may_be_finite(value: Value) -> bool:
+    return (constant := value.constant()) is None or bool(np.isfinite(constant))
 
 
 def _has_a_cheap_fill(value: Value) -> bool:
@@ -93,9 +119,10 @@ def _reassociate(product: Product) -> Value | None:
     """`(a @ b) @ c` as `a @ (b @ c)`."""
     outer, c = product.left, product.right
     inner = _virtual_factors(outer)
-    is_ours = outer.is_sparse or c.is_sparse or not outer.fits
-    if inner is None or not is_ours or not outer.dtype == c.dtype == product.dtype:
+    if inner is None or not outer.dtype == c.dtype == product.dtype:
         return None
+    if outer.fits and not any(x.is_sparse for x in (outer, c, inner.left, inner.right)):
+        return None  # dense code is XLA's, as it is written
     fresh = itertools.count(max(product.left_labels + product.right_labels) + 1)
     names = dict(zip(inner.labels, product.left_labels, strict=True))
     pairs = []
@@ -157,9 +184,8 @@ def _split_fill(product: Product) -> Value | None:
     value = product.left
     if not value.is_sparse or value.has_zero_fill:
         return None
-    constant, dtype = value.fill.constant(), product.work_dtype
-    is_finite = constant is None or bool(np.isfinite(constant))
-    if not _has_a_cheap_fill(value) or not is_finite:
+    dtype = product.work_dtype
+    if not _has_a_cheap_fill(value) or not _may_be_finite(value.fill):
         return contract(
             dataclasses.replace(product, left=Dense(value.dense(), given=True)), product.dtype
         )

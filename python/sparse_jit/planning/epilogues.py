@@ -14,14 +14,12 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
+from ..backend.arithmetic import CHEAP, Epilogue, Operation, Reach
 from ..backend.custom_call import kernel_p
-from ..backend.epilogue import Epilogue, Operation, Reach
 from .dataflow import Dataflow, keeps_every_byte, keeps_order, variables
 from .indices import others
 from .rules.table import RULES
 
-# Each is one instruction, with the answer that XLA's has. Functions such as `exp` are neither.
-_CHEAP = frozenset("abs add and div eq ge gt le lt max min mul ne neg or select_n sub".split())  # noqa: SIM905
 _MOST_EQUATIONS, _MOST_OPERANDS = 16, 4
 
 
@@ -109,7 +107,7 @@ class _Chain:
     def _fits(self, equation: Any) -> bool:
         if keeps_every_byte(equation):
             return not isinstance(equation.invars[0], Literal) and equation.invars[0] in self.needs
-        aval = equation.outvars[0].aval if equation.primitive.name in _CHEAP else None
+        aval = equation.outvars[0].aval if equation.primitive.name in CHEAP else None
         if aval is None or aval.size != self.product.aval.size:
             return False
         others = [x for x in equation.invars if isinstance(x, Literal) or x not in self.needs]
@@ -220,7 +218,7 @@ def _joined(flow: Dataflow, start: int, chain: list[int]) -> Any:
         operations.append(Operation(equation.primitive, tuple(equation.params.items()), inputs))
         places[made] = len(operands) + len(operations)
 
-    epilogue = Epilogue(product.aval.dtype, tuple(x for _, x in operands), tuple(operations))
+    epilogue = Epilogue(product.aval.dtype, tuple(operations), tuple(x for _, x in operands))
     return _with_epilogue(kernel, epilogue, [x for x, _ in operands], result)
 
 

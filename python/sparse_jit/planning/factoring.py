@@ -1,4 +1,4 @@
-"""Seeing a huge elementwise value as a product, so that sums can be taken over its factors."""
+"""Seeing a large elementwise value as a product, so that sums can be taken over its factors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from .values import Deferred, Factors, Value
 
 def factors_of(value: Value) -> Factors | None:
     """Also of a product that is negated or scaled along its axes, and of an outer product."""
-    if not isinstance(value, Map) or value.is_built or value.fits or value.dtype.kind not in "fc":
+    is_avoidable = value.is_large and not value.is_built
+    if not isinstance(value, Map) or not is_avoidable or value.dtype.kind not in "fc":
         return value.factors()
     name, first, last = value.op.name, value.operands[0], value.operands[-1]
     if name == "neg" or (name == "sub" and first.is_zero):

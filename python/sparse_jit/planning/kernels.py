@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -103,6 +104,18 @@ def _reduce_rows(a: Array, operation: str) -> Array:
     return reduced
 
 
+def _reduce_terms(*arguments: Any) -> Array:
+    """Over one of a matrix's columns and the dense lanes. `apply-term` replaces the product."""
+    *operands, spans, operation, axis = arguments
+    sizes = {
+        n: x.shape[at] for x, span in zip(operands, spans, strict=True) for at, n in enumerate(span)
+    }
+    shape = [sizes[n] for n in range(3)]
+    factors = [lax.broadcast_in_dim(x, shape, s) for x, s in zip(operands, spans, strict=True)]
+    reduced: Array = getattr(lax, operation)(functools.reduce(lax.mul, factors), (axis,))
+    return reduced
+
+
 def _merge(a: Array, b: Array) -> Array:
     return lax.add(a.astype(np.int64), lax.mul(b.astype(np.int64), np.int64(1 << 32)))
 
@@ -119,6 +132,8 @@ _sparse_product = Family(_product, "rows, their entries, the right operand's row
 _masked = Family(_masked_product, "rows of the mask, their entries, the sum")
 _blocks = Family(_masked_blocks, "block rows of the mask, their blocks, the sum, the block")
 _rows = Family(_reduce_rows, "rows, their entries")
+terms_by_rows = Family(_reduce_terms, "rows, their entries, dense columns")
+terms_at_entries = Family(_reduce_terms, "rows of the mask, their entries, the sum")
 _union = Family(_merge, "rows, the entries of either operand")
 _lookup = Family(_intersect, "rows, the entries of both operands")
 

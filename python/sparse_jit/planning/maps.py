@@ -40,11 +40,13 @@ class Op:
         result: Array = self.primitive.bind(*arrays, **dict(self.params))
         return result
 
+    def without_sharding(self) -> Op:
+        """One among the parameters describes the dense shape."""
+        params = tuple((k, None if "sharding" in k else v) for k, v in self.params)
+        return Op(self.primitive, params)
+
     def on_entries(self, *vectors: Any) -> Array:
-        # A sharding among the parameters describes the dense shape.
-        return Op(
-            self.primitive, tuple((k, None if "sharding" in k else v) for k, v in self.params)
-        )(*vectors)
+        return self.without_sharding()(*vectors)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -268,12 +270,17 @@ def _diagonal(test: Value, one: Iota, other: Iota) -> Value:
     )  # fmt: skip
 
 
-def _binary(function: Any, left: Value, right: Value) -> Value:
+def binary_op(function: Any, left: Value, right: Value) -> tuple[Op, Any]:
+    """What a function of `lax` binds for these operands, and the dtype of its result."""
     scalars = [jax.ShapeDtypeStruct((), value.dtype) for value in (left, right)]
     (equation,) = jax.make_jaxpr(function)(*scalars).eqns
-    op = Op(equation.primitive, tuple(equation.params.items()))
     result: Any = equation.outvars[0].aval
-    return apply(op, [left, right], result.dtype)
+    return Op(equation.primitive, tuple(equation.params.items())), result.dtype
+
+
+def _binary(function: Any, left: Value, right: Value) -> Value:
+    op, dtype = binary_op(function, left, right)
+    return apply(op, [left, right], dtype)
 
 
 def add(left: Value, right: Value) -> Value:

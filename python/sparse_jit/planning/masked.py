@@ -27,6 +27,8 @@ class DenseProduct(Deferred):
 
     def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
         product = self.product
+        if _has_a_line_for_each_element(product, pattern):
+            return None if factor else product.elementwise().at(pattern)
         if self.fits and _is_dense_enough(product, pattern):
             return None
         if product.extent(product.summed) == 1:
@@ -44,6 +46,17 @@ class DenseProduct(Deferred):
         self._was_fused = True
         with planner().within(planner().scope, self.site):
             return self._by_kernel(pattern, other)
+
+
+def _has_a_line_for_each_element(product: Product, pattern: Pattern) -> bool:
+    """Whether it is a lazy array times a vector, and the pattern leaves most of that array out."""
+    is_matrix = sum(size > 1 for size in product.shape) > 1
+    if not is_matrix or math.prod(product.shape) <= 2 * pattern.nse:
+        return False
+    return product.extent(product.summed) > 1 and any(
+        side.left.is_large and not side.left.is_built and side.extent(side.right_free) == 1
+        for side in (product, product.swapped())
+    )
 
 
 def _is_dense_enough(product: Product, pattern: Pattern) -> bool:

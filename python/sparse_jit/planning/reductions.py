@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import indices, kernels, maps
+from . import indices, kernels, maps, term_reductions
 from .context import planner
 from .indices import Array, pick
 from .layouts import arranged
 from .pattern import Axes, Matrix, Pattern
-from .stored import Stored
+from .stored import Stored, scatter
 from .values import Constant, Deferred, Support, Value, zeros
 
 HUGE_BYTES = 1 << 30
@@ -114,8 +114,12 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         return finish(total, matrix.positions[1:] - matrix.positions[:-1], fill)
 
     def build() -> Array:
-        stored = operand()
         fill = jnp.broadcast_to(lax.squeeze(value.fill.compact(), axes), shape).reshape(-1)
+        if totals := term_reductions.over_entries(monoid.name, value, axes):
+            return finish(*totals, fill).reshape(shape)
+        if not fill_matters and (sums := term_reductions.summed_lanes(value, axes)):
+            return scatter(sums.pattern, sums.values, fill.reshape(shape))
+        stored = operand()
         if math.prod(shape) > 1:
             return by_rows(stored, lines(stored.pattern, kept), fill).reshape(shape)
         values = indices.masked(
@@ -125,7 +129,12 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
             shape
         )
 
+    def sample(pattern: Pattern) -> Array | None:
+        return term_reductions.summed_at(value, axes, pattern) if monoid is SUM else None
+
     def entries() -> Stored:
+        if not fill_matters and (sums := term_reductions.summed_lanes(value, axes)):
+            return sums
         stored = operand()
         form = stored.pattern.project(kept).canonical()
         with stored.pattern.deriving():
@@ -139,7 +148,9 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         support = thin_support(
             shape, zeros(shape, value.dtype), value.support.bound, value.support, len(kept)
         )
-    return Deferred(shape, value.dtype, [value], build=build, entries=entries, support=support)
+    return Deferred(
+        shape, value.dtype, [value], build=build, sample=sample, entries=entries, support=support
+    )
 
 
 def _with_gaps(monoid: Monoid, total: Array, fill: Array, counts: Array, length: int) -> Array:
@@ -183,6 +194,8 @@ def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:
     shape, extents = pick(value.shape, kept), pick(value.shape, axes)
 
     def sample(pattern: Pattern) -> Array | None:
+        if monoid is SUM and (sums := term_reductions.summed_at(value, axes, pattern)) is not None:
+            return sums
         grid = pattern.nse, math.prod(extents)
         if value.is_built or 16 * pattern.nse > math.prod(shape) or math.prod(grid) >= 2**31 - 1:
             return None

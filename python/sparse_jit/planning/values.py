@@ -393,9 +393,13 @@ class Deferred(Value):
         return self._factors() if self._factors and not self.is_built else None
 
 
-def viewed(value: Value, support: Support | None) -> Value:
+class View(Deferred):
     """The same elements, with other claims about them."""
-    return Deferred(
-        value.shape, value.dtype, [value], build=value.dense, sample=value.at, entries=value.stored,
-        summands=value.summands, factors=value.factors, varies=value.varies, support=support,
-    )  # fmt: skip
+
+    def __init__(self, inner: Value, support: Support | None) -> None:
+        super().__init__(
+            inner.shape, inner.dtype, [inner], build=inner.dense, sample=inner.at,
+            entries=inner.stored, summands=inner.summands, factors=inner.factors,
+            varies=inner.varies, support=support,
+        )  # fmt: skip
+        self.inner = inner

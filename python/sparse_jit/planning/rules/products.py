@@ -11,7 +11,7 @@ from .. import contraction, indices, thin_products
 from ..indices import Array
 from ..orientation import reoriented
 from ..product import Product
-from ..values import Factors, Value, viewed
+from ..values import Factors, Value, View
 from .table import Step, rule
 
 
@@ -29,7 +29,7 @@ def as_product(value: Value) -> Value:
     """By the contract a product is dense, whatever it was rewritten to."""
     if value.support is None or not value.support.natural:
         return value
-    return viewed(value, dataclasses.replace(value.support, natural=False))
+    return View(value, dataclasses.replace(value.support, natural=False))
 
 
 @rule("Products", "dot_general")

@@ -1,4 +1,4 @@
-"""Arithmetic that a kernel does on each element of its dense result, before storing it."""
+"""Arithmetic on scalars that a kernel takes in: a term to reduce, or an epilogue."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import Primitive
+
+# Each is one instruction, with the answer that XLA's has. Functions such as `exp` are neither.
+CHEAP = frozenset("abs add and div eq ge gt le lt max min mul ne neg or select_n sub".split())  # noqa: SIM905
 
 
 class Reach(NamedTuple):
@@ -20,15 +23,14 @@ class Reach(NamedTuple):
 class Operation(NamedTuple):
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
-    # Places among the result, the operands and the operations; or constants, as `float.hex` has
-    # them, so that -0.0 differs from 0.0.
+    # Places among the arguments and then the operations; or constants, as `float.hex` has them,
+    # so that -0.0 differs from 0.0.
     inputs: tuple[int | str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Epilogue:
+class Arithmetic:
     dtype: np.dtype[Any]
-    operands: tuple[Reach, ...]
     operations: tuple[Operation, ...]
 
     def __call__(self, *scalars: jax.Array) -> jax.Array:
@@ -43,3 +45,10 @@ class Epilogue:
 
     def __str__(self) -> str:
         return ", ".join(operation.primitive.name for operation in self.operations)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue(Arithmetic):
+    """Done on each element of a dense result before it is stored. That is its first argument."""
+
+    operands: tuple[Reach, ...]

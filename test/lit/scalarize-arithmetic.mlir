@@ -1,4 +1,4 @@
-// RUN: %opt %s --scalarize-epilogue --verify-diagnostics | FileCheck %s
+// RUN: %opt %s --scalarize-arithmetic --verify-diagnostics | FileCheck %s
 
 // CHECK-LABEL: func.func @relu(%arg0: f32, %arg1: f32) -> f32
 // CHECK: %[[SUM:.*]] = arith.addf %arg0, %arg1 : f32
@@ -12,7 +12,7 @@ func.func @relu(%sum: tensor<f32>, %bias: tensor<f32>) -> tensor<f32> attributes
 
 // -----
 
-// expected-error @below {{an epilogue works on tensors of rank 0}}
+// expected-error @below {{a term or an epilogue takes tensors of rank 0}}
 func.func @ranked(%sum: tensor<4xf32>) -> tensor<4xf32> attributes {sparse_jit.epilogue} {
   return %sum : tensor<4xf32>
 }
