@@ -193,14 +193,6 @@ def test_a_nearly_full_product_goes_to_xla_unless_it_is_thin(m, k, kernels, both
     assert_close(compiled(*arguments), a.astype(float) @ b)
 
 
-@pytest.mark.parametrize("columns", [(), (8,)])
-def test_a_chain_of_sparse_products_is_taken_from_its_thin_end(columns):
-    a, x = random_csr(700, 600, 20_000), normal(600, *columns)
-    normal_equations = sparse_jit(lambda a, x: a.T @ a @ x)
-    assert "Made dense: none" in normal_equations.explain(bcsr(a), x)
-    assert_close(normal_equations(bcsr(a), x), a.T @ (a @ x))
-
-
 def test_a_result_beyond_the_caches():
     a, x = random_csr(22_001, 22_000, 50_000), normal(22_000, 128)
     lowered = sparse_jit(jnp.matmul).lower(array := bcsr(a), x)

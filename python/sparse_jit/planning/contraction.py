@@ -16,9 +16,10 @@ from .context import planner
 from .factoring import factors_of, without_repeats
 from .indices import Array
 from .masked import DenseProduct
+from .pattern import Pattern
 from .product import Labels, Product, axes_of
 from .spread import Spread, spread
-from .values import Dense, Factors, Value, View, zeros
+from .values import Deferred, Dense, Factors, Value, View, zeros
 
 _MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
 
@@ -40,9 +41,15 @@ def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = N
     if left.is_sparse and right.is_sparse and product.left_free + product.right_free:
         return sparse_products.sparse_times_sparse(product)
     if not product.summed or (left.is_sparse and right.is_sparse):
-        result = product.elementwise()
-        return View(result, result.support and dataclasses.replace(result.support, natural=False))
+        return as_product(product.elementwise())
     return sparse_products.sparse_times_dense(product if left.is_sparse else product.swapped())
+
+
+def as_product(value: Value) -> Value:
+    """By the contract a product is dense, whatever it was rewritten to."""
+    if value.support is None or not value.support.natural:
+        return value
+    return View(value, dataclasses.replace(value.support, natural=False))
 
 
 def _summed_to(value: Value, labels: Labels, needed: Sequence[int]) -> tuple[Value, Labels]:
@@ -71,9 +78,8 @@ def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
     """Of `S * D`, where the fill of `S` is a broadcast, as a softmax's is. Split as `S @ x` is."""
     if not isinstance(value, maps.Map) or value.op.name != "mul" or value.is_built:
         return None
-    is_thin = value.is_sparse and value.is_large and 16 * _storage(value) <= value.size
     is_wide = value.dtype in (np.float32, np.float64)
-    if not is_thin or not is_wide or value.fill.varies.isdisjoint(axes):
+    if not _is_thin(value) or not is_wide or value.fill.varies.isdisjoint(axes):
         return None
     other, weights = sorted(value.operands, key=lambda x: x.is_sparse)
     if other.is_sparse or not weights.is_sparse or not _may_be_finite(weights.fill):
@@ -91,9 +97,13 @@ def _may_be_finite(value: Value) -> bool:
 
 
 def _has_a_cheap_fill(value: Value) -> bool:
-    """A broadcast, or a product too large to build."""
-    fill = value.fill
-    return fills.is_broadcast(fill) or (not value.fits and _virtual_factors(fill) is not None)
+    """A broadcast, or a product that is far larger than the entries."""
+    fill, is_avoidable = value.fill, not value.fits or _is_thin(value)
+    return fills.is_broadcast(fill) or (is_avoidable and _virtual_factors(fill) is not None)
+
+
+def _is_thin(value: Value) -> bool:
+    return value.is_large and 16 * _storage(value) <= value.size
 
 
 def _storage(value: Value) -> float:
@@ -115,13 +125,14 @@ def _virtual_factors(value: Value) -> Factors | None:
     return factors if value.size > _MUCH * stored else None
 
 
-def _reassociate(product: Product) -> Value | None:
+def _reassociate(product: Product, *, is_ours: bool = False) -> Value | None:
     """`(a @ b) @ c` as `a @ (b @ c)`."""
     outer, c = product.left, product.right
     inner = _virtual_factors(outer)
     if inner is None or not outer.dtype == c.dtype == product.dtype:
         return None
-    if outer.fits and not any(x.is_sparse for x in (outer, c, inner.left, inner.right)):
+    is_ours |= any(x.is_sparse for x in (outer, c, inner.left, inner.right))
+    if outer.fits and not is_ours:
         return None  # dense code is XLA's, as it is written
     fresh = itertools.count(max(product.left_labels + product.right_labels) + 1)
     names = dict(zip(inner.labels, product.left_labels, strict=True))
@@ -148,6 +159,27 @@ def _reassociate(product: Product) -> Value | None:
         return None
     first = contract(Factors(b, b_labels, c, product.right_labels, kept), product.dtype)
     return contract(Factors(a, a_labels, first, kept, product.labels), product.dtype)
+
+
+def _scale(product: Product) -> Value | None:
+    """`diag(v) @ A` as `v[:, None] * A`."""
+    square, other, dtype = product.left, product.right, product.work_dtype
+    if not other.comes_from_sparse or product.batch or len(product.summed) != 1:
+        return None
+    if not (square.is_large and square.has_zero_fill and maps.is_diagonal(square)):
+        return None
+
+    def build() -> Array:
+        line = Pattern.full(square.shape[:1])
+        with line.deriving():
+            diagonal = line.renamed(line.coords * 2, square.shape, ordered=True)
+        return square.at(diagonal).astype(dtype)
+
+    (free,) = axes_of(product.labels, product.left_free)
+    axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
+    scale = spread(Deferred(square.shape[:1], dtype, [square], build=build), [free], product.shape)
+    scaled = maps.multiply(scale, spread(maps.convert(other, dtype), axes, product.shape))
+    return as_product(maps.convert(scaled, product.dtype))
 
 
 def _unbroadcast(product: Product) -> Value | None:
@@ -191,6 +223,11 @@ def _split_fill(product: Product) -> Value | None:
         )
 
     def times_right(part: Value) -> Value:
+        if not part.is_sparse and not fills.is_broadcast(part):
+            converted = maps.convert(product.right, dtype)
+            of_fill = dataclasses.replace(product, left=part, right=converted, dtype=dtype)
+            if (reordered := _reassociate(of_fill, is_ours=True)) is not None:
+                return reordered
         if part.is_sparse or len(part.varies) == part.ndim:
             return _times_one_copy(product, part, range(part.ndim))
         return _times_one_copy(product, without_repeats(part), sorted(part.varies))
@@ -198,7 +235,8 @@ def _split_fill(product: Product) -> Value | None:
     summed = axes_of(product.left_labels, product.summed)
     places = axes_of(product.labels, [n for n in product.left_labels if n in product.labels])
     result = fills.linear_in(maps.convert(value, dtype), summed, places, times_right)
-    return maps.convert(result, product.dtype)
+    result = maps.convert(result, product.dtype)
+    return View(result, result.support, product)  # so that a chain may still be reordered
 
 
-_REWRITES = (_reassociate, _unbroadcast, _split_fill)
+_REWRITES = (_scale, _reassociate, _unbroadcast, _split_fill)

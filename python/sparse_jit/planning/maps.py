@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from . import indices, joins
 from .context import Scope, planner
 from .indices import Array
 from .pattern import Pattern
-from .spread import Iota, broadcast_to
+from .spread import Iota, Spread, broadcast_to
 from .stored import Stored
 from .values import Constant, Deferred, Sparse, Support, Value, zeros
 
@@ -98,6 +99,11 @@ class Map(Value):
         self.drivers = sorted(
             supports, key=lambda x: (not x.is_sparse, not supports[x].is_firm, supports[x].bound)
         )
+        # A diagonal has far fewer entries than a sparse vector that is repeated for every column.
+        least = min(self.drivers, key=lambda x: (bool(supports[x].expected), supports[x].bound))
+        is_thick = 16 * supports[self.drivers[0]].bound >= math.prod(self.shape) > 1 << 16
+        if is_thick and not supports[least].expected:
+            self.drivers.sort(key=lambda x: x is not least)
         self.intersects = True
         every = Support.joint(fill, list(supports.values()))
         natural = any(support.natural for support in supports.values())
@@ -239,6 +245,21 @@ def _common_shape(operands: Sequence[Value]) -> tuple[int, ...]:
     return tuple(max(sizes) for sizes in zip(*shapes, strict=True))
 
 
+class _MainDiagonal(Deferred):
+    pass
+
+
+def is_diagonal(value: Value) -> bool:
+    """Whether it is known to be a square that has entries on its main diagonal alone."""
+    if value.ndim != 2 or value.support is None or value.support.bound > min(value.shape):
+        return False
+    if isinstance(value, Spread):
+        return value.repeats == 1 and is_diagonal(value.operand)
+    if isinstance(value, Map):
+        return (any if value.intersects else all)(map(is_diagonal, value.drivers))
+    return isinstance(value, _MainDiagonal)
+
+
 def _diagonal(test: Value, one: Iota, other: Iota) -> Value:
     """`eye`, and all that is made from it, has few entries."""
     shape, shift = test.shape, one.offset - other.offset
@@ -264,7 +285,8 @@ def _diagonal(test: Value, one: Iota, other: Iota) -> Value:
         return Stored.here(pattern, lax.full((pattern.nse,), True))
 
     support = Support(zeros(shape, test.dtype), int(np.prod(grid, dtype=object)), natural=False)
-    return Deferred(
+    is_main = not shift and shape == (end, end)
+    return (_MainDiagonal if is_main else Deferred)(
         shape, test.dtype, [], build=test.dense, sample=test.at, entries=entries,
         support=support, varies=test.varies, positional=True,
     )  # fmt: skip

@@ -59,10 +59,22 @@ class Spread(Value):
 
     def factors(self) -> Factors | None:
         inner = self.operand.factors()
-        if inner is None or sorted(self.axes, key=lambda n: n or 0) != list(range(self.ndim)):
+        if inner is None or self.repeats > 1:
             return None
-        labels = tuple(inner.labels[self.axes.index(axis)] for axis in range(self.ndim))
-        return dataclasses.replace(inner, labels=labels)
+        # Axes of length one come and go freely. The left factor takes the new ones.
+        moved = dict(zip(self.axes, inner.labels, strict=True))
+        fresh = 1 + max(inner.left_labels + inner.right_labels, default=0)
+        labels = tuple(moved.get(axis, fresh + axis) for axis in range(self.ndim))
+        added = tuple(label for label in labels if label >= fresh)
+
+        def relabeled(value: Value, own: Shape, extra: Shape) -> tuple[Value, Shape]:
+            kept = [n for n in own if n in labels or n not in inner.labels]
+            axes = [kept.index(n) if n in kept else None for n in own]
+            shape = [value.shape[own.index(n)] for n in kept] + [1] * len(extra)
+            return spread(value, axes, shape), (*kept, *extra)
+
+        left = relabeled(inner.left, inner.left_labels, added)
+        return Factors(*left, *relabeled(inner.right, inner.right_labels, ()), labels)
 
     def dense(self) -> Array:
         if self.support and self.support.is_firm:

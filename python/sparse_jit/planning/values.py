@@ -396,10 +396,12 @@ class Deferred(Value):
 class View(Deferred):
     """The same elements, with other claims about them."""
 
-    def __init__(self, inner: Value, support: Support | None) -> None:
+    def __init__(
+        self, inner: Value, support: Support | None, factors: Factors | None = None
+    ) -> None:
         super().__init__(
             inner.shape, inner.dtype, [inner], build=inner.dense, sample=inner.at,
-            entries=inner.stored, summands=inner.summands, factors=inner.factors,
-            varies=inner.varies, support=support,
+            entries=inner.stored, summands=inner.summands, varies=inner.varies, support=support,
+            factors=lambda: factors or inner.factors(),
         )  # fmt: skip
         self.inner = inner

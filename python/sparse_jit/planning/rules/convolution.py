@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from .. import contraction, rearrange, spread
 from ..values import Constant, Factors, Value
-from .products import as_product
 from .table import Step, rule
 
 
@@ -48,4 +47,4 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
         patches, (*tap_labels, *grouped, channel, *space), (member, group, feature, *space),
     )  # fmt: skip
     result = rearrange.reshape(contraction.contract(factors, step.aval.dtype), shape)
-    return as_product(spread.spread(result, result_axes, step.aval.shape))
+    return contraction.as_product(spread.spread(result, result_axes, step.aval.shape))

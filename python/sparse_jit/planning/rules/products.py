@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
@@ -11,7 +10,7 @@ from .. import contraction, indices, thin_products
 from ..indices import Array
 from ..orientation import reoriented
 from ..product import Product
-from ..values import Factors, Value, View
+from ..values import Factors, Value
 from .table import Step, rule
 
 
@@ -23,13 +22,6 @@ def factors_of(left: Value, right: Value, dimension_numbers: Any) -> Factors:
     right_free = [label for label in right_labels if label >= left.ndim]
     labels = (*map(int, left_batch), *left_free, *right_free)
     return Factors(left, tuple(range(left.ndim)), right, right_labels, labels)
-
-
-def as_product(value: Value) -> Value:
-    """By the contract a product is dense, whatever it was rewritten to."""
-    if value.support is None or not value.support.natural:
-        return value
-    return View(value, dataclasses.replace(value.support, natural=False))
 
 
 @rule("Products", "dot_general")
@@ -44,4 +36,4 @@ def _dot_general(step: Step, left: Value, right: Value) -> Value:
                 return result
         return step.builder([left, right])()
 
-    return as_product(contraction.contract(factors, step.aval.dtype, build))
+    return contraction.as_product(contraction.contract(factors, step.aval.dtype, build))

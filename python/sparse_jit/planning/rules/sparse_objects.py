@@ -13,7 +13,7 @@ from .. import boundary, contraction, encode, indices, notes
 from ..context import deepest, inspecting, planner
 from ..signature import Storage
 from ..values import Deferred, Dense, Value
-from .products import as_product, factors_of
+from .products import factors_of
 from .table import Step, bind, rule
 
 FAMILY = "BCOO and BCSR objects"
@@ -46,7 +46,7 @@ def _product(step: Step, left: Value, right: Value) -> Value:
             zip(factors.left_labels + factors.right_labels, left.shape + right.shape, strict=True)
         )
         return boundary.empty([sizes[label] for label in factors.labels], step.aval.dtype, ())
-    return as_product(contraction.contract(factors, step.aval.dtype))
+    return contraction.as_product(contraction.contract(factors, step.aval.dtype))
 
 
 def _extracted(step: Step, value: Value, *index: Value) -> Value:
