@@ -9,7 +9,7 @@ import sys
 
 import tqdm
 
-from . import data, kernels, machine, plots, programs, report, timing
+from . import data, kernels, machine, messages, plots, programs, report, timing
 from .contestants import OURS
 
 PARTS = {
@@ -25,6 +25,7 @@ PARTS = {
     "mnist": programs.mnist,
     "solvers": programs.solvers,
     "gcn": programs.gcn,
+    "messages": messages.message_passing,
     "training": programs.training_step,
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING
+from .messages import EDGE_LISTS, PROGRAMS
 
 Result = dict[str, Any]
 JAX_SPARSE = ("JAX BCOO", "JAX BCSR")
@@ -57,7 +58,7 @@ class Target:
         return [
             self.title, f"{mean:.2f}x", f"{min(ratios):.2f}x",
             *(f"{geometric_mean(x):.2f}x" if x and self.ours == OURS else "" for x in others),
-            ", ".join(wanted), "met" if is_met else "**missed**",
+            ", ".join(wanted), ("met" if is_met else "**missed**") * bool(wanted),
         ]  # fmt: skip
 
 
@@ -152,6 +153,11 @@ TARGETS = [
     Target("solvers", "CG and PageRank, against SciPy", ["SciPy"], 2),
     Target("gcn", "a GCN training step, against JAX's sparse", JAX_SPARSE, 2),
     Target("gcn", "a GCN training step, against `torch.sparse`", ["torch"], 1.5),
+    *(
+        Target("messages", f"{name}, against {peer}", [peer], 0, applies=_has(program=name))
+        for name in PROGRAMS
+        for peer in (EDGE_LISTS, "torch")
+    ),
     Target(
         "training",
         "a layer's training step at 90%, against dense XLA",
