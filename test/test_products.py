@@ -435,6 +435,37 @@ def test_convolution(sparse, options):
     check(convolve, *arguments, max_dense_bytes=0)
 
 
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize(
+    "layout, image, filter, options",
+    [
+        ("NHWC HWIO", (2, 14, 14, 6), (3, 3, 6, 5), {"padding": "SAME"}),  # lines of 512
+        ("NCHW OIHW", (3, 6, 13, 19), (4, 3, 2, 3), {"feature_group_count": 2}),
+        ("NCHW OIHW", (1, 3, 21, 9), (1, 3, 1, 2), {"rhs_dilation": (1, 3)}),
+        ("NWC WIO", (2, 70, 5), (4, 5, 7), {"padding": [(3, -2)], "lhs_dilation": (2,)}),
+        ("NDHWC DHWIO", (1, 6, 7, 8, 3), (2, 3, 2, 3, 4), {"padding": "SAME"}),
+    ],
+)
+def test_a_filter_slides_over_the_image_in_place(layout, image, filter, options):
+    def convolve(image, filter):
+        own, strides = layout.split(), (1,) * (image.ndim - 2)
+        settings = {"padding": "VALID", "dimension_numbers": (*own, own[0])} | options
+        return lax.conv_general_dilated(image, filter, strides, **settings)
+
+    arguments = normal(*image), bcoo(pruned(*filter, density=0.5))
+    check(convolve, *arguments)
+    assert "overlapping" in sparse_jit(convolve).lower(*arguments).as_text(stage="stablehlo")
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_filter_of_one_tap_with_the_channels_last(stride):
+    def convolve(image, filter):
+        numbers = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(image, filter, (stride, 1), "SAME", None, None, numbers)
+
+    check(convolve, normal(2, 5, 7, 20), bcoo(pruned(1, 1, 20, 9)))
+
+
 def test_scipy_arguments_in_a_pytree():
     a = random_csr(6, 5, 12)
     arguments = {"csr": a, "csc": a.tocsc(), "coo": a.tocoo(), "lil": a.tolil()}

@@ -4,7 +4,8 @@
 FORMAT = "sparse_jit.format"  # the text of a `Format`
 # "ones" or "numbers" (entry + 1): no buffer holds the values. "factors": each multiplies a sampled
 # sum once, rather than each of its terms. "entries", on a dense matrix: its buffer holds only the
-# elements at the first operand's entries, in their order.
+# elements at the first operand's entries, in their order. "overlapping", on one too: each row
+# begins one element after the last.
 VALUES = "sparse_jit.values"
 LANE_AXIS = "sparse_jit.lane_axis"  # the axis that vector elements run along
 BUFFER = "sparse_jit.buffer"  # the type from before vectorization

@@ -197,6 +197,8 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> N
     window = Window(buffer, 0, argument.width)
     if argument.is_tiled:
         window = argument.window(buffer, frame.tile)
+    if argument.implied_values == "overlapping":
+        window = dataclasses.replace(window, stride=1)
     read_through(frame, argument, window, pack=pack, ahead=ahead)
 
 

@@ -1,7 +1,7 @@
 """Moving the cheap arithmetic after a product, such as a bias and a ReLU, into its kernel.
 
 That saves XLA a pass over the result, and often leaves it nothing to do at all. It is done on the
-finished plan, where every use of a product is known.
+finished plan, where every use of a product is known. A reshape before a kernel goes too.
 """
 
 from __future__ import annotations
@@ -36,8 +36,18 @@ def fused(program: Any) -> Any:
             if chain := _Chain(flow, start, taken).longest():
                 taken.update(chain)
                 equations[chain[-1]] = _joined(flow, start, chain)
+    if any(equation.primitive is kernel_p for equation in equations):
+        flow = Dataflow(equations, jaxpr.outvars)
+        equations = [_without_reshapes(flow, equation) for equation in equations]
     is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
     return jaxpr if is_same else jaxpr.replace(eqns=equations)
+
+
+def _without_reshapes(flow: Dataflow, equation: Any) -> Any:
+    """A kernel reads flat buffers. XLA would fuse a reshape, and divide to find each element."""
+    if equation.primitive is not kernel_p:
+        return equation
+    return equation.replace(invars=list(map(flow.before_reshapes, equation.invars)))
 
 
 def _fused_within(equation: Any) -> Any:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from .. import contraction, rearrange, spread
+import math
+
+from .. import contraction, rearrange, sliding, spread
+from ..product import axes_of
 from ..values import Constant, Factors, Value
 from .table import Step, rule
 
@@ -30,6 +33,10 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     image_axes, filter_axes, result_axes = step.params["dimension_numbers"]
     image, filter = spread.transpose(image, image_axes), spread.transpose(filter, filter_axes)
     shape = tuple(step.aval.shape[axis] for axis in result_axes)
+    if (
+        result := sliding.convolved(image, filter, step.params, shape, step.aval.dtype)
+    ) is not None:
+        return spread.spread(result, result_axes, step.aval.shape)
     (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
     by_batch, by_feature = step.params["batch_group_count"], step.params["feature_group_count"]
 
@@ -42,9 +49,15 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     grouped = (group, member, unit) if by_batch > 1 else (unit, member, group)
     groups = by_batch * by_feature
     filter = rearrange.reshape(filter, (groups, features // groups, channels, *taps))
-    factors = Factors(
-        filter, (group, feature, channel, *tap_labels),
-        patches, (*tap_labels, *grouped, channel, *space), (member, group, feature, *space),
-    )  # fmt: skip
-    result = rearrange.reshape(contraction.contract(factors, step.aval.dtype), shape)
+    own, labels = (*tap_labels, *grouped, channel, *space), (member, group, feature, *space)
+    # With the channels last, the kernel turns its tiles itself, as it does for `x @ W`.
+    turned = (member, *space, group, feature) if result_axes[1] == rank + 1 else labels
+    if image_axes[1] == rank + 1 and math.prod(taps) == groups == 1:
+        order = (member, *space, unit, group, *tap_labels, channel)
+        patches, own = spread.transpose(patches, axes_of(own, order)), order
+    factors = Factors(filter, (group, feature, channel, *tap_labels), patches, own, turned)
+    result = spread.transpose(
+        contraction.contract(factors, step.aval.dtype), axes_of(turned, labels)
+    )
+    result = rearrange.reshape(result, shape)
     return contraction.as_product(spread.spread(result, result_axes, step.aval.shape))
