@@ -8,6 +8,7 @@ from random_programs import draw_sparse
 
 UNARY = {"abs": abs, "neg": jnp.negative, "square": jnp.square, "relu": jax.nn.relu}
 UNARY |= {"halved": lambda x: x / 2, "leaky": lambda x: jax.nn.leaky_relu(x, 0.25)}
+UNARY |= {"nonzero": lambda x: x.astype(bool).astype(x.dtype)}
 UNARY |= {"floor": jnp.floor, "positive": lambda x: (x > 0).astype(x.dtype)}
 BINARY = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "max": jnp.maximum}
 BINARY |= {"either": lambda x, y: jnp.where((x < y) | (x == 1), x, 2 * y)}

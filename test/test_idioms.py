@@ -5,9 +5,10 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from helpers import assert_close, bcsr, check, normal, random_csr
+from helpers import assert_close, bcsr, check, normal, random_csr, with_data
 from sparse_jit import sparse_jit
 
 SIDE = 601
@@ -57,3 +58,25 @@ def test_the_value_and_the_gradient_cost_what_is_stored(name):
 @pytest.mark.parametrize("shape, offset", [((SIDE, SIDE), 1), ((SIDE + 1, SIDE), 0)])
 def test_only_the_main_diagonal_of_a_square_is_a_scaling(shape, offset):
     check(lambda a: jnp.eye(*shape, offset) @ a, bcsr(random_csr(SIDE, 50, 900)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, d, u: ((a == 0) * d).sum(1),
+        lambda a, d, u: (jnp.where(a != 0, 0, u[:, :1]) * d).sum(1),
+        lambda a, d, u: jnp.where(a != 0, 0, u @ u.T) @ d[:, :4].clip(-1, 1),
+    ],
+)
+def test_large_elements_that_a_mask_leaves_out_spoil_no_sum(function):
+    a, u = np.eye(SIDE, dtype=np.float32), 1e-3 * normal(SIDE, 32)
+    u[range(32), range(32)] = 1e3  # so the largest elements of `u @ u.T` are on its diagonal
+    check(function, bcsr(a), normal(SIDE, SIDE) + 1e9 * a, u)
+
+
+def test_a_reordered_chain_does_not_overflow_a_narrow_dtype():
+    a = bcsr(random_csr(SIDE, SIDE, 6000))
+    a = with_data(a, jnp.full(a.nse, 100, jnp.float16))
+    small, large = (jnp.full(SIDE, x, jnp.float16) for x in (2**-7, 256))
+    got = check(lambda a, u, v: (u[:, None] * v) @ a, a, small, large, tolerance=1e-3)
+    assert np.isfinite(got).all()

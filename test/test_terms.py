@@ -38,6 +38,9 @@ PROGRAMS = {
     "distances": lambda a, x, y, w: (a * ((y[:, None] - x) ** 2).sum(2)).sum(0),
     "distances inside": lambda a, x, y, w: (a[..., None] * abs(y[:, None] - x)).sum(2),
     "for each feature": lambda a, x, y, w: (a[..., None] * abs(y[:, None] - x)).sum((0, 1)),
+    "differences": lambda a, x, y, w: (
+        a[..., None] * (jnp.round(y)[:, None] - jnp.round(x)).astype(bool) * x
+    ).sum(1),
     "attention": attention,
     "attention with heads": attention_with_heads,
 }

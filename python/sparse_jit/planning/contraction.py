@@ -75,14 +75,17 @@ def total(value: Value, axes: Sequence[int]) -> Value:
 
 
 def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
-    """Of `S * D`, where the fill of `S` is a broadcast, as a softmax's is. Split as `S @ x` is."""
+    """Of `S * D`, where `S` is a masked softmax. Its fill is summed apart, as in `S @ x`.
+
+    Any other fill could cancel large elements of `D`, as that of `(1 - mask) * D` would.
+    """
     if not isinstance(value, maps.Map) or value.op.name != "mul" or value.is_built:
         return None
     is_wide = value.dtype in (np.float32, np.float64)
     if not _is_thin(value) or not is_wide or value.fill.varies.isdisjoint(axes):
         return None
     other, weights = sorted(value.operands, key=lambda x: x.is_sparse)
-    if other.is_sparse or not weights.is_sparse or not _may_be_finite(weights.fill):
+    if other.is_sparse or not weights.is_sparse or not fills.is_masked_out(weights.fill):
         return None
     if not weights.fill.varies < weights.varies:
         return None
@@ -92,13 +95,9 @@ def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
     return fills.linear_in(weights, axes, places, lambda x: total(maps.multiply(x, other), axes))
 
 
-def _may_be_finite(value: Value) -> bool:
-    return (constant := value.constant()) is None or bool(np.isfinite(constant))
-
-
 def _has_a_cheap_fill(value: Value) -> bool:
-    """A broadcast, or a product that is far larger than the entries."""
-    fill, is_avoidable = value.fill, not value.fits or _is_thin(value)
+    """A broadcast, or a product: one too large to build, or one that the entries are added to."""
+    fill, is_avoidable = value.fill, not value.fits or (_is_thin(value) and fills.is_shifted(value))
     return fills.is_broadcast(fill) or (is_avoidable and _virtual_factors(fill) is not None)
 
 
@@ -157,7 +156,7 @@ def _reassociate(product: Product, *, is_ours: bool = False) -> Value | None:
     size, a, a_labels, b, b_labels, kept = min(options, key=lambda option: option[0])
     if _MUCH * size > outer.size:
         return None
-    first = contract(Factors(b, b_labels, c, product.right_labels, kept), product.dtype)
+    first = contract(Factors(b, b_labels, c, product.right_labels, kept), product.work_dtype)
     return contract(Factors(a, a_labels, first, kept, product.labels), product.dtype)
 
 
@@ -216,8 +215,9 @@ def _split_fill(product: Product) -> Value | None:
     value = product.left
     if not value.is_sparse or value.has_zero_fill:
         return None
-    dtype = product.work_dtype
-    if not _has_a_cheap_fill(value) or not _may_be_finite(value.fill):
+    constant, dtype = value.fill.constant(), product.work_dtype
+    is_finite = constant is None or bool(np.isfinite(constant))
+    if not _has_a_cheap_fill(value) or not is_finite:
         return contract(
             dataclasses.replace(product, left=Dense(value.dense(), given=True)), product.dtype
         )

@@ -9,15 +9,43 @@ import numpy as np
 from jax import lax
 
 from . import indices, maps, reductions
-from .spread import spread
+from .spread import Spread, spread
 from .stored import Stored
 from .values import Dense, Sparse, Value, zeros
 
 _COUNT = np.dtype(np.int32)
+_MASKING_SCORE = -1e4  # or less
 
 
 def is_broadcast(value: Value) -> bool:
     return len(value.varies) < sum(size > 1 for size in value.shape)
+
+
+def _operation(value: Value) -> tuple[str, list[Value]]:
+    inner = value.operand if isinstance(value, Spread) else value
+    return (inner.op.name, inner.operands) if isinstance(inner, maps.Map) else ("", [])
+
+
+def is_shifted(value: Value) -> bool:
+    """Whether its entries are added to its fill. Then they cancel none of that."""
+    name, operands = _operation(value)
+    return name in ("add", "sub") and any(x.has_zero_fill for x in operands)
+
+
+def is_masked_out(fill: Value) -> bool:
+    """As the fill of a masked softmax is: it is zero in every line that the mask lets be."""
+    name, operands = _operation(fill)
+    if name == "exp":
+        return _is_very_low(operands[0])
+    factors = operands if name == "mul" else operands[:1] if name == "div" else []
+    return any(map(is_masked_out, dict.fromkeys(factors)))
+
+
+def _is_very_low(value: Value) -> bool:
+    if (constant := value.constant()) is not None:
+        return bool(constant <= _MASKING_SCORE)
+    name, operands = _operation(value)
+    return name == "sub" and _is_very_low(operands[0])
 
 
 def linear_in(

@@ -18,7 +18,7 @@ from .context import planner
 from .maps import Map
 from .pattern import Axes, Pattern
 from .spread import Iota, Spread, spread
-from .values import Constant, Value, View
+from .values import Constant, Value, View, zeros
 
 _MOST_OPERATIONS, _MOST_LEAVES = 32, 10  # a kernel has at most 16 buffers
 _PRODUCTS, _SUMS = ("mul", "div", "square", "integer_pow"), ("add", "sub")
@@ -145,6 +145,9 @@ class Term:
         op, operands = parts[0].op.without_sharding(), parts[1]
         if op.name == "square" or (op.name == "integer_pow" and dict(op.params)["y"] == 2):
             op, operands = maps.binary_op(lax.mul, value, value)[0], operands * 2
+        if op.name == "convert_element_type" and value.dtype == bool:  # XLA's would broadcast
+            zero = zeros(value.shape, operands[0].dtype)
+            op, operands = maps.Op(lax.ne_p), [operands[0], zero]
         if op.name not in CHEAP and op.name != "convert_element_type":
             raise Unsuitable(value.varies)
         nodes = list(map(self._visit, operands))
