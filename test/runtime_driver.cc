@@ -261,6 +261,38 @@ void CheckTasks(Pool* pool) {
   }
 }
 
+// As when the errand's Python code calls another kernel.
+void CheckNestedTasks(Pool* pool) {
+  for (int tasks = 1; tasks < 50; ++tasks) {
+    Ints outer(tasks), inner(tasks + 3);
+    auto counting = [](Ints& done) { return [&] { return [&](int64_t task) { ++done[task]; }; }; };
+    RunTasks(*pool, tasks, 3, counting(outer),
+             [&] { RunTasks(*pool, tasks + 3, 2, counting(inner)); });
+    CHECK(outer == Ints(tasks, 1) && inner == Ints(tasks + 3, 1));
+  }
+}
+
+// Each job is either run once or taken back, and the helper is at hand for the next.
+void CheckRecall() {
+  Mailbox box;
+  std::thread helper([&] { box.Linger(1, Clock::now() + std::chrono::hours(1)); });
+  SpinWhile([&] { return !box.HasHelper(); });
+  static int runs;
+  auto count = [](const Mailbox::Job&, int64_t) { ++runs; };
+  for (int round = 0; runs < 100; ++round) {
+    int before = runs;
+    Mailbox::Job job{count, nullptr, nullptr, {60'000'000, 60'000'000}};
+    CHECK(box.Post(job));
+    if (round % 2) std::this_thread::yield();
+    box.Recall(job);
+    CHECK(box.HasHelper() && runs - before <= 1);
+  }
+  Mailbox::Job last{count, nullptr, nullptr, {0, 0}};
+  CHECK(box.Post(last));
+  helper.join();
+  CHECK(!box.Post(last));
+}
+
 void CheckSuccession() {
   using std::chrono::microseconds;
   for (auto [ran, waits] : {std::pair{0, 10'000'000}, {30, 15'000'000}, {90, 20'000'000}}) {
@@ -276,6 +308,7 @@ void CheckSuccession() {
 
 int main() {
   CheckSuccession();
+  CheckRecall();
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);
   for (int round = 0; round < 3000; ++round) CheckPairs(round % 3);
   for (int round = 0; round < 300; ++round) CheckExpand(round % 2);
@@ -287,6 +320,7 @@ int main() {
     Pool pool;
     std::vector<std::thread> callers;
     for (int n = 0; n < 4; ++n) callers.emplace_back(CheckTasks, &pool);
+    CheckNestedTasks(&pool);
     for (std::thread& caller : callers) caller.join();
   }
   std::puts("ok");

@@ -5,9 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <memory>
 #include <thread>
-#include <utility>
 
 namespace sparse_jit {
 
@@ -30,22 +28,29 @@ struct Patience {
 inline constexpr Patience kWithinProgram{15, 15}, kBetweenCalls{150, 150};
 inline constexpr Patience kBetweenLoneKernels{150, 400}, kThroughDispatch{400, 600};
 
+template <typename Condition>
+void SpinWhile(Condition holds) {
+  constexpr int kSpinsBeforeYield = 1 << 14;
+  for (int spins = 0; holds(); ++spins)
+    if (spins > kSpinsBeforeYield) std::this_thread::yield();
+}
+
 // Waking a pool thread takes as long as a small kernel does. So where calls come in quick
 // succession, as in a solver, a helper waits a moment for the next before it goes back to the pool.
 class alignas(64) Mailbox {
  public:
-  // It shares a cache line with the state.
+  static constexpr int64_t kCount = 1024;
+
   struct Job {
-    std::shared_ptr<TaskQueue> queue;
-    void (*drain)(TaskQueue&, int64_t, const void*);
+    void (*drain)(const Job&, int64_t worker);
+    TaskQueue* queue;
     const void* make_worker;
-    int64_t worker;
     Patience patience;  // for the next
 
     // Returns until when to wait.
-    Clock::time_point Run() {
+    Clock::time_point Run(int64_t worker) const {
       Clock::time_point start = Clock::now();
-      drain(*std::exchange(queue, nullptr), worker, make_worker);
+      drain(*this, worker);
       return patience.AfterWorkSince(start);
     }
   };
@@ -55,40 +60,40 @@ class alignas(64) Mailbox {
     return boxes[worker % kCount];
   }
 
-  // Takes the job only if a helper is waiting.
-  bool Post(Job& job) {
-    State waiting = kWaiting;
-    if (!state_.compare_exchange_strong(waiting, kClaimed)) return false;
-    job_ = std::move(job);
-    state_.store(kFull, std::memory_order_release);
-    return true;
+  // Takes the job only if a helper is waiting. It must then live until it is recalled.
+  bool Post(const Job& job) {
+    uintptr_t waiting = kWaiting;
+    return state_.compare_exchange_strong(waiting, uintptr_t(&job));
+  }
+
+  // Takes it back, or waits for the helper that has begun it. Were it left to a late helper, the
+  // next call would wake another thread, whose spinning in the pool keeps that helper late.
+  void Recall(const Job& job) {
+    uintptr_t posted = uintptr_t(&job);
+    if (state_.load() == posted && state_.compare_exchange_strong(posted, kWaiting)) return;
+    SpinWhile([&] { return state_.load() == uintptr_t(&job) + kBegun; });
   }
 
   bool HasHelper() const { return state_.load() == kWaiting; }
 
-  void Linger(Clock::time_point end) {
-    for (Job job; Receive(job, end);) end = job.Run();
+  void Linger(int64_t worker, Clock::time_point end) {
+    uintptr_t state = kVacant;
+    if (!state_.compare_exchange_strong(state, kWaiting)) return;
+    while (true) {
+      if ((state = state_.load()) == kWaiting) {
+        if (Clock::now() > end && state_.compare_exchange_strong(state, kVacant)) return;
+        std::this_thread::yield();  // XLA may have work of its own for this core
+      } else if (state_.compare_exchange_strong(state, state + kBegun)) {
+        end = reinterpret_cast<const Job*>(state)->Run(worker);
+        state_.store(kWaiting, std::memory_order_release);
+      }
+    }
   }
 
  private:
-  enum State { kVacant, kWaiting, kClaimed, kFull };
-  static constexpr int64_t kCount = 256;
+  static constexpr uintptr_t kVacant = 0, kWaiting = 1, kBegun = 1;
 
-  bool Receive(Job& job, Clock::time_point end) {
-    State state = kVacant;
-    if (!state_.compare_exchange_strong(state, kWaiting)) return false;
-    while ((state = state_.load()) != kFull) {
-      bool is_late = state == kWaiting && Clock::now() > end;
-      if (is_late && state_.compare_exchange_strong(state, kVacant)) return false;
-      std::this_thread::yield();  // XLA may have work of its own for this core
-    }
-    job = std::move(job_);
-    state_.store(kVacant);
-    return true;
-  }
-
-  std::atomic<State> state_{kVacant};
-  Job job_;
+  std::atomic<uintptr_t> state_{kVacant};  // or the address of a job, plus `kBegun` once it is
 };
 
 inline std::atomic<Clock::time_point> next_call_due{};

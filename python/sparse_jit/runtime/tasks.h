@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "lingering.h"
@@ -21,31 +20,23 @@ class TaskQueue {
   static std::shared_ptr<TaskQueue> Of(int64_t tasks, int64_t workers) {
     thread_local std::shared_ptr<TaskQueue> last;
     if (last.use_count() != 1) last = std::make_shared<TaskQueue>();
-    std::shared_ptr<TaskQueue> queue = last;
     std::atomic_thread_fence(std::memory_order_acquire);
-    queue->Fill(tasks, workers);
-    return queue;
+    last->Fill(tasks, workers);
+    return last;
   }
 
   // `make_worker` runs only once a task is taken: after the last one, it may be gone.
   template <typename MakeWorker>
-  static void Drain(TaskQueue& queue, int64_t worker, const void* make_worker) {
-    int64_t task = queue.Take(worker), done = 0;
+  static void Drain(const Mailbox::Job& job, int64_t worker) {
+    int64_t task = job.queue->Take(worker);
     if (task < 0) return;
-    {
-      auto run = (*static_cast<const MakeWorker*>(make_worker))();
-      for (; task >= 0; task = queue.Take(worker), ++done) run(task);
-    }
-    queue.remaining_.fetch_sub(done, std::memory_order_release);
+    auto run = (*static_cast<const MakeWorker*>(job.make_worker))();
+    for (; task >= 0; task = job.queue->Take(worker)) run(task);
   }
 
-  void Wait() const {
-    for (int spins = 0; remaining_.load(std::memory_order_acquire) > 0; ++spins)
-      if (spins > kSpinsBeforeYield) std::this_thread::yield();
-  }
+  std::atomic<int64_t> woken_at_work{0};  // a mailbox knows of the other helpers
 
  private:
-  static constexpr int kSpinsBeforeYield = 1 << 14;
   static constexpr auto relaxed = std::memory_order_relaxed;
 
   struct alignas(64) Share {
@@ -61,20 +52,18 @@ class TaskQueue {
       shares_[w].end.store(end, relaxed);
       shares_[w].unclaimed.store(end - begin, relaxed);
     }
-    remaining_.store(tasks, relaxed);
   }
 
   int64_t Take(int64_t worker) {
     for (size_t n = 0; n < shares_.size(); ++n) {
       Share& share = shares_[(worker + n) % shares_.size()];
-      if (share.unclaimed.load(relaxed) > 0 && share.unclaimed.fetch_sub(1, relaxed) > 0)
+      if ((n == 0 || share.unclaimed.load() > 0) && share.unclaimed.fetch_sub(1) > 0)
         return n == 0 ? share.next++ : share.end.fetch_sub(1, relaxed) - 1;
     }
     return -1;
   }
 
   std::vector<Share> shares_;
-  std::atomic<int64_t> remaining_;
 };
 
 // Stands for the pool outside a custom call, where only the helpers that wait can be reached.
@@ -109,11 +98,11 @@ inline Patience PatienceFor(const LingeringHelpers& helpers) {
 
 // Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
 // The caller does its `errand` while the others start. None of these may throw. It then works too,
-// and waits only for tasks already taken, so a busy pool cannot deadlock.
+// and waits only for threads that have begun, so a busy pool cannot deadlock.
 template <typename Pool, typename MakeWorker, typename Errand = void (*)()>
 void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make_worker,
               Errand errand = [] {}) {
-  workers = std::min(workers, tasks);
+  workers = std::min({workers, tasks, Mailbox::kCount});
   if (workers <= 1) {
     errand();
     auto run = make_worker();
@@ -121,18 +110,22 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
     return ExpectNextCall();
   }
   auto queue = TaskQueue::Of(tasks, workers);
+  Mailbox::Job job{TaskQueue::Drain<MakeWorker>, queue.get(), &make_worker, PatienceFor(pool)};
   bool lingers = InQuickSuccession();
   for (int64_t w = 1; w < workers; ++w) {
-    Mailbox::Job job{queue, TaskQueue::Drain<MakeWorker>, &make_worker, w, PatienceFor(pool)};
     if (Mailbox::Of(w).Post(job)) continue;
-    pool.Schedule([job, w, lingers]() mutable {
+    pool.Schedule([queue, job, w, lingers] {
       is_pool_thread = true;
-      if (auto end = job.Run(); lingers) Mailbox::Of(w).Linger(end);
+      ++queue->woken_at_work;
+      Clock::time_point end = job.Run(w);
+      --queue->woken_at_work;
+      if (lingers) Mailbox::Of(w).Linger(w, end);
     });
   }
   errand();
-  TaskQueue::Drain<MakeWorker>(*queue, 0, &make_worker);
-  queue->Wait();
+  job.drain(job, 0);
+  for (int64_t w = 1; w < workers; ++w) Mailbox::Of(w).Recall(job);
+  SpinWhile([&] { return queue->woken_at_work > 0; });
   ExpectNextCall();
 }
 
