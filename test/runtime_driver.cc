@@ -70,7 +70,7 @@ void CheckGroups(const Ints& positions, int entries) {
   std::vector<uint16_t> targets(most * lanes), narrow;
   RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
                 order.data(), bands ? origins.data() : nullptr};
-  RowGrouper(positions.data(), columns.data(), panels, height / panels, out).Run(4);
+  RowGrouper(positions.data(), columns.data(), panels, height / panels, out).Run(4, 1, entries);
   for (int32_t at : order) narrow.push_back(columns[at]);
   if (bands) CountFromOrigins(out, narrow.data());
   for (int g = 0; g < groups.back(); ++g) {

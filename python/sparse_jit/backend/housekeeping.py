@@ -72,22 +72,24 @@ def group_rows(
     windows: int,
     lanes: int,
     bands: int,
+    layers: int,
     **settings: int,
 ) -> list[jax.Array]:
     """The buffers of `RowGroups` in runtime/row_groups.h, with the columns before the order.
 
     `csr` is positions, coordinates, and an order, which may be empty. `bands` is the most that a
-    window can have, or 0.
+    window can have, or 0. Each of the `layers` has `windows` of its own.
     """
+    ends, windows = layers * (windows + 1), layers * windows
     steps = csr[1].size // lanes + windows * max(bands, 1)
     # Each group finishes a piece of a row, but for those that take a window's leftovers.
     pieces = csr[0].size + csr[1].size // LONGEST_PIECE
     groups = steps if bands else min(steps, pieces + windows * LONGEST_PIECE)
-    results: list[Any] = [((count + 1,), np.int32) for count in (windows, windows, groups)]
+    results: list[Any] = [((count,), np.int32) for count in (ends, ends, groups + 1)]
     results.append(((groups * lanes,), np.uint16))
     results += [((steps * lanes,), dtype) for dtype in (column_dtype, np.int32)]
     results.append(((groups if bands else 0,), np.int32))
-    return call_housekeeping("group_rows", csr, results, lanes=lanes, **settings)
+    return call_housekeeping("group_rows", csr, results, lanes=lanes, layers=layers, **settings)
 
 
 def order_rows(csr: Sequence[jax.Array], width: int, cached: int) -> list[jax.Array]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import indices, joins, rearrange, reductions
+from . import indices, joins, rearrange
 from .context import Boundary, planner
 from .indices import Array, Shape
 from .pattern import Pattern
@@ -191,32 +191,3 @@ def probe(
 
     jax.make_jaxpr(traced)(packed)
     return found
-
-
-class Slices:
-    """A pattern's slices along its first axis, each found in the time that its entries take."""
-
-    def __init__(self, pattern: Pattern) -> None:
-        self.form = pattern.canonical()
-        self.pattern = self.form.pattern
-        self.positions = reductions.lines(self.pattern, (0,)).positions
-        slots = pattern.entries.memo.get("slots") if pattern.axes[0] == 0 else None
-        self.capacity = min(slots or pattern.nse, math.prod(pattern.shape[1:]))
-        if planner().can_resize and not slots:
-            with self.pattern.deriving():
-                longest = jnp.diff(self.positions).max()
-            self.capacity = planner().resizable(longest, self.capacity, self.capacity)
-
-    def at(self, index: Array) -> tuple[Pattern, Array]:
-        """The slice, and the entries of the canonical pattern that it has."""
-        places = self.positions[index] + indices.count_up(self.capacity)
-        coords = [indices.take(coord, places) for coord in self.pattern.coords[1:]]
-        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
-        valid = places < self.positions[index + 1]
-        return Pattern.listing(coords, self.pattern.shape[1:], valid, **facts), places
-
-    def joined(self, stacked: Array) -> Array:
-        """Values for the original pattern, from those of each slice."""
-        first = self.pattern.coords[0]
-        within = indices.count_up(self.pattern.nse) - indices.take(self.positions, first)
-        return self.form.backward(stacked.at[first, within].get(mode="clip"))

@@ -104,6 +104,7 @@ class Planner:
         self.result_limit: int | None = None  # replaces max_dense_bytes while results are built
         self.boundary: Boundary | None = None
         self.huge_shapes: set[tuple[int, ...]] = set()  # of sparse arguments, with no dense like
+        self.sparse_extents: set[tuple[int, ...]] = set()  # of all of them, each sorted
         self.memo: dict[Any, Any] = {}
 
     @contextlib.contextmanager

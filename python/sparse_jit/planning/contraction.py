@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from . import fills, indices, maps, reductions, sparse_products, terms
+from . import fills, indices, maps, reductions, scaling, sparse_products, terms
 from .context import planner
 from .factoring import factors_of, without_repeats
 from .indices import Array
@@ -107,7 +107,7 @@ def _is_thin(value: Value) -> bool:
 
 def _storage(value: Value) -> float:
     support = value.support if value.is_sparse else None
-    return value.size if support is None else support.expected or support.bound
+    return value.size if support is None else support.likely
 
 
 def _virtual_factors(value: Value) -> Factors | None:
@@ -131,6 +131,7 @@ def _reassociate(product: Product, *, is_ours: bool = False) -> Value | None:
     if inner is None or not outer.dtype == c.dtype == product.dtype:
         return None
     is_ours |= any(x.is_sparse for x in (outer, c, inner.left, inner.right))
+    is_ours |= tuple(sorted(outer.shape)) in planner().sparse_extents  # a gradient, most likely
     if outer.fits and not is_ours:
         return None  # dense code is XLA's, as it is written
     fresh = itertools.count(max(product.left_labels + product.right_labels) + 1)
@@ -235,8 +236,46 @@ def _split_fill(product: Product) -> Value | None:
     summed = axes_of(product.left_labels, product.summed)
     places = axes_of(product.labels, [n for n in product.left_labels if n in product.labels])
     result = fills.linear_in(maps.convert(value, dtype), summed, places, times_right)
-    result = maps.convert(result, product.dtype)
-    return View(result, result.support, product)  # so that a chain may still be reordered
+    return _still(product, maps.convert(result, product.dtype))
 
 
-_REWRITES = (_scale, _reassociate, _unbroadcast, _split_fill)
+def _distribute(product: Product) -> Value | None:
+    """`(S + a @ b) @ c` as `S @ c + a @ (b @ c)`: a low-rank update, or a polynomial."""
+    value, dtype = product.left, product.dtype
+    if not value.comes_from_sparse or product.right.support or not product.summed:
+        return None
+    is_wide = value.dtype == product.right.dtype == dtype == product.work_dtype
+    if not is_wide or dtype.kind not in "fc" or (parts := _terms_of(value)) is None:
+        return None
+    op, terms_of_sum = parts
+    sides = [dataclasses.replace(product, left=term) for term in terms_of_sum]
+    quicker = [_reassociate(side, is_ours=True) or _distribute(side) for side in sides]
+    is_cheap = (found or x.has_zero_fill for found, x in zip(quicker, terms_of_sum, strict=True))
+    if not any(quicker) or not all(is_cheap):
+        return None
+    results = [found or contract(side, dtype) for found, side in zip(quicker, sides, strict=True)]
+    return _still(product, maps.apply(op, results, dtype))
+
+
+def _terms_of(value: Value) -> tuple[maps.Op, list[Value]] | None:
+    """Of a sum or a difference that does not exist yet."""
+    if value.is_built or value.is_listed:
+        return None
+    if isinstance(value, Spread) and value.repeats == 1 and (inner := _terms_of(value.operand)):
+        return inner[0], [spread(term, value.axes, value.shape) for term in inner[1]]
+    if isinstance(value, maps.Map) and value.op.name in ("add", "sub", "add_any"):
+        return value.op, value.operands
+    return None
+
+
+def _move_scale(product: Product) -> Value | None:
+    result = scaling.moved_out(product, lambda plain: contract(plain, product.dtype))
+    return result and _still(product, result)
+
+
+def _still(product: Product, result: Value) -> Value:
+    """With the factors that it had, so that a chain may still be reordered."""
+    return View(result, result.support, product)
+
+
+_REWRITES = (_scale, _reassociate, _unbroadcast, _distribute, _split_fill, _move_scale)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sparse_jit_passes import tuning
 from sparse_jit_passes.formats import BAND_WIDTH, RUN_LENGTH, Format
@@ -16,7 +17,7 @@ from sparse_jit_passes.formats import BAND_WIDTH, RUN_LENGTH, Format
 from ..backend import housekeeping
 from ..backend.kernel import Operand
 from . import indices, notes
-from .context import planner
+from .context import inspecting, planner
 from .indices import Array
 from .kernels import Argument
 from .pattern import Axes, Matrix, Pattern
@@ -90,12 +91,14 @@ class Grouping:
     def shape(self, width: int) -> tuple[int, ...]:
         return self.windows, self.most_rows, housekeeping.LONGEST_PIECE, self.lanes, width
 
-    def apply(self, source: Matrix, panels: int, format: Format, text: str) -> Grouped:
+    def apply(
+        self, source: Matrix, panels: int, format: Format, text: str, layers: int = 1
+    ) -> Grouped:
         given = jnp.zeros(0, np.int32) if source.order is None else source.order
         bands = most_bands(source.shape[1]) if format.name == "bands" else 0
         rows, groups, steps, targets, columns, order, origins = housekeeping.group_rows(
             [source.positions, source.coordinates, given], f"uint{format.coordinate_bits}",
-            self.windows, self.lanes, bands, panels=panels, row_cost=self.row_cost,
+            self.windows, self.lanes, bands, layers, panels=panels, row_cost=self.row_cost,
         )  # fmt: skip
         text += f"rows grouped by length, {self.lanes} at a time"
         columns = notes.conversion(columns, text + f", in {panels} panels" * (panels > 1))
@@ -121,10 +124,20 @@ class SparseSide:
     rows: Axes
     columns: Axes
     dtype: Any
+    layer: Array | None = None  # which of the matrices along the first axis it is, if only one
 
     @property
     def pattern(self) -> Pattern:
         return self.stored.pattern
+
+    @property
+    def layers(self) -> int:
+        return 1 if self.layer is None else self.pattern.shape[0]
+
+    @property
+    def nse(self) -> int:
+        """Of a layer: on average."""
+        return -(-self.pattern.nse // self.layers)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -135,14 +148,34 @@ class SparseSide:
         transposed = self.pattern.is_transposed(self.rows, self.columns)
         return None if transposed is None else self.pattern.entries.runs[transposed]
 
+    @property
+    def _all_rows(self) -> Axes:
+        return self.rows if self.layer is None else (0, *self.rows)
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.pattern.in_order(self._all_rows)
+
+    def _matrix(self) -> Matrix:
+        return self.pattern.matrix(self._all_rows, self.columns)
+
+    def _own_part(self, array: Array, stride: int, length: int) -> Array:
+        """Of a buffer that says where things begin in others, which then need no copy."""
+        if self.layer is None:
+            return array
+        with inspecting(planner().scope):
+            return lax.dynamic_slice_in_dim(array, self.layer * stride, length)
+
     def _argument(self, shape: Any, format: Format, matrix: Matrix, *above: Array) -> Argument:
         values = arranged(self.stored, matrix, self.dtype)
         buffers = (*above, matrix.positions, matrix.coordinates, values)
         return Argument(Operand(shape, self.dtype, format), buffers)
 
     def in_rows(self) -> Argument:
-        matrix = self.pattern.matrix(self.rows, self.columns)
-        return self._argument(self.shape, Format("csr"), matrix)
+        matrix, height = self._matrix(), self.shape[0]
+        whole = self._argument(self.shape, Format("csr"), matrix)
+        positions = self._own_part(matrix.positions, height, height + 1)
+        return Argument(whole.operand, (positions, *whole.buffers[1:]))
 
     def in_nearby_rows(self, cached: int) -> tuple[Argument, list[Array]]:
         """With rows that share columns close together, and the buffer that says which they are."""
@@ -162,7 +195,7 @@ class SparseSide:
     def as_stored(self) -> Argument:
         """Without sorting. It may have one more row, which takes the padding."""
         pattern, shape = self.pattern, self.shape
-        if pattern.has_matrix(self.rows, self.columns):
+        if pattern.has_matrix(self.rows, self.columns) or self.layer is not None:
             return self.in_rows()
         if pattern.has_matrix(self.columns, self.rows):
             return self._argument(shape, Format("csc"), pattern.matrix(self.columns, self.rows))
@@ -201,10 +234,16 @@ class SparseSide:
     def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """Rows of one length side by side, and the buffers that say which rows they are."""
         format = _narrowest("groups", self.shape[1])
-        steps, first_groups, rows, _ = self._once(
-            grouping, lambda: grouping.apply(*self._by_panels(grouping.panel), format, "")
+        steps, first_groups, (first_rows, targets), _ = self._once(
+            grouping,
+            lambda: grouping.apply(*self._by_panels(grouping.panel), format, "", self.layers),
         )
-        return self._argument(grouping.shape(self.shape[1]), format, steps, first_groups), rows
+        ends = grouping.windows + 1
+        first_groups, first_rows = (
+            self._own_part(x, ends, ends) for x in (first_groups, first_rows)
+        )
+        sparse = self._argument(grouping.shape(self.shape[1]), format, steps, first_groups)
+        return sparse, [first_rows, targets]
 
     def in_bands(self, grouping: Grouping, vector: Array) -> tuple[list[Argument], list[Array]]:
         """As `in_groups`, with the vector as a group sees it: from the first column of its band."""
@@ -249,16 +288,18 @@ class SparseSide:
 
     def _once(self, layout: Hashable, derive: Callable[[], T]) -> T:
         keys = (id(self.pattern.key(axes)) for axes in (self.rows, self.columns))
-        return self.pattern.entries.once((layout, *keys), derive)
+        return self.pattern.entries.once((layout, self.layers, *keys), derive)
 
     def _by_panels(self, size: int) -> tuple[Matrix, int]:
         """The rows of the first `size` columns, then those of the next, and so on."""
         pattern, (height, width) = self.pattern, self.shape
         if not size:
-            return pattern.matrix(self.rows, self.columns), 1
+            return self._matrix(), 1
         panels, column = math.ceil(width / size), pattern.key(self.columns)
         row = housekeeping.stack_panels(pattern.key(self.rows), column, height, size)
-        return pattern.compressed(row, column, (panels * height, width)), panels
+        if self.layer is not None:
+            row += pattern.key([0]) * (panels * height)
+        return pattern.compressed(row, column, (self.layers * panels * height, width)), panels
 
 
 def _span(coordinates: Array) -> Array:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
@@ -109,7 +110,7 @@ class Map(Value):
         natural = any(support.natural for support in supports.values())
         first = supports[self.drivers[0]]
         expected = first.expected if first.sources or not every.sources else 0
-        return Support(fill, first.bound, expected, natural, every.sources)
+        return Support(fill, first.bound, expected, natural, every.sources, first.share)
 
     def _selection(self) -> Support | None:
         test, *cases = self.operands
@@ -188,7 +189,15 @@ class Map(Value):
         with pattern.deriving():
             return pattern.selected(test.at(pattern).astype(bool) == wanted)
 
+    @property
+    def is_cast(self) -> bool:
+        """From real numbers to floats, as of a weight that is stored in fewer or more bits."""
+        is_real = self.operands[0].dtype.kind != "c" and jnp.issubdtype(self.dtype, jnp.floating)
+        return self.op.name == "convert_element_type" and is_real
+
     def _list_summands(self) -> Stored:
+        if self.is_cast and self.has_zero_fill:
+            return self.operands[0].stored().cast(self.dtype)
         linear = [self.operands[n] for n in _LINEAR.get(self.op.name, ())]
         driver = self.drivers[0]
         is_linear = driver in linear and self.operands.count(driver) == len(self.drivers) == 1

@@ -121,6 +121,7 @@ def trace_values(
             planner.huge_shapes = {
                 x.shape for x in ends.inputs if x.support and x.nbytes > ends.limit
             }
+            planner.sparse_extents = {tuple(sorted(x.shape)) for x in ends.inputs if x.support}
             return finish(planner, ends)
 
     program: ClosedJaxpr = in_clean_context(

@@ -14,7 +14,6 @@ from . import indices, maps, reductions
 from .indices import Array, Shape
 from .pattern import Axes
 from .spread import spread
-from .stored import Stored
 from .values import Deferred, Factors, Value
 
 Labels = tuple[int, ...]
@@ -77,11 +76,6 @@ class Product(Factors):
         if jnp.issubdtype(self.dtype, jnp.inexact):
             return jnp.result_type(*map(indices.arithmetic_dtype, dtypes))
         return indices.arithmetic_dtype(self.dtype)
-
-    def entries_of(self, value: Value) -> Stored:
-        # Duplicates of a narrow integer wrap as they add up, before any widening.
-        is_linear = value.dtype == self.dtype or jnp.issubdtype(value.dtype, jnp.inexact)
-        return value.summands() if is_linear else value.stored()
 
     def merged(self, array: Array, labels: Labels, *groups: Labels) -> Array:
         """`array`, with one axis for each group of labels."""

@@ -66,7 +66,10 @@ class Renaming:
         support = value.support
         if support is not None:
             fill = self(value.fill)
-            support = dataclasses.replace(support, fill=fill, bound=min(support.bound, fill.size))
+            bound = min(support.bound, fill.size)
+            likely = support.bound * support.share * min(fill.size / value.size, 1)
+            share = min(likely / max(bound, 1), 1)
+            support = dataclasses.replace(support, fill=fill, bound=bound, share=share)
         operands = [value, *self.operands, *([self.outside] if self.outside else [])]
         builds_sparsely = value.comes_from_sparse and value.is_sparse
         return Deferred(

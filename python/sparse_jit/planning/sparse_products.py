@@ -7,10 +7,10 @@ from typing import Any
 
 from sparse_jit_passes import tuning
 
-from . import layouts, notes, reductions, spgemm, spmm
+from . import layouts, notes, reductions, slices, spgemm, spmm
 from .context import planner
 from .indices import Array
-from .pattern import Pattern
+from .pattern import Axes, Pattern
 from .product import WORTH_CHOOSING, Product, axes_of
 from .stored import Stored
 from .values import Support, Value, zeros
@@ -23,7 +23,7 @@ def _is_dense_enough(product: Product) -> bool:
     left = product.left
     assert left.support is not None
     is_matmul = product.extent(product.right_free) >= 4 and product.terms > WORTH_CHOOSING
-    is_full = left.support.is_firm and left.support.bound >= _DENSE_ENOUGH * left.size
+    is_full = left.support.is_firm and left.support.likely >= _DENSE_ENOUGH * left.size
     is_thin = _kernel_cycles(product) < _xla_cycles(product) / 2
     suits = is_matmul and is_full and not is_thin
     return suits and left.fits and left.summands().pattern.entries.blocks is None
@@ -72,11 +72,20 @@ def _spmm(product: Product) -> Array:
             product.merged(product.right.dense(), own, *groups), k_first, rows_first
         )
     row_axes, inner_axes = (axes_of(product.left_labels, labels) for labels in (rows, inner))
-    stored = product.entries_of(product.left)
-    result = spmm.multiply(
-        layouts.SparseSide(stored, row_axes, inner_axes, product.work_dtype), side
-    )
+    result = spmm.multiply(_sparse_side(product, row_axes, inner_axes), side)
     return product.finished(result, rows + free if rows_first else free + rows)
+
+
+def _sparse_side(product: Product, rows: Axes, columns: Axes) -> layouts.SparseSide:
+    if layer := slices.as_layer(product.left, product.dtype):
+        own_rows, own_columns = (tuple(n + 1 for n in axes) for axes in (rows, columns))
+        pattern = layer.stack.pattern
+        if pattern.is_modest(pattern.extent((0, *own_rows))):
+            return layouts.SparseSide(
+                layer.stack, own_rows, own_columns, product.work_dtype, layer.index
+            )
+    stored = product.left.summands_for(product.dtype)
+    return layouts.SparseSide(stored, rows, columns, product.work_dtype)
 
 
 def sparse_times_sparse(product: Product) -> Value:
@@ -88,14 +97,14 @@ def sparse_times_sparse(product: Product) -> Value:
         product.right_free,
     )
     size, counts = math.prod(product.shape), (left.support.bound, right.support.bound)
-    likely = [support.expected or support.bound for support in (left.support, right.support)]
+    likely = left.support.likely, right.support.likely
     terms = likely[0] * likely[1] / product.extent(inner)
     reach = min(counts[0] * product.extent(columns), counts[1] * product.extent(product.left_free))
     bound = min(size, counts[0] * counts[1], reach)
 
     def operands() -> spgemm.Product:
         with planner().crossing(None):  # a factor may have more entries than the result
-            a, b = product.entries_of(left), product.entries_of(right)
+            a, b = left.summands_for(product.dtype), right.summands_for(product.dtype)
         left_side = spgemm.Side(
             a.pattern, *(axes_of(product.left_labels, x) for x in (rows, inner))
         )

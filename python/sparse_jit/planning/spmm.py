@@ -86,7 +86,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
         sparse = side.in_blocks(*blocks, n)
         assert sparse.operand.format is not None and sparse.operand.format.block is not None
         width = width and tuning.tile_width(n, dtype.itemsize, sparse.operand.format.block[0])
-    elif n == 1 and repays and not side.stored.is_reused and pattern.in_order(side.rows):
+    elif n == 1 and repays and not side.stored.is_reused and side.is_in_order:
         sparse = side.in_rows()  # moving the values would take longer than the product
     elif repays and (chosen := _in_groups(side, dense)):
         grouping, width = chosen
@@ -116,9 +116,9 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
             sparse = side.in_rows()
 
     if sparse.operand.format == kernels.CSR and (vectorizes or n == 1):
-        options["sums"] = tuning.partial_sums(pattern.nse / height, width, dtype.itemsize)
-    work = (pattern.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
-    pack = vectorizes and _pays_to_pack(pattern.nse, k, n, width, dtype.itemsize)
+        options["sums"] = tuning.partial_sums(side.nse / height, width, dtype.itemsize)
+    work = (side.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
+    pack = vectorizes and _pays_to_pack(side.nse, k, n, width, dtype.itemsize)
     (result,) = family(
         [sparse, Argument.dense(dense.array)], [(dense.result_shape(rows), dtype)], work,
         int(not dense.k_first), dense.rows_first, width=width, pack=pack, **options,
@@ -127,7 +127,7 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
 
 
 def _by_runs(side: SparseSide, runs: Runs, vector: DenseSide) -> Array:
-    count, height = side.pattern.nse // runs.fill, side.shape[0]
+    count, height = side.nse // runs.fill, side.shape[0]
     rows = math.ceil(height / RUN_LENGTH) if runs.diagonal else height
     grouping = Grouping.of(count, rows, _RUNS_AT_ONCE, 0, _RUN_ROW_COST, _RUN_WINDOW_COST)
     sparse, given = side.in_runs(runs, grouping)
@@ -145,7 +145,7 @@ def _by_bands(side: SparseSide, grouping: Grouping, vector: DenseSide) -> Array:
     height = side.shape[0]
     arguments, given = side.in_bands(grouping, vector.array.reshape(-1))
     (result,) = kernels.grouped_product(
-        arguments, [(vector.result_shape(height), side.dtype)], side.pattern.nse + 2 * height,
+        arguments, [(vector.result_shape(height), side.dtype)], side.nse + 2 * height,
         0, True, given=given, result="grouped", stream=_stream_distance(side, 1),
     )  # fmt: skip
     return result
@@ -153,9 +153,10 @@ def _by_bands(side: SparseSide, grouping: Grouping, vector: DenseSide) -> Array:
 
 def _in_bands(side: SparseSide) -> Grouping | None:
     """With tall windows, so that even scattered entries share a band's part of the vector."""
-    (height, k), nse = side.shape, side.pattern.nse
+    (height, k), nse = side.shape, side.nse
     is_blocked = side.pattern.entries.blocks is not None
-    if k <= BAND_WIDTH or is_blocked or not side.stored.is_reused or not _repays_converting(side):
+    is_reused = side.stored.is_reused and _repays_converting(side)
+    if k <= BAND_WIDTH or is_blocked or side.layer is not None or not is_reused:
         return None
     row_cost = max(nse // height, _ROW_COST)
     even_share = (nse + row_cost * height) // (_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
@@ -174,18 +175,18 @@ def _worth_padding(side: SparseSide) -> Runs | None:
     """Its runs, if its values serve many products, and whole vectors of them beat a gather."""
     suits = side.stored.is_reused and side.dtype.kind == "f" and tuning.target().masks_loads
     runs = side.runs() if suits else None
-    least = tuning.least_fill(side.pattern.nse, side.dtype.itemsize)
+    least = tuning.least_fill(side.nse, side.dtype.itemsize)
     return runs if runs and runs.fill >= least else None
 
 
 def _stream_distance(side: SparseSide, columns: int) -> int:
-    return tuning.stream_distance(side.pattern.nse * (4 + side.dtype.itemsize), columns)
+    return tuning.stream_distance(side.nse * (4 + side.dtype.itemsize), columns)
 
 
 def _repays_converting(side: SparseSide) -> bool:
     """Whether one conversion of its pattern would serve many products."""
     is_reused = side.pattern.entries.lasting or side.stored.is_loop_invariant
-    return is_reused and side.pattern.nse >= WORTH_CONVERTING
+    return is_reused and side.nse >= WORTH_CONVERTING
 
 
 def _in_groups(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
@@ -222,7 +223,7 @@ def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
     is_wide = n > _most_in_groups(side.dtype.itemsize)
     if n > 1 and (is_wide or side.dtype.kind == "c" or not dense.is_upright):
         return None
-    if n > 1 and height <= _PREDICTED_ROWS and side.pattern.nse < _SHORT_ROW * height:
+    if n > 1 and height <= _PREDICTED_ROWS and side.nse < _SHORT_ROW * height:
         return None  # clearing and adding to the wide sums would cost more than the groups save
     lanes = _rows_at_once(side) if n == 1 else _NARROW_ROWS_AT_ONCE
     return _in_one_panel(side, lanes, least_cost=_WINDOW_COST // n), n * (n > 1)
@@ -230,7 +231,7 @@ def _narrow(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
 
 def _in_one_panel(side: SparseSide, lanes: int, *, tiles: int = 1, least_cost: int = 0) -> Grouping:
     """With windows that the threads can share evenly. Each tile of a window is a task."""
-    nse = side.pattern.nse
+    nse = side.nse
     even_share = nse * tiles // (_LEAST_WINDOWS_FOR_A_CORE * (os.cpu_count() or 1))
     window_cost = min(max(least_cost, _LEAST_WINDOW_COST, even_share), _WINDOW_COST)
     return Grouping.of(nse, side.shape[0], lanes, 0, _ROW_COST, window_cost)
@@ -239,10 +240,10 @@ def _in_one_panel(side: SparseSide, lanes: int, *, tiles: int = 1, least_cost: i
 def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | None:
     """Panels whose part of a tile stays in a cache, and the tile's width, if they pay."""
     (height, k), n, itemsize = side.shape, dense.columns, side.dtype.itemsize
-    in_row = side.pattern.nse // height
+    in_row = side.nse // height
     if height < LEAST_ROWS_FOR_PANELS or in_row < _LEAST_IN_ROW or side.dtype.kind == "c":
         return None
-    copies = (k + height) / side.pattern.nse if dense.is_upright else 0
+    copies = (k + height) / side.nse if dense.is_upright else 0
     for level, room, least_panels, least_in_panel in (
         (1, min(tuning.cache_bytes(1) * 3 // 4, _PANEL_BYTES), 1.5, _LEAST_IN_SMALL_PANEL),
         (1, min(tuning.cache_bytes(1), _PANEL_BYTES), 1.5, _LEAST_IN_PANEL),
@@ -265,7 +266,7 @@ def _in_panels(side: SparseSide, dense: DenseSide) -> tuple[Grouping, int] | Non
             rows = min(_STRIP_BYTES // (width * itemsize), max(rows_for_each_core, 64))
             panel = math.ceil(k / math.ceil(panels))
             costs = in_row, 2 * in_row * rows
-            return Grouping.of(side.pattern.nse, height, lanes, panel, *costs), width
+            return Grouping.of(side.nse, height, lanes, panel, *costs), width
     return None
 
 
@@ -275,7 +276,7 @@ def _reach(side: SparseSide) -> int:
     Few, if its entries lie in runs down the columns or diagonals, as those of a mesh or a band do.
     """
     height, k = side.shape
-    entries = _ROWS_IN_REACH * side.pattern.nse // height
+    entries = _ROWS_IN_REACH * side.nse // height
     if entries >= LEAST_FILL * k:  # so full a matrix has runs by chance
         return k
     runs = dataclasses.replace(side, rows=side.columns, columns=side.rows).runs()
@@ -284,10 +285,10 @@ def _reach(side: SparseSide) -> int:
 
 def _pays_to_reorder(side: SparseSide, row_bytes: int) -> bool:
     """Whether its dense rows come from afar, more than once each, and one order would last."""
-    (height, k), nse = side.shape, side.pattern.nse
+    (height, k), nse = side.shape, side.nse
     may_save = k * row_bytes > 4 * tuning.cache_bytes(2) and nse > k + height
     may_move_values = side.stored.is_kept or row_bytes >= _LEAST_ROW_TO_MOVE
-    return may_save and may_move_values and side.pattern.entries.lasting
+    return may_save and may_move_values and side.pattern.entries.lasting and side.layer is None
 
 
 def _pays_to_pack(nse: int, k: int, n: int, width: int, itemsize: int) -> bool:

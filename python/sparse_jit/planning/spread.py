@@ -102,9 +102,13 @@ class Spread(Value):
     def _list_summands(self) -> Stored:
         return self._moved(self.operand.summands())
 
+    @property
+    def sources(self) -> list[int | None]:
+        """For each of its axes, the operand's."""
+        return [self.axes.index(n) if n in self.axes else None for n in range(self.ndim)]
+
     def _moved(self, stored: Stored) -> Stored:
-        sources = [self.axes.index(n) if n in self.axes else None for n in range(self.ndim)]
-        pattern = stored.pattern.project(sources)
+        pattern = stored.pattern.project(self.sources)
         if self.repeats == 1:
             return stored.moved(pattern)
         nse = pattern.nse * self.repeats

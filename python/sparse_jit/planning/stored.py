@@ -66,6 +66,12 @@ class Stored:
         values = self.converted(("canonical", self.pattern.axes), form.forward)
         return dataclasses.replace(self, pattern=form.pattern, values=values)
 
+    def cast(self, dtype: Any) -> Stored:
+        """As a conversion, which may be kept."""
+        own = self.distinct()
+        values = own.converted(("cast", dtype), lambda values: values.astype(dtype))
+        return dataclasses.replace(own, values=values)
+
     def distinct(self) -> Stored:
         return self if self.pattern.unique else self.canonical()
 

@@ -35,6 +35,11 @@ class Support:
     expected: float = 0  # if listing them takes a product: how many there are likely to be
     natural: bool = True  # the contract calls the value sparse, provided that its fill is zero
     sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
+    share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
+
+    @property
+    def likely(self) -> float:
+        return self.expected or self.bound * self.share
 
     @property
     def is_firm(self) -> bool:
@@ -50,6 +55,7 @@ class Support:
             sum(part.expected for part in parts),
             all(part.natural for part in parts),
             frozenset().union(*(part.sources for part in parts)),
+            min(sum(part.bound * part.share for part in parts) / max(bound, 1), 1),
         )
 
 
@@ -230,6 +236,11 @@ class Value:
             with self._working():
                 self._summands = self._list_summands()
         return self._summands
+
+    def summands_for(self, dtype: Any) -> Stored:
+        """For sums in `dtype`. Duplicates of a narrow integer must wrap before any widening."""
+        is_linear = self.dtype == dtype or jnp.issubdtype(self.dtype, jnp.inexact)
+        return self.summands() if is_linear else self.stored()
 
     def compact(self) -> Array:
         """Dense, but of length one along the axes that it does not vary along."""

@@ -134,13 +134,14 @@ ffi::Error TidyCall(ffi::ThreadPool pool, In positions, In coordinates, Out tidy
 ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first_rows,
                          Out first_groups, Out first_steps, ffi::ResultBuffer<ffi::U16> targets,
                          ffi::Result<ffi::AnyBuffer> columns, Out order, Out origins,
-                         int64_t lanes, int64_t panels, int64_t row_cost) {
-  int64_t count = order->element_count(), height = (positions.element_count() - 1) / panels;
+                         int64_t lanes, int64_t layers, int64_t panels, int64_t row_cost) {
+  int64_t count = order->element_count();
+  int64_t height = (positions.element_count() - 1) / layers / panels;
   int32_t* places = Fresh(order);
   std::fill_n(places, count, 0);
   std::fill_n(targets->typed_data(), targets->element_count(), 0);
   std::fill_n(first_steps->typed_data(), first_steps->element_count(), 0);
-  RowGroups out{int64_t(first_rows->element_count()) - 1, lanes, first_rows->typed_data(),
+  RowGroups out{int64_t(first_rows->element_count()) / layers - 1, lanes, first_rows->typed_data(),
                 first_groups->typed_data(), first_steps->typed_data(), targets->typed_data(),
                 places, origins->element_count() ? origins->typed_data() : nullptr};
   std::fill_n(out.origins, origins->element_count(), 0);
@@ -148,7 +149,8 @@ ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first
     for (int64_t at = 0; at < count; ++at) target[at] = source[places[at]];
   };
   return Guarded([&] {
-    RowGrouper(positions.typed_data(), coordinates.typed_data(), panels, height, out).Run(row_cost);
+    RowGrouper(positions.typed_data(), coordinates.typed_data(), panels, height, out)
+        .Run(row_cost, layers, coordinates.element_count());
     void* narrow = columns->untyped_data();
     if (columns->element_type() == ffi::U16) gather(coordinates.typed_data(), (uint16_t*)narrow);
     else gather(coordinates.typed_data(), (uint32_t*)narrow);
@@ -304,6 +306,7 @@ SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
                    Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
                        .Ret<ffi::Buffer<ffi::U16>>().Ret<ffi::AnyBuffer>().Ret<In>().Ret<In>()
                        .Attr<int64_t>("lanes")
+                       .Attr<int64_t>("layers")
                        .Attr<int64_t>("panels")
                        .Attr<int64_t>("row_cost"));
 SPARSE_JIT_HANDLER(sparse_jit_order_rows, OrderRowsCall,

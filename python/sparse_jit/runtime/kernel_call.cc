@@ -94,7 +94,7 @@ struct Call {
 
   int64_t CostBefore(int64_t row) const {
     auto* positions = static_cast<const int32_t*>(buffers[0].aligned);
-    return kernel.balanced ? row : positions[row] + kRowCost * row;
+    return kernel.balanced ? row : positions[row] - positions[0] + kRowCost * row;
   }
 
   // Slabs hold equal numbers of entries, not of rows.

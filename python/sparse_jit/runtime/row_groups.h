@@ -37,10 +37,28 @@ class RowGrouper {
              RowGroups out)
       : positions_(positions), columns_(columns), panels_(panels), height_(height), out_(out) {}
 
-  void Run(int64_t row_cost) {
-    int64_t total = positions_[panels_ * height_] + row_cost * height_, row = 0;
+  // `positions` may go on with the rows of further layers, each of which gets windows of its own.
+  // Rows cost more in one that exceeds its share of `capacity`, so that its windows are no taller.
+  void Run(int64_t row_cost, int64_t layers, int64_t capacity) {
+    int64_t share = std::max<int64_t>((capacity + layers - 1) / layers, 1);
+    out_.first_steps[0] = 0;
+    for (int64_t layer = 0; layer < layers; ++layer, positions_ += panels_ * height_) {
+      GroupLayer(std::max(row_cost, (row_cost * EntriesBefore(height_) + share - 1) / share));
+      out_.first_rows += out_.windows + 1;
+      out_.first_groups += out_.windows + 1;
+    }
+  }
+
+ private:
+  struct Piece {
+    int32_t row, begin, length;
+  };
+
+  void GroupLayer(int64_t row_cost) {
+    int64_t total = EntriesBefore(height_) + row_cost * height_, row = 0;
     int64_t step = height_ < 4 * kRowAlignment ? 1 : kRowAlignment;  // or one thread gets them all
-    out_.first_rows[0] = out_.first_groups[0] = out_.first_steps[0] = 0;
+    out_.first_rows[0] = 0;
+    out_.first_groups[0] = groups_;
     for (int64_t w = 1; w <= out_.windows; ++w) {
       int64_t first = row, wanted = total * w / out_.windows;
       while (row < height_ && EntriesBefore(row) + row_cost * row < wanted)
@@ -51,11 +69,6 @@ class RowGrouper {
       out_.first_groups[w] = groups_;
     }
   }
-
- private:
-  struct Piece {
-    int32_t row, begin, length;
-  };
 
   int64_t EntriesBefore(int64_t row) const {
     int64_t entries = 0;

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import carriers, indices, joins, maps, rearrange, spread
-from ..carriers import AsDense, AsEntries, AsSample, AsValues, Carrier, Description, Slices
+from .. import carriers, indices, joins, maps, rearrange, slices, spread
+from ..carriers import AsDense, AsEntries, AsSample, AsValues, Carrier, Description
 from ..context import planner
 from ..indices import Array
 from ..pattern import Pattern
 from ..signature import split
-from ..stored import Stored
 from ..values import Constant, Dense, Value
 from .control import FAMILY, needs_planning, resampled
 from .table import Step, rule
@@ -170,11 +169,11 @@ class _Scan:
         return indices.count_up(self.length), [None if read else x.dense() for x, read in pairs]
 
     def body(self, carries: Sequence[Value], index: Array, rows: Sequence[Any]) -> list[Value]:
-        slices = [
+        parts = [
             read(index) if read else Dense(row)
             for read, row in zip(self.readers, rows, strict=True)
         ]
-        return self.step.evaluate(self.step.params["jaxpr"], [*self.constants, *carries, *slices])
+        return self.step.evaluate(self.step.params["jaxpr"], [*self.constants, *carries, *parts])
 
     def settle(self) -> None:
         index, rows = jax.tree.map(lambda array: array[0], self.scanned())
@@ -218,10 +217,12 @@ class _Scan:
             kinds = [AsSample(pattern) if at == n else kind for at, kind in enumerate(self.kinds)]
             sampled: Array = self.run(kinds, lambda values, index: None)[0][n]
             return sampled
-        slices, n = Slices(pattern), n - len(self.kinds)
-        return slices.joined(
-            self.run(self.kinds, lambda values, index: values[n].at(slices.at(index)[0]))[1]
-        )
+        turns, n = slices.Slices.of(pattern), n - len(self.kinds)
+
+        def collect(values: list[Value], index: Array) -> Array:
+            return values[n].at(turns.at(index)[0].project(range(1, len(pattern.shape))))
+
+        return turns.joined(self.run(self.kinds, collect)[1])
 
 
 def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
@@ -229,24 +230,13 @@ def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
         return None
     if (constant := sequence.constant()) is not None:
         return lambda index: Constant(constant, sequence.shape[1:], sequence.dtype)
-    whole = Description.of(sequence, -1)
-    if whole is not None:
-        stored: Stored = sequence.stored()
-        slices, one = Slices(stored.pattern), dataclasses.replace(whole, shape=whole.shape[1:])
-        values = stored.canonical().values
-
-        def read(index: Array) -> Value:
-            pattern, places = slices.at(index)
-            return one.value(pattern, indices.take(values, places))
-
-        return read
     if not sequence.is_sparse and (sequence.is_built or sequence.fits):
         return None
 
     def window(index: Array) -> Value:
         starts = [Dense(index), *[Constant(np.int32(0), (), index.dtype)] * (sequence.ndim - 1)]
         return rearrange.reshape(
-            rearrange.moving_window(sequence, starts, (1, *sequence.shape[1:])), sequence.shape[1:]
+            slices.moving_window(sequence, starts, (1, *sequence.shape[1:])), sequence.shape[1:]
         )
 
     return window

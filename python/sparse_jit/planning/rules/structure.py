@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from .. import indices, rearrange, spread
+from .. import indices, rearrange, slices, spread
 from ..values import Constant, Value
 from .table import Step, rule
 
@@ -50,12 +50,14 @@ def _tile(step: Step, operand: Value) -> Value:
 @rule(_FAMILY, "slice")
 def _slice(step: Step, operand: Value) -> Value:
     steps = step.params["strides"] or [1] * operand.ndim
-    return rearrange.window(operand, step.params["start_indices"], step.aval.shape, steps)
+    if max(steps, default=1) > 1:
+        return rearrange.window(operand, step.params["start_indices"], step.aval.shape, steps)
+    return slices.window(operand, step.params["start_indices"], step.aval.shape)
 
 
 @rule(_FAMILY, "dynamic_slice")
 def _dynamic_slice(step: Step, operand: Value, *starts: Value) -> Value:
-    return rearrange.moving_window(operand, starts, step.aval.shape)
+    return slices.moving_window(operand, starts, step.aval.shape)
 
 
 @rule(_FAMILY, "split", "unstack", takes_empty=True)
@@ -65,7 +67,7 @@ def _split(step: Step, operand: Value) -> list[Value] | None:
     axis = step.params["axis"]
     sizes = [int(size) for size in step.params.get("sizes", [1] * operand.shape[axis])]
     return [
-        rearrange.reshape(rearrange.slice_along(operand, axis, start, size), aval.shape)
+        rearrange.reshape(slices.slice_along(operand, axis, start, size), aval.shape)
         if size
         else Constant(0, aval.shape, aval.dtype)
         for start, size, aval in zip(

@@ -1,0 +1,105 @@
+"""Moving a scale out of a sparse factor, as in `x @ (W * s)`, whose layout may then be kept."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from . import fills, indices, maps, slices
+from .context import inspecting, planner
+from .factoring import without_repeats
+from .indices import Array
+from .pattern import Axes, Pattern
+from .product import WORTH_CHOOSING, Product, axes_of
+from .spread import Spread, spread
+from .survey import WORTH_CONVERTING
+from .values import Constant, Deferred, Value
+
+_ELEMENTS_FOR_AN_ENTRY = 2  # that are scaled as quickly: an entry must also be moved
+
+
+def _taken_apart(value: Value) -> tuple[maps.Op, Value, Value] | None:
+    """The operation, the sparse operand and the scale."""
+    if isinstance(value, Spread) and value.repeats == 1:
+        if (inner := _taken_apart(value.operand)) is None:
+            return None
+        sparse, scale = (spread(x, value.axes, value.shape) for x in inner[1:])
+        return inner[0], sparse, scale
+    if not isinstance(value, maps.Map) or value.op.name not in ("mul", "div"):
+        return None
+    sparse, scale = value.operands
+    if value.op.name == "mul" and scale.is_sparse:
+        sparse, scale = scale, sparse
+    is_scale = not scale.support and fills.is_broadcast(scale)
+    is_alike = sparse.dtype == scale.dtype == value.dtype
+    return (value.op, sparse, scale) if is_scale and is_alike and sparse.has_zero_fill else None
+
+
+def _lines_in_use(sparse: Value, axes: Axes, dtype: Any) -> Value:
+    """For each position along `axes`, whether it has an entry."""
+    shape, layer = indices.pick(sparse.shape, axes), slices.as_layer(sparse, dtype)
+
+    def marked(pattern: Pattern, along: Axes) -> Array:
+        def derive() -> Array:
+            extent = pattern.extent(along)
+            where = indices.masked(pattern.key(along), pattern.valid, extent)
+            return indices.place(jnp.ones(pattern.nse, bool), where, extent)
+
+        return pattern.entries.once(("in use", indices.pick(pattern.axes, along)), derive)
+
+    def build() -> Array:
+        if layer is None:
+            return marked(sparse.summands().pattern, axes).reshape(shape)
+        every = marked(layer.stack.pattern, (0, *(n + 1 for n in axes)))
+        with inspecting(planner().scope):
+            return lax.dynamic_index_in_dim(every.reshape(-1, *shape), layer.index, keepdims=False)
+
+    return Deferred(shape, np.dtype(bool), [sparse], build=build)
+
+
+def _is_reused(sparse: Value, dtype: Any) -> bool:
+    while parts := _taken_apart(sparse):
+        sparse = parts[1]
+    if sparse.support is None or not sparse.support.is_firm:
+        return False
+    layer = slices.as_layer(sparse, dtype)
+    return (layer.stack if layer else sparse.summands()).is_reused
+
+
+def moved_out(product: Product, contract: Callable[[Product], Value]) -> Value | None:
+    """With the result or the dense factor scaled instead, if that has few elements."""
+    value, dense, dtype = product.left, product.right, product.dtype
+    is_plain = value.dtype == dense.dtype == dtype and dtype in (np.float32, np.float64)
+    is_hoisted = planner().scope.is_loop and value.scope is not planner().scope
+    if not is_plain or is_hoisted or dense.support or not product.summed:
+        return None
+    if value.support is None or (parts := _taken_apart(value)) is None:
+        return None
+    op, sparse, scale = parts
+    axes = tuple(sorted(scale.varies))
+    along = indices.pick(product.left_labels, axes)
+    most = _ELEMENTS_FOR_AN_ENTRY * value.support.likely
+    suited = [
+        labels
+        for labels in (product.labels, product.right_labels)
+        if set(along) <= set(labels) and product.extent(labels) <= most
+    ]
+    is_worth_it = value.support.likely >= WORTH_CONVERTING and product.terms > WORTH_CHOOSING
+    if not suited or not is_worth_it or not _is_reused(sparse, dtype):
+        return None
+    # Unstored zeros absorb any scale, such as the infinite one of a node without edges.
+    each = without_repeats(scale, axes)
+    each = maps.where(_lines_in_use(sparse, axes, dtype), each, Constant(1, each.shape, dtype))
+
+    def scaled(target: Value, labels: tuple[int, ...]) -> Value:
+        return maps.apply(op, [target, spread(each, axes_of(labels, along), target.shape)], dtype)
+
+    if min(suited, key=product.extent) == product.labels:
+        return scaled(contract(dataclasses.replace(product, left=sparse)), product.labels)
+    right = scaled(dense, product.right_labels)
+    return contract(dataclasses.replace(product, left=sparse, right=right))

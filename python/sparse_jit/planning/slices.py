@@ -1,0 +1,145 @@
+"""Part of a sparse array along one axis, in the time that its own entries take.
+
+The layers of a stacked weight and the batches of a data set are such parts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..backend.housekeeping import MOST_ENTRIES
+from . import indices, maps, rearrange, reductions
+from .context import SMALL_CAPACITY, deepest, inspecting, planner
+from .indices import Array
+from .pattern import Pattern
+from .spread import Spread
+from .stored import Stored
+from .values import Constant, Deferred, Value
+
+
+class Slices:
+    """A pattern's stretches of `size` along its first axis."""
+
+    def __init__(self, pattern: Pattern, size: int = 1) -> None:
+        self.form = pattern.canonical()
+        self.pattern, self.shape = self.form.pattern, (size, *pattern.shape[1:])
+        self.positions = reductions.lines(self.pattern, (0,)).positions
+        slots = pattern.entries.memo.get("slots") if pattern.axes[0] == 0 else None
+        self.capacity = min(slots * size if slots else pattern.nse, math.prod(self.shape))
+        with self.pattern.deriving():
+            if planner().can_resize and not slots and self.capacity > SMALL_CAPACITY:
+                longest = (self.positions[size:] - self.positions[:-size]).max()
+                usual = 2 * math.ceil(pattern.nse * size / pattern.shape[0])
+                self.capacity = planner().resizable(longest, self.capacity, usual)
+
+    @classmethod
+    def of(cls, pattern: Pattern, size: int = 1) -> Slices:
+        return pattern.entries.once(("slices", pattern.axes, size), lambda: cls(pattern, size))
+
+    def at(self, start: Array, *, lasting: bool = False) -> tuple[Pattern, Array]:
+        """The slice, and the entries of the canonical pattern that it has."""
+        first, end = (self.positions[start + n] for n in (0, self.shape[0]))
+        places = first + indices.count_up(self.capacity)
+        coords = [indices.take(coord, places) for coord in self.pattern.coords]
+        coords[0] -= start
+        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
+        return Pattern.listing(coords, self.shape, places < end, lasting=lasting, **facts), places
+
+    def joined(self, stacked: Array) -> Array:
+        """Values for the original pattern, from those of each slice of size one."""
+        with self.pattern.deriving():
+            first = self.pattern.coords[0]
+            within = indices.count_up(self.pattern.nse) - indices.take(self.positions, first)
+        return self.form.backward(stacked.at[first, within].get(mode="clip"))
+
+
+class Slice(Deferred):
+    """`window`, which cuts `whole` along one axis alone."""
+
+    def __init__(self, window: Value, whole: Value, axis: int, start: Value) -> None:
+        super().__init__(
+            window.shape, window.dtype, [whole, start], entries=self._entries,
+            support=window.support, varies=window.varies,
+        )  # fmt: skip
+        self.window, self.whole, self.axis, self._start = window, whole, axis, start
+
+    def start(self) -> Array:
+        most = self.whole.shape[self.axis] - self.shape[self.axis]
+        with inspecting(self._start.scope):
+            return rearrange.clamp_start(jnp.asarray(self._start.dense()), most)
+
+    def _entries(self) -> Stored:
+        order = [self.axis, *indices.others(self.ndim, [self.axis])]
+        whole = self.whole.stored()
+        whole = whole.moved(whole.pattern.project(order))
+        is_fixed = self._start.positional
+        # Unless the entries are sorted once for many calls or turns, a pass over them is quicker.
+        repays = whole.pattern.entries.lasting or whole.pattern.scope is not self.scope
+        if not repays:
+            return self.window.stored()
+        slices, start = Slices.of(whole.pattern, self.shape[self.axis]), self.start()
+        with inspecting(deepest(whole.pattern.scope, self._start.scope)):
+            pattern, places = slices.at(start, lasting=is_fixed and whole.pattern.entries.lasting)
+        pattern, whole = pattern.project(np.argsort(order).tolist()), whole.canonical()
+        if not is_fixed:
+            return Stored.here(pattern, indices.take(whole.values, places))
+        values = whole.converted(pattern, lambda all_values: indices.take(all_values, places))
+        return dataclasses.replace(whole, pattern=pattern, values=values)
+
+
+def window(value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
+    plain = rearrange.window(value, starts, shape, [1] * value.ndim)
+    return _sliced(plain, value, [Constant(start, (), np.dtype(np.int32)) for start in starts])
+
+
+def slice_along(value: Value, axis: int, start: int, size: int) -> Value:
+    starts = [start * (n == axis) for n in range(value.ndim)]
+    return window(value, starts, (*value.shape[:axis], size, *value.shape[axis + 1 :]))
+
+
+def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
+    return _sliced(rearrange.moving_window(value, starts, shape), value, starts)
+
+
+def _sliced(window: Value, whole: Value, starts: Sequence[Value]) -> Value:
+    cut = [n for n in range(whole.ndim) if window.shape[n] != whole.shape[n]]
+    if len(cut) != 1 or whole.support is None or not whole.support.is_firm:
+        return window
+    (axis,) = cut
+    is_modest = whole.shape[axis] <= min(max(8 * whole.support.bound, 1 << 20), MOST_ENTRIES)
+    is_part = 2 * window.shape[axis] <= whole.shape[axis]
+    if not is_modest or not is_part or whole.ndim < 2:
+        return window
+    return Slice(window, whole, axis, starts[axis])
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A value, as one of those that lie along the first axis of `stack`."""
+
+    stack: Stored
+    index: Array
+
+
+def as_layer(value: Value, dtype: Any) -> Layer | None:
+    """For a product in `dtype`, which then uses its part of one conversion of the whole stack."""
+    if not value.has_zero_fill:
+        return None
+    if isinstance(value, Slice) and value.shape[value.axis] == 1:
+        stack = value.whole.summands_for(dtype)
+        axes = [value.axis, *(None if n == value.axis else n for n in range(value.ndim))]
+        return Layer(stack.moved(stack.pattern.project(axes)), value.start())
+    if isinstance(value, Spread) and value.repeats == 1:
+        inner = as_layer(value.operand, dtype)
+        axes = [0, *(None if n is None else n + 1 for n in value.sources)]
+        return inner and Layer(inner.stack.moved(inner.stack.pattern.project(axes)), inner.index)
+    if isinstance(value, maps.Map) and value.is_cast:
+        inner = as_layer(value.operands[0], dtype)
+        return inner and Layer(inner.stack.cast(value.dtype), inner.index)
+    return None
