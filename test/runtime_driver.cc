@@ -82,6 +82,38 @@ void CheckGroups(const Ints& positions, int entries) {
   CHECK(std::count(visits.begin(), visits.end(), 1) == positions.back());
 }
 
+// However unequal they are, each has all its rows and entries, in windows no taller than planned.
+void CheckLayers() {
+  int layers = 1 + rng() % 4, panels = 1 + rng() % 2, height = 1 + rng() % 300, windows = 4;
+  Ints positions{0};
+  for (int layer = 0; layer < layers; ++layer) {
+    int full_rows = rng() % (height + 1), length = rng() % 40;
+    for (int row = 0; row < panels * height; ++row)
+      positions.push_back(positions.back() + (row % height < full_rows) * length);
+  }
+  int entries = positions.back(), lanes = 4, steps = entries / lanes + layers * windows;
+  int share = (entries + layers - 1) / layers, tallest = (share + 4 * height) / windows / 4 + 18;
+  Ints rows(layers * (windows + 1)), groups(rows), first(steps + 1), order(steps * lanes);
+  std::vector<uint16_t> targets(steps * lanes);
+  RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
+                order.data()};
+  RowGrouper(positions.data(), nullptr, panels, height, out).Run(4, layers, entries);
+  Ints visits(entries);
+  for (int n = 0; n < layers * windows; ++n) {
+    int layer = n / windows, w = n + layer;
+    CHECK(rows[w + 1] - rows[w] <= tallest && rows[layer * (windows + 1) + windows] == height);
+    for (int g = groups[w]; g < groups[w + 1]; ++g) {
+      for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at) {
+        if (targets[g * lanes + at % lanes] == 0xFFFF) continue;
+        int row = std::upper_bound(positions.begin(), positions.end(), order[at]) - positions.begin();
+        CHECK((row - 1) / (panels * height) == layer && ++visits.at(order[at]));
+        CHECK((row - 1) % height == rows[w] + targets[g * lanes + at % lanes]);
+      }
+    }
+  }
+  CHECK(visits == Ints(entries, 1));
+}
+
 void CheckIndices(int wild) {
   int height = 1 + rng() % 90, width = 1 + rng() % 20, entries = 1 + rng() % 600;
   Ints given = Draw(height + 1, entries + 1, wild, true), columns = Draw(entries, width, wild);
@@ -314,6 +346,7 @@ int main() {
   for (int round = 0; round < 300; ++round) CheckExpand(round % 2);
   for (int round = 0; round < 9000; ++round) CheckSurvey(round % 2 * 9);
   for (int round = 0; round < 300; ++round) CheckRuns();
+  for (int round = 0; round < 100; ++round) CheckLayers();
   for (int round = 0; round < 100; ++round) CheckRowOrder(round % 2);
   for (int round = 0; round < 500; ++round) CheckSortRow();
   {

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.sparse import BCOO
 
-from helpers import assert_close, bcsr, check, normal, random_csr, with_data
+from helpers import assert_close, bcoo, bcsr, check, normal, pruned, random_csr, with_data
 from sparse_jit import sparse_jit
 
 SIDE = 601
@@ -38,6 +39,7 @@ FORMULAS = {
     "modularity": lambda a, x: (a - jnp.outer(degrees(a), degrees(a)) / degrees(a).sum()) @ x,
     "covariance": lambda a, x: (a - a.mean(0)).T @ (a - a.mean(0)) @ x,
     "masked attention": masked_attention,
+    "polynomial": lambda a, x: (a + a @ a / 2 - a @ a @ a / 6) @ x,
 }
 
 
@@ -80,3 +82,38 @@ def test_a_reordered_chain_does_not_overflow_a_narrow_dtype():
     small, large = (jnp.full(SIDE, x, jnp.float16) for x in (2**-7, 256))
     got = check(lambda a, u, v: (u[:, None] * v) @ a, a, small, large, tolerance=1e-3)
     assert np.isfinite(got).all()
+
+
+def test_a_low_rank_update_of_a_pruned_weight_is_trained_without_the_square():
+    def gradients(w, x, u, v):
+        return jax.grad(lambda u, v: jnp.tanh(x @ (w + 0.5 * (u @ v)).T).sum(), (0, 1))(u, v)
+
+    w = pruned(SIDE, SIDE, density=0.2) / 10
+    rest = normal(9, SIDE), normal(SIDE, 4) / 10, normal(4, SIDE) / 10
+    compiled = sparse_jit(gradients).lower(array := bcsr(w), *rest).compile()
+    assert_close(compiled(array, *rest), gradients(w, *rest), 1e-4)
+    assert f"[{SIDE},{SIDE}]" not in compiled.as_text()
+
+
+SCALED = {
+    "rows": lambda a, rows, columns, x: (a / rows[:, None]) @ x,
+    "columns": lambda a, rows, columns, x: (a / columns) @ x,
+    "both, transposed": lambda a, rows, columns, x: x.T @ (1 / rows[:, None] * a / columns * 3).T,
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_a_scale_leaves_the_product_and_empty_lines_absorb_it(name):
+    a = pruned(SIDE, SIDE, density=0.05)
+    a[3], a[:, 7] = 0, 0
+    sums, x = (abs(a).sum(1), abs(a).sum(0)), normal(SIDE, 2)
+    want = SCALED[name](a, *(each + (each == 0) for each in sums), x)
+    compiled = sparse_jit(SCALED[name]).lower(array := bcoo(a), *sums, x).compile()
+    assert_close(compiled(array, *sums, x), want)
+    assert not re.search(rf"f32\[{array.nse}\]\S* (multiply|divide)", compiled.as_text())
+
+
+def test_duplicates_add_up_before_a_cast():
+    at = jnp.asarray([[0, 1], [0, 1], [2, 0]])
+    a = BCOO((jnp.asarray([100, 100, 5], jnp.int8), at), shape=(3, 2))
+    assert_close(check(lambda a: a.astype(float) @ jnp.ones(2), a), np.array([-56, 0, 5]))

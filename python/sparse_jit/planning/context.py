@@ -17,6 +17,7 @@ from jax.extend.core import set_current_trace, take_current_trace
 
 from ..backend import housekeeping
 from ..errors import CapacityError
+from .foresight import Foresight
 
 # Ops under this name scope convert layouts. Staging may run them once and keep their results.
 INSPECT = "sparse_jit_inspect"
@@ -105,6 +106,7 @@ class Planner:
         self.boundary: Boundary | None = None
         self.huge_shapes: set[tuple[int, ...]] = set()  # of sparse arguments, with no dense like
         self.sparse_extents: set[tuple[int, ...]] = set()  # of all of them, each sorted
+        self.foresight = Foresight()
         self.memo: dict[Any, Any] = {}
 
     @contextlib.contextmanager

@@ -110,6 +110,13 @@ def _storage(value: Value) -> float:
     return value.size if support is None else support.likely
 
 
+def _least_storage(value: Value) -> float:
+    """Of a product of sparse arrays: that of its factors, since a chain is reordered throughout."""
+    factors = factors_of(value) if value.comes_from_sparse and not value.is_listed else None
+    inner = (factors.left, factors.right) if factors else ()
+    return min(_storage(value), max(map(_storage, inner), default=math.inf))
+
+
 def _virtual_factors(value: Value) -> Factors | None:
     """Of a product that is far larger than its factors."""
     factors = factors_of(value)
@@ -118,7 +125,7 @@ def _virtual_factors(value: Value) -> Factors | None:
     operands = factors.left, factors.right
     if any(operand.dtype != value.dtype for operand in operands):
         return None
-    stored = max(map(_storage, operands))
+    stored = max(map(_least_storage, operands))
     if planner().can_resize and value.is_sparse and _storage(value) < stored:
         return None  # listing its entries is cheaper still
     return factors if value.size > _MUCH * stored else None

@@ -92,6 +92,7 @@ def decode_pattern(
         "uniform": uniform,
         "unique": is_canonical,
         "runs": known.runs,
+        "slots": math.prod(storage.batch_shape[1:]) * nse if storage.n_batch else 0,
     }
     is_transposed = storage.format == "csc"
     extents = extents[::-1] if is_transposed else extents
@@ -138,8 +139,6 @@ def decode_pattern(
             )
         if storage.entry_shape:
             pattern = _with_dense_entries(pattern, storage)
-        if storage.n_batch:
-            pattern.entries.memo["slots"] = total // storage.shape[0]
         return pattern
 
 
@@ -159,6 +158,7 @@ def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
         None if old.valid is None else lax.broadcast_in_dim(old.valid, grid, [0]).reshape(-1),
         unique=old.unique, ordered=old.ordered and (storage.block or (1,))[0] == 1,
         packed=old.packed, lasting=old.lasting, uniform=old.uniform,
+        slots=old.slots * math.prod(storage.entry_shape),
         blocks=(old, storage.block) if storage.block and not storage.n_batch else None,
     )  # fmt: skip
 

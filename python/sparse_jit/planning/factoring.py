@@ -9,12 +9,14 @@ from jax import lax
 
 from . import fills, indices, maps
 from .maps import Map, Op
-from .spread import spread
+from .spread import Spread, spread
 from .values import Deferred, Factors, Value
 
 
 def factors_of(value: Value) -> Factors | None:
     """Also of a product that is negated or scaled along its axes, and of an outer product."""
+    if isinstance(value, Spread):
+        return value.moved_factors(factors_of(value.operand))
     is_avoidable = value.is_large and not value.is_built
     if not isinstance(value, Map) or not is_avoidable or value.dtype.kind not in "fc":
         return value.factors()

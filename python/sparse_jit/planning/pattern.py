@@ -82,6 +82,7 @@ class Entries:
     blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
     fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of a matrix, and of its transpose
+    slots: int = 0  # the most at one position of the first axis, if that is known
     given: Given | None = None
     table: Array | None = None  # int32, with `coords` as its columns; only if it is `lasting`
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
@@ -212,6 +213,7 @@ class Pattern:
         new = Entries(
             old.coords, old.extents, old.nse, indices.both(old.valid, keep), planner().scope,
             unique=old.unique, ordered=old.ordered, lasting=old.lasting and lasting, base=old,
+            slots=old.slots,
         )  # fmt: skip
         return Pattern(new, self.axes)
 
@@ -221,6 +223,10 @@ class Pattern:
         while entries is not None and entries is not other.entries:
             entries = entries.base
         return entries is not None and self.axes == other.axes
+
+    @property
+    def slots(self) -> int:
+        return self.entries.slots if self.axes[:1] == (0,) else 0
 
     def mask(self) -> Array:
         return jnp.ones(self.nse, bool) if self.valid is None else self.valid
@@ -291,8 +297,18 @@ class Pattern:
         axes = tuple(None if axis is None else next(numbers) for axis in self.axes)
         return dataclasses.replace(inner, pattern=Pattern(inner.pattern.entries, axes))
 
+    def known_canonical_entries(self) -> Entries | None:
+        """Those of `canonical`, if they were sorted already."""
+        form: Canonical | None = self.entries.memo.get(("canonical", self._own()))
+        return form.pattern.entries if form else None
+
     def _sort(self) -> Canonical:
-        facts = {"lasting": self.entries.lasting, "uniform": self.entries.uniform}
+        old = self.entries
+        facts: dict[str, Any] = {
+            "lasting": old.lasting,
+            "uniform": old.uniform,
+            "slots": self.slots,
+        }
         is_matrix = len(self.axes) == 2 and self.is_modest(self.shape[0])
         if is_matrix and self.unique and self.entries.ordered and self.is_modest(self.shape[1]):
             by_rows = self.matrix([0], [1])  # a stable sort leaves each row sorted

@@ -19,6 +19,7 @@ from ..errors import TooDenseError
 from . import epilogues, notes
 from .boundary import Boundaries
 from .context import Planner, Site
+from .foresight import Foresight
 from .interpreter import evaluate
 from .rules.table import named_axes
 from .signature import Call, Output
@@ -108,6 +109,7 @@ def trace_values(
     avals: Sequence[Any],
     knowledge: Knowledge,
     finish: Callable[[Planner, Boundaries], Any],
+    foresight: Foresight | None = None,
 ) -> ClosedJaxpr:
     """The jaxpr of the arrays that `finish` returns."""
     uniform = [_is_uniform(buffers) for buffers in call.index_buffers(avals)]
@@ -122,6 +124,8 @@ def trace_values(
                 x.shape for x in ends.inputs if x.support and x.nbytes > ends.limit
             }
             planner.sparse_extents = {tuple(sorted(x.shape)) for x in ends.inputs if x.support}
+            planner.foresight = foresight or Foresight()
+            planner.foresight.patterns = ends.patterns
             return finish(planner, ends)
 
     program: ClosedJaxpr = in_clean_context(
@@ -150,7 +154,11 @@ def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
         found["sites"] = tuple(room.site for room in planner.rooms)
         return [*buffers, *(room.count for room in planner.rooms)]
 
-    program = without_dead_code(trace_values(call, avals, knowledge, finish))
+    foresight: Foresight | None = Foresight()
+    while foresight:  # once, but for each level of loops that gives a sparse array's gradient
+        traced = trace_values(call, avals, knowledge, finish, foresight)
+        foresight = foresight.improved()
+    program = without_dead_code(traced)
     fused = epilogues.fused(program)
     return Plan(program if fused is program else without_dead_code(fused), **found)
 

@@ -30,7 +30,7 @@ class Slices:
         self.form = pattern.canonical()
         self.pattern, self.shape = self.form.pattern, (size, *pattern.shape[1:])
         self.positions = reductions.lines(self.pattern, (0,)).positions
-        slots = pattern.entries.memo.get("slots") if pattern.axes[0] == 0 else None
+        slots = pattern.slots
         self.capacity = min(slots * size if slots else pattern.nse, math.prod(self.shape))
         with self.pattern.deriving():
             if planner().can_resize and not slots and self.capacity > SMALL_CAPACITY:
@@ -50,6 +50,10 @@ class Slices:
         coords[0] -= start
         facts = dict.fromkeys(("unique", "ordered", "packed"), True)
         return Pattern.listing(coords, self.shape, places < end, lasting=lasting, **facts), places
+
+    def layer(self, index: Array) -> Pattern:
+        """A slice of size one, without that axis."""
+        return self.at(index)[0].project(range(1, len(self.shape)))
 
     def joined(self, stacked: Array) -> Array:
         """Values for the original pattern, from those of each slice of size one."""

@@ -58,7 +58,10 @@ class Spread(Value):
         return self.operand.constant()
 
     def factors(self) -> Factors | None:
-        inner = self.operand.factors()
+        return self.moved_factors(self.operand.factors())
+
+    def moved_factors(self, inner: Factors | None) -> Factors | None:
+        """Its own, from those of its operand."""
         if inner is None or self.repeats > 1:
             return None
         # Axes of length one come and go freely. The left factor takes the new ones.

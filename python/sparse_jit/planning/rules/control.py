@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,9 @@ from .sparse_objects import FAMILY as SPARSE_OBJECTS
 from .table import RULES, Step, has_effects, rule
 
 FAMILY = "Control flow"
+
+# Elements for each entry, from which sampling on each turn pays, and even in a second run.
+FEW, _VERY_FEW = 4, 16
 
 # Emits the operation again, and returns one of its results at a pattern's entries.
 Resample = Callable[[int, Pattern], Array]
@@ -50,20 +54,27 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
     """Large dense results, such as a loop's gradient, can be had at a few entries instead."""
 
     def lazily(n: int, result: Value) -> Value:
-        def sample(pattern: Pattern) -> Array | None:
-            if result.fits and result.size <= 16 * pattern.nse:
-                return None
-            try:
-                return resample(n, pattern)
-            except carriers.NeedsWholeArray:
-                return None
+        def note(pattern: Pattern | None) -> None:
+            if step.name == "scan":
+                planner().foresight.note(step.equation, n, pattern)
+
+        def build() -> Array:
+            note(None)
+            return result.dense()
+
+        def sample(pattern: Pattern) -> Array:
+            note(pattern if result.size >= FEW * pattern.nse else None)
+            if not result.fits or result.size > _VERY_FEW * pattern.nse:
+                with contextlib.suppress(carriers.NeedsWholeArray):
+                    return resample(n, pattern)
+            return result.at(pattern)
 
         is_matrix = (
             isinstance(result, Dense) and result.ndim > 1 and isinstance(result.dtype, np.dtype)
         )
         if not is_matrix or not result.is_large or has_effects(step.equation):
             return result
-        return Resampled(result.shape, result.dtype, [], build=result.dense, sample=sample)
+        return Resampled(result.shape, result.dtype, [], build=build, sample=sample)
 
     return [lazily(n, result) for n, result in enumerate(results)]
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +20,8 @@ from ..context import planner
 from ..indices import Array
 from ..pattern import Pattern
 from ..signature import split
-from ..values import Constant, Dense, Value
-from .control import FAMILY, needs_planning, resampled
+from ..values import Constant, Deferred, Dense, Value
+from .control import FAMILY, FEW, needs_planning, resampled
 from .table import Step, rule
 
 _MOST_ROUNDS = 4  # of merging patterns, before a carry's pattern counts as moving
@@ -191,38 +192,44 @@ class _Scan:
         options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
         return lax.scan(turn, carriers.pack(kinds, self.initial), self.scanned(), **options)
 
-    def results(self) -> list[Value]:
-        self.settle()
+    def results(self, wanted: Mapping[int, Pattern]) -> list[Value]:
+        """Those that are `wanted` at a pattern are known there alone."""
+        count = len(self.kinds)
         stacked_as: list[Carrier] = []
+        kinds = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(self.kinds)]
 
         def collect(values: list[Value], index: Array) -> Any:
-            stacked_as[:] = [carriers.carrier_for([Description.of(value, -1)]) for value in values]
+            stacked_as[:] = [
+                AsSample(slices.Slices.of(wanted[n]).layer(index))
+                if n in wanted
+                else carriers.carrier_for([Description.of(value, -1)])
+                for n, value in enumerate(values, count)
+            ]
             return carriers.pack(stacked_as, values)
 
-        carried, stacked = self.run(self.kinds, collect)
-        results = carriers.unpack(self.kinds, carried)
-        for kind, packed, aval in zip(
-            stacked_as, stacked, self.step.avals[len(results) :], strict=True
-        ):
-            if isinstance(kind, AsEntries):
+        carried, stacked = self.run(kinds, collect)
+        results = carriers.unpack(kinds, carried)
+        for n, (kind, packed) in enumerate(zip(stacked_as, stacked, strict=True), count):
+            if n in wanted:
+                joined = slices.Slices.of(wanted[n]).joined(packed)
+                results.append(AsSample(wanted[n]).unpack(joined))
+            elif isinstance(kind, AsEntries):
                 coords, valid, values = packed
                 turn = lax.broadcasted_iota(np.int32, valid.shape, 0)
-                results.append(kind.unpack_many(([turn, *coords], valid, values), aval.shape))
+                shape = self.step.avals[n].shape
+                results.append(kind.unpack_many(([turn, *coords], valid, values), shape))
             else:
                 results.append(Dense(packed))
         return results
 
-    def resample(self, n: int, pattern: Pattern) -> Array:
+    def repays(self, n: int, pattern: Pattern) -> bool:
+        """Not where each turn would need room for the entries of all."""
         if n < len(self.kinds):
-            kinds = [AsSample(pattern) if at == n else kind for at, kind in enumerate(self.kinds)]
-            sampled: Array = self.run(kinds, lambda values, index: None)[0][n]
-            return sampled
-        turns, n = slices.Slices.of(pattern), n - len(self.kinds)
+            return True
+        return FEW * slices.Slices.of(pattern).capacity <= math.prod(pattern.shape[1:])
 
-        def collect(values: list[Value], index: Array) -> Array:
-            return values[n].at(turns.at(index)[0].project(range(1, len(pattern.shape))))
-
-        return turns.joined(self.run(self.kinds, collect)[1])
+    def resample(self, n: int, pattern: Pattern) -> Array:
+        return self.results({n: pattern})[n].at(pattern)
 
 
 def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
@@ -250,5 +257,34 @@ def _scan(step: Step, *operands: Value) -> list[Value]:
             *scan.initial,
             *(Dense(jnp.zeros(x.shape, x.dtype)) for x in step.avals[len(scan.initial) :]),
         ]
-    results = scan.results() if needs_planning(step, operands) else step.run_dense(operands)
-    return resampled(step, results, scan.resample)
+    is_planned = needs_planning(step, operands)
+    if is_planned:
+        scan.settle()
+
+    @functools.cache
+    def in_full() -> list[Value]:
+        results = scan.results({}) if is_planned else step.run_dense(operands)
+        return resampled(step, results, scan.resample)
+
+    foreseen = planner().foresight.wanted(step.equation)
+    if wanted := {n: pattern for n, pattern in foreseen.items() if scan.repays(n, pattern)}:
+        with contextlib.suppress(carriers.NeedsWholeArray):
+            results = resampled(step, scan.results(wanted), scan.resample)
+            return [_or_else(x, in_full, n) if n in wanted else x for n, x in enumerate(results)]
+    return in_full()
+
+
+def _or_else(sampled: Value, in_full: Callable[[], list[Value]], n: int) -> Value:
+    """For a result that is read elsewhere after all."""
+
+    def sample(pattern: Pattern) -> Array:
+        try:
+            return sampled.at(pattern)
+        except carriers.NeedsWholeArray:
+            with planner().within(sampled.scope):
+                other = in_full()[n]
+            return other.at(pattern)
+
+    return Deferred(
+        sampled.shape, sampled.dtype, [], build=lambda: in_full()[n].dense(), sample=sample
+    )
