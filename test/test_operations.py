@@ -1,5 +1,7 @@
 """Families of operations, with no dense array allowed."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -177,3 +179,28 @@ def test_solvers(solver):
     solve = getattr(jax.scipy.sparse.linalg, solver)
     got = sparse_jit(lambda a, b: solve(a, b, tol=1e-7)[0])(bcsr(matrix), normal(40))
     assert_close(got, np.linalg.solve(densify(matrix), normal(40)))
+
+
+DRAWS = {
+    "dropout": lambda a, key: jnp.where(jax.random.bernoulli(key, 0.7, a.shape), a / 0.7, 0),
+    "narrow": lambda a, key: a.T * jax.random.uniform(key, a.T.shape, jnp.bfloat16),
+    "a key for each": lambda a, key: jax.vmap(lambda k: a * jax.random.normal(k, a.shape))(
+        jax.random.split(key, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name, is_wide", [*((name, False) for name in DRAWS), ("dropout", True)])
+def test_random_numbers_are_the_dense_programs_and_drawn_at_the_entries_alone(name, is_wide):
+    with jax.enable_x64(is_wide):
+        a, key = bcoo(pruned(301, 401, density=0.01)), jax.random.key(3)
+        compiled = sparse_jit(DRAWS[name]).lower(a, key).compile()
+        assert_close(compiled(a, key), jax.jit(DRAWS[name])(a.todense(), key))
+    assert not re.search("301,401|401,301", compiled.as_text())
+
+
+@pytest.mark.parametrize("impl, is_partitionable", [("rbg", True), ("threefry2x32", False)])
+def test_other_generators_give_their_own_numbers(impl, is_partitionable):
+    with jax.threefry_partitionable(is_partitionable):
+        a, key = bcoo(pruned(301, 401, density=0.01)), jax.random.key(3, impl=impl)
+        check(lambda a, key: a * jax.random.uniform(key, a.shape), a, key)

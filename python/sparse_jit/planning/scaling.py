@@ -30,8 +30,11 @@ def _taken_apart(value: Value) -> tuple[maps.Op, Value, Value] | None:
             return None
         sparse, scale = (spread(x, value.axes, value.shape) for x in inner[1:])
         return inner[0], sparse, scale
-    if not isinstance(value, maps.Map) or value.op.name not in ("mul", "div"):
+    if not isinstance(value, maps.Map) or value.op.name not in ("mul", "div", "neg"):
         return None
+    if value.op.name == "neg":
+        minus_one = Constant(-1, value.shape, value.dtype)
+        return _taken_apart(maps.multiply(value.operands[0], minus_one))
     sparse, scale = value.operands
     if value.op.name == "mul" and scale.is_sparse:
         sparse, scale = scale, sparse
@@ -94,7 +97,10 @@ def moved_out(product: Product, contract: Callable[[Product], Value]) -> Value |
         return None
     # Unstored zeros absorb any scale, such as the infinite one of a node without edges.
     each = without_repeats(scale, axes)
-    each = maps.where(_lines_in_use(sparse, axes, dtype), each, Constant(1, each.shape, dtype))
+    if (constant := scale.constant()) is not None and constant and np.isfinite(constant):
+        each = Constant(constant, (), dtype)
+    else:
+        each = maps.where(_lines_in_use(sparse, axes, dtype), each, Constant(1, each.shape, dtype))
 
     def scaled(target: Value, labels: tuple[int, ...]) -> Value:
         return maps.apply(op, [target, spread(each, axes_of(labels, along), target.shape)], dtype)

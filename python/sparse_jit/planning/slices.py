@@ -98,29 +98,37 @@ class Slice(Deferred):
 
 
 def window(value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
-    plain = rearrange.window(value, starts, shape, [1] * value.ndim)
-    return _sliced(plain, value, [Constant(start, (), np.dtype(np.int32)) for start in starts])
+    if (axis := _axis_to_cut(value, shape)) is not None:
+        size, start = shape[axis], Constant(starts[axis], (), np.dtype(np.int32))
+        value = Slice(rearrange.slice_along(value, axis, starts[axis], size), value, axis, start)
+        starts = _replaced(starts, axis, 0)
+    return rearrange.window(value, starts, shape, [1] * value.ndim)
 
 
 def slice_along(value: Value, axis: int, start: int, size: int) -> Value:
-    starts = [start * (n == axis) for n in range(value.ndim)]
-    return window(value, starts, (*value.shape[:axis], size, *value.shape[axis + 1 :]))
+    starts = _replaced([0] * value.ndim, axis, start)
+    return window(value, starts, _replaced(value.shape, axis, size))
 
 
 def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
-    return _sliced(rearrange.moving_window(value, starts, shape), value, starts)
+    if (axis := _axis_to_cut(value, shape)) is not None:
+        plain = rearrange.moving_window(value, starts, _replaced(value.shape, axis, shape[axis]))
+        value = Slice(plain, value, axis, starts[axis])
+        if value.shape == tuple(shape):
+            return value
+    return rearrange.moving_window(value, starts, shape)
 
 
-def _sliced(window: Value, whole: Value, starts: Sequence[Value]) -> Value:
-    cut = [n for n in range(whole.ndim) if window.shape[n] != whole.shape[n]]
-    if len(cut) != 1 or whole.support is None or not whole.support.is_firm:
-        return window
-    (axis,) = cut
-    is_modest = whole.shape[axis] <= min(max(8 * whole.support.bound, 1 << 20), MOST_ENTRIES)
-    is_part = 2 * window.shape[axis] <= whole.shape[axis]
-    if not is_modest or not is_part or whole.ndim < 2:
-        return window
-    return Slice(window, whole, axis, starts[axis])
+def _replaced(items: Sequence[int], place: int, item: int) -> list[int]:
+    return [*items[:place], item, *items[place + 1 :]]
+
+
+def _axis_to_cut(whole: Value, shape: Sequence[int]) -> int | None:
+    """The first along which little is left, if it is short enough to have positions."""
+    if whole.support is None or not whole.support.is_firm or whole.ndim < 2:
+        return None
+    longest = min(max(8 * whole.support.bound, 1 << 20), MOST_ENTRIES)
+    return next((n for n, size in enumerate(shape) if 2 * size <= whole.shape[n] <= longest), None)
 
 
 @dataclasses.dataclass(frozen=True)

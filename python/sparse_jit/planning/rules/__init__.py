@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     indexing,
     loops,
     products,
+    random_numbers,
     reductions,
     sparse_objects,
     structure,
