@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import scipy.special
+from jax import lax
 from jax.experimental.sparse import BCOO
 
 from helpers import HUGE, assert_close, bcoo, bcsr, check, normal, random_csr
@@ -40,6 +42,15 @@ PROGRAMS = {
     "for each feature": lambda a, x, y, w: (a[..., None] * abs(y[:, None] - x)).sum((0, 1)),
     "differences": lambda a, x, y, w: (
         a[..., None] * (jnp.round(y)[:, None] - jnp.round(x)).astype(bool) * x
+    ).sum(1),
+    "gates": lambda a, x, y, w: (a[..., None] * jax.nn.sigmoid(y[:, None] + x) * x).sum(1),
+    "crystal": lambda a, x, y, w: (
+        abs(a)[..., None] * jax.nn.silu(y[:, None] + x) * jax.nn.softplus(y[:, None] - x)
+    ).sum(1),
+    "additive scores": lambda a, x, y, w: (a * (jnp.tanh(y[:, None] + x) @ w)).sum(1),
+    "smooth messages": lambda a, x, y, w: (a[..., None] * jax.nn.gelu(y[:, None] + x)).sum(0),
+    "radial basis": lambda a, x, y, w: jnp.where(
+        a[..., None] != 0, jnp.exp(-((a[..., None] - w) ** 2)) * x, 0
     ).sum(1),
     "attention": attention,
     "attention with heads": attention_with_heads,
@@ -138,3 +149,31 @@ def test_the_gradient_of_attention_builds_no_matrix_of_all_pairs(masked):
     assert (np.diff(a.indptr) == 0).any() == np.isfinite(masked)
     assert "Made dense: none" in sparse_jit(gradient(layer)).explain(a, *dense)
     check(gradient(layer), a, *dense)
+
+
+IN_NUMPY = {
+    lax.exp: np.exp,
+    lax.expm1: np.expm1,
+    lax.log: np.log,
+    lax.log1p: np.log1p,
+    lax.logistic: scipy.special.expit,
+    lax.tanh: np.tanh,
+    lax.sqrt: np.sqrt,
+    lax.rsqrt: lambda x: 1 / np.sqrt(x),
+}
+
+
+@pytest.mark.parametrize("function", IN_NUMPY, ids=lambda function: function.__name__)
+def test_a_function_is_right_to_its_last_places_over_the_whole_range(function):
+    def one_for_each(a, x, y):
+        return jnp.where(a[..., None] != 0, function(y[:, None] + x), 0).sum(1)
+
+    sizes = np.geomspace(1e-37, 3e38, 10_000)
+    special = [0, 1, -1, np.inf, -np.inf, np.nan, 88.72, 88.73]
+    x = np.r_[sizes, -sizes, np.linspace(-110, 110, 8000), np.linspace(-2, 2, 3992), special]
+    x = x.astype(np.float32).reshape(-1, 40)
+    arguments, f = (bcsr(sp.eye_array(len(x))), x, np.zeros_like(x)), sparse_jit(one_for_each)
+    assert re.search(r"formats: csr .*, dense float32\[800,40\]", f.explain(*arguments))
+    with np.errstate(all="ignore"):
+        want = IN_NUMPY[function](x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(f(*arguments), want, rtol=4 * 2**-23, atol=2e-38)

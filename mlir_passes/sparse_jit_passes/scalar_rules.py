@@ -24,6 +24,8 @@ _ONE_OP = {
     "and": (None, "arith.andi", "arith.andi", None),
     "or": (None, "arith.ori", "arith.ori", None),
     "xor": (None, "arith.xori", "arith.xori", None),
+    "shift_left": (None, "arith.shli", "arith.shli", None),
+    "shift_right_arithmetic": (None, "arith.shrsi", "arith.shrsi", None),
     "power": ("math.powf", None, None, "complex.pow"),
     "negate": ("arith.negf", None, None, "complex.neg"),
     "abs": ("math.absf", "math.absi", None, "complex.abs"),
@@ -135,6 +137,11 @@ def _one_op(op: ir.Operation, *scalars: ir.Value) -> ir.Value:
 @scalar_rule("convert")
 def _convert(op: ir.Operation, value: ir.Value) -> ir.Value:
     return convert(value, element_of(op.operands[0]), element_of(op.result))
+
+
+@scalar_rule("bitcast_convert")
+def _bitcast(op: ir.Operation, value: ir.Value) -> ir.Value:
+    return arith.bitcast(signless(element_of(op.result)), value)
 
 
 @scalar_rule("compare")

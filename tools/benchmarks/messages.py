@@ -77,9 +77,24 @@ def _attention_in_torch(t: Any, a: Any, rows: Any, columns: Any, x: Any) -> Any:
     return t.autograd.grad(mixed.square().sum(), x)[0]
 
 
+def _gated(a: Any, x: Any) -> Any:
+    return (a[:, :, None] * jax.nn.sigmoid(x[:, None] - x) * x).sum(1)
+
+
+def _gated_by_edges(rows: Any, columns: Any, x: Any) -> Any:
+    messages = jax.nn.sigmoid(x[rows] - x[columns]) * x[columns]
+    return jax.ops.segment_sum(messages, rows, len(x), indices_are_sorted=True)
+
+
+def _gated_in_torch(t: Any, a: Any, rows: Any, columns: Any, x: Any) -> Any:
+    sent = x.index_select(0, columns)
+    return t.zeros_like(x).index_add(0, rows, (x.index_select(0, rows) - sent).sigmoid_() * sent)
+
+
 PROGRAMS = {
     "max pooling": (_pooling, _pooling_by_edges, _pooling_in_torch),
     "distances": (_distances, _distances_by_edges, _distances_in_torch),
+    "gates": (_gated, _gated_by_edges, _gated_in_torch),
     "attention's gradient": (_attention, _attention_by_edges, _attention_in_torch),
 }
 

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
+from .functions import FUNCTIONS
+
 # Each is one instruction, with the answer that XLA's has. Functions such as `exp` are neither.
 CHEAP = frozenset("abs add and div eq ge gt le lt max min mul ne neg or select_n sub".split())  # noqa: SIM905
 
@@ -36,12 +38,17 @@ class Arithmetic:
     def __call__(self, *scalars: jax.Array) -> jax.Array:
         known = list(scalars)
         for primitive, params, inputs in self.operations:
-            arguments = [
+            arguments: list[Any] = [
                 known[x] if isinstance(x, int) else self.dtype.type(float.fromhex(x))
                 for x in inputs
             ]
-            known.append(primitive.bind(*arguments, **dict(params)))
+            own = FUNCTIONS.get(primitive.name)
+            known.append(own(*arguments) if own else primitive.bind(*arguments, **dict(params)))
         return known[-1]
+
+    @property
+    def function_count(self) -> int:
+        return sum(operation.primitive.name in FUNCTIONS for operation in self.operations)
 
     def __str__(self) -> str:
         return ", ".join(operation.primitive.name for operation in self.operations)

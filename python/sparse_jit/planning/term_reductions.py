@@ -148,7 +148,7 @@ class _Loops:
         ]
         term = self.term.arithmetic([first, *others])
         vectors = self.length / tuning.target().lanes(self.dtype.itemsize)
-        work = matrix.nse * (4 + vectors * (len(term.operations) + 1))
+        work = matrix.nse * (4 + vectors * (len(term.operations) + 15 * term.function_count + 1))
         column_bytes = matrix.shape[1] * self.length * self.dtype.itemsize
         ahead = tuning.prefetch_distance(column_bytes * spans.count(_COLUMNS))
         return family(

@@ -10,9 +10,11 @@ import dataclasses
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
+import numpy as np
 from jax import lax
 
 from ..backend.arithmetic import CHEAP, Arithmetic, Operation
+from ..backend.functions import FUNCTIONS
 from . import indices, maps
 from .context import planner
 from .maps import Map
@@ -20,7 +22,7 @@ from .pattern import Axes, Pattern
 from .spread import Iota, Spread, spread
 from .values import Constant, Value, View, zeros
 
-_MOST_OPERATIONS, _MOST_LEAVES = 32, 10  # a kernel has at most 16 buffers
+_MOST_OPERATIONS, _MOST_LEAVES = 48, 10  # a kernel has at most 16 buffers
 _PRODUCTS, _SUMS = ("mul", "div", "square", "integer_pow"), ("add", "sub")
 
 
@@ -145,21 +147,31 @@ class Term:
         op, operands = parts[0].op.without_sharding(), parts[1]
         if op.name == "square" or (op.name == "integer_pow" and dict(op.params)["y"] == 2):
             op, operands = maps.binary_op(lax.mul, value, value)[0], operands * 2
+        elif op.name == "integer_pow" and dict(op.params)["y"] == 3:  # as in GELU
+            square = maps.multiply(operands[0], operands[0])
+            op, operands = maps.binary_op(lax.mul, value, value)[0], [square, *operands]
         if op.name == "convert_element_type" and value.dtype == bool:  # XLA's would broadcast
             zero = zeros(value.shape, operands[0].dtype)
             op, operands = maps.Op(lax.ne_p), [operands[0], zero]
-        if op.name not in CHEAP and op.name != "convert_element_type":
+        is_function = op.name in FUNCTIONS and value.dtype == np.float32
+        if op.name not in CHEAP and op.name != "convert_element_type" and not is_function:
             raise Unsuitable(value.varies)
         nodes = list(map(self._visit, operands))
         is_exact = all(node.is_exact for node in nodes)
-        if op.name in ("eq", "ne") and not is_exact:
+        if op.name in ("eq", "ne") and not is_exact and not _tests_for_overflow(nodes):
             raise Unsuitable  # the gradient of a maximum finds it again by its bits
         place = self._add(Operation(op.primitive, op.params, tuple(x.place for x in nodes)))
-        return _Node(place, is_exact and not _may_be_merged(op.name, operands))
+        return _Node(place, is_exact and not is_function and not _may_be_merged(op.name, operands))
 
     def _add(self, operation: Operation) -> int:
         self._operations.append(operation)
         return len(self._operations) - 1
+
+
+def _tests_for_overflow(compared: list[_Node]) -> bool:
+    """As `isnan` and `isinf` do, for which the last bits do not matter."""
+    one, other = (node.place for node in compared)
+    return one == other or not {one, other}.isdisjoint({"inf", "-inf"})
 
 
 def _may_be_merged(name: str, operands: list[Value]) -> bool:
