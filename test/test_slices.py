@@ -97,6 +97,19 @@ def test_quantized_layers_are_converted_before_the_loop():
     assert loop_bodies(quantized, *arguments) == {"kernel"}
 
 
+def test_a_layer_is_reshaped_and_split_before_the_loop():
+    def gated(w, x):
+        def layer(h, heads):
+            value, gate = jnp.split(heads.reshape(SIDE, SIDE), 2, 1)
+            return jnp.tile((h @ value) * jnp.tanh(h @ gate[::-1]), 2), None
+
+        return lax.scan(layer, x, w)[0]
+
+    arguments = bcoo(stack().reshape(3, SIDE, 8, -1)), normal(20, SIDE)
+    check(gated, *arguments)
+    assert loop_bodies(gated, *arguments) == {"kernel"}
+
+
 def recurrent(w, x):
     return lax.scan(lambda h, _: (jnp.tanh(h @ w),) * 2, x, length=4)[1]
 

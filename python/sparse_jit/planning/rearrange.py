@@ -48,6 +48,19 @@ class Renaming:
             ordered = self.keeps_order and pattern.in_order()
             return pattern.renamed(coords, shape, keep, ordered=ordered, lasting=lasting), keep
 
+    def on_each_layer(self, stack: Stored) -> Stored:
+        """Of those along its first axis."""
+
+        def forward(coords: list[Array]) -> tuple[list[Array], Array | None]:
+            renamed, keep = self.forward(coords[1:])
+            return [coords[0], *renamed], keep
+
+        old = stack.pattern
+        shape = old.shape[0], *self.shape
+        return stack.moved(
+            old.entries.once((self, old.axes), lambda: self._renamed(old, forward, shape)[0])
+        )
+
     def __call__(self, value: Value) -> Value:
         constant = value.constant()
         if constant is not None and (self.outside is None or self.outside.constant() == constant):
@@ -72,12 +85,20 @@ class Renaming:
             support = dataclasses.replace(support, fill=fill, bound=bound, share=share)
         operands = [value, *self.operands, *([self.outside] if self.outside else [])]
         builds_sparsely = value.comes_from_sparse and value.is_sparse
-        return Deferred(
-            self.shape, value.dtype, operands, sample=sample, support=support,
+        return Renamed(
+            self, value, operands, sample=sample, support=support,
             build=None if builds_sparsely else lambda: self.dense(value.dense()),
             entries=lambda: _trimmed(push(value.stored())), summands=lambda: push(value.summands()),
             varies=self.varies(value.varies), picks_from=None if builds_sparsely else value,
         )  # fmt: skip
+
+
+class Renamed(Deferred):
+    def __init__(
+        self, renaming: Renaming, operand: Value, operands: Sequence[Value], **forms: Any
+    ) -> None:
+        super().__init__(renaming.shape, operand.dtype, operands, **forms)
+        self.renaming, self.operand = renaming, operand
 
 
 def _trimmed(stored: Stored) -> Stored:

@@ -147,6 +147,11 @@ def as_layer(value: Value, dtype: Any) -> Layer | None:
         stack = value.whole.summands_for(dtype)
         axes = [value.axis, *(None if n == value.axis else n for n in range(value.ndim))]
         return Layer(stack.moved(stack.pattern.project(axes)), value.start())
+    if isinstance(value, Slice):
+        return as_layer(value.window, dtype)
+    if isinstance(value, rearrange.Renamed) and not value.renaming.operands:
+        inner = as_layer(value.operand, dtype)
+        return inner and Layer(value.renaming.on_each_layer(inner.stack), inner.index)
     if isinstance(value, Spread) and value.repeats == 1:
         inner = as_layer(value.operand, dtype)
         axes = [0, *(None if n is None else n + 1 for n in value.sources)]
