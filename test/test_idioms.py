@@ -104,11 +104,14 @@ SCALED = {
 
 @pytest.mark.parametrize("name", SCALED)
 def test_a_scale_leaves_the_product_and_empty_lines_absorb_it(name):
-    a = pruned(SIDE, SIDE, density=0.05)
+    def widened(a, *rest):
+        return SCALED[name](a.astype(np.float32), *rest)
+
+    a = (9 * pruned(SIDE, SIDE, density=0.05)).astype(np.int8)
     a[3], a[:, 7] = 0, 0
-    sums, x = (abs(a).sum(1), abs(a).sum(0)), normal(SIDE, 2)
+    sums, x = [abs(a).sum(axis, dtype=np.float32) for axis in (1, 0)], normal(SIDE, 2)
     want = SCALED[name](a, *(each + (each == 0) for each in sums), x)
-    compiled = sparse_jit(SCALED[name]).lower(array := bcoo(a), *sums, x).compile()
+    compiled = sparse_jit(widened).lower(array := bcoo(a), *sums, x).compile()
     assert_close(compiled(array, *sums, x), want)
     assert not re.search(rf"f32\[{array.nse}\]\S* (multiply|divide)", compiled.as_text())
 
@@ -117,3 +120,12 @@ def test_duplicates_add_up_before_a_cast():
     at = jnp.asarray([[0, 1], [0, 1], [2, 0]])
     a = BCOO((jnp.asarray([100, 100, 5], jnp.int8), at), shape=(3, 2))
     assert_close(check(lambda a: a.astype(float) @ jnp.ones(2), a), np.array([-56, 0, 5]))
+
+
+@pytest.mark.parametrize("entries, elements", [(1e36, 1e3), (1e-32, 1e-8)])
+def test_a_scale_brings_entries_into_range_before_they_are_multiplied(entries, elements):
+    def averages(a, x):
+        return (a / a.sum(1, keepdims=True)) @ x / elements
+
+    a = bcsr(entries * abs(pruned(SIDE, SIDE, density=0.05)))
+    check(averages, a, elements * normal(SIDE, 2))

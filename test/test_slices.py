@@ -10,7 +10,18 @@ import pytest
 from jax import lax
 from jax.experimental.sparse import BCOO
 
-from helpers import assert_close, bcoo, bcsr, check, densify, normal, pruned, random_csr, with_data
+from helpers import (
+    HUGE,
+    assert_close,
+    bcoo,
+    bcsr,
+    check,
+    densify,
+    normal,
+    pruned,
+    random_csr,
+    with_data,
+)
 from sparse_jit import sparse_jit
 
 SIDE = 320
@@ -182,3 +193,18 @@ def test_the_parts_of_a_split_are_not_taken_for_dense(axis):
     w = bcoo(np.concatenate(stack((0.25,) * 3), axis))
     check(projections, w, x := normal(64, SIDE))
     assert "Made dense: none" in sparse_jit(projections).explain(w, x)
+
+
+def test_a_slice_of_what_is_too_large_to_list_is_sampled():
+    mask, line = random_csr(HUGE // 2, HUGE, 5000), pruned(HUGE, density=0.3)
+    f = sparse_jit(lambda mask, s: mask * jnp.outer(s, s)[: HUGE // 2])
+    want = mask.multiply(line[: HUGE // 2, None]).multiply(line)
+    for each in (f, jax.jit(f)):
+        assert_close(each(bcsr(mask), bcoo(line)), want)
+
+
+def test_one_loop_gives_a_sampled_result_here_and_a_sparse_one_there():
+    decay = jax.jit(lambda c: lax.scan(lambda c, _: (c / 2, None), c, length=3)[0])
+    a = bcoo(stack()[0])
+    got = check(lambda a, u: (decay(jnp.outer(u, u)) * a, decay(a)), a, normal(SIDE))
+    assert [type(x) for x in got] == [BCOO, BCOO]

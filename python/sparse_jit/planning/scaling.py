@@ -21,6 +21,7 @@ from .survey import WORTH_CONVERTING
 from .values import Constant, Deferred, Value
 
 _ELEMENTS_FOR_AN_ENTRY = 2  # that are scaled as quickly: an entry must also be moved
+_MODERATE = 256
 
 
 def _taken_apart(value: Value) -> tuple[maps.Op, Value, Value] | None:
@@ -65,9 +66,23 @@ def _lines_in_use(sparse: Value, axes: Axes, dtype: Any) -> Value:
     return Deferred(shape, np.dtype(bool), [sparse], build=build)
 
 
+def _unscaled(sparse: Value) -> Value:
+    return _unscaled(parts[1]) if (parts := _taken_apart(sparse)) else sparse
+
+
+def _is_moderate(scale: Value) -> bool:
+    constant = scale.constant()
+    return constant is not None and bool(1 / _MODERATE <= abs(constant) <= _MODERATE)
+
+
+def _is_quantized(sparse: Value) -> bool:
+    if isinstance(sparse, Spread):
+        return _is_quantized(sparse.operand)
+    source = sparse.operands[0].dtype if isinstance(sparse, maps.Map) and sparse.is_cast else None
+    return source is not None and (source == np.float16 or not jnp.issubdtype(source, jnp.floating))
+
+
 def _is_reused(sparse: Value, dtype: Any) -> bool:
-    while parts := _taken_apart(sparse):
-        sparse = parts[1]
     if sparse.support is None or not sparse.support.is_firm:
         return False
     layer = slices.as_layer(sparse, dtype)
@@ -93,14 +108,14 @@ def moved_out(product: Product, contract: Callable[[Product], Value]) -> Value |
         if set(along) <= set(labels) and product.extent(labels) <= most
     ]
     is_worth_it = value.support.likely >= WORTH_CONVERTING and product.terms > WORTH_CHOOSING
-    if not suited or not is_worth_it or not _is_reused(sparse, dtype):
+    # Another scale may be there to bring huge or tiny entries into range.
+    is_safe = _is_moderate(scale) or _is_quantized(_unscaled(sparse))
+    if not (suited and is_worth_it and is_safe and _is_reused(_unscaled(sparse), dtype)):
         return None
-    # Unstored zeros absorb any scale, such as the infinite one of a node without edges.
-    each = without_repeats(scale, axes)
-    if (constant := scale.constant()) is not None and constant and np.isfinite(constant):
-        each = Constant(constant, (), dtype)
-    else:
-        each = maps.where(_lines_in_use(sparse, axes, dtype), each, Constant(1, each.shape, dtype))
+    each: Value = Constant(scale.constant(), (), dtype)
+    if not _is_moderate(scale):  # unstored zeros absorb the infinite one of a node without edges
+        in_use = _lines_in_use(sparse, axes, dtype)
+        each = maps.where(in_use, without_repeats(scale, axes), Constant(1, in_use.shape, dtype))
 
     def scaled(target: Value, labels: tuple[int, ...]) -> Value:
         return maps.apply(op, [target, spread(each, axes_of(labels, along), target.shape)], dtype)

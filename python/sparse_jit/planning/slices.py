@@ -20,7 +20,7 @@ from .indices import Array
 from .pattern import Pattern
 from .spread import Spread
 from .stored import Stored
-from .values import Constant, Deferred, Value
+from .values import Constant, Deferred, Sparse, Value
 
 
 class Slices:
@@ -69,6 +69,7 @@ class Slice(Deferred):
     def __init__(self, window: Value, whole: Value, axis: int, start: Value) -> None:
         super().__init__(
             window.shape, window.dtype, [whole, start], entries=self._entries,
+            summands=self._own_summands, sample=self._sample_whole,
             support=window.support, varies=window.varies,
         )  # fmt: skip
         self.window, self.whole, self.axis, self._start = window, whole, axis, start
@@ -78,14 +79,25 @@ class Slice(Deferred):
         with inspecting(self._start.scope):
             return rearrange.clamp_start(jnp.asarray(self._start.dense()), most)
 
+    def _sample_whole(self, pattern: Pattern) -> Array | None:
+        """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
+        is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
+        return None if is_at_hand else self.window.at(pattern)
+
+    def _repays_sorting(self, whole: Pattern) -> bool:
+        """If one sort serves many calls or turns. Otherwise a pass over the entries is quicker."""
+        return whole.entries.lasting or whole.scope is not self.scope
+
+    def _own_summands(self) -> Stored:
+        repays = self._repays_sorting(self.whole.summands().pattern)
+        return self.stored() if repays else self.window.summands()
+
     def _entries(self) -> Stored:
         order = [self.axis, *indices.others(self.ndim, [self.axis])]
         whole = self.whole.stored()
         whole = whole.moved(whole.pattern.project(order))
         is_fixed = self._start.positional
-        # Unless the entries are sorted once for many calls or turns, a pass over them is quicker.
-        repays = whole.pattern.entries.lasting or whole.pattern.scope is not self.scope
-        if not repays:
+        if not self._repays_sorting(whole.pattern):
             return self.window.stored()
         slices, start = Slices.of(whole.pattern, self.shape[self.axis]), self.start()
         with inspecting(deepest(whole.pattern.scope, self._start.scope)):

@@ -73,6 +73,7 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
             isinstance(result, Dense) and result.ndim > 1 and isinstance(result.dtype, np.dtype)
         )
         if not is_matrix or not result.is_large or has_effects(step.equation):
+            note(None)  # another call of the same loop may give a dense one here
             return result
         return Resampled(result.shape, result.dtype, [], build=build, sample=sample)
 
