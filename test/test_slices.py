@@ -91,9 +91,10 @@ def test_an_infinity_stays_in_its_layer():
 
 def test_new_values_reach_every_layer():
     w, x, f = bcoo(stack()), jnp.asarray(normal(1, SIDE)), sparse_jit(scanned)
+    dense = jax.jit(lambda w: scanned(w.todense(), x))
     for _ in range(40):  # until they have a plan of their own
         w = with_data(w, jnp.roll(w.data, 1))
-        assert_close(f(w, x), scanned(w.todense(), x))
+        assert_close(f(w, x), dense(w))
 
 
 def test_quantized_layers_are_converted_before_the_loop():

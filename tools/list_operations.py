@@ -30,7 +30,7 @@ _FAMILIES = {
     "`.at[].set` and `.at[].add`.",
     "Random numbers": "`bernoulli`, `uniform` and `normal` with the default generator draw the "
     "dense program's numbers at a sparse array's entries alone, as for dropout. "
-    "[`max_dense_bytes`](contract.md#dense-arrays-that-you-did-not-ask-for) must still allow four "
+    "[`max_dense_bytes`](api.md) must still allow four "
     "bytes for each element.",
     "Control flow": "With sparse operands, carries and results. `fori_loop` and `switch` too.",
     "Calls": "Inlined. `cg`, `gmres` and `bicgstab` are a `custom_linear_solve`.",
