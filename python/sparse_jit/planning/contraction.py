@@ -79,8 +79,11 @@ def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
 
     Any other fill could cancel large elements of `D`, as that of `(1 - mask) * D` would.
     """
-    if not isinstance(value, maps.Map) or value.op.name != "mul" or value.is_built:
+    if not isinstance(value, maps.Map) or value.op.name not in ("mul", "neg") or value.is_built:
         return None
+    if value.op.name == "neg":  # as in the softmax's own rule for its gradient
+        inner = _weighted_total(value.operands[0], axes)
+        return inner and maps.apply(value.op, [inner], value.dtype)
     is_wide = value.dtype in (np.float32, np.float64)
     if not _is_thin(value) or not is_wide or value.fill.varies.isdisjoint(axes):
         return None
