@@ -273,7 +273,7 @@ def _terms_of(value: Value) -> tuple[maps.Op, list[Value]] | None:
         return None
     if isinstance(value, Spread) and value.repeats == 1 and (inner := _terms_of(value.operand)):
         return inner[0], [spread(term, value.axes, value.shape) for term in inner[1]]
-    if isinstance(value, maps.Map) and value.op.name in ("add", "sub", "add_any"):
+    if isinstance(value, maps.Map) and value.op.name in ("add", "sub"):
         return value.op, value.operands
     return None
 

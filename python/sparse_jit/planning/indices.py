@@ -100,6 +100,10 @@ def pick(items: Sequence[Any], places: Sequence[int]) -> tuple[Any, ...]:
     return tuple(items[place] for place in places)
 
 
+def replaced(items: Sequence[int], place: int, item: int) -> list[int]:
+    return [item if n == place else old for n, old in enumerate(items)]
+
+
 def others(rank: int, *taken: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis for axis in range(rank) if not any(axis in axes for axes in taken))
 

@@ -210,13 +210,9 @@ def window(
 
 
 def slice_along(value: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
-    def replaced(items: Sequence[int], item: int) -> list[int]:
-        return [item if n == axis else old for n, old in enumerate(items)]
-
-    rank = value.ndim
-    return window(
-        value, replaced([0] * rank, start), replaced(value.shape, size), replaced([1] * rank, step)
-    )
+    starts = indices.replaced([0] * value.ndim, axis, start)
+    steps = indices.replaced([1] * value.ndim, axis, step)
+    return window(value, starts, indices.replaced(value.shape, axis, size), steps)
 
 
 def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:

@@ -40,7 +40,7 @@ class Slices:
 
     @classmethod
     def of(cls, pattern: Pattern, size: int = 1) -> Slices:
-        return pattern.entries.once(("slices", pattern.axes, size), lambda: cls(pattern, size))
+        return pattern.entries.once(("stretches", pattern.axes, size), lambda: cls(pattern, size))
 
     def at(self, start: Array, *, lasting: bool = False) -> tuple[Pattern, Array]:
         """The slice, and the entries of the canonical pattern that it has."""
@@ -113,26 +113,24 @@ def window(value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
     if (axis := _axis_to_cut(value, shape)) is not None:
         size, start = shape[axis], Constant(starts[axis], (), np.dtype(np.int32))
         value = Slice(rearrange.slice_along(value, axis, starts[axis], size), value, axis, start)
-        starts = _replaced(starts, axis, 0)
+        starts = indices.replaced(starts, axis, 0)
     return rearrange.window(value, starts, shape, [1] * value.ndim)
 
 
 def slice_along(value: Value, axis: int, start: int, size: int) -> Value:
-    starts = _replaced([0] * value.ndim, axis, start)
-    return window(value, starts, _replaced(value.shape, axis, size))
+    starts = indices.replaced([0] * value.ndim, axis, start)
+    return window(value, starts, indices.replaced(value.shape, axis, size))
 
 
 def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
     if (axis := _axis_to_cut(value, shape)) is not None:
-        plain = rearrange.moving_window(value, starts, _replaced(value.shape, axis, shape[axis]))
+        plain = rearrange.moving_window(
+            value, starts, indices.replaced(value.shape, axis, shape[axis])
+        )
         value = Slice(plain, value, axis, starts[axis])
         if value.shape == tuple(shape):
             return value
     return rearrange.moving_window(value, starts, shape)
-
-
-def _replaced(items: Sequence[int], place: int, item: int) -> list[int]:
-    return [*items[:place], item, *items[place + 1 :]]
 
 
 def _axis_to_cut(whole: Value, shape: Sequence[int]) -> int | None:
