@@ -5,6 +5,7 @@ so sums of them are exact and comparisons do not depend on their order.
 """
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -29,19 +30,16 @@ def numbers(rng, shape, dtype):
     return (halves + 1j * rng.integers(-2, 3, shape) if dtype.kind == "c" else halves).astype(dtype)
 
 
-def draw_shape(choose):
-    sizes = [1, 2, 3, 3, 4, 4, 5] * 5 + [0]
-    return tuple(choose.choice(sizes) for _ in range(choose.choice([1, 2, 2, 2, 2, 3, 3, 4])))
-
-
-def draw_sparse(choose, rng, shape, dtype):
+def draw_sparse(choose, rng, shape, dtype, entries=12, index_dtypes=INDEX_DTYPES):
     """Any order, with duplicates, padding, negative indices and broadcast batches."""
-    rank, index_dtype = len(shape), np.dtype(choose.choice(INDEX_DTYPES))
+    rank, index_dtype = len(shape), np.dtype(choose.choice(index_dtypes))
     kind = choose.choice(["bcoo", "bcoo", "bcsr", "ours"])
     n_sparse = 2 if kind == "bcsr" and rank > 1 else choose.choice([rank] * 3 + [*range(rank + 1)])
     n_batch = choose.randint(0, rank - n_sparse)
     batch, extents = shape[:n_batch], shape[n_batch : n_batch + n_sparse]
     nse = choose.choice([0, 1, 3, 6, 6, 12, 12])
+    if entries > 12:  # in all
+        nse = max(entries * math.prod(extents) // max(math.prod(shape), 1), 1)
     data = jnp.asarray(numbers(rng, (*batch, nse, *shape[n_batch + n_sparse :]), dtype))
     index_batch = tuple(min(n, 1) if choose.random() < 0.2 else n for n in batch)
     index = np.zeros((*index_batch, nse, n_sparse), index_dtype)
@@ -65,8 +63,12 @@ def draw_sparse(choose, rng, shape, dtype):
 def dense_of(array):
     """By NumPy alone, from the buffers."""
     if isinstance(array, BCSR):
-        entries = np.arange(array.nse)
-        rows = (np.asarray(array.indptr)[..., None, :] <= entries[:, None]).sum(-1) - 1
+        count_up_to = np.vectorize(
+            lambda positions: np.searchsorted(positions, np.arange(array.nse), "right"),
+            signature="(p)->(e)",
+        )
+        batch = array.indptr.shape[:-1]
+        rows = count_up_to(array.indptr) - 1 if all(batch) else np.zeros((*batch, array.nse), int)
         index = np.stack(np.broadcast_arrays(rows, np.asarray(array.indices)), -1)
     elif isinstance(array, BCOO):
         index = np.asarray(array.indices)
@@ -79,10 +81,26 @@ def dense_of(array):
     index = np.broadcast_to(index, (*batch, *index.shape[-2:])).astype(np.int64)
     data = np.broadcast_to(array.data, (*batch, *array.data.shape[n_batch:]))
     dense = np.zeros(array.shape, array.dtype)
-    for place in np.ndindex(index.shape[:-1]):
-        if ((index[place] >= -extents) & (index[place] < extents)).all():
-            dense[(*place[:-1], *index[place])] += data[place]
+    is_inside = ((index >= -extents) & (index < extents)).all(-1)
+    where = (*np.nonzero(is_inside)[:-1], *index[is_inside].T)
+    if where:
+        np.add.at(dense, where, data[is_inside])
+    else:
+        dense += data.sum(0, dense.dtype)
     return dense
+
+
+def assert_same(got, want, program):
+    got, want = dense_of(got), np.asarray(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), program.describe()
+    if want.dtype.kind in "iub":
+        assert np.array_equal(got, want), f"{got} != {want} for {program.describe()}"
+        return
+    tolerance = max(2e-5, 4 * float(jnp.finfo(want.dtype).eps))
+    got, want = got.astype(complex), want.astype(complex)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=1)
+    is_close = np.allclose(got, want, tolerance, tolerance * scale, equal_nan=True)
+    assert is_close, f"{got} != {want} for {program.describe()}"
 
 
 def is_real(x):
@@ -100,7 +118,7 @@ UNARY = [
     lambda x: jnp.where(x != 0, x + 1, 0), lambda x: x.real.astype("float32"),
     lambda x: x.astype(bool), lambda x: x.astype("complex64"), jnp.tril, lambda x: jnp.triu(x, 1),
     jnp.diagonal, lambda x: jnp.diagonal(x, -1), jnp.trace, jnp.ravel, jnp.squeeze,
-    lambda x: x + 2 * jnp.eye(*x.shape[-2:], dtype=x.dtype), lambda x: jnp.stack(list(x)[::-1]),
+    lambda x: x + 2 * jnp.eye(*x.shape[-2:], dtype=x.dtype), lambda x: jnp.stack(list(x[:5])[::-1]),
     lambda x: x - x.max(-1, keepdims=True), lambda x: jnp.tile(x, 2), lambda x: jnp.cumsum(x, 0),
     lambda x: x @ jnp.swapaxes(x, -1, -2), lambda x: jnp.swapaxes(x, -1, -2) @ x,
 ]  # fmt: skip
@@ -125,7 +143,7 @@ class Program:
         self.choose, self.rng = choose, np.random.default_rng(choose.randrange(2**32))
         self.dtype = dtype or choose.choice(DTYPES)
         self.arguments, self.steps, self.text = [], [], []
-        self.last = self.operand(draw_shape(choose), sparse=True)
+        self.last = self.operand(self.draw_shape(), sparse=True)
         self.values = [self.last]
         wanted = choose.randint(1, 5)
         for _ in range(4 * wanted):
@@ -134,12 +152,21 @@ class Program:
         if choose.random() < 0.3 and self.last.aval.dtype.itemsize > 2:
             self.try_step(lambda x: (choose.choice(INEXACT_UNARY), []))  # it rounds, so it is last
 
+    most_elements = 2000
+
+    def draw_shape(self):
+        sizes, rank = [1, 2, 3, 3, 4, 4, 5] * 5 + [0], self.choose.choice([1, 2, 2, 2, 2, 3, 3, 4])
+        return tuple(self.choose.choice(sizes) for _ in range(rank))
+
+    def draw_sparse(self, shape):
+        return draw_sparse(self.choose, self.rng, shape, self.dtype)
+
     def operand(self, shape, sparse=None):
         same = [v for v in self.values if v.aval.shape == shape] if sparse is None else []
         if same and self.choose.random() < 0.3:
             return self.choose.choice(same)
         if shape and (sparse or (sparse is None and self.choose.random() < 0.6)):
-            array = draw_sparse(self.choose, self.rng, shape, self.dtype)
+            array = self.draw_sparse(shape)
         else:
             array = jnp.asarray(numbers(self.rng, shape, self.dtype))
         return self.argument(array)
@@ -159,7 +186,7 @@ class Program:
         except (TypeError, ValueError, IndexError, ZeroDivisionError, NotImplementedError):
             aval = None  # JAX refuses the dense program too
         is_exact = aval is not None and (aval.dtype.itemsize > 2 or aval.dtype.kind in "iub")
-        if aval is None or aval.size > 2000 or (self.steps and not is_exact):
+        if aval is None or aval.size > self.most_elements or (self.steps and not is_exact):
             del self.arguments[count:]
             return
         self.steps.append((function, operands))
@@ -332,6 +359,24 @@ class DifferentiableProgram(Program):
 
     def __init__(self, choose):
         super().__init__(choose, "float32")
+
+
+class LargeProgram(Program):
+    """In dtypes that keep its longer sums exact."""
+
+    most_elements = 2_000_000
+
+    def __init__(self, choose):
+        super().__init__(choose, choose.choice(["float64", "float64", "int32", "complex128"]))
+
+    def draw_shape(self):
+        height, width = self.choose.randint(130, 500), self.choose.randint(130, 500)
+        shapes = [(height, width), (height, height), (3, height, width), (height, width, 4)]
+        return self.choose.choice(shapes)
+
+    def draw_sparse(self, shape):
+        entries = max(int(math.prod(shape) * self.choose.choice([0.003, 0.03, 0.3])), 13)
+        return draw_sparse(self.choose, self.rng, shape, self.dtype, entries, ["int32", "int64"])
 
 
 @dataclasses.dataclass(frozen=True)

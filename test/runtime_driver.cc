@@ -293,17 +293,6 @@ void CheckTasks(Pool* pool) {
   }
 }
 
-// As when the errand's Python code calls another kernel.
-void CheckNestedTasks(Pool* pool) {
-  for (int tasks = 1; tasks < 50; ++tasks) {
-    Ints outer(tasks), inner(tasks + 3);
-    auto counting = [](Ints& done) { return [&] { return [&](int64_t task) { ++done[task]; }; }; };
-    RunTasks(*pool, tasks, 3, counting(outer),
-             [&] { RunTasks(*pool, tasks + 3, 2, counting(inner)); });
-    CHECK(outer == Ints(tasks, 1) && inner == Ints(tasks + 3, 1));
-  }
-}
-
 // Each job is either run once or taken back, and the helper is at hand for the next.
 void CheckRecall() {
   Mailbox box;
@@ -313,29 +302,23 @@ void CheckRecall() {
   auto count = [](const Mailbox::Job&, int64_t) { ++runs; };
   for (int round = 0; runs < 100; ++round) {
     int before = runs;
-    Mailbox::Job job{count, nullptr, nullptr, {60'000'000, 60'000'000}};
+    Mailbox::Job job{count, nullptr, nullptr, std::chrono::minutes(1)};
     CHECK(box.Post(job));
     if (round % 2) std::this_thread::yield();
     box.Recall(job);
     CHECK(box.HasHelper() && runs - before <= 1);
   }
-  Mailbox::Job last{count, nullptr, nullptr, {0, 0}};
+  Mailbox::Job last{count, nullptr, nullptr, Patience{0}};
   CHECK(box.Post(last));
   helper.join();
   CHECK(!box.Post(last));
 }
 
 void CheckSuccession() {
-  using std::chrono::microseconds;
-  for (auto [ran, waits] : {std::pair{0, 10'000'000}, {30, 15'000'000}, {90, 20'000'000}}) {
-    Clock::time_point now = Clock::now(), start = now - std::chrono::seconds(ran);
-    Clock::time_point end = Patience{10'000'000, 20'000'000}.AfterWorkSince(start);
-    CHECK(end >= now + microseconds(waits) && end < now + microseconds(waits + 4'000'000));
-  }
   CHECK(!InQuickSuccession());
-  ExpectNextCall({10'000'000, 10'000'000});
+  ExpectNextCall(std::chrono::seconds(10));
   CHECK(InQuickSuccession());
-  ExpectNextCall({0, 0});
+  ExpectNextCall(Patience{0});
 }
 
 int main() {
@@ -353,7 +336,6 @@ int main() {
     Pool pool;
     std::vector<std::thread> callers;
     for (int n = 0; n < 4; ++n) callers.emplace_back(CheckTasks, &pool);
-    CheckNestedTasks(&pool);
     for (std::thread& caller : callers) caller.join();
   }
   std::puts("ok");

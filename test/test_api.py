@@ -172,9 +172,9 @@ MISTAKES = {
     "sparse argument's full size.*160 GB": lambda: sparse_jit(
         lambda a, u: jnp.sort(u @ u.T)[0] @ a
     )(huge(), jnp.ones((HUGE, 2))),
-    "partner": lambda: sparse_jit(
-        lambda a, key: a * jax.random.bernoulli(key, 0.5, a.shape), max_dense_bytes=10
-    )(bcoo(W), jax.random.key(0)),
+    "full-size partner.*sort": lambda: sparse_jit(
+        lambda a, u: a * jnp.sort(u @ u.T), max_dense_bytes=10
+    )(bcoo(W[:5]), jnp.ones((5, 1))),
 }
 
 

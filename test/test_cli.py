@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import pathlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import scipy.io
 import scipy.sparse as sp
 
 from benchmarks import demo
+from helpers import random_csr
 from sparse_jit import SparseJitError
 from sparse_jit.cli import matrix_market, opt
 
@@ -61,6 +63,8 @@ def test_help_lists_every_pass(capsys):
     assert all(f"--{name}" in text for name in opt.OWN_PASSES)
 
 
+SYMMETRIC = BANNER.replace(b"general", b"symmetric")
+NO_NUMBERS = b"1.2.3|1-2|1.5-300|1e|1e2e3|1e-2.5|1 5|1x|--1|-||1e+-2|1e2-3|1e2+3".split(b"|")
 SPELLINGS = {
     "gzip": gzip.compress(CLEAN),
     "CRLF": CLEAN.replace(b"\n", b"\r\n"),
@@ -87,7 +91,13 @@ def test_a_file_as_people_save_it(name, tmp_path):
         (BANNER, "size is missing"),
         (CLEAN.replace(b"1.5", b"1,5"), "line 3.*decimal point"),
         (CLEAN.replace(b"2 3 4", b"\n\n3 3 4"), "line 7.*out of bounds"),
-        (CLEAN.removesuffix(b"2 3 4\n"), "Truncated"),
+        (CLEAN.removesuffix(b"2 3 4\n"), "calls for 3 entries, and 2 follow.*cut short"),
+        (CLEAN + b"2 2 1\n", "calls for 3 entries, and 4 follow"),
+        (CLEAN.replace(b"2 3 3\n", b"2 3 99999999999\n"), "99,999,999,999 entries, and 3 follow"),
+        (SYMMETRIC.replace(b"coordinate", b"array") + b"3 3\n1\n2\n3\n4\n", "6 entries, and 4"),
+        (SYMMETRIC + b"2 2 2\n1 2 5\n2 1 5\n", r"both triangles: \(2, 1\).*general"),
+        (SYMMETRIC + b"2 3 1\n1 1 5\n", "must be square"),
+        *((CLEAN.replace(b"1.5", number), "line 3.*should be 3 numbers") for number in NO_NUMBERS),
         (gzip.compress(CLEAN, mtime=0)[:-12], "damaged"),
     ],
 )
@@ -95,6 +105,29 @@ def test_a_broken_file_names_the_cause(content, message, tmp_path):
     (tmp_path / "a.mtx").write_bytes(content)
     with pytest.raises(SparseJitError, match=message):
         matrix_market.read(tmp_path / "a.mtx")
+
+
+def test_a_symmetric_file_may_list_either_of_each_pair(tmp_path):
+    (tmp_path / "a.mtx").write_bytes(SYMMETRIC + b"3 3 2\n1 2 5\n3 1 7\n")
+    assert matrix_market.read(tmp_path / "a.mtx").toarray().tolist() == [
+        [0, 5, 7],
+        [5, 0, 0],
+        [7, 0, 0],
+    ]
+
+
+def test_a_long_file_is_tidied_only_where_it_needs_that(tmp_path, monkeypatch):
+    want, path = random_csr(3000, 3000, 60_000).astype(float) * 1e-7, tmp_path / "a.mtx"
+    scipy.io.mmwrite(path, want)
+    lines = path.read_bytes().splitlines(keepends=True)
+    lines.insert(30_000, b"% half way\n")
+    path.write_bytes(b"".join(lines))
+    monkeypatch.setattr(matrix_market, "_tidied", slow := mock.Mock(wraps=matrix_market._tidied))
+    assert (matrix_market.read(path) != want).nnz == 0 and slow.call_count == 1
+    for bad, message in ((b"1 1 1,5\n", "decimal point"), (b"1 3001 1\n", "out of bounds")):
+        path.write_bytes(b"".join([*lines[:50_000], bad, *lines[50_001:]]))
+        with pytest.raises(SparseJitError, match=f"line 50001.*{message}"):
+            matrix_market.read(path)
 
 
 def test_real_files_in_every_form(data_folder):

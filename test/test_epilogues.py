@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from jax import lax
 
 from helpers import assert_close, bcoo, bcsr, check, normal, pruned, random_csr
-from sparse_jit import asarray, runtime, sparse_jit
+from sparse_jit import asarray, sparse_jit
 
 pytestmark = pytest.mark.usefixtures("checked")
 
@@ -166,11 +166,3 @@ def test_signs_of_zeros_and_nans_are_the_dense_programs():
         want = np.maximum(x, -2) * np.float32(zero)
         np.testing.assert_array_equal(got, want)
         assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
-
-
-def test_a_whole_layer_is_launched_bare():
-    f, w = sparse_jit(lambda a, x, b: jax.nn.relu(x @ a + b)), random_csr(160, 90, 4000)
-    a, x, b = jax.block_until_ready(jax.device_put((bcsr(w), normal(1, 160), normal(90))))
-    before = runtime.bare_launches()
-    assert_close([f(a, x, b) for _ in range(5)], [np.maximum(np.asarray(x) @ w + b, 0)] * 5)
-    assert runtime.bare_launches() == before + 3

@@ -12,7 +12,7 @@ from hypothesis import strategies
 from jax.experimental.sparse import BCOO, BCSR
 
 from helpers import assert_close, bcoo, bcsr, densify, is_sparse, random_csr, with_data
-from random_programs import DifferentiableProgram, Program, dense_of
+from random_programs import DifferentiableProgram, Program, assert_same, dense_of
 from random_terms import TermProgram
 from sparse_jit import SparseArray, asarray, sparse_jit
 from sparse_jit.errors import TooDenseError
@@ -45,19 +45,6 @@ def for_random_choices(check, count, shard):
             jax.clear_caches()  # a process may map only so many compiled programs
 
     run()
-
-
-def assert_same(got, want, program):
-    got, want = dense_of(got), np.asarray(want)
-    assert (got.shape, got.dtype) == (want.shape, want.dtype), program.describe()
-    if want.dtype.kind in "iub":
-        assert np.array_equal(got, want), f"{got} != {want} for {program.describe()}"
-        return
-    tolerance = max(2e-5, 4 * float(jnp.finfo(want.dtype).eps))
-    got, want = got.astype(complex), want.astype(complex)
-    scale = np.abs(want[np.isfinite(want)]).max(initial=1)
-    is_close = np.allclose(got, want, tolerance, tolerance * scale, equal_nan=True)
-    assert is_close, f"{got} != {want} for {program.describe()}"
 
 
 def assert_canonical(array):
@@ -158,7 +145,7 @@ def check_layouts(choose):
     ours = sparse_jit(function, output_format="dense")
     call, others = jax.jit(ours) if choose.random() < 0.3 else ours, jax.device_put((x, y.T))
     want = jax.jit(function)(w, *others)
-    for _ in range(3):  # the last may be a bare launch
+    for _ in range(3):  # the last takes the shortcut
         np.testing.assert_array_equal(call(array, *others), want)  # small integers: exact
 
 

@@ -2,9 +2,13 @@
 
 import concurrent.futures
 import os
+import pathlib
+import re
+import subprocess
 
 import jax
 import jax.numpy as jnp
+import llvm
 import numpy as np
 import pytest
 
@@ -50,13 +54,24 @@ def test_a_single_core_gives_the_same_bits():
     assert in_new_process(pinned + PRODUCTS) == in_new_process(PRODUCTS)
 
 
-@pytest.mark.parametrize("isa, lanes", [("avx2", 8), ("sse", 4)])
-def test_narrower_vectors(isa, lanes):
+@pytest.mark.parametrize("isa, widest", [("avx512", "zmm"), ("avx2", "ymm"), ("sse", "xmm")])
+def test_the_instructions_are_those_asked_for(isa, widest, tmp_path):
     if isa not in tuning.supported_isas():
         pytest.skip(f"this CPU has no {isa}")
-    text = """print(sparse_jit(jnp.matmul).lower(bcsr(matrix), x).as_text(stage="llvm"))"""
-    printed = in_new_process(PRODUCTS + text, os.environ | {"SPARSE_JIT_ISA": isa})
-    assert f'"prefer-vector-width", "{32 * lanes}"' in printed
+    keep_objects = f"""
+import pathlib
+from sparse_jit.backend import loader
+def load(code, original=loader.load):
+    pathlib.Path({str(tmp_path)!r}, f"{{hash(code)}}.o").write_bytes(code)
+    return original(code)
+loader.load = load
+"""
+    in_new_process(keep_objects + PRODUCTS, os.environ | {"SPARSE_JIT_ISA": isa})
+    objdump = pathlib.Path(llvm.__path__[0], "bin", "llvm-objdump")
+    listing = subprocess.check_output([objdump, "-d", *tmp_path.glob("*.o")], text=True)
+    assert max(re.findall(r"%([xyz]mm)", listing)) == widest
+    assert bool(re.search(r"\tv[a-z]+", listing)) == (isa != "sse")
+    assert isa == "avx512" or not re.search(r"%k[0-7]|mm(1[6-9]|[23]\d)", listing)
 
 
 def test_a_tile_has_its_address_pinned_on_intel_alone():

@@ -5,6 +5,7 @@ import os
 import pathlib
 import re
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -119,6 +120,50 @@ def test_ctrl_c_during_a_compile_and_a_clean_exit():
     workers = in_new_process(code).split()
     assert len(set(workers)) == 2
     assert not any(pathlib.Path("/proc", pid).exists() for pid in workers)
+
+
+PRODUCT = "print(sparse_jit(jnp.matmul)(bcsr(np.eye(4)), jnp.ones(4)).sum())"
+
+
+def test_an_interpreter_that_prints_much_and_a_strange_import_path(tmp_path):
+    (tmp_path / "mlir.py").write_text("raise ImportError")
+    (wrapper := tmp_path / "python").write_text(
+        f'#!/bin/sh\nhead -c 300000 /dev/zero\nexec {sys.executable} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    code = f"""
+    import pathlib
+    sys.path[:0] = [{str(tmp_path)!r}, pathlib.Path("."), "a:b", *["/no/such" * 20] * 2000]
+    sys.executable = {str(wrapper)!r}
+    {PRODUCT}
+    """
+    assert in_new_process(code, os.environ | {"SPARSE_JIT_COMPILE_TIMEOUT": "60"}) == "4.0\n"
+
+
+def test_a_thread_that_outlives_the_main_one():
+    code = f"""
+    import threading, time
+    threading.Thread(target=lambda: (time.sleep(0.5), {PRODUCT})).start()
+    """
+    assert in_new_process(code) == "4.0\n"
+
+
+@pytest.mark.parametrize("room", [0, 100])
+def test_a_full_disk(room):
+    code = f"""
+    from sparse_jit.backend.worker import worker
+    _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, hard))
+    try:
+        {PRODUCT}
+    except SparseJitError as error:
+        print(error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
+    worker.stop()  # it has inherited the limit
+    {PRODUCT}
+    """
+    printed = in_new_process(code, os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+    assert re.search(r"none can be written.*TMPDIR.*\n4.0\n", printed)
 
 
 def test_a_second_process_compiles_no_kernel_after_two_wrote_at_once(tmp_path):

@@ -29,9 +29,7 @@ _FAMILIES = {
     "Indexing": "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, "
     "`.at[].set` and `.at[].add`.",
     "Random numbers": "`bernoulli`, `uniform` and `normal` with the default generator draw the "
-    "dense program's numbers at a sparse array's entries alone, as for dropout. "
-    "[`max_dense_bytes`](api.md) must still allow four "
-    "bytes for each element.",
+    "dense program's numbers at a sparse array's entries alone, as for dropout.",
     "Control flow": "With sparse operands, carries and results. `fori_loop` and `switch` too.",
     "Calls": "Inlined. `cg`, `gmres` and `bicgstab` are a `custom_linear_solve`.",
     "Many devices": "`pmap` is a `shard_map`. Other collectives take dense operands.",

@@ -25,6 +25,7 @@ REORDERED = "sparse_jit.reordered"  # a buffer names the row of the result for e
 PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense rows
 STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of groups themselves
 SUMS = "sparse_jit.sums"  # into how many to split the sum of a row; then also on its loop
+BLOCK = "sparse_jit.block"  # terms to add up at a time in a long row; then also on its loop
 PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile
 STRIDES = "sparse_jit.strides"  # the fields of `Strides`, if the first operand is in strips
 INITIAL = "sparse_jit.initial"  # the value that the result starts from

@@ -108,8 +108,9 @@ def _bind_entries(
 ) -> Sink:
     driver = inputs[0]
     marks = [_mark(load) for load in operands.value_loads(driver)]
-    for mark in marks if attributes.SUMS in function.attributes else ():
-        mark.parent.attributes[attributes.SUMS] = function.attributes[attributes.SUMS]
+    for name in (attributes.SUMS, attributes.BLOCK):
+        for mark in marks if name in function.attributes else ():
+            mark.parent.attributes[name] = function.attributes[name]
     gathers = tuning.target().gathers and str(result.element) in _GATHERED_TYPES
     buffers = operands.bind_sparse(frame, driver, gathers=gathers)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None

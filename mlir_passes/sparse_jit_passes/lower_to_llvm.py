@@ -86,6 +86,8 @@ def _name_target(module: ir.Operation) -> None:
     notes = [("prefer-vector-width", str(8 * target.vector_bytes))]
     notes += [("target-cpu", target.cpu), ("target-features", target.features)]
     for function in irtools.walk(module, "llvm.func"):
+        # The ExecutionEngine's wrapper is compiled for the host, and so would be what it inlines.
+        function.attributes["no_inline"] = ir.UnitAttr.get()
         function.attributes["passthrough"] = ir.ArrayAttr.get(
             [ir.ArrayAttr.get([ir.StringAttr.get(text) for text in note]) for note in notes]
         )

@@ -43,7 +43,7 @@ _AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "a
 TARGETS = {
     "avx512": Target("avx512", 64, 32, "x86-64-v4", _NO_GATHERS, masks_loads=True),
     "avx2": Target("avx2", 32, 16, "x86-64-v3", _NO_GATHERS, masks_loads=True),
-    "sse": Target("sse", 16, 16, "x86-64"),
+    "sse": Target("sse", 16, 16, "x86-64", "+sse2"),  # with no feature named, LLVM takes the host's
     "neon": Target("neon", 16, 32, "generic"),
 }
 

@@ -1,7 +1,7 @@
 """The process in which passes run, so that an abort in MLIR spares the user's process.
 
-It answers each pickled `Request` on its standard input with a `Reply` or a `PassError`, and ends
-when that input closes.
+Its standard input is a socket. It answers each pickled `Request` there with a `Reply` or a
+`PassError`, and ends when the socket closes.
 """
 
 import os
@@ -15,12 +15,11 @@ from .stages import Reply
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what a pass prints must not land among the replies
+    replies = os.fdopen(os.dup(0), "wb")
     while True:
         try:
             request = pickle.load(sys.stdin.buffer)
-        except EOFError:
+        except (EOFError, ConnectionError):
             os._exit(0)
         answer: Reply | PassError
         try:
@@ -34,9 +33,5 @@ def main() -> None:
         try:
             pickle.dump(answer, replies)
             replies.flush()
-        except BrokenPipeError:
+        except ConnectionError:
             os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

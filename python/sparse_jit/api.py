@@ -20,6 +20,7 @@ from .execution.runner import JitOptions
 from .explain import Report, report
 from .lowering import Lowered
 from .options import Options, Selection
+from .planning import sharding
 from .planning.rules.control import mentions_sparse
 from .planning.rules.table import named_axes
 from .shortcut import MISS, Shortcuts, is_top_level
@@ -41,10 +42,19 @@ class _Specialization:
     executable: Executable | None = None  # None if it must go through the primitive
 
 
+class _Cache:
+    """What one function has traced and recorded under one set of JAX's settings."""
+
+    def __init__(self) -> None:
+        self.by_signature: dict[Any, _Specialization] = {}
+        self.by_dense_shapes: dict[Any, _Specialization] = {}
+        self.shortcuts = Shortcuts()
+
+
 class SparseJit(Generic[P, R]):
     """What `sparse_jit` returns."""
 
-    def __init__(self, function: Callable[P, R], options: Options, *, inlines: bool = True) -> None:
+    def __init__(self, function: Callable[P, R], options: Options, inlines: bool = True) -> None:
         if not callable(function):
             raise OptionError(
                 f"sparse_jit takes a function, not {function!r}. Its options are keywords."
@@ -54,9 +64,7 @@ class SparseJit(Generic[P, R]):
         self._static = Selection.of(function, options.jit, "static") or None
         self._donated = Selection.of(function, options.jit, "donate")
         self._dense: Any = jax.jit(function, **options.jit)
-        self._by_signature: dict[Any, _Specialization] = {}
-        self._by_dense_shapes: dict[Any, _Specialization] = {}
-        self._shortcuts = Shortcuts()
+        self._cache = settings.per_trace_context(_Cache)
 
         @functools.wraps(function, updated=())
         def staged(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +74,7 @@ class SparseJit(Generic[P, R]):
         self._is_placed = any(options.jit.get(name) is not None for name in _PLACEMENT_OPTIONS)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._shortcuts.take(args, kwargs)
+        result: R = self._cache().shortcuts.take(args, kwargs)
         return self._the_long_way(args, kwargs) if result is MISS else result
 
     def _the_long_way(self, args: Any, kwargs: Any) -> Any:
@@ -78,16 +86,16 @@ class SparseJit(Generic[P, R]):
         return self._call(Arguments(args, kwargs, self._static), args, kwargs, is_direct)
 
     def _call(self, arguments: Arguments, args: Any, kwargs: Any, is_direct: bool) -> Any:
-        found = self._by_signature.get(arguments.key) if is_direct else None
+        found = self._cache().by_signature.get(arguments.key) if is_direct else None
         if found is None:
-            if not is_direct or any(map(under_transforms.is_explicitly_sharded, arguments.avals)):
+            if not is_direct or any(map(sharding.is_sharded, arguments.avals)):
                 arguments, is_direct = self._normalized(arguments), False
             found = self._specialize(arguments, is_direct)
         if found.traced is None:
             return self._dense(*args, **kwargs)
         if is_direct and found.executable is not None:
             if self._static is None:
-                self._shortcuts.record(arguments, found.traced, found.executable)
+                self._cache().shortcuts.record(arguments, found.traced, found.executable)
             return found.traced.results(*found.executable(arguments.operands), arguments.leaves)
         return under_transforms.apply(found.traced, arguments.operands, arguments.leaves)
 
@@ -109,24 +117,18 @@ class SparseJit(Generic[P, R]):
     def _specialize(self, arguments: Arguments, is_direct: bool) -> _Specialization:
         slots = tracing.patterns_of(arguments)
         storages = tuple((n, slot.storage) for n, slot in slots.items())
-        key = (
-            arguments.tree,
-            arguments.static,
-            settings.for_tracing(),
-            storages,
-            tracing.dense_avals(arguments, slots),
-        )
-        found = self._by_dense_shapes.get(key)
+        key = arguments.tree, arguments.static, storages, tracing.dense_avals(arguments, slots)
+        found = self._cache().by_dense_shapes.get(key)
         if found is None:
             found = self._trace(arguments, slots)
             traced = found.traced
             # Tracers and axis sizes belong to the transform that is running now.
             if traced is not None and (traced.closure or named_axes(traced.call.program)):
                 return found
-            found = _remember(self._by_dense_shapes, key, found)
+            found = _remember(self._cache().by_dense_shapes, key, found)
         if is_direct and found.traced is not None:
             _check_platform(arguments.operands)
-        return _remember(self._by_signature, arguments.key, found) if is_direct else found
+        return _remember(self._cache().by_signature, arguments.key, found) if is_direct else found
 
     def _trace(self, arguments: Arguments, slots: dict[int, Any]) -> _Specialization:
         if not slots and not self._options.asks_for_sparse:
@@ -183,9 +185,7 @@ class SparseJit(Generic[P, R]):
 
     def clear_cache(self) -> None:
         """Forget traces, plans and kept conversions."""
-        self._by_signature.clear()
-        self._by_dense_shapes.clear()
-        self._shortcuts = Shortcuts()
+        self._cache = settings.per_trace_context(_Cache)
         self._dense.clear_cache()
         self._staged.clear_cache()
 
@@ -203,6 +203,10 @@ class SparseJit(Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with nothing compiled."""
+        return SparseJit, (self._function, self._options, self._inlines)
 
     def __repr__(self) -> str:
         return f"sparse_jit({self._function!r})"

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from . import settings
 from .arrays import containers
 from .errors import ArgumentError, OptionError
 from .options import Selection
@@ -43,7 +42,7 @@ class Arguments:
             avals = tuple([operand.aval for operand in self.operands])
         except AttributeError:
             avals = tuple(map(self._aval, range(len(self.operands))))
-        self.key = self.tree, self.static, self.kinds, settings.for_tracing(), avals
+        self.key = self.tree, self.static, self.kinds, avals
 
     @property
     def avals(self) -> tuple[Any, ...]:

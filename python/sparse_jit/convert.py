@@ -15,6 +15,7 @@ from jax.experimental.sparse import BCOO
 
 from sparse_jit_passes.formats import NAMES
 
+from . import settings
 from .api import SparseJit
 from .arrays import containers
 from .arrays.sparse_array import SparseArray
@@ -141,7 +142,8 @@ def asarray(
         raise ArgumentError(
             f"shape={shape} is not that of the array, {tuple(x.shape)}. Leave it out."
         )
-    return _with_static_pattern(x, target, nse) if static else _converter(target, nse)(x)
+    with settings.own_transfers():
+        return _with_static_pattern(x, target, nse) if static else _converter(target, nse)(x)
 
 
 def _with_static_pattern(x: Any, target: _Target, nse: int | None) -> SparseArray:

@@ -71,7 +71,7 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
     kernels, found = plan.kernels, notes.notes_in(plan.program.jaxpr)
 
     def of_kind(kind: str) -> list[str]:
-        texts = (note.refusal or note.text for note in found if note.kind == kind)
+        texts = (note.text for note in found if note.kind == kind)
         return [f"  - {text}" for text in dict.fromkeys(texts)]
 
     sparse = [
@@ -84,8 +84,7 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
     lines += _section(
         "Kernels", [line for n, params in enumerate(kernels, 1) for line in _kernel(n, params)]
     )
-    lines += _section("Conversions", of_kind("conversion")) + _section(
-        "Made dense", of_kind("dense")
-    )
+    lines += _section("Conversions", of_kind("conversion"))
+    lines += _section("Made dense", [f"  - {x.refusal or x.text}" for x in plan.dense_arrays])
     remarks = of_kind("remark")
     return Report("\n".join(lines + (_section("Note", remarks) if remarks else [])))

@@ -1,12 +1,16 @@
-"""The settings of JAX that we follow."""
+"""JAX's settings: following the caller's, and keeping them out of our own work."""
 
-import concurrent.futures
+from __future__ import annotations
+
+import contextlib
 import functools
-import operator
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import jax
+from jax.extend import linear_util
 
 T = TypeVar("T")
 
@@ -17,36 +21,62 @@ def is_x64() -> bool:
     return bool(_config.jax_enable_x64)
 
 
-def _readers(*options: Any) -> tuple[Callable[[], Any], ...]:
-    return tuple(functools.partial(getattr, option, "value") for option in options)
-
-
-# Those that change what a function is traced to, and where a result is put or what is done with it.
-FOR_TRACING = _readers(jax.enable_x64, jax.default_matmul_precision)
-_FOR_RESULTS = _readers(jax.default_device, jax.debug_nans, jax.debug_infs)
-FOR_RUNNING = (*_FOR_RESULTS, jax.sharding.get_abstract_mesh)
-
-
-def for_tracing() -> tuple[Any, ...]:
-    return tuple(map(operator.call, FOR_TRACING))
-
-
-def are_usual_for_running() -> bool:
-    has_mesh = jax.sharding.get_abstract_mesh().axis_names
-    return not has_mesh and not any(map(operator.call, _FOR_RESULTS))
-
-
-def without_the_callers(work: Callable[[], T]) -> T:
-    """With every dtype allowed. A new thread has none of the caller's trace, mesh or modes."""
-
-    def run() -> T:
-        with jax.enable_x64(True), jax.disable_jit(False):
-            return work()
-
-    with concurrent.futures.ThreadPoolExecutor(1) as fresh_thread:
-        return fresh_thread.submit(run).result()
-
-
 def compilation_cache() -> str | None:
     folder = _config.jax_compilation_cache_dir
     return str(folder) if folder and _config.jax_enable_compilation_cache else None
+
+
+def per_trace_context(make: Callable[[], T]) -> Callable[[], T]:
+    """`make`, cached as JAX caches a trace: by its settings, and until `jax.clear_caches()`."""
+    info = jax.api_util.debug_info("sparse_jit", make, (), {})
+    cached = linear_util.cache(lambda _: make())
+    return functools.partial(cached, linear_util.wrap_init(make, debug_info=info))
+
+
+def own_transfers() -> contextlib.AbstractContextManager[None]:
+    """For copies through the host that we make on purpose. A transfer guard is for accidents."""
+    return jax.transfer_guard("allow")
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """For computing on constants in the middle of a trace."""
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with jax.core.eval_context(), no_mesh, own_transfers():
+        yield
+
+
+def isolated(work: Callable[[], T], *, x64: bool = True) -> T:
+    """`work()`, free of the caller's trace, mesh, checks and strict modes.
+
+    JAX has no public switch for some of those, but all are per thread.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            with (
+                eagerly(),
+                jax.enable_x64(x64),
+                jax.disable_jit(False),
+                jax.check_tracer_leaks(False),
+                jax.numpy_rank_promotion("allow"),
+                jax.numpy_dtype_promotion("standard"),
+            ):
+                outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not a pool's thread: pools refuse work once the main thread has ended.
+    if not start_thread(run):
+        run()
+    return outcome.result()
+
+
+def start_thread(work: Callable[[], None]) -> bool:
+    """False if Python starts no more, as 3.12.0 to 3.12.2 do once the main thread has ended."""
+    try:
+        threading.Thread(target=work, name="sparse_jit").start()
+    except RuntimeError:
+        return False
+    return True

@@ -19,10 +19,9 @@ from jax.experimental.sparse import BCOO, BCSR
 from jax.extend.core import find_top_trace
 from jax.tree_util import tree_flatten, tree_leaves, treedef_is_leaf
 
-from . import runtime, settings
+from . import runtime
 from .arguments import Arguments
 from .arrays.sparse_array import SparseArray
-from .execution import launch
 from .execution.executable import Executable, Repeat
 from .execution.identity import ByIdentity
 from .planning.signature import DENSE
@@ -46,9 +45,8 @@ _Finish = Callable[..., Any]
 
 
 class _Route(NamedTuple):
-    """How to fill a pool: with the arguments, the dict of keywords, the settings, and the reads."""
+    """How to fill a pool: with the arguments, the dict of keywords, and the reads."""
 
-    settings: tuple[Callable[[], Any], ...]
     argument_count: int
     takes_keywords: bool
     reads: tuple[Any, ...]  # a place, then an attribute or a function that gives a tuple, and so on
@@ -60,11 +58,9 @@ class _Recording(NamedTuple):
     signature: tuple[Any, ...]
     kept: tuple[Any, ...]
     inputs: tuple[int, ...]  # places in the pool, which `kept` continues
-    by_xla: Callable[..., list[Any]]
+    run: Callable[..., list[Any]]
     finish: _Finish  # from the results' buffers, and then those that are `shared`, to the answer
     shared: tuple[int, ...]
-    is_lone: bool  # a kernel is all that XLA would run
-    bare: launch.Bare | None
     uses: Iterator[Any]  # it serves until this ends
 
 
@@ -80,11 +76,11 @@ def _flattened(value: Any) -> tuple[Any, ...]:
 class _Reader:
     """Fills a pool from one call, and notes how."""
 
-    def __init__(self, arguments: Arguments, options: tuple[Callable[[], Any], ...]) -> None:
+    def __init__(self, arguments: Arguments) -> None:
         args, kwargs = arguments.tree.unflatten(arguments.leaves)
-        self._start = options, len(args), bool(kwargs)
-        self.pool = [*args, kwargs, *map(operator.call, options)]
-        self.facts = list(range(len(args) + 1, len(self.pool)))
+        self._start = len(args), bool(kwargs)
+        self.pool = [*args, kwargs]
+        self.facts: list[int] = []
         self.buffers: list[int] = []
         self._reads: list[Any] = []
         for place in range(len(args) + bool(kwargs)):
@@ -135,8 +131,7 @@ class Shortcuts:
             return
         if not all(isinstance(buffer, jax.Array) for buffer in tree_leaves(arguments.leaves)):
             return
-        is_lone = repeat.stage.lone_kernel is not None
-        reader = _Reader(arguments, settings.FOR_TRACING + settings.FOR_RUNNING * is_lone)
+        reader = _Reader(arguments)
         pool, buffers = reader.pool, reader.buffers
         numbers, constants = _places(arguments, len(buffers))
         if constants and any(
@@ -146,7 +141,7 @@ class Shortcuts:
         converted = [numbers[n] for n in repeat.converted]
         watched = [buffers[n] for n in converted if n < len(buffers)]
         for place in sorted(set(buffers) - set(watched)):
-            reader.facts += reader.read(place, ("aval", *("sharding", "committed") * is_lone))
+            reader.facts += reader.read(place, ["aval"])
 
         kept = (*constants, *repeat.kept)
         places = [*buffers, *range(len(pool), len(pool) + len(kept))]
@@ -157,7 +152,6 @@ class Shortcuts:
             tuple(pool[place] for place in reader.facts), kept,
             tuple(repeat.stage.pick(operands)), repeat.stage.jitted,
             finish, tuple(buffers[n] for n in shared),
-            is_lone, _bare(repeat, arguments.operands, arrays),
             itertools.repeat(True, _PROVISIONAL_USES if repeat.is_provisional else sys.maxsize),
         )  # fmt: skip
         table = self._table_for(reader.route(watched))
@@ -219,21 +213,6 @@ def _like(template: Any, order: list[int]) -> _Finish:
         return array
 
     return copy
-
-
-def _bare(repeat: Repeat, operands: list[Any], watched: list[Any]) -> launch.Bare | None:
-    stage, count = repeat.stage, len(operands)
-    if stage.lone_kernel is None:
-        return None
-    inputs, ids = stage.pick(operands + repeat.kept), set(map(id, watched))
-    same = [
-        n for n, place in enumerate(stage.places) if place >= count or place in repeat.converted
-    ]
-    return launch.bare(
-        stage.lone_kernel, inputs,
-        kept=[n for n in same if id(inputs[n]) not in ids],
-        watched=[n for n in same if id(inputs[n]) in ids],
-    )  # fmt: skip
 
 
 def _places(arguments: Arguments, buffer_count: int) -> tuple[list[int], list[Any]]:

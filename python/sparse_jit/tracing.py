@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
+from . import gradient_steps
 from .arguments import Arguments, restore
 from .arrays import containers
 from .errors import ArgumentError
 from .options import Options, output_for
 from .planning.signature import DENSE, Call, Input, Output, PatternSlot, split
-from .transforms.primitive import reshaped
 
 
 class _Nesting(threading.local):
@@ -93,7 +93,7 @@ def patterns_of(arguments: Arguments) -> dict[int, PatternSlot]:
 def dense_avals(arguments: Arguments, slots: dict[int, PatternSlot]) -> tuple[Any, ...]:
     avals = arguments.avals[: len(arguments.leaves)]
     return tuple(
-        reshaped(aval, slots[n].storage.shape) if n in slots else aval
+        slots[n].storage.typed_like(aval, slots[n].storage.shape) if n in slots else aval
         for n, aval in enumerate(avals)
     )
 
@@ -139,11 +139,12 @@ def trace(
         else DENSE
         for (format, nse), aval in zip(found["choices"], program.out_avals, strict=True)
     )
+    static = {len(closure) + n: arguments.name(n) for n, x in slots.items() if x.storage.is_static}
     call = Call(
         program,
         tuple(inputs),
         tuple(slots.values()),
-        outputs,
+        gradient_steps.guarded(outputs, program.jaxpr, static),
         options.max_dense_bytes,
         options.largest_nse,
     )

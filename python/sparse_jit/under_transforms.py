@@ -12,35 +12,25 @@ from jax import lax
 
 from . import transforms
 from .arrays import containers
+from .arrays.sparse_array import SparseArray
+from .planning import sharding
 from .planning.plan import Knowledge, make_plan
 from .planning.signature import Call, Input, PatternSlot
 from .tracing import Traced
 
 
-def is_explicitly_sharded(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and any(aval.sharding.spec)
-
-
 def normalized(leaf: Any) -> Any:
     """With the types that the primitive needs, by operations that JAX can differentiate."""
     if not isinstance(leaf, containers.OURS):
-        return _replicated(leaf)
+        return leaf
+    # The dense array that it stands for has no axis of entries to shard.
     buffers, tree = jax.tree.flatten(leaf)
-    data, *index = map(_replicated, buffers)
+    n_batch = leaf._n_batch if isinstance(leaf, SparseArray) else leaf.n_batch
+    data, *index = (sharding.replicated(buffer, but_leading=n_batch) for buffer in buffers)
     varying = frozenset().union(*(jax.typeof(buffer).mat.varying for buffer in index))
     if missing := varying - jax.typeof(data).mat.varying:
         data = lax.pcast(data, tuple(missing), to="varying")
     return jax.tree.unflatten(tree, [data, *index])
-
-
-def _replicated(array: Any) -> Any:
-    """A kernel sees whole operands. With automatic sharding XLA gathers them by itself."""
-    aval = getattr(array, "aval", None)
-    return (
-        jax.reshard(array, jax.NamedSharding(aval.sharding.mesh, jax.P()))
-        if aval is not None and is_explicitly_sharded(aval)
-        else array
-    )
 
 
 def _with_static_sizes(call: Call, operands: Sequence[Any]) -> Call:

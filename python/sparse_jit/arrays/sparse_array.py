@@ -18,7 +18,6 @@ from jax.experimental.sparse import BCOO
 from .. import transforms
 from ..errors import ArgumentError, OptionError
 from ..planning.signature import DENSE, Call, Input, PatternSlot, Storage
-from ..transforms.primitive import reshaped
 
 
 class _StaticIndices:
@@ -47,6 +46,15 @@ class _Layout:
     shape: tuple[int, ...]  # without the batch axes, which the buffers tell
     block: tuple[int, int] | None
     static: _StaticIndices | None
+
+    @property
+    def data_key(self) -> str:
+        """A checkpoint stores no static pattern. By this name it refuses another one's values."""
+        if self.static is None:
+            return "data"
+        sizes = [int(size) for size in (*self.shape, *(self.block or ()))]
+        described = f"{self.format}{sizes}".encode() + self.static._digest
+        return f"data_of_pattern_{hashlib.sha256(described).hexdigest()[:16]}"
 
 
 class SparseArray:
@@ -89,7 +97,8 @@ class SparseArray:
                 f"a {self.format} SparseArray cannot have data of shape {self.data.shape}; "
                 "only its batch axes can be sliced"
             )
-        return Storage(self.format, self.shape, self._n_batch, block=self._layout.block)
+        block, is_static = self._layout.block, self._layout.static is not None
+        return Storage(self.format, self.shape, self._n_batch, block=block, is_static=is_static)
 
     @property
     def _index_buffers(self) -> tuple[Any, ...]:
@@ -177,7 +186,7 @@ class SparseArray:
 
     def todense(self) -> jax.Array:
         """Inside `sparse_jit` this is free, and gives the dense-looking array."""
-        key = self._storage, reshaped(jax.typeof(self.data), self.shape)
+        key = self._storage, self._storage.typed_like(jax.typeof(self.data), self.shape)
         return transforms.bind(_densify(*key), [self.data, *self._index_buffers])[0]
 
     def to_bcoo(self) -> BCOO:
@@ -238,7 +247,7 @@ def _flatten(array: SparseArray) -> tuple[tuple[Any, ...], _Layout]:
 
 def _flatten_with_keys(array: SparseArray) -> tuple[list[Any], _Layout]:
     leaves, layout = _flatten(array)
-    names = ["data", *(f"indices_{n}" for n in range(len(leaves) - 1))]
+    names = [layout.data_key, *(f"indices_{n}" for n in range(len(leaves) - 1))]
     return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)), layout
 
 

@@ -14,7 +14,7 @@ from sparse_jit_passes import stages
 from sparse_jit_passes.diagnostics import PassError
 from sparse_jit_passes.stages import Reply, Request
 
-from .. import runtime
+from .. import runtime, settings
 from ..errors import ArgumentError, CompileError
 from . import crossing, disk_cache, loader
 from .kernel import Kernel, export
@@ -68,7 +68,7 @@ def compile_ahead(kernels: Mapping[Kernel, str]) -> None:
                 compile_kernel(kernel, where)
 
     for _ in range(2):  # one exports its kernel while the worker compiles the other's
-        threading.Thread(target=compile_each, name="sparse_jit compiler").start()
+        settings.start_thread(compile_each)
 
 
 @contextlib.contextmanager
@@ -96,12 +96,23 @@ def _run(request: Request, where: str) -> Reply:
     try:
         return worker.run(request)
     except PassError as error:
-        with tempfile.NamedTemporaryFile(
-            "w", prefix="sparse_jit_", suffix=".mlir", delete=False
-        ) as reproducer:
-            reproducer.write(crossing.for_people(request.text))
         reasons = "; ".join(diagnostic.message for diagnostic in error.diagnostics)
         raise CompileError(
-            f"{where}: a kernel did not compile: {reasons}. Calling again starts afresh. If it "
-            f"recurs, report the file that replays it: sparse-jit-opt {reproducer.name} --emit=llvm"
+            f"{where}: a kernel did not compile: {reasons}. {_next_step(request)}"
         ) from error
+
+
+def _next_step(request: Request) -> str:
+    try:
+        descriptor, reproducer = tempfile.mkstemp(".mlir", "sparse_jit_")
+        with open(descriptor, "w") as file:
+            file.write(crossing.for_people(request.text))
+    except OSError as error:
+        return (
+            f"Compiling needs a temporary file, and none can be written ({error.strerror}). "
+            "Free some space on that disk, or set TMPDIR to a folder on another."
+        )
+    return (
+        "Calling again starts afresh. If it recurs, report the file that replays it: "
+        f"sparse-jit-opt {reproducer} --emit=llvm"
+    )

@@ -79,9 +79,9 @@ def call_housekeeping(
 
 
 def _lower_kernel(
-    context: Any, *buffers: Any, kernel: Kernel, threads: int, where: str, copies: int = 0, **_: Any
+    context: Any, *buffers: Any, kernel: Kernel, threads: int, where: str, **_: Any
 ) -> Any:
-    numbers = {"key": compiler.compile_kernel(kernel, where), "threads": threads, "copies": copies}
+    numbers = {"key": compiler.compile_kernel(kernel, where), "threads": threads}
     lower = jax.ffi.ffi_lowering("sparse_jit_kernel")
     return lower(context, *buffers, **{name: np.int64(x) for name, x in numbers.items()})
 

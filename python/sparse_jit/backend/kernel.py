@@ -41,6 +41,7 @@ class Kernel:
     prefetch: int = 0
     stream: int = 0
     sums: int = 0
+    block: int = 0
     panels: int = 1
     strides: Strides | None = None
     term: Arithmetic | None = None  # stands in for the product of all its operands
@@ -83,9 +84,7 @@ def _lower(function: Callable[..., jax.Array], shapes: list[Any], parameters: An
     def main(*operands: jax.Array) -> jax.Array:
         return function(*operands, *parameters)
 
-    return settings.without_the_callers(
-        lambda: jax.jit(main, keep_unused=True).lower(*shapes).as_text()
-    )
+    return settings.isolated(lambda: jax.jit(main, keep_unused=True).lower(*shapes).as_text())
 
 
 def _append(
@@ -130,6 +129,7 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         (attributes.PREFETCH, kernel.prefetch),
         (attributes.STREAM, kernel.stream),
         (attributes.SUMS, kernel.sums),
+        (attributes.BLOCK, kernel.block),
         (attributes.PANELS, kernel.panels * (kernel.panels > 1)),
     ):
         if number:

@@ -32,6 +32,12 @@ def toolchain_versions() -> tuple[str, ...]:
     return tuple(versions)
 
 
+def bindings_folder() -> str:
+    """The one that holds the package `mlir`."""
+    toolchain_versions()
+    return str(importlib.metadata.distribution(_BINDINGS).locate_file(""))
+
+
 @functools.cache
 def _llvm() -> ctypes.CDLL:
     name = "libLLVM.dylib" if platform.system() == "Darwin" else "libLLVM.so"

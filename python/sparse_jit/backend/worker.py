@@ -9,17 +9,34 @@ import pathlib
 import pickle
 import selectors
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
+import time
 
 import sparse_jit_passes
 from sparse_jit_passes.diagnostics import Diagnostic, PassError
 from sparse_jit_passes.stages import Reply, Request
 
+from . import loader
+
 TIMEOUT_VARIABLE = "SPARSE_JIT_COMPILE_TIMEOUT"
 _DEFAULT_TIMEOUT_S = 120.0
+_LOG_BYTES = 1 << 16  # that are kept of what the worker prints
+
+_START_UP = """
+import pickle, sys
+sys.path += pickle.load(sys.stdin.buffer)
+from sparse_jit_passes.worker import main
+main()
+"""
+
+
+def _import_path() -> list[str]:
+    """Ours comes first, and all of it after the standard library: no user's module shadows them."""
+    own = pathlib.Path(sparse_jit_passes.__file__).parents[1], loader.bindings_folder()
+    return [*map(str, own), *(entry for entry in sys.path if isinstance(entry, str) and entry)]
 
 
 class WorkerDied(PassError):
@@ -27,51 +44,70 @@ class WorkerDied(PassError):
 
 
 class _Process:
+    """Messages go through a socket that stands as its input, so what it prints is only a log."""
+
     def __init__(self) -> None:
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
-        self.owner = os.getpid()
-        root = str(pathlib.Path(sparse_jit_passes.__file__).parents[1])
-        path = os.pathsep.join([*filter(None, sys.path), root])
-        self.popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sparse_jit_passes.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the user's process to act on
-        )
+        self.owner, self._log = os.getpid(), b""
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-P", "-S", "-c", _START_UP],
+                stdin=theirs.fileno(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the user's process to act on
+            )
+        assert self.popen.stdout is not None
+        self._output = self.popen.stdout
+        self._socket.settimeout(_DEFAULT_TIMEOUT_S)
+        with contextlib.suppress(ConnectionError):  # the first request tells why it died
+            self._socket.sendall(pickle.dumps(_import_path()))
 
     def ask(self, request: Request) -> Reply | PassError:
-        assert self.popen.stdin is not None and self.popen.stdout is not None
         timeout = float(os.environ.get(TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT_S))
+        deadline, unsent = time.monotonic() + timeout, pickle.dumps(request)
+        self._socket.settimeout(timeout)
         try:
-            pickle.dump(request, self.popen.stdin)
-            self.popen.stdin.flush()
-            with selectors.DefaultSelector() as selector:
-                selector.register(self.popen.stdout, selectors.EVENT_READ)
-                if not selector.select(timeout):
-                    message = f"the compiler gave no answer in {timeout:g} s ({TIMEOUT_VARIABLE})"
-                    raise WorkerDied(Diagnostic(message))
-            answer: Reply | PassError = pickle.load(self.popen.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            while unsent:
+                self._wait_for(selectors.EVENT_WRITE, deadline)
+                unsent = unsent[self._socket.send(unsent) :]
+            self._wait_for(selectors.EVENT_READ, deadline)
+            with self._socket.makefile("rb") as replies:
+                answer: Reply | PassError = pickle.load(replies)
+        except TimeoutError:
+            message = f"the compiler gave no answer in {timeout:g} s ({TIMEOUT_VARIABLE})"
+            raise WorkerDied(Diagnostic(message)) from None
+        except (EOFError, ConnectionError, pickle.UnpicklingError):
             raise WorkerDied(Diagnostic(self._cause_of_death())) from None
         return answer
 
+    def _wait_for(self, event: int, deadline: float) -> None:
+        """Reads the log meanwhile, since a full pipe would stop the worker."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, event)
+            selector.register(self._output, selectors.EVENT_READ)
+            while (left := deadline - time.monotonic()) > 0:
+                ready = [key.fileobj for key, _ in selector.select(left)]
+                if self._socket in ready:
+                    return
+                if ready:
+                    printed = os.read(self._output.fileno(), _LOG_BYTES)
+                    self._log = (self._log + printed)[-_LOG_BYTES:]
+        raise TimeoutError
+
     def _cause_of_death(self) -> str:
-        status = self.popen.wait()
+        log, status = self._log + self._output.read(), self.popen.wait()
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").strip().splitlines()
+        lines = log.decode(errors="replace").strip().splitlines()
         return f"the compiler crashed ({how})" + (f": {lines[-1][-300:]}" if lines else "")
 
     def stop(self) -> None:
         if self.owner == os.getpid():
             self.popen.kill()
             self.popen.wait()
-        for stream in (self.popen.stdin, self.popen.stdout, self.log):
-            with contextlib.suppress(OSError):
-                if stream is not None:
-                    stream.close()
+        self._socket.close()
+        self._output.close()
 
 
 class Worker:

@@ -1,96 +1,209 @@
-"""Reading Matrix Market files as people save them. SciPy parses; this tidies the text first."""
+"""Reading Matrix Market files as people save them.
+
+SciPy parses, but it skips what it cannot read and trusts the header. So the text is checked and
+tidied first, a block at a time. Lines keep their numbers.
+"""
 
 from __future__ import annotations
 
-import bz2
-import codecs
-import gzip
 import io
+import json
 import lzma
 import pathlib
 import re
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
 
+import numpy as np
 import scipy.io
 import scipy.sparse
+import xopen
 
 from ..errors import ArgumentError
 
-_DECOMPRESSORS = {
-    b"\x1f\x8b": gzip.decompress,
-    b"BZh": bz2.decompress,
-    b"\xfd7zXZ": lzma.decompress,
-}
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_INTEGER = rb"[-+]?\d+"
-_REAL = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
-_VALUES = {b"pattern": [], b"integer": [_INTEGER], b"unsigned-integer": [_INTEGER]}
-_VALUES |= {b"real": [_REAL], b"double": [_REAL], b"complex": [_REAL, _REAL]}
+_BLOCK = 1 << 18  # characters; they stay in the cache while they are checked
+_INTEGER = r"[-+]?\d+"
+_REAL = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
+_VALUES = {"pattern": [], "integer": [_INTEGER], "unsigned-integer": [_INTEGER]}
+_VALUES |= {"real": [_REAL], "double": [_REAL], "complex": [_REAL, _REAL]}
+
+
+class _Header(NamedTuple):
+    form: str
+    field: str
+    symmetry: str
+    size: list[int]
+    line: int  # of the size
+
+    @property
+    def columns(self) -> list[str]:
+        """The pattern of each number in an entry."""
+        return [_INTEGER] * 2 * (self.form == "coordinate") + _VALUES[self.field]
+
+    @property
+    def entries(self) -> int:
+        """Of the entries that must follow."""
+        height, width = self.size[:2]
+        if self.form == "coordinate" or self.symmetry == "general":
+            return self.size[2] if self.form == "coordinate" else height * width
+        return height * (height + (-1 if self.symmetry == "skew-symmetric" else 1)) // 2
 
 
 def read(path: str | pathlib.Path) -> Any:
     """A SciPy COO array, whether the file is in coordinate or in array form."""
     try:
-        text = _plain_text(pathlib.Path(path).read_bytes())
-        banner, lines = _tidied(text)
-        body = b"\n".join(line for _, line in lines) + b"\n"
-        try:
-            if b" array " in banner and b"0" in lines[0][1].split():  # SciPy would crash on it
-                return scipy.sparse.coo_array(tuple(map(int, lines[0][1].split())))
-            return scipy.sparse.coo_array(
-                scipy.io.mmread(io.BytesIO(banner + b"\n" + body), spmatrix=False)
-            )
-        except (ValueError, OverflowError) as error:
-            raise ValueError(_with_own_line(str(error), lines)) from error
+        with xopen.xopen(path, "rb", threads=0) as file:
+            buffered = io.BufferedReader(file)  # type: ignore[type-var]
+            encoding = json.detect_encoding(buffered.peek(4))
+            return _parse(io.TextIOWrapper(buffered, encoding, errors="replace"))
     except OSError as error:
         raise ArgumentError(f"{path}: cannot be read: {error.strerror or error}") from error
     except (EOFError, zlib.error, lzma.LZMAError) as error:
         raise ArgumentError(f"{path}: the compressed file is damaged: {error}") from error
-    except ValueError as error:
-        raise ArgumentError(f"{path}: not a valid Matrix Market file: {error}") from error
+    except (ValueError, OverflowError) as error:
+        reason = str(error).replace("Line ", "line ")
+        raise ArgumentError(f"{path}: not a valid Matrix Market file: {reason}") from error
 
 
-def _plain_text(content: bytes) -> bytes:
-    for magic, decompress in _DECOMPRESSORS.items():
-        if content.startswith(magic):
-            content = decompress(content)
-    if content.startswith(_WIDE_MARKS):
-        content = content.decode("utf-16").encode()
-    content = content.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
-    return content.replace("\N{NO-BREAK SPACE}".encode(), b" ").lower()
+def _parse(text: TextIO) -> Any:
+    header = _header(text)
+    stream = _Stream(_checked_blocks(text, header))
+    try:
+        if not header.entries:  # SciPy would crash on an array without elements
+            return scipy.sparse.coo_array(tuple(header.size[:2]))
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(stream, spmatrix=False))
+    finally:
+        stream.finish()  # its error is the cause of any that SciPy has, lack of memory included
+    if header.form == "coordinate" and header.symmetry != "general":
+        _check_one_triangle(matrix.row[: header.entries], matrix.col[: header.entries], header)
+    return matrix
 
 
-def _tidied(text: bytes) -> tuple[bytes, list[tuple[int, bytes]]]:
-    """The banner, and the numbered lines that hold numbers."""
-    numbered = [(n, line) for n, raw in enumerate(text.splitlines(), 1) if (line := raw.strip())]
-    words = numbered[0][1].split() if numbered else []
-    if len(words) != 5 or words[0].lstrip(b"%") != b"matrixmarket" or words[3] not in _VALUES:
+class _Stream:
+    """Blocks as a file. An error ends it, and waits: it must not unwind through SciPy's threads."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._error: Exception | None = None
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return next(self._blocks, b"")
+        except Exception as error:
+            self._error = error
+            return b""
+
+    def finish(self) -> None:
+        while self.read():
+            pass
+        if self._error:
+            raise self._error
+
+
+def _checked_blocks(text: TextIO, header: _Header) -> Iterator[bytes]:
+    banner, size = " ".join(header[:3]), " ".join(map(str, header.size))
+    yield "\n".join(
+        [f"%%MatrixMarket matrix {banner}", *"%" * (header.line - 2), size, ""]
+    ).encode()
+    line, count = header.line, 0
+    while block := text.read(_BLOCK) + text.readline():
+        content = block.encode()
+        if (entries := _count_if_clean(content, header)) is None:
+            content, entries = _tidied(block, header, line + 1)
+            line += content.count(b"\n")
+        else:
+            line += entries
+        count += entries
+        yield content
+    if count != header.entries:
+        advice = "It is cut short, or that line" if count < header.entries else "That line"
+        raise ValueError(
+            f"line {header.line} calls for {header.entries:,} entries, and {count:,} follow. "
+            f"{advice} or the word '{header.symmetry}' is wrong"
+        )
+
+
+def _header(text: TextIO) -> _Header:
+    lines = ((n, line.lower()) for n, line in enumerate(iter(text.readline, ""), 1) if line.strip())
+    words = next(lines, (0, ""))[1].lstrip().lstrip("%").split()
+    if len(words) != 5 or words[:2] != ["matrixmarket", "matrix"] or words[3] not in _VALUES:
         raise ValueError("it must begin like '%%MatrixMarket matrix coordinate real general'")
-    lines = [(n, line) for n, raw in numbered[1:] if (line := raw.partition(b"%")[0].rstrip())]
-    if not lines:
+    contents = ((n, line.partition("%")[0].split()) for n, line in lines)
+    line, size = next((each for each in contents if each[1]), (0, []))
+    if not size:
         raise ValueError("the line that gives the size is missing")
-    # SciPy stops at what it cannot read, so "1,5" would silently be 1.
-    fields = [_INTEGER] * 2 * (words[2] == b"coordinate") + _VALUES[words[3]]
-    is_entry = re.compile(rb"\s+".join(fields)).fullmatch
-    for at, (number, line) in enumerate(lines[1:], 1):
-        if b"+" in line or b"d" in line:  # a leading plus, or Fortran's exponent
-            line = re.sub(rb"(?<!\S)\+", b"", line.replace(b"d", b"e"))
-            lines[at] = number, line
-        if not is_entry(line):
+    wanted = "rows, columns and entries" if words[2] == "coordinate" else "rows and columns"
+    if len(size) != 2 + (words[2] == "coordinate") or not all(
+        x.lstrip("+").isdecimal() for x in size
+    ):
+        raise ValueError(f"line {line} should give the numbers of {wanted}")
+    header = _Header(words[2], words[3], words[4], list(map(int, size)), line)
+    if header.symmetry != "general" and header.size[0] != header.size[1]:
+        raise ValueError(f"a {header.symmetry} matrix must be square, unlike that of line {line}")
+    return header
+
+
+def _count_if_clean(content: bytes, header: _Header) -> int | None:
+    """Its lines, if each is an entry as programs write them.
+
+    A regular expression would take ten times as long as SciPy's parsing. So all lines are matched
+    at once, in integers with a bit for each byte. `at` has a cursor in each line.
+    """
+    codes = np.frombuffer(content, np.uint8)
+
+    def where(test: Any) -> int:
+        return int.from_bytes(np.packbits(test, bitorder="little").data, "little")
+
+    digit, exponent = where(codes - np.uint8(ord("0")) < 10), where(codes | 32 == ord("e"))
+    minus, dot, newline = (where(codes == code) for code in b"-.\n")
+    blank = where((codes == ord(" ")) | (codes == ord("\t")))
+    sign = minus | where(codes == ord("+")) if exponent else 0
+
+    def past_digits(at: int) -> int:
+        carried = (at & digit) + digit  # the carry runs to the end of the digits
+        return carried ^ carried & digit
+
+    def past_any(at: int, marks: int) -> int:
+        return at + (at & marks)
+
+    at = newline << 1 | 1
+    for number, column in enumerate(header.columns):
+        at = (at & blank) << 1 if number else at
+        at = past_digits(past_any(at, minus) if column == header.columns[-1] else at)
+        if column == _REAL:
+            fraction = at & dot
+            at = at ^ fraction | past_digits(fraction << 1)
+            power = at & exponent
+            at = at ^ power | past_digits(past_any(power << 1, sign))
+    return newline.bit_count() if at == newline and content.endswith(b"\n") else None
+
+
+def _tidied(block: str, header: _Header, first_line: int) -> tuple[bytes, int]:
+    """With an empty line for each comment; and the number of entries."""
+    is_entry = re.compile(" ".join(header.columns), re.ASCII).fullmatch
+    lines = []
+    for number, raw in enumerate(block.removesuffix("\n").split("\n"), first_line):
+        numbers = raw.partition("%")[0].rstrip("\x1a").lower().replace("d", "e").split()
+        line = " ".join(numbers)
+        if line and not is_entry(line):
             raise ValueError(
-                f"line {number}, {line[:60].decode(errors='replace')!r}, should be "
-                f"{len(fields)} numbers between spaces for a {words[3].decode()} matrix, with "
-                "'.' as the decimal point"
+                f"line {number}, {raw.strip()[:60]!r}, should be {len(header.columns)} numbers "
+                f"between spaces for a {header.field} matrix, with '.' as the decimal point"
             )
-    return b" ".join([b"%%MatrixMarket", *words[1:]]), lines
+        lines.append(line.replace(" +", " ").removeprefix("+"))
+    return "\n".join([*lines, ""]).encode(), sum(map(bool, lines))
 
 
-def _with_own_line(message: str, lines: list[tuple[int, bytes]]) -> str:
-    """SciPy counts the lines of the tidied text."""
-
-    def original(match: re.Match[str]) -> str:
-        at = int(match[1]) - 2
-        return f"line {lines[min(at, len(lines) - 1)][0] if at >= 0 else 1}"
-
-    return re.sub(r"Line (\d+)", original, message)
+def _check_one_triangle(rows: Any, columns: Any, header: _Header) -> None:
+    """An entry and its mirror image would each count twice."""
+    below, above = rows > columns, rows < columns
+    if not below.any() or not above.any():
+        return
+    lower, mirrored = rows[below] + 1j * columns[below], columns[above] + 1j * rows[above]
+    if len(both := np.intersect1d(lower, mirrored)):
+        row, column = int(both[0].real) + 1, int(both[0].imag) + 1
+        raise ValueError(
+            f"it is called {header.symmetry}, but lists both triangles: ({row}, {column}) and "
+            f"({column}, {row}). Write 'general' in its first line, or keep one triangle"
+        )

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 
+from .. import settings
 from ..backend.housekeeping import MOST_ENTRIES
 from ..errors import CapacityError
 from ..planning import indices
@@ -23,7 +24,7 @@ from ..planning.context import SMALL_CAPACITY
 from ..planning.plan import Knowledge
 from ..planning.signature import Call, Output, split
 from ..planning.survey import survey
-from . import launch, resize
+from . import resize
 from .identity import ByIdentity
 from .inspection import Inspection
 from .runner import CompiledStage, JitOptions, Runner
@@ -62,6 +63,14 @@ class Executable:
         self._lock = threading.RLock()
 
     def __call__(self, operands: list[Any]) -> Results:
+        if not all(isinstance(operand, jax.Array) for operand in operands):
+            return self._run(
+                operands
+            )  # a transfer guard is to see what the caller left on the host
+        with settings.own_transfers():
+            return self._run(operands)
+
+    def _run(self, operands: list[Any]) -> Results:
         patterns = operands[self._first_index :]
         kept = self._inspected.get(patterns) or self._consider(operands)
         if kept is None:
@@ -79,7 +88,7 @@ class Executable:
         counts = runner.counts(pool, results) if runner.has_late_counts else kept.counts
         if runner.has_late_counts and self._refit(runner, counts, exact=False):
             self._inspect(operands)
-            return self(operands)
+            return self._run(operands)
         return self._trimmed(runner, results, counts, operands)
 
     def repeat(self, operands: list[Any]) -> Repeat | None:
@@ -95,7 +104,8 @@ class Executable:
         plan, is_exact = runner.plan, tuple(counts) == runner.plan.capacities
 
         def trim(results: Sequence[Any]) -> list[Any]:
-            return self._trimmed(runner, results, counts, runner.avals)[1]
+            with settings.own_transfers():
+                return self._trimmed(runner, results, counts, runner.avals)[1]
 
         arrays = kept.arrays + values
         return Repeat(
@@ -105,9 +115,9 @@ class Executable:
 
     def prepare(self, operands: list[Any]) -> Runner:
         """The plan that these operands, which may be abstract, would run."""
-        kept = self._inspected.get(operands[self._first_index :]) or self._consider(
-            operands, eager=True
-        )
+        patterns = operands[self._first_index :]
+        with settings.own_transfers():
+            kept = self._inspected.get(patterns) or self._consider(operands, eager=True)
         return kept.runner if kept else self._runner(_avals(operands), Knowledge())
 
     def _consider(self, operands: list[Any], *, eager: bool = False) -> Inspection | None:
@@ -144,8 +154,6 @@ class Executable:
             counts = runner.counts(operands + arrays)
             if not self._refit(runner, counts, exact=True):
                 break
-        if runner.main.lone_kernel:  # so that no later call compiles
-            launch.results_for(runner.main.lone_kernel, operands)
         return Inspection(runner, arrays, counts)
 
     def _run_once(self, operands: list[Any]) -> Results:
@@ -226,7 +234,7 @@ class Executable:
             if count is None:
                 continue
             if count > MOST_ENTRIES:
-                indices.check_count(count, f"{runner.plan.sites[n]}, at least,")
+                indices.check_count(count, f"{runner.plan.sites[n].call}, at least,")
             if count > capacity:  # the counts that follow from this one mean nothing yet
                 better[n:] = [count if exact else resize.bucket(count)]
                 break

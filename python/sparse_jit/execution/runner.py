@@ -16,11 +16,10 @@ from ..backend import compiler
 from ..backend.custom_call import housekeeping_p, kernel_p
 from ..backend.kernel import Kernel
 from ..planning import notes
-from ..planning.plan import Knowledge, check_dense_arrays, make_plan
+from ..planning.plan import Knowledge, make_plan
 from ..planning.signature import Call
 from ..planning.staging import Phase, Stage, Stages
 from . import vector_width
-from .lone_kernel import LoneKernel, lone_kernel
 
 _MANY_ENTRIES, _MANY_KERNELS = 1 << 17, 8
 
@@ -45,20 +44,14 @@ class CompiledStage:
         self.is_empty = not stage.outputs and not stage.equations
 
         def function(*arguments: Any) -> list[Any]:
-            lone = self.lone_kernel
-            return lone.with_copies(arguments) if lone and lone.can_copy else stage(*arguments)
+            return stage(*arguments)
 
         function.__name__ = options.name
         donated = [n for n, place in enumerate(self.places) if place in options.donated]
-        self._stage, self._donates = stage, bool(donated)
         self.awaited: Mapping[Kernel, str] = {}  # its kernels, if the worker may still be at them
         self.jitted = jax.jit(
             function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
         )
-
-    @functools.cached_property
-    def lone_kernel(self) -> LoneKernel | None:
-        return None if self._donates else lone_kernel(self._stage)
 
     def pick(self, pool: Sequence[Any]) -> list[Any]:
         return [pool[place] for place in self.places]
@@ -82,7 +75,7 @@ class Runner:
     ) -> None:
         self.avals, self.knowledge = avals, knowledge
         self.plan = plan = make_plan(call, avals, knowledge)
-        check_dense_arrays(plan)
+        plan.check_memory()
         ahead = {}
         if knowledge.keeps_conversions and len(plan.kernels) >= _MANY_KERNELS:
             ahead = {each["kernel"]: each["where"] for each in plan.kernels}

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from . import decode, encode, indices, notes
+from ..errors import ArgumentError
+from . import decode, encode, indices, memory, notes, sharding
 from .context import deepest, planner
 from .indices import Array
 from .pattern import Pattern
@@ -48,6 +49,7 @@ def pattern_from(
 def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
     key = ("sparse", storage, pattern, data)
     if key not in planner().memo:
+        planner().sparse_shapes.add(storage.shape)
         scope = deepest(pattern.scope, data.scope)
         with planner().within(scope):
             lasting = data in planner().kept_values or (isinstance(data, Dense) and data.lasting)
@@ -98,6 +100,7 @@ class Boundaries:
         uniform: Sequence[bool] = (),
     ) -> Boundaries:
         patterns, nses = [], []
+        planner().sparse_shapes.update(slot.storage.shape for slot in call.patterns)
         for n, (slot, buffers) in enumerate(
             zip(call.patterns, call.index_buffers(operands), strict=True)
         ):
@@ -123,13 +126,9 @@ class Boundaries:
         if output.kind not in ("auto", "sparse"):
             return output
         support = value.support
-        is_natural = (
-            support is not None
-            and support.natural
-            and value.comes_from_sparse
-            and value.has_zero_fill
-        )
-        if not value.shape or not (is_natural or output.kind == "sparse"):
+        if not value.shape or not (value.is_sparse_by_contract or output.kind == "sparse"):
+            if output.if_dense:
+                raise ArgumentError(output.if_dense)
             return DENSE
         nse = output.nse
         if value.has_zero_fill and value.size:
@@ -144,6 +143,16 @@ class Boundaries:
         if value.ndim == 2 and support is not None and support.sources == {"csr"}:
             return Output("new", storage=Storage("csr", value.shape, container="BCSR"), nse=nse)
         return Output("new", storage=Storage("coo", value.shape, container="BCOO"), nse=nse)
+
+    def sharded(self, output: Output, buffers: Sequence[Array], aval: Any) -> list[Array]:
+        """As their types have it."""
+        storage = output.storage
+        if output.pattern is not None:
+            storage = self.call.patterns[output.pattern].storage
+        return [
+            sharding.typed_as(x, storage.typed_like(aval, x.shape) if storage else aval)
+            for x in buffers
+        ]
 
     def give(
         self, output: Output, value: Value, aval: Any
@@ -174,10 +183,12 @@ class Boundaries:
 
     def _dense(self, value: Value, aval: Any) -> Array:
         limit = self.limit
-        with planner().building_results(limit):
+        with planner().building(value, limit):
             array = value.dense()
-            if value.comes_from_sparse and value.nbytes > limit:
-                array = notes.made_dense(array, "what comes from sparse arrays", limit)
+            is_full_size = memory.is_full_size(value.shape, planner().sparse_shapes)
+            if (value.comes_from_sparse or is_full_size) and value.nbytes > limit:
+                what = "what has a sparse array's size"
+                array = notes.made_dense(array, what, notes.Cause.of(value), limit)
         if (
             value.comes_from_sparse
             and value.fill.varies

@@ -56,20 +56,56 @@ class Site:
     operation: str
     source_info: Any = None
     caller: Site | None = None
+    jitted: str = ""  # the name of the function, if the operation is a `jit`
+
+    @classmethod
+    def of(cls, equation: Any, caller: Site | None = None) -> Site:
+        name = equation.primitive.name
+        jitted = equation.params["name"] if name == "jit" else ""
+        return cls(name, equation.source_info, caller, jitted)
 
     @functools.cached_property
-    def line(self) -> str:
-        """The innermost that is the user's own rather than a library's, if there is one."""
-        lines = [f"{frame.file_name}:{frame.line_num}" for frame in self._frames()]
-        own = (line for line in lines if not line.startswith(_LIBRARIES))
-        return next(own, source_info_util.summarize(self.source_info) if self.source_info else "")
-
     def _frames(self) -> list[Any]:
-        traceback = self.source_info and self.source_info.traceback
-        return [
-            *(traceback.frames if traceback else ()),
-            *(self.caller._frames() if self.caller else ()),
-        ]
+        """From the innermost to the first that is the user's own rather than a library's."""
+        frames = list(self.traceback.frames) if self.traceback else []
+        own = (n for n, frame in enumerate(frames) if not frame.file_name.startswith(_LIBRARIES))
+        return frames[: next(own, -1) + 1]
+
+    @property
+    def traceback(self) -> Any:
+        return self.source_info and self.source_info.traceback
+
+    @property
+    def origin(self) -> Site:
+        """Itself, or the call of a library's function that it is part of."""
+        return self if self._frames or self.caller is None else self.caller.origin
+
+    @property
+    def line(self) -> str:
+        if frames := self.origin._frames:
+            return f"{frames[-1].file_name}:{frames[-1].line_num}"
+        return source_info_util.summarize(self.source_info) if self.source_info else ""
+
+    @property
+    def function(self) -> str:
+        """What the user called, such as `solve` where the operation is `lu`."""
+        if not self.source_info:
+            return self.operation
+        origin = self.origin
+        called, inner, *_ = [*(frame.function_name for frame in origin._frames[-2::-1]), "", ""]
+        if called.startswith("_IndexUpdateRef."):
+            return called.replace("_IndexUpdateRef", ".at[]")
+        if called.startswith("_forward_method"):
+            called = inner.lstrip("_")
+        return next(
+            (x for x in (called, origin.jitted) if x.isidentifier() and not x.startswith("_")),
+            self.operation,
+        )
+
+    @property
+    def call(self) -> str:
+        """For errors: the line, with the name that stands there."""
+        return f"{self.line}: {self.function}" if self.line else self.function
 
     def __str__(self) -> str:
         return f"{self.line}: {self.operation}" if self.line else self.operation
@@ -102,10 +138,11 @@ class Planner:
         self.rooms: list[Room] = []
         self.root = self.scope = Scope(_current_trace())
         self.site = self.consumer = Site("an argument")
-        self.result_limit: int | None = None  # replaces max_dense_bytes while results are built
+        self.result: Any = None  # the value that is being built as a dense result
+        self.result_limit: int | None = None  # replaces max_dense_bytes meanwhile
         self.boundary: Boundary | None = None
-        self.huge_shapes: set[tuple[int, ...]] = set()  # of sparse arguments, with no dense like
-        self.sparse_extents: set[tuple[int, ...]] = set()  # of all of them, each sorted
+        self.sparse_shapes: set[tuple[int, ...]] = set()  # of the arrays that came in as sparse
+        self.sparse_extents: set[tuple[int, ...]] = set()  # of the arguments, each sorted
         self.foresight = Foresight()
         self.memo: dict[Any, Any] = {}
 
@@ -132,17 +169,22 @@ class Planner:
 
     @contextlib.contextmanager
     def within(self, scope: Scope, site: Site | None = None) -> Iterator[None]:
-        with self._with(scope=scope, site=site or self.site), set_current_trace(scope.trace):
+        site = site or self.site
+        line = source_info_util.user_context(site.origin.traceback)
+        with self._with(scope=scope, site=site), set_current_trace(scope.trace), line:
             yield
 
-    def planning(self, site: Site) -> contextlib.AbstractContextManager[None]:
-        return self._with(site=site, consumer=site)
+    @contextlib.contextmanager
+    def planning(self, site: Site) -> Iterator[None]:
+        line = source_info_util.user_context(site.origin.traceback)
+        with self._with(site=site, consumer=site), line:
+            yield
 
     def crossing(self, boundary: Boundary | None) -> contextlib.AbstractContextManager[None]:
         return self._with(boundary=boundary)
 
-    def building_results(self, limit: int) -> contextlib.AbstractContextManager[None]:
-        return self._with(result_limit=limit)
+    def building(self, result: Any, limit: int) -> contextlib.AbstractContextManager[None]:
+        return self._with(result=result, result_limit=limit)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -183,13 +225,13 @@ class Planner:
 
     def needs_nse(self, what: str, bound: int) -> CapacityError:
         return CapacityError(
-            f"{self.site}: {what} needs a static size here, and may hold up to {bound:,} entries. "
-            "Pass nse= to sparse_jit."
+            f"{self.site.call}: {what} needs a static size here, and may hold up to {bound:,} "
+            "entries. Pass nse= to sparse_jit."
         )
 
     def require(self, count: jax.Array, capacity: int) -> jax.Array:
         message = (
-            f"sparse_jit: {self.site} gives {{count}} entries, more than the capacity of "
+            f"sparse_jit: {self.site.call} gives {{count}} entries, more than the capacity of "
             f"{capacity}. Pass nse= of at least that many."
         )
         return housekeeping.require(count, capacity, message)

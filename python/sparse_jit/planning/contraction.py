@@ -9,17 +9,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from . import fills, indices, maps, reductions, scaling, sparse_products, terms
+from . import fills, gaps, indices, maps, reductions, scaling, sparse_products, terms
 from .context import planner
 from .factoring import factors_of, without_repeats
+from .gaps import Factor
 from .indices import Array
 from .masked import DenseProduct
 from .pattern import Pattern
 from .product import Labels, Product, axes_of
 from .spread import Spread, spread
-from .values import Deferred, Dense, Factors, Value, View, zeros
+from .values import Constant, Deferred, Dense, Factors, Sparse, Value, View, zeros
 
 _MUCH = 8  # how much smaller an intermediate must be for a change of order to pay
 
@@ -68,17 +70,93 @@ def total(value: Value, axes: Sequence[int]) -> Value:
     is_needed = not value.fits and value.dtype != bool and value.fill.varies & set(axes)
     if value.is_sparse and is_needed and _has_a_cheap_fill(value):
         wide = maps.convert(value, indices.arithmetic_dtype(value.dtype))
-        places = range(value.ndim - len(axes))
-        summed = fills.linear_in(wide, axes, places, lambda part: total(part, axes))
-        return maps.convert(summed, value.dtype)
+        return maps.convert(_total_with_fill(wide, axes), value.dtype)
     return reductions.sum_over(value, axes)
 
 
-def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
-    """Of `S * D`, where `S` is a masked softmax. Its fill is summed apart, as in `S @ x`.
+def _total_with_fill(value: Value, axes: Sequence[int]) -> Value:
+    """In steps, of which the first leaves a dense array."""
+    first = [n for n in axes if n not in value.fill.varies and value.shape[n] > 1]
+    if first:
+        partial = reductions.sum_over(value, first)
+    else:
+        is_product = not fills.is_broadcast(value.fill)
+        first = [max(axes, key=value.shape.__getitem__)] if is_product else list(axes)
+        one, own = Constant(1, (), value.dtype), tuple(range(value.ndim))
+        factors = Factors(value, own, one, (), indices.others(value.ndim, first))
+        partial = _fill_apart(factors, lambda part: total(part, first))
+    kept = indices.others(value.ndim, first)
+    return total(partial, [kept.index(n) for n in axes if n in kept])
 
-    Any other fill could cancel large elements of `D`, as that of `(1 - mask) * D` would.
-    """
+
+def _fill_apart(factors: Factors, function: Callable[[Value], Value]) -> Value:
+    """`function` multiplies what stands for the left factor by the right one, as `factors` do."""
+    value, own, right = (
+        factors.left,
+        factors.left_labels,
+        Factor(factors.right, factors.right_labels),
+    )
+    summed = [axis for axis, label in enumerate(own) if label not in factors.labels]
+    fill = _factors_of_fill(value.fill, own, max(own + right.labels) + 1)
+    sizes = dict(zip(own + right.labels, value.shape + right.value.shape, strict=True))
+    shape = [sizes[label] for label in factors.labels]
+
+    def over_gaps() -> Array:
+        return gaps.sum_over_gaps(
+            value.stored().pattern, own, [*fill, right], factors.labels, shape
+        )
+
+    def placed(part: Value, labels: Sequence[int]) -> Array:
+        kept = [label for label in labels if label in factors.labels]
+        return spread(part, axes_of(factors.labels, kept), shape).compact()
+
+    def is_harmless(hidden: Value) -> Array:
+        """Whether all of the fill's terms outweigh the hidden ones, in each element."""
+        along = [axis for axis, label in enumerate(right.labels) if label not in factors.labels]
+        entries, largest = _magnitudes(right.value, along)
+        at_most = placed(reductions.sum_over(hidden, summed), own) * placed(largest, right.labels)
+        whole = Factor(entries, right.labels)
+        waiting = sorted(
+            fill, key=lambda x: not set(x.labels).isdisjoint(indices.pick(own, summed))
+        )
+        while waiting:
+            part, labels = waiting.pop()
+            later = factors.labels + (waiting[0].labels if waiting else ())
+            kept = tuple(n for n in dict.fromkeys(labels + whole.labels) if n in later)
+            whole = Factor(
+                contract(Factors(maps.absolute(part), labels, *whole, kept), hidden.dtype), kept
+            )
+        return (at_most <= (1 - 1 / fills.MOST_HIDDEN) * placed(*whole)).all()
+
+    can_judge = not right.value.is_sparse or fills.is_broadcast(right.value.fill)
+    return fills.linear_in(value, function, over_gaps, is_harmless if can_judge else None)
+
+
+def _factors_of_fill(fill: Value, own: Labels, fresh: int) -> list[Factor]:
+    """One or two. Labels from `fresh` on are free for the axes between them."""
+    inner = None if fills.is_broadcast(fill) else factors_of(fill)
+    if inner is None:
+        return [Factor(without_repeats(fill), indices.pick(own, sorted(fill.varies)))]
+    names = dict(zip(inner.labels, own, strict=True))
+    return [
+        Factor(maps.convert(part, fill.dtype), tuple(names.get(n, fresh + n) for n in labels))
+        for part, labels in ((inner.left, inner.left_labels), (inner.right, inner.right_labels))
+    ]
+
+
+def _magnitudes(value: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """No more than its absolute values, and no less than their maximum over `axes`."""
+    size, largest = maps.absolute(value), reductions.MONOIDS["reduce_max"]
+    if not value.is_sparse:
+        return size, reductions.lazily(largest, size, tuple(axes))
+    assert size.support is not None
+    entries = Sparse(size.stored(), size.support.sources)
+    of_entries = reductions.reduce(largest, entries, tuple(axes)).dense()
+    return entries, Dense(jnp.maximum(of_entries, largest.reduce(size.fill.compact(), axes)))
+
+
+def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
+    """Of `S * D`, where `S` is a masked softmax. Its fill is summed apart, as in `S @ x`."""
     if not isinstance(value, maps.Map) or value.op.name not in ("mul", "neg") or value.is_built:
         return None
     if value.op.name == "neg":  # as in the softmax's own rule for its gradient
@@ -94,8 +172,17 @@ def _weighted_total(value: Value, axes: Sequence[int]) -> Value | None:
         return None
     with contextlib.suppress(terms.Unsuitable):
         weights = terms.narrowed(weights, indices.others(value.ndim, list(weights.varies)))
-    places = range(value.ndim - len(axes))
-    return fills.linear_in(weights, axes, places, lambda x: total(maps.multiply(x, other), axes))
+    if not fills.is_broadcast(value.fill) and factors_of(value.fill) is None:
+        return None
+    own, kept = tuple(range(value.ndim)), indices.others(value.ndim, axes)
+
+    def over_gaps() -> Array:
+        every = _factors_of_fill(value.fill, own, value.ndim)
+        along_sum = Factor(Constant(1, indices.pick(value.shape, axes), value.dtype), tuple(axes))
+        shape = indices.pick(value.shape, kept)
+        return gaps.sum_over_gaps(weights.stored().pattern, own, [*every, along_sum], kept, shape)
+
+    return fills.linear_in(weights, lambda x: total(maps.multiply(x, other), axes), over_gaps, None)
 
 
 def _has_a_cheap_fill(value: Value) -> bool:
@@ -226,12 +313,15 @@ def _split_fill(product: Product) -> Value | None:
     value = product.left
     if not value.is_sparse or value.has_zero_fill:
         return None
-    constant, dtype = value.fill.constant(), product.work_dtype
-    is_finite = constant is None or bool(np.isfinite(constant))
-    if not _has_a_cheap_fill(value) or not is_finite:
-        return contract(
-            dataclasses.replace(product, left=Dense(value.dense(), given=True)), product.dtype
-        )
+    dtype, other = product.work_dtype, product.right
+    is_within_right = other.is_sparse and not product.left_free
+    if product.extent(product.summed) == 1 or (
+        is_within_right and (other.has_zero_fill or not product.right_free)
+    ):
+        return _still(product, as_product(product.elementwise()))
+    if not _has_a_cheap_fill(value):
+        dense = Dense(value.dense(), given=True)
+        return contract(dataclasses.replace(product, left=dense), product.dtype)
 
     def times_right(part: Value) -> Value:
         if not part.is_sparse and not fills.is_broadcast(part):
@@ -243,9 +333,8 @@ def _split_fill(product: Product) -> Value | None:
             return _times_one_copy(product, part, range(part.ndim))
         return _times_one_copy(product, without_repeats(part), sorted(part.varies))
 
-    summed = axes_of(product.left_labels, product.summed)
-    places = axes_of(product.labels, [n for n in product.left_labels if n in product.labels])
-    result = fills.linear_in(maps.convert(value, dtype), summed, places, times_right)
+    left, right = (maps.convert(x, dtype) for x in (value, other))
+    result = _fill_apart(dataclasses.replace(product, left=left, right=right), times_right)
     return _still(product, maps.convert(result, product.dtype))
 
 

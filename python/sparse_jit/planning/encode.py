@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import indices, reductions
+from ..backend.housekeeping import MOST_ENTRIES
+from ..errors import TooDenseError
+from . import indices, notes, reductions
 from .context import Boundary, planner
 from .indices import Array
 from .pattern import Pattern
@@ -37,6 +39,14 @@ def entries_of(value: Value, nse: int | None) -> Stored:
     if value.has_zero_fill:
         with planner().crossing(Boundary("a sparse result", value.site, nse)):
             return value.stored()
+    if value.size > MOST_ENTRIES:
+        remedy = (
+            "Keep them, as in where(A != 0, f(A), 0)" if value.support else "Take a slice first"
+        )
+        raise TooDenseError(
+            f"{value.site.call} loses track of the zeros, and a dense {notes.type_text(value)} is "
+            f"too large to search for a sparse result's entries. {remedy}."
+        )
     if nse is None and value.size > _MODEST_DENSE and not planner().can_resize:
         raise planner().needs_nse("a sparse result", value.size)
     values = value.dense().reshape(-1)

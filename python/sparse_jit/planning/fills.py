@@ -1,20 +1,27 @@
-"""A sparse value whose fill is not zero, as the sum of that fill and of what its entries add."""
+"""A sparse value whose fill is not zero, as the sum of that fill and of what its entries add.
+
+That multiplies the fill everywhere and subtracts it again at the entries, so large terms which the
+dense program never adds could wipe the others out. A check at run time finds where they might, and
+the fill is then summed over the gaps alone.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from . import indices, maps, reductions
-from .spread import Spread, spread
+from . import maps
+from .context import planner
+from .indices import Array
+from .spread import Spread
 from .stored import Stored
-from .values import Dense, Sparse, Value, zeros
+from .values import Deferred, Sparse, Value
 
-_COUNT = np.dtype(np.int32)
 _MASKING_SCORE = -1e4  # or less
+# Terms that are subtracted again may outweigh those that stay by this factor, at a cost of 3 bits.
+MOST_HIDDEN = 8
 
 
 def is_broadcast(value: Value) -> bool:
@@ -48,41 +55,53 @@ def _is_very_low(value: Value) -> bool:
     return name == "sub" and _is_very_low(operands[0])
 
 
+class _FillsPart(Deferred):
+    """Of a result that is dense anyway, so it is no sparse array's partner."""
+
+    @property
+    def is_given(self) -> bool:
+        return True
+
+
 def linear_in(
-    value: Value, summed: Sequence[int], places: Sequence[int], function: Callable[[Value], Value]
+    value: Value,
+    function: Callable[[Value], Value],
+    over_gaps: Callable[[], Array],
+    is_harmless: Callable[[Value], Array] | None,
 ) -> Value:
-    """`function` sums over the axes `summed`, and puts the others at `places` in its result."""
+    """`function(value)`, for a linear one. `over_gaps` is what the unstored positions add to it.
+
+    `is_harmless` judges the size of the fill at those entries that are much smaller than it.
+    """
     assert value.support is not None
-    fill, stored = value.fill, value.stored()
-    varies_along_sum = bool(fill.varies & set(summed))
-    if summed and not varies_along_sum and stored.pattern.extent(summed) <= stored.pattern.nse:
-        fill = _zero_where_unused(fill, stored, summed)
-    below = fill.at(stored.pattern)
-    is_inexact = value.dtype.kind in "fc"
-    below = indices.masked(below, jnp.isfinite(below)) if is_inexact else below
-    excess = Sparse(Stored.here(stored.pattern, stored.values - below), value.support.sources)
-    of_fill = function(fill)
-    if value.dtype.kind == "f" and varies_along_sum and is_broadcast(fill):
-        # An infinity cannot be subtracted again, so it counts only for the lines that it reaches.
-        is_finite = maps.apply(maps.Op(lax.is_finite_p), [fill], np.dtype(bool))
-        is_spared = spread(_covers(stored, is_finite, summed), places, of_fill.shape)
-        finite = maps.where(is_finite, fill, zeros(fill.shape, fill.dtype))
-        of_fill = maps.where(is_spared, function(finite), of_fill)
-    return maps.add(function(excess), of_fill)
+    stored, sources, of_fill = value.stored(), value.support.sources, function(value.fill)
 
+    def at_entries(values: Array) -> Value:
+        return Sparse(Stored.here(stored.pattern, values), sources)
 
-def _covers(stored: Stored, is_finite: Value, summed: Sequence[int]) -> Value:
-    """For each line, whether it has an entry wherever the fill is not finite."""
-    marks = maps.convert(maps.apply(maps.Op(lax.not_p), [is_finite], is_finite.dtype), _COUNT)
-    covered = Sparse(Stored.here(stored.pattern, marks.at(stored.pattern)), ["selection"])
-    counts = [reductions.sum_over(each, summed) for each in (marks, covered)]
-    return maps.apply(maps.Op(lax.eq_p), counts, is_finite.dtype)
+    below = value.fill.at(stored.pattern)
+    if value.dtype.kind not in "fc":  # integers wrap, and so are exact
+        return maps.add(function(at_entries(stored.values - below)), of_fill)
 
+    def everywhere(test: Array) -> Array:
+        return (test | ~stored.pattern.mask()).all()
 
-def _zero_where_unused(fill: Value, stored: Stored, summed: Sequence[int]) -> Value:
-    """A line without gaps has no use for its fill, and subtracting a large one would spoil it."""
-    kept = indices.others(fill.ndim, summed)
-    positions = reductions.lines(stored.pattern, kept).positions
-    has_gaps = positions[1:] - positions[:-1] < stored.pattern.extent(summed)
-    gaps = Dense(has_gaps.reshape(indices.pick(fill.shape, kept)), given=True)
-    return maps.where(spread(gaps, kept, fill.shape), fill, zeros(fill.shape, fill.dtype))
+    if is_masked_out(value.fill):
+        is_safe = everywhere(below == 0)
+    else:
+        hidden = jnp.where(MOST_HIDDEN * abs(stored.values) < abs(below), abs(below), 0)
+        is_safe = is_harmless(at_entries(hidden)) if is_harmless else everywhere(hidden == 0)
+        is_safe &= everywhere(jnp.isfinite(stored.values - below))
+        is_safe &= jnp.isfinite(of_fill.compact()).all()
+
+    def exactly() -> Array:
+        with planner().nested(is_loop=False):
+            return over_gaps()
+
+    def build() -> Array:
+        quick = of_fill.compact()
+        chosen: Array = lax.cond(is_safe, lambda: jnp.broadcast_to(quick, of_fill.shape), exactly)
+        return chosen
+
+    excess = at_entries(stored.values - jnp.where(is_safe, below, 0))
+    return maps.add(function(excess), _FillsPart(of_fill.shape, of_fill.dtype, [], build=build))

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from . import boundary, rules
@@ -28,19 +27,18 @@ def evaluate(program: Any, arguments: Sequence[Value], caller: Site | None = Non
         return _constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
-        site = Site(equation.primitive.name, equation.source_info, caller)
-        origin = source_info_util.user_context(equation.source_info.traceback)
-        with planner().planning(site), origin:
+        site = Site.of(equation, caller)
+        with planner().planning(site):
             results = _apply(Step(equation, site, evaluate), [read(x) for x in equation.invars])
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
 def is_numeric(aval: Any) -> bool:
-    """Keys, refs and tokens are not; nor are arrays with a sharding in their type."""
+    """Keys, refs and tokens are not."""
     if not isinstance(aval, jax.core.ShapedArray) or not isinstance(aval.dtype, np.dtype):
         return False
-    return aval.dtype != jax.dtypes.float0 and not any(aval.sharding.spec)
+    return bool(aval.dtype != jax.dtypes.float0)
 
 
 def _constant(constant: Any, aval: Any) -> Value:

@@ -138,12 +138,18 @@ _union = Family(_merge, "rows, the entries of either operand")
 _lookup = Family(_intersect, "rows, the entries of both operands")
 
 
+def block_of_reduction(operation: str, dtype: Any) -> int:
+    """The terms that a long row adds up at a time: as many as in XLA's own sums. 0 for all."""
+    return 32 if operation == "reduce_sum" and dtype.kind in "fc" else 0
+
+
 def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
     """`operation` is the name of a `lax` reduction. It sees the stored entries alone."""
     # The coordinates are not read, so one kernel serves every width.
     sparse = Argument.sparse(dataclasses.replace(matrix, shape=(matrix.shape[0], 2)), values)
     results = [(matrix.shape[:1], values.dtype)]
-    return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True)[0]
+    block = block_of_reduction(operation, values.dtype)
+    return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True, block=block)[0]
 
 
 def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:

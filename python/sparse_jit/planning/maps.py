@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from .. import settings
 from . import indices, joins
 from .context import Scope, planner
 from .indices import Array
@@ -42,22 +43,14 @@ class Op:
         result: Array = self.primitive.bind(*arrays, **dict(self.params))
         return result
 
-    def without_sharding(self) -> Op:
-        """One among the parameters describes the dense shape."""
-        params = tuple((k, None if "sharding" in k else v) for k, v in self.params)
-        return Op(self.primitive, params)
-
-    def on_entries(self, *vectors: Any) -> Array:
-        return self.without_sharding()(*vectors)
-
 
 @functools.lru_cache(maxsize=4096)
 def _evaluate(op: Op, scalars: tuple[tuple[bytes, np.dtype[Any]], ...]) -> Any:
     arguments = [np.frombuffer(data, dtype).reshape(()) for data, dtype in scalars]
     if op.name == "convert_element_type" and arguments[0] in (0, 1):  # spares XLA a compile
         return np.array(int(arguments[0].real), dict(op.params)["new_dtype"])[()]
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return np.asarray(op.on_entries(*arguments))[()]
+    with settings.eagerly():
+        return np.asarray(op(*arguments))[()]
 
 
 class Map(Value):
@@ -82,6 +75,8 @@ class Map(Value):
         if not any(operand.support for operand in self.operands):
             return None
         absorbing = [self.operands[n] for n in _ABSORBING.get(self.op.name, ())]
+        if self.op.name == "div" and self.operands[1].is_sparse_by_contract:
+            absorbing = []  # 0 / 0 is NaN, which is how programs mark what is missing
         if zeroed := [operand for operand in absorbing if operand.has_zero_fill]:
             return self._intersection(zeroed, zeros(self.shape, self.dtype))
         if self.op.name == "select_n" and (support := self._selection()):
@@ -162,8 +157,8 @@ class Map(Value):
         vectors = [operand.at(pattern) for operand in self.operands]
         if self.positional:
             with pattern.deriving():
-                return self.op.on_entries(*vectors)
-        return self.op.on_entries(*vectors)
+                return self.op(*vectors)
+        return self.op(*vectors)
 
     def _list(self) -> Stored:
         if not self.intersects:
@@ -206,7 +201,7 @@ class Map(Value):
             return self.stored()
         terms = driver.summands()
         vectors = [terms.values if x is driver else x.at(terms.pattern) for x in self.operands]
-        return Stored.here(terms.pattern, self.op.on_entries(*vectors))
+        return Stored.here(terms.pattern, self.op(*vectors))
 
 
 def _all_equal(constants: Sequence[Any]) -> bool:
@@ -320,6 +315,10 @@ def add(left: Value, right: Value) -> Value:
 
 def multiply(left: Value, right: Value) -> Value:
     return _binary(lax.bitwise_and if left.dtype == bool else lax.mul, left, right)
+
+
+def absolute(value: Value) -> Value:
+    return apply(Op(lax.abs_p), [value], np.finfo(value.dtype).dtype)
 
 
 def where(test: Value, if_true: Value, if_false: Value) -> Value:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 
-from .context import planner
+from .context import Site, planner
 
 note_p = Primitive("sparse_note")
 note_p.def_abstract_eval(lambda aval, note: aval)
@@ -19,11 +19,30 @@ note_p.def_impl(lambda array, note: array)
 mlir.register_lowering(note_p, lambda context, value, note: [value])
 
 
+class Cause(enum.Enum):
+    """Of a dense array. The remedy follows from it."""
+
+    ENTRIES = enum.auto()  # it is zero but for some entries
+    FILL = enum.auto()  # it comes from a sparse array, but the zeros were lost
+    OTHER = enum.auto()
+
+    @classmethod
+    def of(cls, value: Any) -> Cause:
+        return cls.ENTRIES if value.fill.is_zero else cls.FILL if value.support else cls.OTHER
+
+
+class Densified(NamedTuple):
+    consumer: Site
+    cause: Cause
+    limit: int  # in bytes
+    is_result: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Note:
     kind: str  # "constant", "conversion", "dense" or "remark"
     text: str
-    refusal: str = ""  # if the array must not be built
+    densified: Densified | None = None
 
 
 def _attach(array: jax.Array, note: Note) -> jax.Array:
@@ -47,16 +66,13 @@ def remark(array: jax.Array, text: str) -> jax.Array:
     return _attach(array, Note("remark", text))
 
 
-def made_dense(array: jax.Array, what: str, limit: int | None = None) -> jax.Array:
+def made_dense(array: jax.Array, what: str, cause: Cause, limit: int | None = None) -> jax.Array:
+    """Tells the memory check why the array is there."""
     limit = planner().max_dense_bytes if limit is None else limit
-    size = math.prod(array.shape) * array.dtype.itemsize
-    text = f"{planner().consumer} needs {what} as a dense {type_text(array)} ({size_text(size)})"
-    refusal = (
-        f"{text}, more than max_dense_bytes={limit}. Keep its zeros, as in "
-        "where(A != 0, f(A), 0), ask for output_format='sparse' if it is a result with few "
-        "entries, or raise max_dense_bytes."
-    )
-    return _attach(array, Note("dense", text, refusal if size > limit else ""))
+    result = planner().result
+    is_result = result is not None and result.size == array.size
+    why = Densified(planner().consumer, Cause.of(result) if is_result else cause, limit, is_result)
+    return _attach(array, Note("dense", what, why))
 
 
 def type_text(array: Any) -> str:

@@ -126,7 +126,7 @@ class Pattern:
     @classmethod
     def full(cls, shape: Sequence[int]) -> Pattern:
         size = math.prod(shape)
-        indices.check_count(size, planner().site)
+        indices.check_count(size, planner().consumer.call)
         with inspecting(planner().root):
             coords = indices.delinearize(indices.count_up(size), shape)
             return cls.listing(coords, shape, None, unique=True, ordered=True, lasting=True)
@@ -275,7 +275,7 @@ class Pattern:
     def compressed(
         self, rows: Array, columns: Array, shape: tuple[int, int], in_order: bool = False
     ) -> Matrix:
-        indices.check_count(max(shape), f"a dense axis of {planner().site}")
+        indices.check_count(max(shape), f"a dense axis of {planner().site.call}")
         rows = indices.masked(rows, self.valid, -1)
         positions, coordinates, order = housekeeping.compress(rows, columns, shape[0])
         how = "row positions found" if in_order else "counting sort"

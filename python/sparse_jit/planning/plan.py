@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -16,12 +14,12 @@ from .. import settings
 from ..backend import compiler
 from ..backend.custom_call import kernel_p
 from ..errors import TooDenseError
-from . import epilogues, notes
+from . import epilogues, memory, notes
 from .boundary import Boundaries
 from .context import Planner, Site
 from .foresight import Foresight
 from .interpreter import evaluate
-from .rules.table import named_axes
+from .rules.table import RULES, named_axes
 from .signature import Call, Output
 from .survey import Survey
 from .values import Dense, Value
@@ -57,6 +55,12 @@ class Plan:
     sites: tuple[Site, ...]  # where each count arises
     exact_counts: tuple[int | None, ...]  # for each output, the count that it is to be trimmed to
     reads_runs: bool  # whether it depends on those of the surveys
+    dense_arrays: list[memory.DenseArray]
+
+    def check_memory(self) -> None:
+        for array in self.dense_arrays:
+            if array.refusal:
+                raise TooDenseError(array.refusal)
 
     @property
     def kernels(self) -> list[dict[str, Any]]:
@@ -66,11 +70,8 @@ class Plan:
 
 
 def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
-    """Run `work(make_jaxpr)` free of the caller's traces, strict modes and varying-axis types.
-
-    JAX has no public switch for the last, but all are per thread.
-    """
-    mesh, x64 = jax.sharding.get_abstract_mesh(), settings.is_x64()
+    """Run `work(make_jaxpr)` with nothing of the caller's but its mesh, axes and word size."""
+    mesh = jax.sharding.get_abstract_mesh()
     names = named_axes(call.program) | set(mesh.manual_axes)
     axes = [
         (name, mesh.shape[name] if name in mesh.manual_axes else jax.lax.axis_size(name))
@@ -78,19 +79,10 @@ def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
     ]
 
     def run() -> T:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(jax.enable_x64(x64))
-            stack.enter_context(jax.disable_jit(False))
-            stack.enter_context(jax.numpy_rank_promotion("allow"))
-            stack.enter_context(jax.numpy_dtype_promotion("standard"))
-            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+        with jax.sharding.use_abstract_mesh(mesh):
             return work(lambda function: jax.make_jaxpr(function, axis_env=axes))
 
-    thread = concurrent.futures.ThreadPoolExecutor(1, "sparse_jit planner")
-    try:
-        return thread.submit(run).result()
-    finally:
-        thread.shutdown(wait=False)
+    return settings.isolated(run, x64=settings.is_x64())
 
 
 def plain(aval: Any) -> Any:
@@ -120,9 +112,6 @@ def trace_values(
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             planner.kept_values = {values[n] for n in knowledge.kept_inputs(call)}
             ends = Boundaries.of(call, values, knowledge.surveys, uniform)
-            planner.huge_shapes = {
-                x.shape for x in ends.inputs if x.support and x.nbytes > ends.limit
-            }
             planner.sparse_extents = {tuple(sorted(x.shape)) for x in ends.inputs if x.support}
             planner.foresight = foresight or Foresight()
             planner.foresight.patterns = ends.patterns
@@ -137,6 +126,7 @@ def trace_values(
 def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
     compiler.prepare()
     found: dict[str, Any] = {}
+    sparse_shapes: set[tuple[int, ...]] = set()
 
     def finish(planner: Planner, ends: Boundaries) -> list[Any]:
         values = evaluate(call.program, ends.inputs)
@@ -147,9 +137,10 @@ def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
                 settled, own, room = ends.give(wanted, value, aval)
             exact.append(room)
             outputs.append(settled)
-            buffers += own
+            buffers += ends.sharded(settled, own, aval)
         found.update(outputs=tuple(outputs), exact_counts=tuple(exact))
         found["capacities"] = tuple(room.capacity for room in planner.rooms)
+        sparse_shapes.update(planner.sparse_shapes)
         found["reads_runs"] = planner.has_read_runs
         found["sites"] = tuple(room.site for room in planner.rooms)
         return [*buffers, *(room.count for room in planner.rooms)]
@@ -160,7 +151,10 @@ def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
         foresight = foresight.improved()
     program = without_dead_code(traced)
     fused = epilogues.fused(program)
-    return Plan(program if fused is program else without_dead_code(fused), **found)
+    program = program if fused is program else without_dead_code(fused)
+    families = {name: rule.family for name, rule in RULES.items()}
+    arrays = memory.dense_arrays(program, call, sparse_shapes, families)
+    return Plan(program, dense_arrays=arrays, **found)
 
 
 def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
@@ -168,9 +162,3 @@ def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
         program.jaxpr, [True] * len(program.out_avals), instantiate=True
     )
     return ClosedJaxpr(live, program.consts)
-
-
-def check_dense_arrays(plan: Plan) -> None:
-    for note in notes.notes_in(plan.program.jaxpr):
-        if note.refusal:
-            raise TooDenseError(note.refusal)

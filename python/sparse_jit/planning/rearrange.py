@@ -339,7 +339,7 @@ class Concatenation(Deferred):
             elif part.support:
                 pieces.append((part.stored(), start))
         patterns = [stored.pattern for stored, _ in pieces]
-        indices.check_count(sum(pattern.nse for pattern in patterns), planner().site)
+        indices.check_count(sum(pattern.nse for pattern in patterns), planner().site.call)
         is_outermost = math.prod(self.shape[: self.axis]) == 1
         with inspecting(deepest(*(pattern.scope for pattern in patterns)), *self.shape):
             shifted = [self._shifted(stored.pattern, start) for stored, start in pieces]

@@ -8,8 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from . import sharding
 from .indices import Shape
 
 T = TypeVar("T")
@@ -25,6 +27,7 @@ class Storage:
     n_dense: int = 0
     block: tuple[int, int] | None = None
     container: str = "SparseArray"  # or "BCOO", or "BCSR". Only a SparseArray is surely canonical.
+    is_static: bool = False  # its pattern is part of a model, and no leaf
 
     @property
     def batch_shape(self) -> Shape:
@@ -68,6 +71,15 @@ class Storage:
             nodes = children
         return lengths
 
+    def typed_like(self, aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
+        """For a buffer, or for the whole: on the mesh of `aval`, and sharded as its batch axes."""
+        return aval.update(
+            shape=tuple(shape),
+            dtype=np.dtype(dtype or aval.dtype),
+            weak_type=False,
+            sharding=sharding.along_leading(aval.sharding, self.n_batch, len(shape)),
+        )
+
     def batched(self, size: int) -> Storage:
         return dataclasses.replace(self, shape=(size, *self.shape), n_batch=self.n_batch + 1)
 
@@ -100,6 +112,7 @@ class Output:
     pattern: int | None = None
     storage: Storage | None = None
     nse: int | None = None
+    if_dense: str = ""  # the error, if an undecided one must not come out dense
 
     @property
     def buffer_count(self) -> int:

@@ -117,7 +117,8 @@ def sparse_times_sparse(product: Product) -> Value:
         costs = {None: 3 * terms + 6 * counts[0] + size / 4} | _costs_once_dense(product)
         best = min(costs, key=costs.__getitem__) if product.terms > WORTH_CHOOSING else None
         array = best() if best else product.finished(operands().dense(), rows + columns)
-        return notes.made_dense(array, f"the product of two sparse arrays at {value.site}")
+        what = f"the product of two sparse arrays at {value.site.line}"
+        return notes.made_dense(array, what, notes.Cause.ENTRIES)
 
     def sample(pattern: Pattern) -> Array:
         mask = spgemm.Side(pattern, *(axes_of(product.labels, x) for x in (rows, columns)))

@@ -30,6 +30,7 @@ _RUNS_AT_ONCE, _RUN_ROW_COST, _RUN_WINDOW_COST = 4, 2, 1 << 10  # the same, in r
 _TALLEST_WINDOW, _WINDOWS_FOR_A_CORE = 65000, 16  # in bands; a row's number has 16 bits
 _LEAST_IN_BAND = 6144  # entries of a window; fewer hardly ever meet a cache line twice
 _SHORT_ROW, _PREDICTED_ROWS = 6, 1 << 14  # the CPU learns the lengths of so many rows
+_LONG_ROW, _LONG_ROW_BLOCK = 1 << 15, 256  # a plain sum of so many terms in f32 may err by 0.02%
 _PANEL_BYTES = 32 << 10  # a larger level 1 needs the rest for the sums, and for a sibling thread
 _STRIP_BYTES = 64 << 10  # of the sums that each panel adds to
 # With fewer entries in a row, reloading its sums for each panel costs more than the cache saves.
@@ -117,6 +118,8 @@ def _multiply(side: SparseSide, dense: DenseSide) -> Array:
 
     if sparse.operand.format == kernels.CSR and (vectorizes or n == 1):
         options["sums"] = tuning.partial_sums(side.nse / height, width, dtype.itemsize)
+        if dtype.kind in "fc" and min(k, side.nse) > _LONG_ROW:
+            options["block"] = _LONG_ROW_BLOCK
     work = (side.nse + 2 * height) * (1 + n / tuning.target().lanes(dtype.itemsize))
     pack = vectorizes and _pays_to_pack(side.nse, k, n, width, dtype.itemsize)
     (result,) = family(

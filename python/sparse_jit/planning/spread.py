@@ -115,7 +115,7 @@ class Spread(Value):
         if self.repeats == 1:
             return stored.moved(pattern)
         nse = pattern.nse * self.repeats
-        indices.check_count(nse, f"the broadcast at {self.site}")
+        indices.check_count(nse, f"the broadcast at {self.site.call}")
         # Where the repeats can go without disturbing the order, they do.
         leading = self.added[0] < min((n for n in self.axes if n is not None), default=0)
         grid = (self.repeats, pattern.nse) if leading else (pattern.nse, self.repeats)

@@ -14,6 +14,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal
 
+from .. import settings
 from ..backend.custom_call import housekeeping_p
 from . import notes
 from .context import INSPECT
@@ -114,15 +115,15 @@ class Stages:
                 equations.append(equation)
                 live |= dict.fromkeys(variables(equation.invars))
         made = {variable for equation in equations for variable in equation.outvars}
-        inputs = [x for x in live if x not in made]
+        # Operands keep their order, by which JAX pairs each donated one with a result.
+        inputs = [x for x in dict.fromkeys([*self.operands, *live]) if x in live and x not in made]
         return Stage(inputs, equations[::-1], outputs, self.constants)
 
     def _fold_constants(self) -> None:
         """Patterns that the program closes over are converted now."""
         first = self.stages.pop(Phase.COMPILE)
         if first.outputs:
-            mesh = jax.sharding.AbstractMesh((), ())
-            with jax.core.eval_context(), jax.sharding.use_abstract_mesh(mesh):
+            with settings.eagerly():
                 results = jax.jit(first)(*(self.constants[x] for x in first.inputs))
             self.constants |= zip(first.outputs, results, strict=True)
         for stage in self.stages.values():

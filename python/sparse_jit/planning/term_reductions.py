@@ -166,7 +166,10 @@ def _by_rows(term: Term, operation: str, axes: Axes) -> Totals:
     held = 2 + loops.spans.count(_ROWS) + loops.spans.count(_LANES)
     width = tuning.tile_width(loops.length, loops.dtype.itemsize, held)
     result = loops.matrix.shape[0], loops.length
-    values = loops.run(kernels.terms_by_rows, result, operation, 1, width=width, stored_only=True)
+    block = kernels.block_of_reduction(operation, loops.dtype)
+    values = loops.run(
+        kernels.terms_by_rows, result, operation, 1, width=width, stored_only=True, block=block
+    )
     positions, own = loops.matrix.positions, (*rows, *term.lanes)
     counts = jnp.broadcast_to((positions[1:] - positions[:-1])[:, None], result)
 

@@ -144,7 +144,7 @@ class Term:
     def _inner(self, value: Value) -> _Node:
         if (parts := _parts(value)) is None:
             raise Unsuitable(value.varies)
-        op, operands = parts[0].op.without_sharding(), parts[1]
+        op, operands = parts[0].op, parts[1]
         if op.name == "square" or (op.name == "integer_pow" and dict(op.params)["y"] == 2):
             op, operands = maps.binary_op(lax.mul, value, value)[0], operands * 2
         elif op.name == "integer_pow" and dict(op.params)["y"] == 3:  # as in GELU

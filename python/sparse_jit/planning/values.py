@@ -17,13 +17,13 @@ import numpy as np
 from jax import lax
 
 from ..backend.housekeeping import MOST_ENTRIES
-from . import indices, joins, notes
+from . import indices, joins, notes, sharding
 from .context import Scope, deepest, inspecting, planner
 from .indices import Array, Shape
 from .pattern import Pattern
 from .stored import Stored, scatter
 
-_SMALL_BYTES = 1 << 16  # nothing is gained by keeping an array of this size sparse or lazy
+SMALL_BYTES = 1 << 16  # nothing is gained by keeping an array of this size sparse or lazy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +152,7 @@ class Value:
 
     @property
     def is_large(self) -> bool:
-        return self.nbytes > min(_SMALL_BYTES, planner().max_dense_bytes)
+        return self.nbytes > min(SMALL_BYTES, planner().max_dense_bytes)
 
     @property
     def fits(self) -> bool:
@@ -174,6 +174,12 @@ class Value:
     @property
     def comes_from_sparse(self) -> bool:
         return self.support is not None and bool(self.support.sources)
+
+    @property
+    def is_sparse_by_contract(self) -> bool:
+        """Whether it would be, as a result."""
+        is_natural = self.support is not None and self.support.natural
+        return is_natural and self.comes_from_sparse and self.has_zero_fill
 
     @property
     def is_sparse(self) -> bool:
@@ -258,9 +264,8 @@ class Value:
         array = self.dense()
         is_partner = self.ndim > 1 and pattern.unique and self.size > pattern.nse
         if is_partner and not self.fits and not self.comes_from_sparse and not self.is_given:
-            array = notes.made_dense(
-                array, f"a sparse array's full-size partner, from {self.site},"
-            )
+            what = f"a sparse array's full-size partner, from {self.site.call},"
+            array = notes.made_dense(array, what, notes.Cause.OTHER)
         if self.size <= MOST_ENTRIES:
             return indices.take(array.reshape(-1), pattern.key(range(self.ndim)))
         return array.at[tuple(pattern.coords)].get(mode="promise_in_bounds")
@@ -287,7 +292,9 @@ class Value:
                 ("dense", stored.pattern.axes),
                 lambda values: scatter(stored.pattern, values, jnp.zeros(self.shape, self.dtype)),
             )
-        return notes.made_dense(dense, "a sparse array", planner().result_limit)
+        return notes.made_dense(
+            dense, "a sparse array", notes.Cause.of(self), planner().result_limit
+        )
 
 
 class Dense(Value):
@@ -295,7 +302,7 @@ class Dense(Value):
 
     def __init__(self, array: Any, *, given: bool = False, lasting: bool = False) -> None:
         super().__init__(getattr(array, "shape", ()), getattr(array, "dtype", None))
-        self._array, self._given = array, given
+        self._array, self._given = sharding.replicated(array), given
         self.lasting = lasting  # it follows from constants of the program
         self.known: Any = None  # the constant itself
 

@@ -58,7 +58,7 @@ def library() -> ctypes.CDLL:
                 capsule = jax.ffi.pycapsule(handler)
                 jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
             _keep_freed_memory()
-            for name in ("arena_peak", "bare_launches", "survey"):
+            for name in ("arena_peak", "survey"):
                 getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64
             _loaded.append(loaded)
         return _loaded[0]
@@ -95,11 +95,6 @@ def shortcut(bound: tuple[Any, ...]) -> Callable[[tuple[Any, ...], dict[str, Any
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
     take: Callable[..., Any] = prototype(("sparse_jit_shortcut", library()))(bound)
     return take
-
-
-def bare_launches() -> int:
-    """How many kernels have run outside XLA."""
-    return int(library().sparse_jit_bare_launches())
 
 
 def arena_peak_bytes() -> int:

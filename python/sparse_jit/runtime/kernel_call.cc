@@ -1,4 +1,4 @@
-// Running a compiled kernel, as a custom call or bare, and the registry in which it is found.
+// Running a compiled kernel as a custom call, and the registry in which it is found.
 #include "workers.h"  // first, as Python asks
 
 #include <cstring>
@@ -9,8 +9,6 @@
 
 #include "arena.h"
 #include "exports.h"
-#include "float_mode.h"
-#include "launch.h"
 #include "tasks.h"
 
 namespace sparse_jit {
@@ -29,7 +27,6 @@ struct Kernel {
   int64_t scratch_bytes, zeroed_bytes;
 
   int64_t TasksPerSlab() const { return band ? 1 : tiles; }
-  int64_t MostTasks() const { return std::max<int64_t>(rows, 1) * TasksPerSlab(); }
 };
 
 // Keyed by content: an address in the HLO would differ from process to process. It is never
@@ -54,19 +51,11 @@ constexpr int64_t kLeastTasksPerWorker = 8, kMostTasksPerWorker = 32, kLittleScr
 constexpr int64_t kRowCost = 4;        // in entries
 constexpr int64_t kRowAlignment = 16;  // keeps transposes whole, and threads off each other's lines
 
-struct Copy {
-  const char* source;
-  char* target;
-  int64_t bytes;
-};
-
 struct Call {
   int64_t threads;  // that its work would keep busy
   Kernel kernel;
   Bytes buffers[kMostBuffers];
   size_t buffer_count = 0;
-  Copy copies[kMostBuffers];  // made on the side, a share with each task
-  size_t copy_count = 0;
   int64_t slabs = 1;
   int64_t slabs_in_turn = 1;  // so many go through one tile before they go through the next
   std::atomic<bool> out_of_memory{false}, out_of_bounds{false};
@@ -137,11 +126,6 @@ class Worker {
     end_ = call_.FirstRow(next_slab_ = slab + 1);
     if (call_.kernel.band) RunBands();
     else call_.kernel.function(arguments_);
-    for (size_t n = 0; n < call_.copy_count; ++n) {
-      auto [source, target, bytes] = call_.copies[n];
-      int64_t first = bytes * task / call_.Tasks(), last = bytes * (task + 1) / call_.Tasks();
-      std::memcpy(target + first, source + first, last - first);
-    }
   }
 
  private:
@@ -164,33 +148,8 @@ class Worker {
   size_t count_ = 0;
 };
 
-template <typename Pool, typename... Errand>
-ffi::Error RunOn(Pool& pool, int64_t workers, Call& call, Errand... errand) {
-  const Kernel& kernel = call.kernel;
-  if (workers > 1 && kernel.rows > 1) call.Divide(workers);
-  return Guarded([&] {
-    RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); }, errand...);
-    if (call.out_of_memory) return OutOfMemory();
-    if (call.out_of_bounds) return ffi::Error::Internal("sparse_jit: a kernel left its buffers");
-    return ffi::Error::Success();
-  });
-}
-
-// What a bare launch must imitate, as the first custom call found it. XLA flushes denormals.
-struct Surroundings {
-  FloatMode floats;
-  int64_t threads;
-};
-std::atomic<const Surroundings*> surroundings{nullptr};
-
-void NoteSurroundings(ffi::ThreadPool& pool) {
-  static const Surroundings first{FloatMode::Current(), pool.num_threads()};
-  if (!surroundings.load()) surroundings = &first;
-}
-
-// The last `copies` operands are not the kernel's: they are copied to as many last results.
 ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, int64_t key,
-               int64_t threads, int64_t copies) {
+               int64_t threads) {
   Call call(threads);
   if (!call.Find(key))
     return {ffi::ErrorCode::kNotFound,
@@ -201,58 +160,25 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
   auto add = [&](const ffi::AnyBuffer& buffer) {
     call.buffers[call.buffer_count++] = {buffer.untyped_data(), int64_t(buffer.size_bytes())};
   };
-  size_t source = 0;
-  for (; source + copies < args.size(); ++source) add(*args.get<ffi::AnyBuffer>(source));
+  for (size_t n = 0; n < args.size(); ++n) add(*args.get<ffi::AnyBuffer>(n));
   for (size_t n = 0; n < rets.size(); ++n) {
     ffi::AnyBuffer result = **rets.get<ffi::AnyBuffer>(n);
     PreferHugePages(result.untyped_data(), result.size_bytes());
-    if (n + copies < rets.size()) {
-      add(result);
-    } else {
-      call.copies[call.copy_count++] = {
-          static_cast<char*>(args.get<ffi::AnyBuffer>(source++)->untyped_data()),
-          static_cast<char*>(result.untyped_data()), int64_t(result.size_bytes())};
-    }
+    add(result);
   }
-  NoteSurroundings(pool);
-  return RunOn(pool, Workers(pool, threads), call);
+  int64_t workers = Workers(pool, threads);
+  if (workers > 1 && call.kernel.rows > 1) call.Divide(workers);
+  return Guarded([&] {
+    RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); });
+    if (call.out_of_memory) return OutOfMemory();
+    if (call.out_of_bounds) return ffi::Error::Internal("sparse_jit: a kernel left its buffers");
+    return ffi::Error::Success();
+  });
 }
 
 ffi::Error LeaveBlank(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 }  // namespace
-
-bool Launch::Run(char* const* addresses, const std::function<void()>& errand) const {
-  const Surroundings* xla = surroundings.load();
-  Call call(threads);
-  if (!xla || !call.Find(key)) return false;
-  if (size_t(std::max(buffer_count, copy_count)) > kMostBuffers) return false;
-  LingeringHelpers helpers{xla->threads, bool(errand)};
-  int64_t workers = Workers(helpers, threads);
-  if (!helpers.AreEnoughFor(std::min(workers, call.kernel.MostTasks()))) return false;
-  auto* slot = reinterpret_cast<const Slot*>(this + 1);
-  for (; int64_t(call.buffer_count) < buffer_count; ++slot)
-    call.buffers[call.buffer_count++] = {addresses[slot->address], slot->bytes};
-  for (; int64_t(call.copy_count) < copy_count; slot += 2)
-    call.copies[call.copy_count++] = {addresses[slot[0].address], addresses[slot[1].address],
-                                      slot->bytes};
-  FloatMode own = FloatMode::Current();
-  ffi::Error outcome = RunOn(helpers, workers, call, [&] {
-    if (errand) errand();
-    xla->floats.Adopt();
-  });
-  own.Adopt();
-  return outcome.success();
-}
-
-LoneDispatch::LoneDispatch() : start_(Clock::now()) {
-  is_dispatched_in_succession = InQuickSuccession();
-}
-
-LoneDispatch::~LoneDispatch() {
-  is_dispatched_in_succession = false;
-  ExpectNextCall(kBetweenLoneKernels, start_);
-}
 
 SPARSE_JIT_HANDLER(sparse_jit_blank, LeaveBlank, RemainingRets());
 SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
@@ -260,8 +186,7 @@ SPARSE_JIT_HANDLER(sparse_jit_kernel, Run,
                        .RemainingArgs()
                        .RemainingRets()
                        .Attr<int64_t>("key")
-                       .Attr<int64_t>("threads")
-                       .Attr<int64_t>("copies"));
+                       .Attr<int64_t>("threads"));
 
 SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
                                            const int64_t* launch) {

@@ -1,7 +1,6 @@
 // Keeping helper threads at hand from one call to the next.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -12,21 +11,9 @@ namespace sparse_jit {
 class TaskQueue;
 using Clock = std::chrono::steady_clock;
 
-// How long to expect another call. The longer a kernel ran, the more it has emptied the caches, and
-// the later its caller is back.
-struct Patience {
-  int32_t least_us, most_us;
-
-  Clock::time_point AfterWorkSince(Clock::time_point start) const {
-    using std::chrono::microseconds;
-    Clock::time_point now = Clock::now();
-    return now + std::clamp<Clock::duration>((now - start) / 2, microseconds(least_us),
-                                             microseconds(most_us));
-  }
-};
-
-inline constexpr Patience kWithinProgram{15, 15}, kBetweenCalls{150, 150};
-inline constexpr Patience kBetweenLoneKernels{150, 400}, kThroughDispatch{400, 600};
+// How long to expect another call.
+using Patience = std::chrono::microseconds;
+inline constexpr Patience kWithinProgram{15}, kBetweenCalls{150};
 
 template <typename Condition>
 void SpinWhile(Condition holds) {
@@ -49,9 +36,8 @@ class alignas(64) Mailbox {
 
     // Returns until when to wait.
     Clock::time_point Run(int64_t worker) const {
-      Clock::time_point start = Clock::now();
       drain(*this, worker);
-      return patience.AfterWorkSince(start);
+      return Clock::now() + patience;
     }
   };
 
@@ -97,16 +83,14 @@ class alignas(64) Mailbox {
 };
 
 inline std::atomic<Clock::time_point> next_call_due{};
-inline thread_local bool is_pool_thread = false;               // known once it has helped
-inline thread_local bool is_dispatched_in_succession = false;  // see `LoneDispatch`
+inline thread_local bool is_pool_thread = false;  // known once it has helped
 
-inline void ExpectNextCall(Patience patience = kBetweenCalls, Clock::time_point start = {}) {
-  next_call_due.store(patience.AfterWorkSince(start), std::memory_order_relaxed);
+inline void ExpectNextCall(Patience patience = kBetweenCalls) {
+  next_call_due.store(Clock::now() + patience, std::memory_order_relaxed);
 }
 
 inline bool InQuickSuccession() {
-  return is_dispatched_in_succession || Mailbox::Of(1).HasHelper() ||
-         Clock::now() < next_call_due.load();
+  return Mailbox::Of(1).HasHelper() || Clock::now() < next_call_due.load();
 }
 
 }  // namespace sparse_jit

@@ -4,7 +4,6 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-#include <array>
 #include <memory>
 
 namespace sparse_jit::python {
@@ -56,32 +55,6 @@ class Method {
 
  private:
   PyObject* name_;  // never released, since the interpreter may be gone by then
-};
-
-// Keeps the memory of objects that are laid out row by row.
-template <size_t kMost>
-class Views {
- public:
-  Views() {}  // leaves the unused ones untouched
-  Views(const Views&) = delete;
-  ~Views() {
-    while (count_) PyBuffer_Release(&buffers_[--count_]);
-  }
-
-  char* Open(PyObject* object) {
-    CheckedTruth(PyObject_GetBuffer(object, &buffers_.at(count_), PyBUF_C_CONTIGUOUS));
-    return static_cast<char*>(buffers_[count_++].buf);
-  }
-
-  bool Holds(PyObject* object) const {
-    for (size_t n = 0; n < count_; ++n)
-      if (buffers_[n].obj == object) return true;
-    return false;
-  }
-
- private:
-  size_t count_ = 0;
-  std::array<Py_buffer, kMost> buffers_;
 };
 
 }  // namespace sparse_jit::python

@@ -66,51 +66,22 @@ class TaskQueue {
   std::vector<Share> shares_;
 };
 
-// Stands for the pool outside a custom call, where only the helpers that wait can be reached.
-struct LingeringHelpers {
-  int64_t threads;
-  bool must_outwait_dispatch;
-
-  int64_t num_threads() const { return threads; }
-
-  // If one has just left, the others take its tasks.
-  template <typename Job>
-  void Schedule(Job&&) const {}
-
-  bool AreEnoughFor(int64_t workers) const {
-    for (int64_t w = 1; w < workers; ++w)
-      if (!Mailbox::Of(w).HasHelper()) return false;
-    return true;
-  }
-};
-
-// XLA moves a program to its pool for operations that need those threads, so there a helper that
-// waits is missed.
-template <typename Pool>
-Patience PatienceFor(const Pool&) {
-  if (is_dispatched_in_succession) return kThroughDispatch;
-  return is_pool_thread ? kWithinProgram : kBetweenCalls;
-}
-
-inline Patience PatienceFor(const LingeringHelpers& helpers) {
-  return helpers.must_outwait_dispatch ? kThroughDispatch : kBetweenLoneKernels;
-}
-
 // Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
-// The caller does its `errand` while the others start. None of these may throw. It then works too,
-// and waits only for threads that have begun, so a busy pool cannot deadlock.
-template <typename Pool, typename MakeWorker, typename Errand = void (*)()>
-void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make_worker,
-              Errand errand = [] {}) {
+// Neither may throw. The caller works too, and waits only for threads that have begun, so a busy
+// pool cannot deadlock.
+template <typename Pool, typename MakeWorker>
+void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make_worker) {
   workers = std::min({workers, tasks, Mailbox::kCount});
   if (workers <= 1) {
-    errand();
     auto run = make_worker();
     for (int64_t task = 0; task < tasks; ++task) run(task);
     return ExpectNextCall();
   }
   auto queue = TaskQueue::Of(tasks, workers);
-  Mailbox::Job job{TaskQueue::Drain<MakeWorker>, queue.get(), &make_worker, PatienceFor(pool)};
+  // XLA moves a program to its pool for operations that need those threads, so there a helper that
+  // waits is missed.
+  Patience patience = is_pool_thread ? kWithinProgram : kBetweenCalls;
+  Mailbox::Job job{TaskQueue::Drain<MakeWorker>, queue.get(), &make_worker, patience};
   bool lingers = InQuickSuccession();
   for (int64_t w = 1; w < workers; ++w) {
     if (Mailbox::Of(w).Post(job)) continue;
@@ -122,7 +93,6 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
       if (lingers) Mailbox::Of(w).Linger(w, end);
     });
   }
-  errand();
   job.drain(job, 0);
   for (int64_t w = 1; w < workers; ++w) Mailbox::Of(w).Recall(job);
   SpinWhile([&] { return queue->woken_at_work > 0; });

@@ -27,7 +27,12 @@ class _Batched:
 
 
 def _batched(
-    call: Call, size: int, name: Any, mapped_data: Sequence[bool], mapped_patterns: Sequence[bool]
+    call: Call,
+    size: int,
+    name: Any,
+    mesh_axis: Any,
+    mapped_data: Sequence[bool],
+    mapped_patterns: Sequence[bool],
 ) -> _Batched:
     def has_mapped_pattern(each: Any) -> bool:
         return each.pattern is not None and mapped_patterns[each.pattern]
@@ -58,7 +63,7 @@ def _batched(
         return [y if x is None else x for x, y in zip(mapped, unmapped, strict=True)]
 
     avals = [
-        unmapped_aval(size, 0, aval) if mapped else aval
+        unmapped_aval(size, 0, aval, mesh_axis) if mapped else aval
         for aval, mapped in zip(call.program.in_avals, inputs, strict=True)
     ]
     program = jax.make_jaxpr(whole)(*avals)
@@ -106,7 +111,7 @@ def _batch(
     mapped_patterns = tuple(
         any(axis is not None for axis in own) for own in call.index_buffers(axes)
     )
-    key = "vmap", axis_data.size, name, mapped_data, mapped_patterns
+    key = "vmap", axis_data.size, name, axis_data.explicit_mesh_axis, mapped_data, mapped_patterns
     if key not in call.memo:
         call.memo[key] = _batched(call, *key[1:])
     batched: _Batched = call.memo[key]

@@ -15,7 +15,7 @@ from ..errors import ArgumentError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
 from ..planning import indices, notes
-from ..planning.plan import Knowledge, check_dense_arrays, in_clean_context, make_plan, plain
+from ..planning.plan import Knowledge, in_clean_context, make_plan, plain
 from ..planning.rules.calls import CALL_PRIMITIVE
 from ..planning.signature import Call, Storage
 from ..planning.staging import Phase, Stages
@@ -42,31 +42,6 @@ def parameters(call: Call) -> dict[str, Any]:
     return {"call": call} | ({"placed": call.program} if call.memo["is_placed"] else {})
 
 
-def reshaped(aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
-    """On the same mesh, and varying along the same axes of it."""
-    replicated = aval.sharding.update(spec=jax.P(*[None] * len(shape)))
-    return aval.update(
-        shape=tuple(shape),
-        dtype=np.dtype(dtype or aval.dtype),
-        weak_type=False,
-        sharding=replicated,
-    )
-
-
-def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
-    shapes = [(*storage.batch_shape, length) for length in storage.index_lengths(nse)]
-    extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
-    if storage.format == "coo":
-        return [
-            reshaped(
-                like, (*shapes[0], len(extents)), indices.index_dtype(max(extents, default=0) + 1)
-            )
-        ]
-    coordinates = extents if len(shapes) == 2 * len(extents) else extents[-1:]
-    dtypes = [dtype for extent in coordinates for dtype in (np.int32, indices.index_dtype(extent))]
-    return [reshaped(like, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-
-
 @call_p.def_effectful_abstract_eval
 def _abstract_eval(*avals: Any, call: Call, **_: Any) -> tuple[list[Any], Any]:
     results, buffers = [], call.index_buffers(avals)
@@ -74,13 +49,24 @@ def _abstract_eval(*avals: Any, call: Call, **_: Any) -> tuple[list[Any], Any]:
         if output.pattern is not None:
             slot = call.patterns[output.pattern]
             nse = slot.storage.nse(slot.constants or buffers[output.pattern])
-            results.append(reshaped(aval, slot.storage.data_shape(nse)))
+            results.append(slot.storage.typed_like(aval, slot.storage.data_shape(nse)))
         elif output.storage is not None and output.nse is not None:
-            results.append(reshaped(aval, output.storage.data_shape(output.nse)))
+            results.append(output.storage.typed_like(aval, output.storage.data_shape(output.nse)))
             results += _index_avals(aval, output.storage, output.nse)
         else:
             results.append(aval)
     return results, call.program.effects
+
+
+def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
+    shapes = [(*storage.batch_shape, length) for length in storage.index_lengths(nse)]
+    extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
+    if storage.format == "coo":
+        dtype = indices.index_dtype(max(extents, default=0) + 1)
+        return [storage.typed_like(like, (*shapes[0], len(extents)), dtype)]
+    coordinates = extents if len(shapes) == 2 * len(extents) else extents[-1:]
+    dtypes = [dtype for extent in coordinates for dtype in (np.int32, indices.index_dtype(extent))]
+    return [storage.typed_like(like, *each) for each in zip(shapes, dtypes, strict=True)]
 
 
 @call_p.def_impl
@@ -102,7 +88,7 @@ def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
 def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
     """The planned program, with constant patterns converted already."""
     plan = make_plan(call, avals, Knowledge())
-    check_dense_arrays(plan)
+    plan.check_memory()
     stages = Stages(plan.program, [Phase.CALL] * len(avals), len(plan.program.out_avals))
     stage = stages.stages[Phase.CALL]
 

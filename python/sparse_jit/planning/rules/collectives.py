@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .. import carriers, rearrange
+from .. import carriers, rearrange, sharding
 from ..carriers import AsEntries, Description
 from ..context import planner
 from ..indices import Array, Shape
@@ -107,9 +107,13 @@ def _run_sharded(
         body, mesh=params["mesh"], in_specs=(specs, jax.P()), out_specs=out_specs,
         axis_names=params["newly_manual_axes"], check_vma=False,
     )  # fmt: skip
-    return mapped(
-        [kind.pack(operand) for kind, operand in zip(kinds, operands, strict=True)], extra
-    )
+    packed = [
+        each if isinstance(kind, AsEntries) else sharding.typed_as(each, atom.aval)
+        for kind, each, atom in zip(
+            kinds, carriers.pack(kinds, operands), step.equation.invars, strict=True
+        )
+    ]
+    return jax.tree.map(sharding.replicated, mapped(packed, extra))
 
 
 @rule(_FAMILY, "shard_map", takes_anything=True)

@@ -26,8 +26,8 @@ _ELEMENTWISE = """
 def _map(step: Step, *operands: Value) -> Value:
     if step.name == "convert_element_type" and operands[0].dtype == step.aval.dtype:
         return operands[0]
-    op = maps.Op(step.equation.primitive, tuple(step.params.items()))
-    return maps.apply(op, operands, step.aval.dtype)
+    params = tuple((k, None if "sharding" in k else v) for k, v in step.params.items())
+    return maps.apply(maps.Op(step.equation.primitive, params), operands, step.aval.dtype)
 
 
 @rule("Elementwise", "bitcast_convert_type")

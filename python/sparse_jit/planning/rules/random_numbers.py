@@ -43,13 +43,13 @@ def _agrees_with_jax(dtype: Any, is_partitionable: bool) -> bool:
             drawn = jax.random.bits(key, (2, 3), dtype).reshape(-1)
         return (drawn == _bits_at(list(jax.random.key_data(key)), jnp.arange(6), dtype)).all()
 
-    return settings.without_the_callers(lambda: bool(jax.jit(compare)()))
+    return settings.isolated(lambda: bool(jax.jit(compare)()))
 
 
 @rule("Random numbers", "random_bits", takes_anything=True)
 def _random_bits(step: Step, keys: Value) -> Value | None:
     shape, dtype, batch = step.aval.shape, step.aval.dtype, range(keys.ndim)
-    if len(shape) < 2 or any(step.aval.sharding.spec):
+    if len(shape) < 2:
         return None
 
     def sample(pattern: Pattern) -> Array | None:
@@ -65,5 +65,4 @@ def _random_bits(step: Step, keys: Value) -> Value | None:
             return _bits_at([words[:, 0], words[:, 1]], position, dtype)
 
     value = Deferred(shape, dtype, [keys], build=step.builder([keys]), sample=sample)
-    # Beyond the limit, the contract has a random mask refused like any other full-size partner.
-    return value if value.is_large and value.fits else None
+    return value if value.is_large else None

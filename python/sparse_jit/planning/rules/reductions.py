@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from ...errors import ArgumentError
 from .. import contraction, reductions
 from ..values import Value
 from .table import Step, rule
@@ -24,6 +27,11 @@ def _reduce(step: Step, operand: Value) -> Value | None:
 @rule("Reductions", "argmax", "argmin")
 def _arg_extreme(step: Step, operand: Value) -> Value | None:
     axes = step.params["axes"]
+    if operand.shape[axes[0]] - 1 > np.iinfo(step.aval.dtype).max:
+        raise ArgumentError(
+            f"{step.site.call} looks at {operand.shape[axes[0]]:,} positions, which "
+            f"{step.aval.dtype} cannot number. Set jax_enable_x64, or take it along one axis."
+        )
     if operand.dtype.kind == "c" or not reductions.can_reduce(operand, axes):
         return None
     return reductions.arg_extreme(operand, axes[0], step.name == "argmax", step.aval.dtype)

@@ -116,7 +116,8 @@ def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
     def buffer(n: int) -> Value:
         def build() -> jax.Array:
             array = encode.encode(encode.entries_of(product, nse), storage, nse).buffers[n]
-            return notes.made_dense(array.astype(aval.dtype), "the buffers of a BCOO product")
+            what = "the buffers of a BCOO product"
+            return notes.made_dense(array.astype(aval.dtype), what, notes.Cause.OTHER)
 
         aval = step.avals[n]
         return Deferred(aval.shape, aval.dtype, [product], build=build)

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import notes
-from ..context import Site, planner
+from .. import sharding
+from ..context import Site
 from ..indices import Array
 from ..values import Deferred, Dense, Value
 
@@ -82,12 +82,8 @@ class Step:
         return self.interpreter(jaxpr, arguments, self.site)
 
     def run_dense(self, operands: Sequence[Value]) -> list[Value]:
-        arrays = bind(self.equation, [x.dense() for x in operands])
-        is_noted = any(operand.comes_from_sparse for operand in operands)
-        for n, array in enumerate(arrays):
-            if getattr(array, "shape", None) in planner().huge_shapes and not is_noted:
-                what = f"what has a sparse argument's full size, from {self.site},"
-                arrays[n] = notes.made_dense(array, what)
+        pairs = zip(operands, self.equation.invars, strict=True)
+        arrays = bind(self.equation, [sharding.typed_as(x.dense(), atom.aval) for x, atom in pairs])
         return [Dense(array) for array in arrays]
 
     def builder(self, operands: Sequence[Value]) -> Callable[[], Array]:

@@ -1,9 +1,8 @@
-"""Repeated calls of one small kernel skip XLA's dispatch. They must not be told from the others."""
+"""Repeated calls skip the checks in Python. They must not be told from the others."""
 
 import concurrent.futures
 import os
 import sys
-import time
 import weakref
 
 import jax
@@ -22,18 +21,27 @@ from helpers import (
     random_csr,
     with_data,
 )
-from sparse_jit import SparseJitError, asarray, runtime, sparse_jit
-from sparse_jit.execution import blanks
+from sparse_jit import SparseJitError, asarray, shortcut, sparse_jit
 
 MATRIX = random_csr(60, 50, 4000)
-CALLS = 40  # through several stocks of results
+CALLS = 40
 
 
 @pytest.fixture
-def launches():
-    """Tells how many kernels have run bare."""
-    before = runtime.bare_launches()
-    return lambda: runtime.bare_launches() - before
+def taken(monkeypatch):
+    """Tells how many calls have taken the shortcut."""
+    results, make = [], shortcut.runtime.shortcut
+
+    def counting(bound):
+        def take(args, kwargs, inner=make(bound)):  # noqa: B008
+            result = inner(args, kwargs)
+            results.append(result is not shortcut.MISS)
+            return result
+
+        return take
+
+    monkeypatch.setattr(shortcut.runtime, "shortcut", counting)
+    return lambda: sum(results)
 
 
 def ready(array):
@@ -52,13 +60,13 @@ def warmed(function, *arguments):
     "function, shape",
     [(lambda a, x: a @ x, (50,)), (lambda a, x: a @ x, (50, 9)), (lambda a, x: x @ a, (1, 7, 60))],
 )
-def test_each_result_is_an_array_of_its_own(form, function, shape, launches):
+def test_each_result_is_an_array_of_its_own(form, function, shape, taken):
     f, a, xs = sparse_jit(function), form(MATRIX), [normal(*shape, seed=n) for n in range(CALLS)]
     operands = list(map(ready, xs))
     results = [f(a, operands[0])]
     with counting_compiles() as compiles:
         results += [f(a, x) for x in operands[1:]]
-    assert not compiles and launches() == CALLS - 2
+    assert not compiles and taken() == CALLS - 2
     assert_close(results, [function(MATRIX.toarray(), x) for x in xs])
     assert {(y.sharding, y.committed, y.aval) for y in results} == {
         (results[0].sharding, False, results[0].aval)
@@ -66,26 +74,26 @@ def test_each_result_is_an_array_of_its_own(form, function, shape, launches):
 
 
 @pytest.mark.parametrize("form", [bcsr, bcoo])
-def test_a_matrix_without_entries_runs_bare_too(form, launches):
+def test_a_matrix_without_entries(form, taken):
     a, b = form(random_csr(6, 50, 0)), form(random_csr(50, 9, 0))
     for right in (b, ready(normal(50, 9))):
-        f, before = warmed(jnp.matmul, a, right), launches()
+        f, before = warmed(jnp.matmul, a, right), taken()
         assert_close(f(a, right), np.zeros((6, 9), np.float32))
-        assert launches() == before + 1
+        assert taken() == before + 1
 
 
 @pytest.mark.parametrize("form", [bcsr, asarray])
-def test_values_that_change_and_then_stay(form, launches):
+def test_values_that_change_and_then_stay(form, taken):
     a, x, f = form(MATRIX), ready(normal(50)), sparse_jit(jnp.matmul)
     arrays = [with_data(a, ready(MATRIX.data * n)) for n in range(2 * CALLS)]
     assert_close([f(each, x) for each in arrays], [n * (MATRIX @ x) for n in range(2 * CALLS)])
-    assert launches() > CALLS
+    assert taken() > CALLS
     with counting_compiles() as compiles:
         assert_close([f(arrays[3], x) for _ in range(600)][::20], [3 * (MATRIX @ x)] * 30)
     assert not compiles
-    before = launches()
+    before = taken()
     assert_close(f(arrays[5], x), 5 * (MATRIX @ x))
-    assert launches() == before  # it is back at the plan that converts the values
+    assert taken() == before  # it is back at the plan that converts the values
     arrays[3].data.delete()
     with pytest.raises((RuntimeError, ValueError), match="deleted"):
         f(arrays[3], x)
@@ -102,68 +110,48 @@ def test_one_operand_changes_and_then_the_other():
         assert_close(f(a, b, x), n * want, 1e-4)
 
 
-def test_new_values_that_need_no_conversion(launches):
+def test_new_values_that_need_no_conversion(taken):
     a, u, v = bcsr(MATRIX), ready(normal(60, 8)), ready(normal(50, 8, seed=1))
     arrays = [with_data(a, ready(MATRIX.data * n)) for n in range(5)]
     f = sparse_jit(lambda a, u, v: a * (u @ v.T))
     assert_close([f(each, u, v) for each in arrays], [n * MATRIX * (u @ v.T) for n in range(5)])
-    assert launches() == 3
+    assert taken() == 3
 
 
-def test_a_sparse_result_has_its_own_indices(launches):
+def test_a_sparse_result_has_its_own_indices(taken):
     a, u, v = bcsr(MATRIX), ready(normal(60, 8)), ready(normal(50, 8, seed=1))
     f = warmed(lambda a, u, v: a * (u @ v.T), a, u, v)
     first, second = f(a, u, v), f(a, u, v)
     jax.tree.map(lambda buffer: buffer.delete(), first)
     assert_close([second, f(a, u, v)], [MATRIX.toarray() * (u @ v.T)] * 2)
-    assert launches() == 4
+    assert taken() == 4
     assert jax.tree.structure(second) == jax.tree.structure(sparse_jit(f.__wrapped__)(a, u, v))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda a, x: a @ x.T,
-        lambda a, x: a @ x[::-1],
-        lambda a, x: a @ jnp.pad(x[1:], ((0, 1), (0, 0))),
-        lambda a, x: a @ jax.lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0)]),
-        lambda a, x: a @ jax.lax.reshape(x, x.shape, (1, 0)),
-        lambda a, x: a @ x.reshape(5, 10, 50).transpose(1, 0, 2).reshape(50, 50),
-        lambda a, x: (a @ x).T,
-        lambda a, x: (a @ x, x, x.T),
-        lambda a, x: (y := a @ x, y.reshape(-1)),
-        lambda a, x: (a @ x, 1.0),
-    ],
-)
-def test_only_what_leaves_the_bytes_alone_is_skipped(function):
-    a, x = bcsr(MATRIX), ready(normal(50, 50))
-    assert_close(warmed(function, a, x)(a, x), function(MATRIX.toarray(), x))
-
-
-def test_a_tiny_list_of_entries_in_order(launches):
+def test_a_tiny_list_of_entries_in_order(taken):
     matrix, x = random_csr(8, 9, 20), ready(normal(9))
     a = bcsr(matrix).to_bcoo()
     assert_close(warmed(jnp.matmul, a, x)(a, x), matrix @ x)
-    assert launches() == 2
+    assert taken() == 2
 
 
-def test_two_shapes_in_turn(launches):
+def test_two_shapes_in_turn(taken):
     f, a, xs = sparse_jit(jnp.matmul), bcsr(MATRIX), [ready(normal(50)), ready(normal(50, 3))]
     for x in xs * 10:
         assert_close(f(a, x), MATRIX @ x)
-    assert launches() == 16
+    assert taken() == 16
 
 
-def test_structures_of_arguments_in_turn(launches):
+def test_structures_of_arguments_in_turn(taken):
     f, x = sparse_jit(lambda a, x: a @ jax.tree.leaves(x)[-1]), ready(normal(50))
     a, b, wrong = bcsr(MATRIX), bcoo(MATRIX), ready(normal(50, seed=1))
     calls = [lambda: f(a, x), lambda: f(b, x), lambda: f(a, x=x), lambda: f(a, [x])]
     for call in calls * 8:
         assert_close(call(), MATRIX @ x)
-    before = launches()
+    before = taken()
     for call in calls:
         call()
-    assert launches() == before + len(calls)
+    assert taken() == before + len(calls)
     for other in ([wrong, x], {"x": x}, (x,), [np.asarray(x)]):
         assert_close(f(a, other), MATRIX @ x)
     for bad, error in ((lambda: f(a), TypeError), (lambda: f(a, []), IndexError)):
@@ -172,10 +160,10 @@ def test_structures_of_arguments_in_turn(launches):
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_a_result_on_the_pattern_of_an_argument(static, launches):
+def test_a_result_on_the_pattern_of_an_argument(static, taken):
     a, u, v = asarray(MATRIX, static=static), ready(normal(60, 8)), ready(normal(50, 8, seed=1))
     assert_close(warmed(lambda u, v, a: a * (u @ v.T), u, v, a)(u, v, a), MATRIX * (u @ v.T))
-    assert launches() == 2
+    assert taken() == 2
 
     def several(u, a, b):
         return {"b": -b, "sum": a + b, "dense": u, "a": [2 * a, 3 * a]}
@@ -197,32 +185,32 @@ def test_a_call_keeps_no_reference():
     assert not any(result() is not None for result in results)
 
 
-def test_a_compiled_function(launches):
+def test_a_compiled_function(taken):
     a, x = bcoo(MATRIX), ready(normal(50))
     compiled = sparse_jit(jnp.matmul).lower(a, x).compile()
     for _ in range(5):
         assert_close(compiled(a, x), MATRIX @ x)
-    assert launches() == 3
+    assert taken() == 3
     with pytest.raises(SparseJitError, match="other arguments"):
         compiled(a, jnp.ones((50, 2)))
     with pytest.raises(SparseJitError, match="cannot be transformed"):
         jax.jit(lambda x: compiled(a, x))(x)
 
 
-def test_denormals_go_as_they_do_under_xla(launches):
+def test_denormals_go_as_they_do_under_xla(taken):
     f, a, x = sparse_jit(jnp.matmul), bcsr(MATRIX), ready(np.full(50, 1e-39, np.float32))
     first, _, last = (np.asarray(f(a, x)).tobytes() for _ in range(3))
-    assert first == last and launches()
+    assert first == last and taken()
     assert np.float32(1e-39) * np.float32(2) > 0
 
 
-def test_an_operand_that_came_before_is_deleted_or_its_place_is_taken(launches):
+def test_an_operand_that_came_before_is_deleted_or_its_place_is_taken(taken):
     a, x = bcsr(MATRIX), ready(normal(50))
     f = warmed(jnp.matmul, a, x)
     for n in range(3 * CALLS):  # a new array may get the address of the last
         assert_close(f(a, ready(normal(50, seed=n))), MATRIX @ normal(50, seed=n))
     assert_close(f(a, x), MATRIX @ x)
-    assert launches() == 3 * CALLS + 2
+    assert taken() == 3 * CALLS + 2
     x.delete()
     with pytest.raises((RuntimeError, ValueError), match="deleted"):
         f(a, x)
@@ -260,11 +248,11 @@ def test_while_jax_traces_or_evaluates_eagerly():
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", ["int8", "int64", "float64", "complex64"])
-def test_other_dtypes(dtype, launches):
+def test_other_dtypes(dtype, taken):
     matrix, x = (3 * MATRIX).astype(dtype), ready((3 * normal(50)).astype(dtype))
     a = bcsr(matrix)
     got = warmed(jnp.matmul, a, x)(a, x)
-    assert got.dtype == dtype and launches() == 2
+    assert got.dtype == dtype and taken() == 2
     assert_close(got, matrix @ np.asarray(x))
 
 
@@ -273,20 +261,8 @@ def test_an_invalid_value_is_traced_to_its_line_if_that_is_asked_for(setting, ba
     a, x = bcsr(abs(MATRIX)), ready(np.full(50, bad, np.float32))
     f = warmed(lambda a, x: a @ x, a, x)
     for each in (f, jax.jit(f)):
-        with setting(True), pytest.raises(FloatingPointError, match=rf"\({bad}\).*test_launch"):
+        with setting(True), pytest.raises(FloatingPointError, match=rf"\({bad}\).*test_shortcut"):
             each(a, x)
-
-
-def test_a_call_that_finds_no_helpers_leaves_the_stock_as_it_was(launches, monkeypatch):
-    refills, refill = [], blanks.Stock.refill
-    monkeypatch.setattr(blanks.Stock, "refill", lambda stock: refills.append(refill(stock)))
-    matrix, x = random_csr(3000, 200, 50_000), ready(normal(200, 64))
-    a = bcsr(matrix)
-    f = warmed(jnp.matmul, a, x)
-    for _ in range(CALLS):
-        time.sleep(0.005)  # they leave
-        assert_close(f(a, x), matrix @ x)
-    assert 1 <= len(refills) <= 1 + launches()
 
 
 def test_threads_never_get_the_same_result():
@@ -309,10 +285,6 @@ def test_results_go_where_xla_would_put_them_and_survive_a_purge():
         check(each)
     with jax.default_device(second):
         check(x)
-    for array in jax.live_arrays():
-        if array.shape == x.shape and array is not x:
-            array.delete()
-    check(x)
     for array in jax.live_arrays():
         if not any(array is kept for kept in jax.tree.leaves((a, x))):
             array.delete()
