@@ -15,6 +15,8 @@ import sys
 import threading
 import time
 
+import numpy as np
+
 import sparse_jit_passes
 from sparse_jit_passes.diagnostics import Diagnostic, PassError
 from sparse_jit_passes.stages import Reply, Request
@@ -34,9 +36,9 @@ main()
 
 
 def _import_path() -> list[str]:
-    """Ours comes first, and all of it after the standard library: no user's module shadows them."""
-    own = pathlib.Path(sparse_jit_passes.__file__).parents[1], loader.bindings_folder()
-    return [*map(str, own), *(entry for entry in sys.path if isinstance(entry, str) and entry)]
+    """Only what the passes import, after the standard library: no user's module shadows them."""
+    packages = sparse_jit_passes.__file__, np.__file__
+    return [*(str(pathlib.Path(each).parents[1]) for each in packages), loader.bindings_folder()]
 
 
 class WorkerDied(PassError):
