@@ -17,7 +17,7 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(sparse_jit_runtime MODULE
-  python/sparse_jit/runtime/housekeeping.cc
+  python/sparse_jit/runtime/index_ops.cc
   python/sparse_jit/runtime/kernel_call.cc
   python/sparse_jit/runtime/shortcut.cc)
 target_include_directories(sparse_jit_runtime SYSTEM PRIVATE "${JAXLIB_DIR}/include")

@@ -18,9 +18,9 @@ from helpers import bcoo, bcsr, random_csr
 from random_programs import LargeProgram, assert_same, dense_of
 from sparse_jit import asarray, sparse_jit
 from sparse_jit.execution import runner
-from sparse_jit.planning import contraction
+from sparse_jit.planning.state.rewriting import REWRITES
 from sparse_jit.transforms import primitive
-from sparse_jit_passes import tuning
+from sparse_jit_passes.support import machine
 
 EPSILONS = 400  # of the sum of the absolute terms
 
@@ -121,7 +121,7 @@ def check_algebra(choose, matrix=None, use=None):
 
     form = choose.choice(FORMS)
     given = {name: form(array) for name, array in sparse.items()} | jax.device_put(dense)
-    with mock.patch("sparse_jit.planning.values.Value.fits", too_large(choose, m, k)):
+    with mock.patch("sparse_jit.planning.values.value.Value.fits", too_large(choose, m, k)):
         function = sparse_jit(program, output_format="dense")
         got = function(given) if is_plain else called(choose, function, given)
 
@@ -203,29 +203,22 @@ def check_any_operations(choose):
 def everything():
     """The names of the rewrites and layouts that this machine can reach."""
     names = {"csr", "csc", "coo", "dcsr", "bsr", "groups", "bands", "reordered"}
-    names |= {"runs", "diagonals"} if tuning.target().masks_loads else set()
+    names |= {"runs", "diagonals"} if machine.host().masks_loads else set()
     names |= {"strips"} if jax.device_count() == 1 else set()
-    return names | {rewrite.__name__ for rewrite in contraction._REWRITES}
+    return names | {rewrite.name for rewrite in REWRITES}
 
 
 @contextlib.contextmanager
 def recording(reached):
-    def watched(rewrite):
-        def attempt(product):
-            if (result := rewrite(product)) is not None:
-                reached.add(rewrite.__name__)
-            return result
-
-        return attempt
-
     def make_plan(*arguments, original=runner.make_plan):
         plan = original(*arguments)
         for kernel in (each["kernel"] for each in plan.kernels):
-            reached.add("reordered" if kernel.reordered else kernel.operands[0].format.name)
+            layout = kernel.operands[0].format.layout
+            reached.add("reordered" if kernel.options.reordered else layout)
+        reached.update(name for name, _ in plan.rewrites)
         return plan
 
     with (
-        mock.patch.object(contraction, "_REWRITES", [*map(watched, contraction._REWRITES)]),
         mock.patch.object(runner, "make_plan", make_plan),
         mock.patch.object(primitive, "make_plan", make_plan),
     ):

@@ -186,7 +186,7 @@ void CheckPairs(int wild) {
 }
 
 // Most draws are canonical, or but for one entry.
-void CheckSurvey(int wild) {
+void CheckCountIfCanonical(int wild) {
   int64_t extents[] = {int64_t(1 + rng() % (rng() % 2 ? 12 : 300)), int64_t(1 + rng() % 12)};
   Ints flat = Draw(1 + rng() % 9, extents[0] * extents[1], 0, true), rows, columns, pairs;
   if (rng() % 4 == 0) std::swap(flat[rng() % flat.size()], flat[0]);
@@ -296,7 +296,7 @@ void CheckTasks(Pool* pool) {
 // Each job is either run once or taken back, and the helper is at hand for the next.
 void CheckRecall() {
   Mailbox box;
-  std::thread helper([&] { box.Linger(1, Clock::now() + std::chrono::hours(1)); });
+  std::thread helper([&] { box.Spin(1, Clock::now() + std::chrono::hours(1)); });
   SpinWhile([&] { return !box.HasHelper(); });
   static int runs;
   auto count = [](const Mailbox::Job&, int64_t) { ++runs; };
@@ -327,7 +327,7 @@ int main() {
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);
   for (int round = 0; round < 3000; ++round) CheckPairs(round % 3);
   for (int round = 0; round < 300; ++round) CheckExpand(round % 2);
-  for (int round = 0; round < 9000; ++round) CheckSurvey(round % 2 * 9);
+  for (int round = 0; round < 9000; ++round) CheckCountIfCanonical(round % 2 * 9);
   for (int round = 0; round < 300; ++round) CheckRuns();
   for (int round = 0; round < 100; ++round) CheckLayers();
   for (int round = 0; round < 100; ++round) CheckRowOrder(round % 2);

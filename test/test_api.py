@@ -14,7 +14,7 @@ from sparse_jit import SparseJitError, asarray, sparse_jit
 from sparse_jit.backend import loader
 from sparse_jit.execution import vector_width
 from sparse_jit.execution.runner import JitOptions
-from sparse_jit_passes import tuning
+from sparse_jit_passes.support import machine
 
 W, x = pruned(6, 5), normal(5)
 
@@ -36,7 +36,7 @@ def product(w, x):
 )
 def test_the_width_of_xlas_vectors(monkeypatch, option, flags, given, bits):
     jnp.zeros(1)  # so that XLA has read its flags
-    monkeypatch.setattr(tuning, "target", lambda: tuning.TARGETS["avx512"])
+    monkeypatch.setattr(machine, "host", lambda: machine.BY_ISA["avx512"])
     monkeypatch.setattr(vector_width, "_OPTION", option)
     monkeypatch.setenv("XLA_FLAGS", flags)
     chosen = JitOptions(compiler_options=given).with_wide_vectors().compiler_options

@@ -12,7 +12,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from helpers import assert_close, in_new_process, normal, pruned, random_csr, with_data
 from sparse_jit import asarray, sparse_jit
-from sparse_jit.planning import kernels
+from sparse_jit.planning.kernels import families
 
 pytestmark = pytest.mark.usefixtures("checked")
 
@@ -144,11 +144,11 @@ def test_replaced_leaves_reveal_no_memory_that_was_never_written():
 
 def test_the_checked_mode_catches_a_stray_access(monkeypatch):
     def unsafe(matrix, values):
-        return kernels.Argument(
-            kernels.Operand(matrix.shape, values.dtype, kernels.CSR),
+        return families.Argument(
+            families.Operand(matrix.shape, values.dtype, families.CSR),
             (matrix.positions + 5, matrix.coordinates, values),
         )
 
-    monkeypatch.setattr(kernels.Argument, "sparse", unsafe)
+    monkeypatch.setattr(families.Argument, "sparse", unsafe)
     with pytest.raises(jax.errors.JaxRuntimeError, match="left its buffers"):
         sparse_jit(lambda a: a.sum(1))(asarray(pruned(8, 8))).block_until_ready()

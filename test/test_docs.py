@@ -39,8 +39,9 @@ def test_commands(tmp_path):
     assert b"scf.for" in printed
 
 
-def test_the_page_of_operations_is_current():
-    assert list_operations.PAGE.read_text() == list_operations.page()
+@pytest.mark.parametrize("path", list_operations.PAGES, ids=lambda path: path.name)
+def test_a_page_that_is_made_from_a_table_is_current(path):
+    assert path.read_text() == list_operations.PAGES[path](), "run: python tools/list_operations.py"
 
 
 def test_links():

@@ -122,12 +122,12 @@ def test_two_products_and_a_loop():
     check(function, bcsr(W), normal(12, 12))
 
 
-def test_the_gradient_of_a_relu_reads_its_result():
+def test_a_relu_stays_outside_where_its_gradient_reads_the_sum():
     def loss(x, a, b):
         return (jax.nn.relu(a @ x + b) @ x.T).sum()
 
     arguments = normal(12, 5), bcsr(W), normal(5)
-    assert fused(jax.grad(loss), *arguments) == ["add, max"]
+    assert fused(jax.grad(loss), *arguments) == []
     check(jax.grad(loss), *arguments)
     assert_close(
         jax.grad(sparse_jit(loss))(*arguments), jax.grad(loss)(arguments[0], W.toarray(), normal(5))

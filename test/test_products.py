@@ -1,3 +1,4 @@
+import dataclasses
 import operator
 import re
 from unittest import mock
@@ -26,8 +27,8 @@ from helpers import (
 )
 from sparse_jit import asarray, sparse_jit
 from sparse_jit.execution.runner import Runner
-from sparse_jit.planning import spmm
-from sparse_jit_passes import tuning
+from sparse_jit.planning.costs import thresholds
+from sparse_jit_passes.support import machine
 
 
 def test_dot_of_a_vector_with_itself():
@@ -94,7 +95,7 @@ def test_tiles_panels_and_threads(columns, format):
 @pytest.mark.parametrize("density", [0.01, 0.25])
 def test_a_last_tile_that_is_narrower_than_the_others(dtype, density):
     # Eleven vectors, the last in part: too many for one tile, and a prime.
-    columns = 10 * tuning.target().lanes(np.dtype(dtype).itemsize) + 1
+    columns = 10 * machine.host().lanes(np.dtype(dtype).itemsize) + 1
     w, x = np.sign(pruned(130, 900, density=density)), np.round(normal(900, columns))
     w, x, bias = w.astype(dtype), x.astype(dtype), np.arange(columns, dtype=dtype)
 
@@ -109,13 +110,13 @@ def test_a_last_tile_that_is_narrower_than_the_others(dtype, density):
 @pytest.mark.parametrize("rows", [3, 70])
 @pytest.mark.parametrize("comes_back", [False, True])
 def test_a_long_dense_operand_is_turned_a_cache_line_at_a_time(rows, comes_back):
-    k = tuning.cache_bytes(2) // 16 + 3
+    k = machine.host().level_2 // 16 + 3
     a, x, bias = random_csr(5001, k, 60_000), normal(rows, k), normal(5001)
     layer = sparse_jit(lambda a, x: x @ a.T + bias)
     assert_close((layer if comes_back else jax.jit(layer))(bcsr(a), x), x @ a.T + bias)
     text = layer.lower(bcsr(a), x).as_text(stage="stablehlo")
     widths = re.findall(r"sparse_jit.width = (\d+)", text)
-    assert 0 < 4 * max(map(int, widths)) <= tuning.CACHE_LINE
+    assert 0 < 4 * max(map(int, widths)) <= machine.CACHE_LINE
 
 
 @pytest.mark.usefixtures("checked")
@@ -127,14 +128,15 @@ def test_many_short_rows_go_through_all_tiles_together():
 @pytest.mark.usefixtures("checked")
 @pytest.mark.parametrize("columns", [90, 200, 500])
 def test_dense_rows_from_afar_in_long_pieces(columns):
-    k = 8 * tuning.cache_bytes(2) // (4 * columns)
+    k = 8 * machine.host().level_2 // (4 * columns)
     matrix, x = random_csr(301, k, 3000), normal(k, columns)
     assert_close(sparse_jit(jnp.matmul)(bcsr(matrix), x), matrix @ x)
 
 
 @pytest.fixture
 def usual_caches(monkeypatch):
-    monkeypatch.setattr(tuning, "cache_bytes", {1: 32 << 10, 2: 1 << 20}.get)
+    usual = dataclasses.replace(machine.host(), level_1=32 << 10, level_2=1 << 20)
+    monkeypatch.setattr(machine, "host", lambda: usual)
 
 
 def is_in_panels(function, matrix, x):
@@ -294,7 +296,7 @@ def test_matrix_vector_by_runs(kind, shape, form, dtype):
         a.data[1::50] = 0
         x, y = (normal(n).astype(dtype) for n in shape[::-1])
         f, array = sparse_jit(lambda a, x, y: (a @ x, y @ a)), form(a)
-        assert (kind in f.explain(array, x, y)) == tuning.target().masks_loads
+        assert (kind in f.explain(array, x, y)) == machine.host().masks_loads
         assert_close(f(array, x, y), (a @ x, y @ a))
         x[[0, a.indices[51], -1]] = np.inf  # a stored zero meets one, and no gap does
         assert_close(f(array, x, y)[0], a @ x)
@@ -309,7 +311,7 @@ def test_runs_serve_a_loop_and_a_closure_but_not_values_that_change():
         positive = abs(a)
         return lax.fori_loop(0, 3, lambda _, x: positive @ x, x)
 
-    assert ("runs of" in sparse_jit(power).explain(array, x)) == tuning.target().masks_loads
+    assert ("runs of" in sparse_jit(power).explain(array, x)) == machine.host().masks_loads
     check(power, array, x)
     assert_close(jax.jit(lambda x: sparse_jit(jnp.matmul)(array, x))(x), a @ x)
     with_values = jax.jit(lambda data: sparse_jit(jnp.matmul)(with_data(array, data), x))
@@ -344,7 +346,7 @@ def test_matrix_vector_in_bands(form, dtype):
     a[7, ::3], a[-1, [0, 65_535, 65_536, -1]] = 1, 2
     a, x = (3 * a.tocsr()).astype(dtype), (3 * normal(width)).astype(dtype)
     f, array = sparse_jit(jnp.matmul), form(a)
-    with mock.patch.object(spmm, "_LEAST_IN_BAND", 0):  # which depends on the number of cores
+    with mock.patch.object(thresholds, "LEAST_IN_BAND", 0):  # which depends on the number of cores
         assert "bands of 16-bit columns" in f.explain(array, x)
         assert_close(f(array, x), a @ x)
     if dtype == "float32":

@@ -16,7 +16,7 @@ from random_programs import DifferentiableProgram, Program, assert_same, dense_o
 from random_terms import TermProgram
 from sparse_jit import SparseArray, asarray, sparse_jit
 from sparse_jit.errors import TooDenseError
-from sparse_jit.planning import as_given, term_reductions
+from sparse_jit.planning.costs import thresholds
 
 COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "24"))
 SHARDS = 2
@@ -29,7 +29,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def small_matrices_are_checked_too(shard, monkeypatch):
     if shard:
-        monkeypatch.setattr(as_given, "_WORTH_CHECKING", 1)
+        monkeypatch.setattr(thresholds, "LEAST_CHECKED", 1)
 
 
 def for_random_choices(check, count, shard):
@@ -199,7 +199,7 @@ def check_terms(choose):
 
 
 def test_terms(shard, monkeypatch):
-    monkeypatch.setattr(term_reductions, "WORTH_A_KERNEL", 1)
+    monkeypatch.setattr(thresholds, "LEAST_FUSED", 1)
     for_random_choices(check_terms, COUNT // 2, shard)
 
 

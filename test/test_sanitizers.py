@@ -23,7 +23,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_housekeeping_tasks_and_arenas(sanitizers, tmp_path):
+def test_index_ops_tasks_and_arenas(sanitizers, tmp_path):
     flags = f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", f"-I{RUNTIME}"
     run(*COMPILER, *flags, HERE / "runtime_driver.cc", "-o", tmp_path / "driver")
     # Older sanitizers cannot start in a widely randomised address space.

@@ -21,7 +21,8 @@ from helpers import (
     random_csr,
     with_data,
 )
-from sparse_jit import SparseJitError, asarray, shortcut, sparse_jit
+from sparse_jit import SparseJitError, asarray, sparse_jit
+from sparse_jit.frontend import shortcut
 
 MATRIX = random_csr(60, 50, 4000)
 CALLS = 40

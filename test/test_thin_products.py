@@ -10,7 +10,7 @@ import pytest
 
 from helpers import assert_close, bcsr, check, in_new_process, normal, pruned
 from sparse_jit import sparse_jit
-from sparse_jit_passes.tuning import supported_isas
+from sparse_jit_passes.support.machine import supported_isas
 
 SOME_SPARSE = bcsr(np.eye(2, dtype=np.float32))
 

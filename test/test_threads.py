@@ -14,7 +14,7 @@ import pytest
 
 from helpers import assert_close, bcsr, in_new_process, normal, random_csr
 from sparse_jit import sparse_jit
-from sparse_jit_passes import tuning
+from sparse_jit_passes.support import machine
 
 PRODUCTS = """
 import hashlib
@@ -56,7 +56,7 @@ def test_a_single_core_gives_the_same_bits():
 
 @pytest.mark.parametrize("isa, widest", [("avx512", "zmm"), ("avx2", "ymm"), ("sse", "xmm")])
 def test_the_instructions_are_those_asked_for(isa, widest, tmp_path):
-    if isa not in tuning.supported_isas():
+    if isa not in machine.supported_isas():
         pytest.skip(f"this CPU has no {isa}")
     keep_objects = f"""
 import pathlib
@@ -77,31 +77,33 @@ loader.load = load
 def test_a_tile_has_its_address_pinned_on_intel_alone():
     lowered = sparse_jit(jnp.matmul).lower(bcsr(random_csr(8, 40, 50)), jnp.ones((40, 64)))
     code = f"""
-    from sparse_jit_passes import pipeline, stages, tuning
+    from sparse_jit_passes import pipeline, stages
+    from sparse_jit_passes.support import machine
     passes = ("bind-buffers", "lower-to-llvm")
     request = stages.Request({lowered.as_text(stage="sparsified")!r}, passes)
     for vendor in (set(), {{"sse4a"}}):
-        tuning.target()  # from the real features, before they are replaced
-        tuning.cpu_features = lambda: {{"sse2", *vendor}}
+        machine.cpu_features = lambda: {{"sse2", *machine._AVX512_FLAGS, *vendor}}
+        machine.host.cache_clear()
         print("inline_asm" in pipeline.serve(request).text)
     """
     assert in_new_process(code).split() == ["True", "False"]
 
 
-@pytest.mark.skipif("sse" not in tuning.supported_isas(), reason="it compiles for x86")
+@pytest.mark.skipif("sse" not in machine.supported_isas(), reason="it compiles for x86")
 def test_a_vector_is_gathered_only_where_that_instruction_is_quick(tmp_path):
     lowered = sparse_jit(jnp.matmul).lower(bcsr(random_csr(3000, 3000, 90_000)), jnp.ones(3000))
     code = f"""
     import pathlib, subprocess, llvm
-    from sparse_jit_passes import pipeline, stages, tuning
-    os.environ.pop(tuning.ISA_VARIABLE, None)
+    from sparse_jit_passes import pipeline, stages
+    from sparse_jit_passes.support import machine
+    os.environ.pop(machine.ISA_VARIABLE, None)
     text = {lowered.as_text(stage="sparsified")!r}
     passes = tuple(name for name in stages.STAGES["llvm"] if name != "check-bounds")
     request = stages.Request(text, passes, make_object=True)
     path = pathlib.Path({str(tmp_path / "kernel.o")!r})
     for cpu in ({{"avx512_fp16"}}, set(), {{"avx512_fp16", "sse4a"}}):
-        tuning.cpu_features = lambda: {{"sse2", *tuning._AVX512_FLAGS, *cpu}}
-        tuning.target.cache_clear()
+        machine.cpu_features = lambda: {{"sse2", *machine._AVX512_FLAGS, *cpu}}
+        machine.host.cache_clear()
         path.write_bytes(pipeline.serve(request).object_code)
         listing = subprocess.check_output([llvm.__path__[0] + "/bin/llvm-objdump", "-d", path])
         print(listing.count(b"vgatherdps"))

@@ -1,13 +1,14 @@
-"""Writes docs/operations.md from the rule tables: python tools/list_operations.py"""
+"""Writes the pages of operations and of rewrites: python tools/list_operations.py"""
 
 import pathlib
 import textwrap
 
-from sparse_jit.planning.rules import RULES
+from sparse_jit.planning.rules.table import RULES, Family
+from sparse_jit.planning.state.rewriting import REWRITES
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs" / "operations.md"
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
-_INTRODUCTION = """\
+_OPERATIONS = """\
 # What runs sparse
 
 <!-- Made by tools/list_operations.py from the rule tables. -->
@@ -18,33 +19,53 @@ Any other primitive, such as `sort`, `cumsum`, `fft` or `lu`, gets its operand d
 [`explain`](explain.md) says so. Some names exist in later versions of JAX only.
 """
 
+_REWRITES = """\
+# Rewrites
+
+<!-- Made by tools/list_operations.py from the table of rewrites. -->
+
+This is all the algebra that the planner applies. For each operation it takes the first rewrite
+that is legal and pays, and [`explain`](explain.md) lists those that it took.
+[The contract](contract.md#what-may-be-regrouped) says what that means for rounding.
+`S` and `A` are sparse. A value's fill is what it holds where nothing is stored.
+"""
+
 _FAMILIES = {
-    "Elementwise": "With sparse, dense or scalar operands, broadcast from either side. They need "
-    "not keep zeros: `exp(A)` and `A == 0` are carried as entries and one value for the rest.",
-    "Reductions": "Over any axes, with unstored zeros counted. `mean`, `var`, `count_nonzero`, "
-    "the norms and `softmax` are made of these.",
-    "Products": "`matmul`, `einsum`, `outer` and convolution, with either or both operands sparse. "
-    "Under a sparse mask a product is computed at the mask's entries alone.",
-    "Structure": "`tril`, `triu`, `eye`, `diag` and iteration come down to these.",
-    "Indexing": "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, "
+    Family.ELEMENTWISE: "With sparse, dense or scalar operands, broadcast from either side. They "
+    "need not keep zeros: `exp(A)` and `A == 0` are carried as entries and one value for the rest.",
+    Family.REDUCTIONS: "Over any axes, with unstored zeros counted. `mean`, `var`, "
+    "`count_nonzero`, the norms and `softmax` are made of these.",
+    Family.PRODUCTS: "`matmul`, `einsum`, `outer` and convolution, with either or both operands "
+    "sparse. Under a sparse mask a product is computed at the mask's entries alone.",
+    Family.STRUCTURE: "`tril`, `triu`, `eye`, `diag` and iteration come down to these.",
+    Family.INDEXING: "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, "
     "`.at[].set` and `.at[].add`.",
-    "Random numbers": "`bernoulli`, `uniform` and `normal` with the default generator draw the "
+    Family.RANDOM: "`bernoulli`, `uniform` and `normal` with the default generator draw the "
     "dense program's numbers at a sparse array's entries alone, as for dropout.",
-    "Control flow": "With sparse operands, carries and results. `fori_loop` and `switch` too.",
-    "Calls": "Inlined. `cg`, `gmres` and `bicgstab` are a `custom_linear_solve`.",
-    "Many devices": "`pmap` is a `shard_map`. Other collectives take dense operands.",
-    "BCOO and BCSR objects": "Bound by one that the function closes over or builds.",
+    Family.CONTROL: "With sparse operands, carries and results. `fori_loop` and `switch` too.",
+    Family.CALLS: "Inlined. `cg`, `gmres` and `bicgstab` are a `custom_linear_solve`.",
+    Family.DEVICES: "`pmap` is a `shard_map`. Other collectives take dense operands.",
+    Family.OBJECTS: "Bound by one that the function closes over or builds.",
 }
 
 
-def page() -> str:
-    parts = [_INTRODUCTION]
-    for family in dict.fromkeys([*_FAMILIES, *(rule.family for rule in RULES.values())]):
+def operations() -> str:
+    parts = [_OPERATIONS]
+    for family in Family:
         names = sorted(f"`{name}`" for name, rule in RULES.items() if rule.family == family)
         paragraphs = (textwrap.fill(text, 100) for text in (_FAMILIES[family], ", ".join(names)))
         parts.append("\n\n".join([f"## {family}", *paragraphs]) + "\n")
     return "\n".join(parts)
 
 
+def rewrites() -> str:
+    lines = [_REWRITES, "| name | before -> after | legal when | pays when |", "| --- " * 4 + "|"]
+    lines += [f"| `{x.name}` | `{x.sketch}` | {x.legal} | {x.pays} |" for x in REWRITES]
+    return "\n".join(lines) + "\n"
+
+
+PAGES = {DOCS / "operations.md": operations, DOCS / "rewrites.md": rewrites}
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, page in PAGES.items():
+        path.write_text(page())

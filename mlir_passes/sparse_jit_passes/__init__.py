@@ -1,5 +1,5 @@
 """The MLIR passes of sparse-jit. Private to it, and free of any import of jax.
 
-`formats`, `attributes`, `tuning`, `stages` and `diagnostics` do not import MLIR either: the
-planner uses them in the user's process, while everything else runs in the worker.
+`stages` does not import MLIR either, nor do `attributes`, `diagnostics`, `formats`, `machine` and
+`tuning` in `support`: the user's process imports them, while everything else runs in the worker.
 """

@@ -10,14 +10,11 @@ from mlir import ir
 from mlir.execution_engine import ExecutionEngine
 from mlir.passmanager import PassManager
 
-from . import attributes
-from .diagnostics import Diagnostic, PassError
-from .stages import LAUNCH_FIELDS, OWN_PASSES, Reply, Request
+from .stages import LAUNCH_FIELDS, OWN_PASSES, Reply, Request, module_of
+from .support import attributes
+from .support.diagnostics import Diagnostic, PassError
 
-_PASSES = {
-    name: importlib.import_module(f"{__package__}.{name.replace('-', '_')}").run
-    for name in OWN_PASSES
-}
+_PASSES = {name: importlib.import_module(module_of(name)).run for name in OWN_PASSES}
 
 
 def serve(request: Request) -> Reply:

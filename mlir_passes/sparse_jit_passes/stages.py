@@ -3,6 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+
+
+class Stage(enum.StrEnum):
+    """Of a kernel."""
+
+    STABLEHLO = "stablehlo"
+    ANNOTATED = "annotated"
+    LINALG = "linalg"
+    SPARSIFIED = "sparsified"
+    LLVM = "llvm"
+
 
 # Each is the function `run` of the module that bears its name.
 OWN_PASSES = {
@@ -29,10 +41,10 @@ OWN_PASSES = {
     "lower-to-llvm": "lower to the LLVM dialect",
 }
 
-STAGES: dict[str, tuple[str, ...]] = {
-    "stablehlo": (),
-    "annotated": ("annotate-encodings",),
-    "linalg": (
+STAGES: dict[Stage, tuple[str, ...]] = {
+    Stage.STABLEHLO: (),
+    Stage.ANNOTATED: ("annotate-encodings",),
+    Stage.LINALG: (
         "scalarize-arithmetic",
         "stablehlo-to-linalg",
         "fuse-generics",
@@ -41,13 +53,13 @@ STAGES: dict[str, tuple[str, ...]] = {
         "vectorize-elements",
         "wrap-semirings",
     ),
-    "sparsified": (
+    Stage.SPARSIFIED: (
         "func.func(linalg-generalize-named-ops)",
         "sparse-reinterpret-map",
         "sparsification",
         "verify-sparsified",
     ),
-    "llvm": (
+    Stage.LLVM: (
         "apply-term",
         "flatten-merges",
         "bind-buffers",
@@ -64,7 +76,13 @@ STAGES: dict[str, tuple[str, ...]] = {
 }
 
 
-def passes_up_to(stage: str, *, checked: bool = False) -> tuple[str, ...]:
+def module_of(own_pass: str) -> str:
+    is_before = own_pass in passes_up_to(Stage.LINALG)
+    folder = "before_sparsifier" if is_before else "after_sparsifier"
+    return f"{__package__}.{folder}.{own_pass.replace('-', '_')}"
+
+
+def passes_up_to(stage: Stage, *, checked: bool = False) -> tuple[str, ...]:
     names = list(STAGES)
     passes = [name for step in names[: names.index(stage) + 1] for name in STAGES[step]]
     return tuple(name for name in passes if checked or name != "check-bounds")

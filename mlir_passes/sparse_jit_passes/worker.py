@@ -10,8 +10,8 @@ import sys
 import traceback
 
 from . import pipeline
-from .diagnostics import Diagnostic, PassError
 from .stages import Reply
+from .support.diagnostics import Diagnostic, PassError
 
 
 def main() -> None:

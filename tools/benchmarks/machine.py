@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_jit_passes import tuning
+from sparse_jit_passes.support import machine
 
 from .contestants import THREADS
 from .timing import waited
@@ -61,7 +61,7 @@ def description() -> dict[str, Any]:
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
     return {
         "cpu": next(names, platform.machine()),
-        "isa": tuning.target().isa,
+        "isa": machine.host().isa,
         "threads": THREADS,
         "versions": versions,
     }

@@ -9,9 +9,11 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
+from sparse_jit_passes.support.formats import Layout
+
 from .. import settings
 from ..errors import ArgumentError
-from ..planning.signature import Storage
+from ..planning.state.signature import Storage
 from .sparse_array import SparseArray
 
 OURS = (BCOO, BCSR, SparseArray)
@@ -62,7 +64,7 @@ def storage_of(kind: Any, data: Any, index: Sequence[Any]) -> Storage:
         container, shape = kind[0], tuple(map(int, kind[1]))
         n_batch = index[-1].ndim - (2 if container == "BCOO" else 1)
         n_sparse = index[0].shape[-1] if container == "BCOO" and index[0].ndim else 2
-        format = "coo" if container == "BCOO" else "csr"
+        format = Layout.COO if container == "BCOO" else Layout.CSR
         storage = Storage(
             format, shape, n_batch, len(shape) - n_batch - n_sparse, container=container
         )
@@ -81,7 +83,10 @@ def _contradiction(storage: Storage, data: Any, index: Sequence[Any]) -> str:
         return f"its indices have shape {index[-1].shape}"
     if index[-1].ndim <= storage.n_batch:
         return f"its indices have shape {index[-1].shape}"
-    nse, last = storage.nse(index), (len(storage.sparse_shape),) if storage.format == "coo" else ()
+    nse, last = (
+        storage.nse(index),
+        (len(storage.sparse_shape),) if storage.format == Layout.COO else (),
+    )
     wanted = [
         (nse, *storage.entry_shape),
         *((length, *last) for length in storage.index_lengths(nse)),

@@ -15,9 +15,11 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
+from sparse_jit_passes.support.formats import Layout
+
 from .. import transforms
 from ..errors import ArgumentError, OptionError
-from ..planning.signature import DENSE, Call, Input, PatternSlot, Storage
+from ..planning.state.signature import DENSE, Call, Input, PatternSlot, Storage
 
 
 class _StaticIndices:
@@ -83,7 +85,9 @@ class SparseArray:
     @classmethod
     def _of(cls, storage: Storage, buffers: Sequence[Any], *, static: bool = False) -> SparseArray:
         constants = _StaticIndices(buffers[1:]) if static else None
-        layout = _Layout(storage.format, storage.shape[storage.n_batch :], storage.block, constants)
+        layout = _Layout(
+            str(storage.format), storage.shape[storage.n_batch :], storage.block, constants
+        )
         return cls._assemble(layout, buffers)
 
     @property
@@ -98,7 +102,9 @@ class SparseArray:
                 "only its batch axes can be sliced"
             )
         block, is_static = self._layout.block, self._layout.static is not None
-        return Storage(self.format, self.shape, self._n_batch, block=block, is_static=is_static)
+        return Storage(
+            Layout(self.format), self.shape, self._n_batch, block=block, is_static=is_static
+        )
 
     @property
     def _index_buffers(self) -> tuple[Any, ...]:

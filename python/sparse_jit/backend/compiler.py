@@ -11,12 +11,12 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from sparse_jit_passes import stages
-from sparse_jit_passes.diagnostics import PassError
-from sparse_jit_passes.stages import Reply, Request
+from sparse_jit_passes.stages import Reply, Request, Stage
+from sparse_jit_passes.support.diagnostics import PassError
 
 from .. import runtime, settings
-from ..errors import ArgumentError, CompileError
-from . import crossing, disk_cache, loader
+from ..errors import CompileError
+from . import disk_cache, interchange, loader
 from .kernel import Kernel, export
 from .worker import worker
 
@@ -32,13 +32,13 @@ def prepare() -> None:
         worker.start()
 
 
-def _passes(stage: str) -> tuple[str, ...]:
+def _passes(stage: Stage) -> tuple[str, ...]:
     return stages.passes_up_to(stage, checked=os.environ.get(CHECKED_VARIABLE, "0") != "0")
 
 
 def compile_kernel(kernel: Kernel, where: str) -> int:
     """The key under which the runtime now knows it."""
-    request = Request(export(kernel), _passes("llvm"), make_object=True)
+    request = Request(export(kernel), _passes(Stage.LLVM), make_object=True)
     content = repr((request.text, request.passes)).encode()
     key = int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
     if not _waits.get():
@@ -83,13 +83,8 @@ def waiting_at_the_end(kernels: Mapping[Kernel, str]) -> Iterator[None]:
         compile_kernel(kernel, where)
 
 
-def check_stage(stage: str) -> None:
-    if stage not in stages.STAGES:
-        raise ArgumentError(f"unknown stage {stage!r}; use one of {', '.join(stages.STAGES)}")
-
-
-def text_at(kernel: Kernel, stage: str, where: str) -> str:
-    return crossing.for_people(_run(Request(export(kernel), _passes(stage)), where).text)
+def text_at(kernel: Kernel, stage: Stage, where: str) -> str:
+    return interchange.for_people(_run(Request(export(kernel), _passes(stage)), where).text)
 
 
 def _run(request: Request, where: str) -> Reply:
@@ -106,7 +101,7 @@ def _next_step(request: Request) -> str:
     try:
         descriptor, reproducer = tempfile.mkstemp(".mlir", "sparse_jit_")
         with open(descriptor, "w") as file:
-            file.write(crossing.for_people(request.text))
+            file.write(interchange.for_people(request.text))
     except OSError as error:
         return (
             f"Compiling needs a temporary file, and none can be written ({error.strerror}). "

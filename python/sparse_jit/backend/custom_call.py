@@ -19,8 +19,6 @@ Shape = tuple[int, ...]
 Results = Sequence[tuple[Shape, Any]]  # shapes and dtypes
 
 MOST_BUFFERS = 16  # of a call, as in runtime/kernel_call.cc
-# Below this many units of work (about a cycle each), another thread costs more than it saves.
-_WORK_PER_THREAD = 10_000
 
 
 def _check_as_asked(results: Sequence[jax.Array], where: str) -> None:
@@ -52,7 +50,7 @@ def _primitive(name: str) -> Primitive:
 
 
 kernel_p = _primitive("sparse_kernel")
-housekeeping_p = _primitive("sparse_housekeeping")
+index_op_p = _primitive("sparse_index_op")
 
 
 def _frozen(results: Results) -> Results:
@@ -60,19 +58,19 @@ def _frozen(results: Results) -> Results:
 
 
 def call_kernel(
-    kernel: Kernel, buffers: Sequence[jax.Array], results: Results, *, work: float, where: str
+    kernel: Kernel, buffers: Sequence[jax.Array], results: Results, **params: Any
 ) -> list[jax.Array]:
-    threads = max(int(work // _WORK_PER_THREAD), 1)
+    """`params` are the most `threads`, and for people `where` it stands and the `reason` for it."""
     outputs: list[jax.Array] = kernel_p.bind(
-        *buffers, kernel=kernel, results=_frozen(results), threads=threads, where=where
+        *buffers, kernel=kernel, results=_frozen(results), **params
     )
     return outputs
 
 
-def call_housekeeping(
+def call_index_op(
     name: str, buffers: Sequence[jax.Array], results: Results, **settings: Any
 ) -> list[jax.Array]:
-    outputs: list[jax.Array] = housekeeping_p.bind(
+    outputs: list[jax.Array] = index_op_p.bind(
         *buffers, name=name, results=_frozen(results), settings=tuple(settings.items())
     )
     return outputs
@@ -86,7 +84,7 @@ def _lower_kernel(
     return lower(context, *buffers, **{name: np.int64(x) for name, x in numbers.items()})
 
 
-def _lower_housekeeping(
+def _lower_index_op(
     context: Any, *buffers: Any, name: str, settings: Sequence[tuple[str, Any]], results: Results
 ) -> Any:
     runtime.library()
@@ -95,4 +93,4 @@ def _lower_housekeeping(
 
 
 mlir.register_lowering(kernel_p, _lower_kernel, platform="cpu")
-mlir.register_lowering(housekeeping_p, _lower_housekeeping, platform="cpu")
+mlir.register_lowering(index_op_p, _lower_index_op, platform="cpu")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import os
@@ -13,8 +12,8 @@ import struct
 import tempfile
 
 import sparse_jit_passes
-from sparse_jit_passes import tuning
 from sparse_jit_passes.stages import LAUNCH_FIELDS, Reply, Request
+from sparse_jit_passes.support import machine
 
 from .. import settings
 from . import loader
@@ -36,12 +35,8 @@ def _compiler_identity() -> bytes:
     digest = hashlib.sha256()
     for source in sorted(pathlib.Path(sparse_jit_passes.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    machine = (
-        platform.machine(),
-        sorted(tuning.cpu_features()),
-        dataclasses.astuple(tuning.target()),
-    )
-    digest.update(repr((machine, loader.toolchain_versions())).encode())
+    cpu = platform.machine(), sorted(machine.cpu_features()), machine.host().isa
+    digest.update(repr((cpu, loader.toolchain_versions())).encode())
     return digest.digest()
 
 

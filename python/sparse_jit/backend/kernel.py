@@ -11,11 +11,12 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from sparse_jit_passes import attributes
-from sparse_jit_passes.formats import Format, Strides
+from sparse_jit_passes.support import attributes
+from sparse_jit_passes.support.attributes import LoopOptions, Result
+from sparse_jit_passes.support.formats import Format, Layout, Strides
 
 from .. import settings
-from . import crossing
+from . import interchange
 from .arithmetic import Arithmetic, Epilogue
 
 
@@ -32,17 +33,9 @@ class Kernel:
     function: Callable[..., jax.Array]  # (*operands, *parameters)
     parameters: tuple[Hashable, ...]
     operands: tuple[Operand, ...]
-    result: str = "dense"  # see attributes.RESULT_KINDS
+    result: Result = Result.DENSE
+    options: LoopOptions = LoopOptions()
     stored_only: bool = False
-    width: int = 0
-    pack: bool = False
-    bypass: bool = False
-    reordered: bool = False
-    prefetch: int = 0
-    stream: int = 0
-    sums: int = 0
-    block: int = 0
-    panels: int = 1
     strides: Strides | None = None
     term: Arithmetic | None = None  # stands in for the product of all its operands
     epilogue: Epilogue | None = None
@@ -56,9 +49,13 @@ class Kernel:
             return False
         if self.epilogue:
             return False
-        is_in_registers = self.width > 1 or len(others[0].shape) == 1
-        is_by_rows = self.result == "dense" and sparse.format.name in ("csr", "bsr", "strips")
-        return (is_by_rows and is_in_registers) or self.result == "grouped"
+        is_in_registers = self.options.width > 1 or len(others[0].shape) == 1
+        is_by_rows = self.result == Result.DENSE and sparse.format.layout in (
+            Layout.CSR,
+            Layout.BSR,
+            Layout.STRIPS,
+        )
+        return (is_by_rows and is_in_registers) or self.result == Result.GROUPED
 
     def __repr__(self) -> str:
         formats = ",".join(str(operand.format or "dense") for operand in self.operands)
@@ -69,7 +66,7 @@ class Kernel:
 def export(kernel: Kernel) -> str:
     """The StableHLO, as upstream reads it. It holds no location, so equal kernels are shared."""
     shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
-    with crossing.parsed(_lower(kernel.function, shapes, kernel.parameters)) as module:
+    with interchange.parsed(_lower(kernel.function, shapes, kernel.parameters)) as module:
         _describe(kernel, module)
         if kernel.term:
             _append(kernel.term, attributes.TERM, [{}] * len(shapes), module)
@@ -77,7 +74,7 @@ def export(kernel: Kernel) -> str:
             reaches = (ir.DenseI64ArrayAttr.get(list(x)) for x in kernel.epilogue.operands)
             arguments = [{}, *({attributes.REACH: reach} for reach in reaches)]
             _append(kernel.epilogue, attributes.EPILOGUE, arguments, module)
-        return crossing.for_upstream(module)
+        return interchange.for_upstream(module)
 
 
 def _lower(function: Callable[..., jax.Array], shapes: list[Any], parameters: Any = ()) -> str:
@@ -117,28 +114,14 @@ def _describe(kernel: Kernel, module: ir.Module) -> None:
         ]
     )
     # A sampled result may be blocks, which no format here describes.
-    is_new = kernel.result not in ("dense", "grouped", "sampled")
+    is_new = kernel.result not in (Result.DENSE, Result.GROUPED, Result.SAMPLED)
     notes["res_attrs"] = ir.ArrayAttr.get(
         [_strings({attributes.FORMAT: "csr" if is_new else None})]
     )
     notes[attributes.RESULT] = ir.StringAttr.get(kernel.result)
     if kernel.strides:
         notes[attributes.STRIDES] = ir.DenseI64ArrayAttr.get(list(kernel.strides))
-    for name, number in (
-        (attributes.WIDTH, kernel.width),
-        (attributes.PREFETCH, kernel.prefetch),
-        (attributes.STREAM, kernel.stream),
-        (attributes.SUMS, kernel.sums),
-        (attributes.BLOCK, kernel.block),
-        (attributes.PANELS, kernel.panels * (kernel.panels > 1)),
-    ):
-        if number:
-            notes[name] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
-    for name, wanted in (
-        (attributes.STORED_ONLY, kernel.stored_only),
-        (attributes.PACK, kernel.pack),
-        (attributes.BYPASS, kernel.bypass),
-        (attributes.REORDERED, kernel.reordered),
-    ):
-        if wanted:
-            notes[name] = ir.UnitAttr.get()
+    for name, option in {**kernel.options._asdict(), "stored_only": kernel.stored_only}.items():
+        if option:
+            number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), option)
+            notes[f"sparse_jit.{name}"] = ir.UnitAttr.get() if option is True else number

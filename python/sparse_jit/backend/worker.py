@@ -18,8 +18,8 @@ import time
 import numpy as np
 
 import sparse_jit_passes
-from sparse_jit_passes.diagnostics import Diagnostic, PassError
 from sparse_jit_passes.stages import Reply, Request
+from sparse_jit_passes.support.diagnostics import Diagnostic, PassError
 
 from . import loader
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from sparse_jit_passes.diagnostics import Diagnostic
+from sparse_jit_passes.support.diagnostics import Diagnostic
 
 _EXPECTED = re.compile(
     r"expected-(error|warning|remark|note)(-re)?\s*(@\s*[-+]\d+|@above|@below|@unknown)?\s*\{\{(.*)\}\}"

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sparse_jit_passes import stages
-from sparse_jit_passes.diagnostics import Diagnostic, PassError
-from sparse_jit_passes.stages import OWN_PASSES, STAGES, Request
+from sparse_jit_passes.stages import OWN_PASSES, Request, Stage
+from sparse_jit_passes.support.diagnostics import Diagnostic, PassError
 
-from ..backend import crossing
+from ..backend import interchange
 from ..backend.worker import worker
 from ..errors import ArgumentError, SparseJitError
+from ..frontend.lowering import STAGE_NAMES, PlannerStage
 from . import expectations, python_input
 
 _SEPARATOR = "// -----"
@@ -50,8 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--emit",
-        choices=list(STAGES),
-        help="run the pipeline up to this stage, before other passes",
+        choices=STAGE_NAMES,
+        help="run up to this stage, before other passes; graph and plan need a Python function",
     )
     add(
         "--pass-pipeline",
@@ -96,15 +97,15 @@ def split_pipeline(text: str) -> list[str]:
 
 def _transform(source: str, passes: Sequence[str], prints_steps: bool) -> str:
     if _STABLEHLO.search(re.sub(r"//.*", "", source)):
-        with crossing.parsed(source) as module:
-            source = crossing.for_upstream(crossing.inlined(module), locations=True)
+        with interchange.parsed(source) as module:
+            source = interchange.for_upstream(interchange.inlined(module), locations=True)
     reply = worker.run(Request(source, tuple(passes), keep_each_step=prints_steps))
     for name, text in reply.steps:
         print(
-            f"// -----// IR Dump After {name} //----- //\n{crossing.for_people(text)}",
+            f"// -----// IR Dump After {name} //----- //\n{interchange.for_people(text)}",
             file=sys.stderr,
         )
-    return crossing.for_people(reply.text)
+    return interchange.for_people(reply.text)
 
 
 def _parts(source: str) -> list[str]:
@@ -142,8 +143,29 @@ def _sources(options: argparse.Namespace) -> list[str]:
     return _parts(source) if options.split_input_file else [source]
 
 
+def _write(text: str, output: str) -> None:
+    if output == "-":
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    else:
+        pathlib.Path(output).write_text(text)
+
+
+def _planner_text(options: argparse.Namespace) -> str:
+    function = python_input.FUNCTION.fullmatch(options.input)
+    if function is None or options.passes or options.pass_pipeline:
+        raise ArgumentError(
+            f"--emit={options.emit} comes before any MLIR, so it takes FILE.py:FUNCTION and no pass"
+        )
+    lowered = python_input.lower(function[1], function[2], options.arg)
+    return str(lowered.as_text(stage=options.emit)) or "// nothing is sparse, so this is jax.jit\n"
+
+
 def _run(options: argparse.Namespace) -> int:
-    passes = [*stages.passes_up_to(options.emit or "stablehlo"), *(options.passes or ())]
+    if options.emit in list(PlannerStage):
+        _write(_planner_text(options), options.output)
+        return 0
+    passes = [*stages.passes_up_to(Stage(options.emit or Stage.STABLEHLO)), *(options.passes or ())]
     passes += split_pipeline(options.pass_pipeline or "")
     name, outputs, failed = "<stdin>" if options.input == "-" else options.input, [], False
     worker.start()
@@ -160,12 +182,8 @@ def _run(options: argparse.Namespace) -> int:
             place = {"file": name} if each.line else {"file": name, "line": first_line, "column": 1}
             print(dataclasses.replace(each, **place) if not each.file else each, file=sys.stderr)
         failed |= bool(reported)
-    text = f"{_SEPARATOR}\n".join(outputs)
-    if options.output == "-":
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    elif not failed:
-        pathlib.Path(options.output).write_text(text)
+    if options.output == "-" or not failed:
+        _write(f"{_SEPARATOR}\n".join(outputs), options.output)
     return int(failed)
 
 

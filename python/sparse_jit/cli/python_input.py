@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO, BCSR
 
-from sparse_jit_passes.diagnostics import Diagnostic, PassError
-from sparse_jit_passes.formats import Format
+from sparse_jit_passes.support.diagnostics import Diagnostic, PassError
+from sparse_jit_passes.support.formats import Format
 
-from ..api import SparseJit, sparse_jit
-from ..convert import asarray
 from ..errors import ArgumentError
+from ..frontend.api import SparseJit, sparse_jit
+from ..frontend.convert import asarray
 from . import matrix_market
 
 FUNCTION = re.compile(r"(.+\.py):([\w.]+)")
@@ -47,7 +47,7 @@ def _in_format(spelling: str, array: Any, nse: int | None = None) -> Any:
         flat = asarray(array, "coo", nse=nse).to_bcoo()
         return flat if spelling == "bcoo" else BCSR.from_bcoo(flat)
     format = Format.parse(spelling)
-    return asarray(array, format.name, block=format.block, nse=nse)
+    return asarray(array, format.layout, block=format.block, nse=nse)
 
 
 def argument(spec: str) -> Any:

@@ -17,21 +17,17 @@ from typing import Any
 import jax
 
 from .. import settings
-from ..backend.housekeeping import MOST_ENTRIES
+from ..backend.index_ops import MOST_ENTRIES
 from ..errors import CapacityError
-from ..planning import indices
-from ..planning.context import SMALL_CAPACITY
-from ..planning.plan import Knowledge
-from ..planning.signature import Call, Output, split
-from ..planning.survey import survey
+from ..planning.costs import thresholds
+from ..planning.plan import CallFacts
+from ..planning.state import indices
+from ..planning.state.index_facts import inspect_indices
+from ..planning.state.signature import Call, Output, split
 from . import resize
 from .identity import ByIdentity
 from .inspection import Inspection
 from .runner import CompiledStage, JitOptions, Runner
-
-_SIGHTINGS_TO_INSPECT = 3
-_MOST_WATCHED = 32  # patterns whose sightings are counted; an epoch of mini-batches has more
-_MOST_RUNNERS = 64
 
 Results = tuple[tuple[Output, ...], list[Any]]
 
@@ -59,7 +55,7 @@ class Executable:
         self._sizes: list[set[int]] = [set() for _ in call.patterns]  # that have a plan
         self._buckets: list[set[int]] = [set() for _ in call.patterns]
         self._may_be_canonical = self._may_be_full = True
-        self._reads_runs = False  # until a plan does, they make no difference
+        self._depends_on_runs = False  # until a plan does, they make no difference
         self._lock = threading.RLock()
 
     def __call__(self, operands: list[Any]) -> Results:
@@ -110,7 +106,7 @@ class Executable:
         arrays = kept.arrays + values
         return Repeat(
             converted, arrays, runner.main, plan.outputs, None if is_exact else trim,
-            bool(runner.knowledge.changing),
+            bool(runner.facts.changing),
         )  # fmt: skip
 
     def prepare(self, operands: list[Any]) -> Runner:
@@ -118,7 +114,7 @@ class Executable:
         patterns = operands[self._first_index :]
         with settings.own_transfers():
             kept = self._inspected.get(patterns) or self._consider(operands, eager=True)
-        return kept.runner if kept else self._runner(_avals(operands), Knowledge())
+        return kept.runner if kept else self._runner(_avals(operands), CallFacts())
 
     def _consider(self, operands: list[Any], *, eager: bool = False) -> Inspection | None:
         patterns = operands[self._first_index :]
@@ -127,15 +123,15 @@ class Executable:
         with self._lock:
             if not eager and self._runners and patterns:
                 sightings = (self._sightings.get(patterns) or 0) + 1
-                self._sightings.put(patterns, sightings, most=_MOST_WATCHED)
-                if sightings < _SIGHTINGS_TO_INSPECT:
+                self._sightings.put(patterns, sightings, most=thresholds.MOST_WATCHED)
+                if sightings < thresholds.SIGHTINGS_TO_INSPECT:
                     return None
             return self._inspect(operands)
 
-    def _surveys(self, operands: list[Any], *, lasting: bool) -> tuple[Any, ...]:
+    def _index_facts(self, operands: list[Any], *, cached: bool) -> tuple[Any, ...]:
         pairs = zip(self.call.patterns, self.call.index_buffers(operands), strict=True)
         return tuple(
-            survey(slot.storage, buffers, lasting=lasting) if buffers else None
+            inspect_indices(slot.storage, buffers, cached=cached) if buffers else None
             for slot, buffers in pairs
         )
 
@@ -147,7 +143,7 @@ class Executable:
     def _converted_patterns(
         self, operands: list[Any], changing: frozenset[int] = frozenset()
     ) -> Inspection:
-        known = Knowledge(self._surveys(operands, lasting=True), changing=changing)
+        known = CallFacts(self._index_facts(operands, cached=True), changing=changing)
         while True:
             runner = self._runner(_avals(operands), known)
             arrays = runner.patterns(operands)
@@ -159,15 +155,17 @@ class Executable:
     def _run_once(self, operands: list[Any]) -> Results:
         padded = self._padded(operands)
         avals = _avals(padded)
-        runner = self._runner(avals, Knowledge())
-        if self._may_be_canonical and runner.is_worth_a_survey:
-            surveys = self._surveys(padded, lasting=False)
+        runner = self._runner(avals, CallFacts())
+        if self._may_be_canonical and runner.is_worth_inspecting:
+            index_facts = self._index_facts(padded, cached=False)
             # Where padding comes and goes, its absence is not worth a plan of its own.
-            self._may_be_full &= all(x is None or x.full for x in surveys)
+            self._may_be_full &= all(x is None or x.full for x in index_facts)
             if not self._may_be_full:
-                surveys = tuple(x and dataclasses.replace(x, full=False) for x in surveys)
-            self._may_be_canonical = any(x and x.canonical for x in surveys)
-            runner = self._runner(avals, Knowledge(surveys)) if self._may_be_canonical else runner
+                index_facts = tuple(x and dataclasses.replace(x, full=False) for x in index_facts)
+            self._may_be_canonical = any(x and x.canonical for x in index_facts)
+            runner = (
+                self._runner(avals, CallFacts(index_facts)) if self._may_be_canonical else runner
+            )
         while True:
             results = runner.main(padded)
             if not runner.plan.capacities and all(map(operator.is_, padded, operands)):
@@ -175,7 +173,7 @@ class Executable:
             counts = runner.counts(padded, results)
             if not self._refit(runner, counts, exact=False):
                 return self._trimmed(runner, results, counts, operands)
-            runner = self._runner(avals, runner.knowledge)
+            runner = self._runner(avals, runner.facts)
 
     def _padded(self, operands: list[Any]) -> list[Any]:
         call = self.call
@@ -202,17 +200,17 @@ class Executable:
             patterns += buffers
         return data + patterns
 
-    def _runner(self, avals: tuple[Any, ...], known: Knowledge) -> Runner:
+    def _runner(self, avals: tuple[Any, ...], known: CallFacts) -> Runner:
         """With the capacities that were last found."""
         with self._lock:
             situation = self._situation(avals, known)
             capacities = self._capacities.get(situation, ()) if self.resizes else None
             if (runner := self._runners.get((situation, capacities))) is None:
-                if len(self._runners) >= _MOST_RUNNERS:
+                if len(self._runners) >= thresholds.MOST_PLANS:
                     del self._runners[next(iter(self._runners))]
                 known = dataclasses.replace(known, capacities=capacities)
                 runner = Runner(self.call, avals, known, self.options)
-                self._reads_runs |= runner.plan.reads_runs
+                self._depends_on_runs |= runner.plan.depends_on_runs
                 self._runners[self._situation(avals, known), capacities] = runner
                 for sizes, slot, buffers in zip(
                     self._sizes, self.call.patterns, self.call.index_buffers(avals), strict=True
@@ -220,12 +218,14 @@ class Executable:
                     sizes.update([slot.storage.nse(buffers)] if buffers else [])
             return runner
 
-    def _situation(self, avals: Sequence[Any], known: Knowledge) -> tuple[Any, ...]:
+    def _situation(self, avals: Sequence[Any], known: CallFacts) -> tuple[Any, ...]:
         """All that a plan depends on, but for its capacities."""
-        surveys = known.surveys
-        if known.keeps_conversions and not self._reads_runs:  # other surveys count none
-            surveys = tuple(x and dataclasses.replace(x, runs=(None, None)) for x in surveys)
-        return avals, surveys, known.changing
+        index_facts = known.index_facts
+        if known.keeps_conversions and not self._depends_on_runs:  # runs are counted only then
+            index_facts = tuple(
+                x and dataclasses.replace(x, runs=(None, None)) for x in index_facts
+            )
+        return avals, index_facts, known.changing
 
     def _refit(self, runner: Runner, counts: Sequence[int | None], *, exact: bool) -> bool:
         """Whether the counts call for other capacities, which the next runner will then have."""
@@ -238,16 +238,16 @@ class Executable:
             if count > capacity:  # the counts that follow from this one mean nothing yet
                 better[n:] = [count if exact else resize.bucket(count)]
                 break
-            if exact and capacity > SMALL_CAPACITY:
-                better[n] = max(count, SMALL_CAPACITY)
+            if exact and capacity > thresholds.SMALL_CAPACITY:
+                better[n] = max(count, thresholds.SMALL_CAPACITY)
         if better == list(runner.plan.capacities):
             return False
-        if tuple(better) == runner.knowledge.capacities:
+        if tuple(better) == runner.facts.capacities:
             raise CapacityError(
                 f"{runner.plan.sites[len(better) - 1]} has more entries than it can have: a "
                 "SparseArray's indices repeat. Make it again with sparse_jit.asarray."
             )
-        self._capacities[self._situation(runner.avals, runner.knowledge)] = tuple(better)
+        self._capacities[self._situation(runner.avals, runner.facts)] = tuple(better)
         return True
 
     def _trimmed(

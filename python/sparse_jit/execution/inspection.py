@@ -9,10 +9,9 @@ from typing import Any
 
 import jax
 
+from ..planning.costs import thresholds
 from .identity import ByIdentity
 from .runner import Runner
-
-_CHANGES_TO_REPLAN = 32  # calls in a row with new values; fewer do not repay a compile
 
 
 @dataclasses.dataclass
@@ -39,10 +38,10 @@ class Inspection:
         self._changes += 1
         data = {n: operands[n] for n in self.runner.kept_inputs}
         self._last_values = {n: weakref.ref(x) for n, x in data.items() if isinstance(x, jax.Array)}
-        if self._changes < _CHANGES_TO_REPLAN:
+        if self._changes < thresholds.CHANGES_TO_REPLAN:
             return self
         if self._successor is None:
-            self._successor = replan(self.runner.knowledge.changing | changed)
+            self._successor = replan(self.runner.facts.changing | changed)
         self._for_values = ByIdentity()
         return self._successor.suited_to(operands, replan)
 
@@ -63,7 +62,7 @@ class Inspection:
             return self, self.runner.kept_inputs, values
         if self.runner.values.is_empty:
             return self, [], []
-        keeps_changing = self._changes >= _CHANGES_TO_REPLAN and self._changed(operands)
+        keeps_changing = self._changes >= thresholds.CHANGES_TO_REPLAN and self._changed(operands)
         return self._successor.ready_for(operands) if self._successor and keeps_changing else None
 
     def _data(self, operands: list[Any]) -> list[Any]:

@@ -8,19 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..planning import indices
-from ..planning.context import SMALL_CAPACITY
-from ..planning.signature import Storage
-
-_GROWTH = 4
+from ..planning.costs import thresholds
+from ..planning.state import indices
+from ..planning.state.signature import Storage
 
 
 def bucket(count: int, existing: Collection[int] = ()) -> int:
     """A size for `count`. One that is compiled already is worth some more padding."""
-    size = SMALL_CAPACITY
+    size = thresholds.SMALL_CAPACITY
     while size < count:
-        size *= _GROWTH
-    usable = [old for old in existing if count <= old <= _GROWTH * size]
+        size *= thresholds.BUCKET_GROWTH
+    usable = [old for old in existing if count <= old <= thresholds.BUCKET_GROWTH * size]
     return min(usable, default=size if size < 2**30 else count)
 
 

@@ -13,15 +13,14 @@ import jax
 from jax.extend.core import Literal
 
 from ..backend import compiler
-from ..backend.custom_call import housekeeping_p, kernel_p
+from ..backend.custom_call import index_op_p, kernel_p
 from ..backend.kernel import Kernel
-from ..planning import notes
-from ..planning.plan import Knowledge, make_plan
-from ..planning.signature import Call
-from ..planning.staging import Phase, Stage, Stages
+from ..planning.costs import thresholds
+from ..planning.passes.staging import Phase, Stage, Stages
+from ..planning.plan import CallFacts, make_plan
+from ..planning.state.jaxprs import equations
+from ..planning.state.signature import Call
 from . import vector_width
-
-_MANY_ENTRIES, _MANY_KERNELS = 1 << 17, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,18 +70,18 @@ class CompiledStage:
 
 class Runner:
     def __init__(
-        self, call: Call, avals: Sequence[Any], knowledge: Knowledge, options: JitOptions
+        self, call: Call, avals: Sequence[Any], facts: CallFacts, options: JitOptions
     ) -> None:
-        self.avals, self.knowledge = avals, knowledge
-        self.plan = plan = make_plan(call, avals, knowledge)
+        self.avals, self.facts = avals, facts
+        self.plan = plan = make_plan(call, avals, facts)
         plan.check_memory()
         ahead = {}
-        if knowledge.keeps_conversions and len(plan.kernels) >= _MANY_KERNELS:
+        if facts.keeps_conversions and len(plan.kernels) >= thresholds.KERNELS_TO_OVERLAP:
             ahead = {each["kernel"]: each["where"] for each in plan.kernels}
             compiler.compile_ahead(ahead)
         phases = [Phase.CALL] * len(avals)
-        self.kept_inputs = knowledge.kept_inputs(call)
-        if knowledge.keeps_conversions:
+        self.kept_inputs = facts.kept_inputs(call)
+        if facts.keeps_conversions:
             phases[len(call.inputs) :] = [Phase.PATTERN] * (len(avals) - len(call.inputs))
         for n in self.kept_inputs:
             phases[n] = Phase.VALUES
@@ -109,14 +108,14 @@ class Runner:
         ]
 
     @functools.cached_property
-    def is_worth_a_survey(self) -> bool:
+    def is_worth_inspecting(self) -> bool:
         """Whether it sorts indices, or copies many to check them. A look at them costs less."""
         names = collections.Counter(
             name
-            for each in notes.equations(self.plan.program.jaxpr)
-            if each.primitive is housekeeping_p
+            for each in equations(self.plan.program.jaxpr)
+            if each.primitive is index_op_p
             if (name := each.params["name"]) == "rank"
-            or any(x.aval.size > _MANY_ENTRIES for x in each.invars)
+            or any(x.aval.size > thresholds.LEAST_INSPECTED for x in each.invars)
         )
         # A copy that follows a check is hardly ever made.
         return names["rank"] > 0 or names["tidy"] > names["check_rows"]
@@ -128,6 +127,15 @@ class Runner:
             stage for stage in (self.values, self.main) if stage is self.main or not stage.is_empty
         ]
         return [stage.compile(pool) for stage in stages][-1]
+
+    def as_text(self) -> str:
+        """The jaxpr of each stage, under how often it runs."""
+        stages = {"pattern": self.patterns, "array of values": self.values, "call": self.main}
+        return "".join(
+            f"// once for each {when}\n{stage.jitted.trace(*stage.pick(self.pool_avals)).jaxpr}\n"
+            for when, stage in stages.items()
+            if stage is self.main or not stage.is_empty
+        )
 
     def counts(self, pool: Sequence[Any], results: Sequence[Any] | None = None) -> list[int | None]:
         """Without `results`, those that only the last stage finds are None."""

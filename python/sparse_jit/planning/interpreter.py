@@ -1,4 +1,4 @@
-"""Propagation: the walk over a jaxpr that gives each variable a value of one of the three kinds."""
+"""Propagation: the walk over a jaxpr that builds the value graph, with a rule for each equation."""
 
 from __future__ import annotations
 
@@ -9,15 +9,20 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from . import boundary, rules
-from .context import Site, planner
-from .rules.table import Step
-from .values import Constant, Dense, Value
+from . import rules
+from .costs import thresholds
+from .interface import boundary
+from .rules.table import Family, Step
+from .state import ordering
+from .state.context import planner
+from .state.sites import Site
+from .values.kinds import Constant, Dense
+from .values.value import Value
 
-_DEEPEST_CHAIN = 40  # of lazy values; asking for the last one recurses through them all
 
-
-def evaluate(program: Any, arguments: Sequence[Value], caller: Site | None = None) -> list[Value]:
+def evaluate(
+    program: Any, arguments: Sequence[Value], caller: Site | None = None, *, reorders: bool = True
+) -> list[Value]:
     jaxpr = getattr(program, "jaxpr", program)
     known: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
     for variable, constant in zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True):
@@ -26,10 +31,13 @@ def evaluate(program: Any, arguments: Sequence[Value], caller: Site | None = Non
     def read(atom: Any) -> Value:
         return _constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
-    for equation in jaxpr.eqns:
-        site = Site.of(equation, caller)
+    for equation in ordering.equation_order(jaxpr) if reorders else jaxpr.eqns:
+        site, operands = Site.of(equation, caller), list(map(read, equation.invars))
         with planner().planning(site):
-            results = _apply(Step(equation, site, evaluate), [read(x) for x in equation.invars])
+            results = _apply(Step(equation, site, evaluate), operands)
+        for result in results:
+            if result.site is site and not result.inputs and not result.positional:
+                result.inputs = operands  # it is emitted already, so it needs none but for printing
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -61,7 +69,7 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
     elif rule is not None and all(map(is_numeric, avals)):
         sources = frozenset().union(*(x.support.sources for x in operands if x.support))
         if sources and all(0 in aval.shape for aval in step.avals):
-            keeps = rule.family not in ("Products", "Reductions")
+            keeps = rule.family not in (Family.PRODUCTS, Family.REDUCTIONS)
             return [
                 boundary.empty(aval.shape, aval.dtype, sources if keeps else ())
                 for aval in step.avals
@@ -77,8 +85,8 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
 
 
 def _shorten_chain(value: Value) -> None:
-    if value.depth > _DEEPEST_CHAIN:
-        if value.support and value.support.is_firm:
+    if value.depth > thresholds.DEEPEST_CHAIN:
+        if value.support and value.support.is_cheap_to_list:
             value.stored()
         elif value.fits:
             value.dense()

@@ -14,30 +14,33 @@ from .. import settings
 from ..backend import compiler
 from ..backend.custom_call import kernel_p
 from ..errors import TooDenseError
-from . import epilogues, memory, notes
-from .boundary import Boundaries
-from .context import Planner, Site
-from .foresight import Foresight
+from . import rewrites  # noqa: F401
+from .interface.boundary import Given, Interface
 from .interpreter import evaluate
-from .rules.table import RULES, named_axes
-from .signature import Call, Output
-from .survey import Survey
-from .values import Dense, Value
+from .passes import epilogues, memory
+from .patterns.demands import Demands
+from .state.context import Planner
+from .state.index_facts import IndexFacts
+from .state.jaxprs import equations, named_axes
+from .state.signature import Call, Output
+from .state.sites import Site
+from .values.kinds import Dense
+from .values.value import Value
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Knowledge:
+class CallFacts:
     """What a direct call knows beyond shapes."""
 
-    surveys: tuple[Survey | None, ...] = ()  # of each pattern that is not a constant
+    index_facts: tuple[IndexFacts | None, ...] = ()  # of each pattern that is not a constant
     capacities: tuple[int, ...] | None = None  # None: every size must be static
     changing: frozenset[int] = frozenset()  # inputs whose values do, although their patterns stay
 
     @property
     def keeps_conversions(self) -> bool:
-        return bool(self.surveys) and all(x is None or x.lasting for x in self.surveys)
+        return bool(self.index_facts) and all(x is None or x.cached for x in self.index_facts)
 
     def kept_inputs(self, call: Call) -> list[int]:
         """The sparse ones whose values are converted once for many calls."""
@@ -54,8 +57,9 @@ class Plan:
     capacities: tuple[int, ...]
     sites: tuple[Site, ...]  # where each count arises
     exact_counts: tuple[int | None, ...]  # for each output, the count that it is to be trimmed to
-    reads_runs: bool  # whether it depends on those of the surveys
+    depends_on_runs: bool  # those that the inspector found
     dense_arrays: list[memory.DenseArray]
+    rewrites: list[tuple[str, Site]]  # that fired
 
     def check_memory(self) -> None:
         for array in self.dense_arrays:
@@ -65,8 +69,7 @@ class Plan:
     @property
     def kernels(self) -> list[dict[str, Any]]:
         """The parameters of each call of one."""
-        equations = notes.equations(self.program.jaxpr)
-        return [equation.params for equation in equations if equation.primitive is kernel_p]
+        return [x.params for x in equations(self.program.jaxpr) if x.primitive is kernel_p]
 
 
 def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
@@ -99,23 +102,23 @@ def _is_uniform(avals: Sequence[Any]) -> bool:
 def trace_values(
     call: Call,
     avals: Sequence[Any],
-    knowledge: Knowledge,
-    finish: Callable[[Planner, Boundaries], Any],
-    foresight: Foresight | None = None,
+    facts: CallFacts,
+    finish: Callable[[Planner, Interface], Any],
+    demands: Demands | None = None,
 ) -> ClosedJaxpr:
     """The jaxpr of the arrays that `finish` returns."""
     uniform = [_is_uniform(buffers) for buffers in call.index_buffers(avals)]
 
     def traced(*operands: Any) -> Any:
-        planner = Planner(call.max_dense_bytes, call.nse or 0, knowledge.capacities)
+        planner = Planner(call.max_dense_bytes, call.nse or 0, facts.capacities)
         with planner.active():
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
-            planner.kept_values = {values[n] for n in knowledge.kept_inputs(call)}
-            ends = Boundaries.of(call, values, knowledge.surveys, uniform)
-            planner.sparse_extents = {tuple(sorted(x.shape)) for x in ends.inputs if x.support}
-            planner.foresight = foresight or Foresight()
-            planner.foresight.patterns = ends.patterns
-            return finish(planner, ends)
+            planner.kept_values = {values[n] for n in facts.kept_inputs(call)}
+            interface = Interface.of(call, values, facts.index_facts, uniform)
+            planner.sparse_extents = {tuple(sorted(x.shape)) for x in interface.inputs if x.support}
+            planner.memo[Demands] = demands or Demands()
+            Demands.current().patterns = interface.patterns
+            return finish(planner, interface)
 
     program: ClosedJaxpr = in_clean_context(
         call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals))
@@ -123,38 +126,33 @@ def trace_values(
     return program
 
 
-def make_plan(call: Call, avals: Sequence[Any], knowledge: Knowledge) -> Plan:
+def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
     compiler.prepare()
-    found: dict[str, Any] = {}
-    sparse_shapes: set[tuple[int, ...]] = set()
+    rounds: list[tuple[Planner, list[Given]]] = []
 
-    def finish(planner: Planner, ends: Boundaries) -> list[Any]:
-        values = evaluate(call.program, ends.inputs)
-        outputs, buffers, exact = [], [], []
-        for output, value, aval in zip(call.outputs, values, call.program.out_avals, strict=True):
-            with planner.planning(Site("the result", caller=value.site)):
-                wanted = ends.decide(output, value)
-                settled, own, room = ends.give(wanted, value, aval)
-            exact.append(room)
-            outputs.append(settled)
-            buffers += ends.sharded(settled, own, aval)
-        found.update(outputs=tuple(outputs), exact_counts=tuple(exact))
-        found["capacities"] = tuple(room.capacity for room in planner.rooms)
-        sparse_shapes.update(planner.sparse_shapes)
-        found["reads_runs"] = planner.has_read_runs
-        found["sites"] = tuple(room.site for room in planner.rooms)
-        return [*buffers, *(room.count for room in planner.rooms)]
+    def finish(planner: Planner, interface: Interface) -> list[Any]:
+        given = interface.results(evaluate(call.program, interface.inputs))
+        rounds.append((planner, given))
+        buffers = [buffer for each in given for buffer in each.buffers]
+        return [*buffers, *(each.count for each in planner.resizables)]
 
-    foresight: Foresight | None = Foresight()
-    while foresight:  # once, but for each level of loops that gives a sparse array's gradient
-        traced = trace_values(call, avals, knowledge, finish, foresight)
-        foresight = foresight.improved()
-    program = without_dead_code(traced)
+    demands: Demands | None = Demands()
+    while demands:  # once, but for each level of loops that gives a sparse array's gradient
+        traced = trace_values(call, avals, facts, finish, demands)
+        demands = demands.improved()
+    program, (planner, given) = without_dead_code(traced), rounds[-1]
     fused = epilogues.fused(program)
     program = program if fused is program else without_dead_code(fused)
-    families = {name: rule.family for name, rule in RULES.items()}
-    arrays = memory.dense_arrays(program, call, sparse_shapes, families)
-    return Plan(program, dense_arrays=arrays, **found)
+    return Plan(
+        program,
+        tuple(each.output for each in given),
+        tuple(each.capacity for each in planner.resizables),
+        tuple(each.site for each in planner.resizables),
+        tuple(each.resizable for each in given),
+        planner.depends_on_runs,
+        memory.dense_arrays(program, call, planner.sparse_shapes),
+        [(name, site) for name, site, _ in planner.fired],
+    )
 
 
 def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:

@@ -58,7 +58,7 @@ def library() -> ctypes.CDLL:
                 capsule = jax.ffi.pycapsule(handler)
                 jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
             _keep_freed_memory()
-            for name in ("arena_peak", "survey"):
+            for name in ("arena_peak", "count_if_canonical"):
                 getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64
             _loaded.append(loaded)
         return _loaded[0]
@@ -81,7 +81,9 @@ def _look_at(
 
 def count_if_canonical(buffers: Buffers, extents: Sequence[int]) -> int:
     """The entries before the padding, of compressed rows or of a list. -1 unless canonical."""
-    return _look_at("survey", buffers, len(buffers[-1]), extents, ctypes.c_int64(len(extents)))
+    return _look_at(
+        "count_if_canonical", buffers, len(buffers[-1]), extents, ctypes.c_int64(len(extents))
+    )
 
 
 def count_runs(buffers: Buffers, extents: Sequence[int], entries: int) -> list[int] | None:

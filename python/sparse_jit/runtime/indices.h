@@ -1,4 +1,4 @@
-// Index housekeeping: sorting, numbering and repacking. Values are only ever moved.
+// Work on indices: sorting, numbering and repacking. Values are only ever moved.
 // Every function is safe for any content of its index arrays.
 #pragma once
 

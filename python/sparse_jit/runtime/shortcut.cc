@@ -1,4 +1,4 @@
-// Repeating a direct call. `shortcut.py` says what to check and what to run, in plain tuples, so
+// Repeating a direct call. `frontend/shortcut.py` says what to check and what to run, in plain tuples, so
 // that Python's collector sees every reference.
 #include "python.h"  // first, as Python asks
 
@@ -13,7 +13,7 @@ namespace {
 
 using namespace python;
 
-// The fields of the named tuples in `shortcut.py`.
+// The fields of the named tuples in `frontend/shortcut.py`.
 enum RouteField { kArgumentCount, kTakesKeywords, kReads, kFacts, kWatched, kTable };
 enum RecordingField { kSignature, kKept, kInputs, kRun, kFinish, kShared, kUses };
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "lingering.h"
+#include "spinning.h"
 
 namespace sparse_jit {
 
@@ -82,15 +82,15 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
   // waits is missed.
   Patience patience = is_pool_thread ? kWithinProgram : kBetweenCalls;
   Mailbox::Job job{TaskQueue::Drain<MakeWorker>, queue.get(), &make_worker, patience};
-  bool lingers = InQuickSuccession();
+  bool spins = InQuickSuccession();
   for (int64_t w = 1; w < workers; ++w) {
     if (Mailbox::Of(w).Post(job)) continue;
-    pool.Schedule([queue, job, w, lingers] {
+    pool.Schedule([queue, job, w, spins] {
       is_pool_thread = true;
       ++queue->woken_at_work;
       Clock::time_point end = job.Run(w);
       --queue->woken_at_work;
-      if (lingers) Mailbox::Of(w).Linger(w, end);
+      if (spins) Mailbox::Of(w).Spin(w, end);
     });
   }
   job.drain(job, 0);

@@ -11,7 +11,7 @@
 #include <sched.h>
 #endif
 
-#include "lingering.h"
+#include "spinning.h"
 
 namespace sparse_jit {
 

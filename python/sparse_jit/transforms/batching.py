@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun, unmapped_aval
 from jax.interpreters import batching
 
-from ..planning.rules.table import named_axes
-from ..planning.signature import Call, Input, PatternSlot
+from ..planning.state.jaxprs import named_axes
+from ..planning.state.signature import Call, Input, PatternSlot
 from .primitive import bind, call_p
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
-from ..planning.rules.table import has_effects
-from ..planning.signature import Call
+from ..planning.state.jaxprs import has_effects
+from ..planning.state.signature import Call
 from .primitive import call_p, parameters
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
-from ..planning.signature import DENSE, Call, Input, Output, PatternSlot
+from ..planning.state.signature import DENSE, Call, Input, Kind, Output, PatternSlot
 from . import residuals
 from .primitive import bind, call_p
 
@@ -141,7 +141,7 @@ def _transposed(call: Call, linear: tuple[int, ...], live: tuple[int, ...]) -> C
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) -> list[Any]:
-    if any(output.kind == "new" for output in call.outputs):
+    if any(output.kind == Kind.NEW for output in call.outputs):
         raise NotImplementedError(
             "a sparse result with a new pattern has no linear_transpose; use jax.vjp"
         )

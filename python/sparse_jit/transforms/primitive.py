@@ -10,15 +10,18 @@ import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
+from sparse_jit_passes.support.formats import Layout
+
 from .. import settings
 from ..errors import ArgumentError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
-from ..planning import indices, notes
-from ..planning.plan import Knowledge, in_clean_context, make_plan, plain
+from ..planning.passes.staging import Phase, Stages
+from ..planning.plan import CallFacts, in_clean_context, make_plan, plain
 from ..planning.rules.calls import CALL_PRIMITIVE
-from ..planning.signature import Call, Storage
-from ..planning.staging import Phase, Stages
+from ..planning.state import indices
+from ..planning.state.jaxprs import equations
+from ..planning.state.signature import Call, Storage
 
 _PLACING = ("shard_map", "sharding_constraint", "device_put")
 
@@ -37,8 +40,8 @@ def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
 def parameters(call: Call) -> dict[str, Any]:
     """An outer `jit` chooses its devices by the meshes that it finds in jaxprs among these."""
     if "is_placed" not in call.memo:
-        equations = notes.equations(call.program.jaxpr)
-        call.memo["is_placed"] = any(each.primitive.name in _PLACING for each in equations)
+        names = {each.primitive.name for each in equations(call.program.jaxpr)}
+        call.memo["is_placed"] = not names.isdisjoint(_PLACING)
     return {"call": call} | ({"placed": call.program} if call.memo["is_placed"] else {})
 
 
@@ -60,8 +63,8 @@ def _abstract_eval(*avals: Any, call: Call, **_: Any) -> tuple[list[Any], Any]:
 
 def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
     shapes = [(*storage.batch_shape, length) for length in storage.index_lengths(nse)]
-    extents = storage.sparse_shape[:: -1 if storage.format == "csc" else 1]
-    if storage.format == "coo":
+    extents = storage.sparse_shape[:: -1 if storage.format == Layout.CSC else 1]
+    if storage.format == Layout.COO:
         dtype = indices.index_dtype(max(extents, default=0) + 1)
         return [storage.typed_like(like, (*shapes[0], len(extents)), dtype)]
     coordinates = extents if len(shapes) == 2 * len(extents) else extents[-1:]
@@ -87,7 +90,7 @@ def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
 
 def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
     """The planned program, with constant patterns converted already."""
-    plan = make_plan(call, avals, Knowledge())
+    plan = make_plan(call, avals, CallFacts())
     plan.check_memory()
     stages = Stages(plan.program, [Phase.CALL] * len(avals), len(plan.program.out_avals))
     stage = stages.stages[Phase.CALL]

@@ -13,14 +13,14 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal
 
-from ..planning.boundary import Boundaries
-from ..planning.context import Planner
+from ..planning.interface.boundary import Interface
 from ..planning.interpreter import evaluate
-from ..planning.plan import Knowledge, trace_values
+from ..planning.passes.staging import Stage
+from ..planning.plan import CallFacts, trace_values
 from ..planning.rules.control import Resampled
-from ..planning.rules.table import bind, has_effects
-from ..planning.signature import Call
-from ..planning.staging import Stage, variables
+from ..planning.state.context import Planner
+from ..planning.state.jaxprs import bind, has_effects, variables
+from ..planning.state.signature import Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,16 +67,17 @@ def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> li
     """For each extra output of `forward`, whether the call builds it as a dense array anyway."""
     found: list[bool] = []
 
-    def finish(planner: Planner, ends: Boundaries) -> list[Any]:
-        values = evaluate(forward, ends.inputs)
+    def finish(planner: Planner, interface: Interface) -> list[Any]:
+        # Here every variable is a result, so their order would be nothing like the real one.
+        values = evaluate(forward, interface.inputs, reorders=False)
         for output, value, aval in zip(call.outputs, values, forward.out_avals, strict=False):
-            ends.give(output, value, aval)
+            interface.give(output, value, aval)
         for value in values[len(call.outputs) :]:
             exists = value.is_built or (isinstance(value, Resampled) and value.fits)
             found.append(exists and not value.is_sparse)
         return []
 
-    trace_values(call, avals, Knowledge(), finish)
+    trace_values(call, avals, CallFacts(), finish)
     return found
 
 

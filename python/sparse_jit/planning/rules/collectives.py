@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .. import carriers, rearrange, sharding
-from ..carriers import AsEntries, Description
-from ..context import planner
-from ..indices import Array, Shape
-from ..pattern import Pattern
-from ..stored import Stored
-from ..values import Deferred, Dense, Sparse, Value
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state import sharding
+from ..state.context import planner
+from ..state.indices import Array, Shape
+from ..values import conventions, rearrange
+from ..values.conventions import AsEntries, Description
+from ..values.kinds import Dense, Lazy, Sparse
+from ..values.value import Value
 from .control import needs_planning, resampled
-from .table import Step, rule
-
-_FAMILY = "Many devices"
+from .table import Family, Step, rule
 
 
 def _gathered(pattern: Pattern, axes: Any) -> Pattern:
@@ -30,7 +30,7 @@ def _gathered(pattern: Pattern, axes: Any) -> Pattern:
     return Pattern.listing(coords, pattern.shape, valid)
 
 
-@rule(_FAMILY, "psum", "psum_invariant", takes_anything=True)
+@rule(Family.DEVICES, "psum", "psum_invariant", takes_anything=True)
 def _sum(step: Step, *operands: Value) -> list[Value] | None:
     axes = step.params["axes"]
     if step.params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
@@ -40,7 +40,7 @@ def _sum(step: Step, *operands: Value) -> list[Value] | None:
 
 def _summed(value: Value, axes: Any, tracks_variance: bool) -> Value:
     def sample(pattern: Pattern) -> Array | None:
-        if pattern.entries.uniform and (tracks_variance or pattern.entries.lasting):
+        if pattern.entries.uniform and (tracks_variance or pattern.entries.cached):
             summed: Array = lax.psum(value.at(pattern), axes)
             return summed
         if value.fits and value.size <= pattern.nse * lax.axis_size(axes):
@@ -54,10 +54,10 @@ def _summed(value: Value, axes: Any, tracks_variance: bool) -> Value:
         everything = Stored.here(
             _gathered(stored.pattern, axes), lax.all_gather(stored.values, axes, tiled=True)
         )
-        return Sparse(everything, value.support.sources, natural=False)
+        return Sparse(everything, value.support.sources, returns_sparse=False)
     if value.is_built or value.ndim < 2:
         return Dense(lax.psum(value.dense(), axes))
-    return Deferred(
+    return Lazy(
         value.shape, value.dtype, [], build=lambda: lax.psum(value.dense(), axes), sample=sample
     )
 
@@ -82,7 +82,7 @@ def _run_sharded(
 ) -> Any:
     """Sparse operands go to every device whole, and each keeps the entries of its own shard."""
     params, jaxpr = step.params, step.params["jaxpr"]
-    kinds = [carriers.carrier_for([Description.of(operand, -1)]) for operand in operands]
+    kinds = [conventions.convention_for([Description.of(operand, -1)]) for operand in operands]
 
     def body(packed: Any, extra: Any) -> Any:
         with planner().isolated():
@@ -110,13 +110,13 @@ def _run_sharded(
     packed = [
         each if isinstance(kind, AsEntries) else sharding.typed_as(each, atom.aval)
         for kind, each, atom in zip(
-            kinds, carriers.pack(kinds, operands), step.equation.invars, strict=True
+            kinds, conventions.pack(kinds, operands), step.equation.invars, strict=True
         )
     ]
     return jax.tree.map(sharding.replicated, mapped(packed, extra))
 
 
-@rule(_FAMILY, "shard_map", takes_anything=True)
+@rule(Family.DEVICES, "shard_map", takes_anything=True)
 def _shard_map(step: Step, *operands: Value) -> list[Value]:
     specs, kinds = step.params["out_specs"], []
 
@@ -132,7 +132,9 @@ def _shard_map(step: Step, *operands: Value) -> list[Value]:
         for n, value in enumerate(values):
             is_sparse = value.is_sparse and value.has_zero_fill
             kinds.append(
-                carriers.carrier_for([Description.of(whole(n, value), -1) if is_sparse else None])
+                conventions.convention_for(
+                    [Description.of(whole(n, value), -1) if is_sparse else None]
+                )
             )
             results.append(
                 (None, kinds[n].pack(whole(n, value)))

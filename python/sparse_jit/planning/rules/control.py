@@ -11,33 +11,31 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from .. import carriers, notes
-from ..carriers import Description
-from ..context import planner
-from ..indices import Array
-from ..pattern import Pattern
-from ..values import Deferred, Dense, Value
+from ..costs import thresholds
+from ..patterns.demands import Demands
+from ..patterns.pattern import Pattern
+from ..state.context import planner
+from ..state.indices import Array
+from ..state.jaxprs import equations, has_effects
+from ..values import conventions
+from ..values.conventions import Description
+from ..values.kinds import Dense, Lazy
+from ..values.value import Value
 from .calls import CALL_PRIMITIVE
-from .sparse_objects import FAMILY as SPARSE_OBJECTS
-from .table import RULES, Step, has_effects, rule
-
-FAMILY = "Control flow"
-
-# Elements for each entry, from which sampling on each turn pays, and even in a second run.
-FEW, _VERY_FEW = 4, 16
+from .table import RULES, Family, Step, rule
 
 # Emits the operation again, and returns one of its results at a pattern's entries.
 Resample = Callable[[int, Pattern], Array]
 
 
-class Resampled(Deferred):
+class Resampled(Lazy):
     """A buffer that control flow gives anyway, unless nothing reads it whole."""
 
 
 def mentions_sparse(jaxpr: Any) -> bool:
-    names = {equation.primitive.name for equation in notes.equations(jaxpr)}
+    names = {equation.primitive.name for equation in equations(jaxpr)}
     return any(
-        n == CALL_PRIMITIVE or (n in RULES and RULES[n].family == SPARSE_OBJECTS) for n in names
+        n == CALL_PRIMITIVE or (n in RULES and RULES[n].family == Family.OBJECTS) for n in names
     )
 
 
@@ -56,16 +54,16 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
     def lazily(n: int, result: Value) -> Value:
         def note(pattern: Pattern | None) -> None:
             if step.name == "scan":
-                planner().foresight.note(step.equation, n, pattern)
+                Demands.current().note(step.equation, n, pattern)
 
         def build() -> Array:
             note(None)
             return result.dense()
 
         def sample(pattern: Pattern) -> Array:
-            note(pattern if result.size >= FEW * pattern.nse else None)
-            if not result.fits or result.size > _VERY_FEW * pattern.nse:
-                with contextlib.suppress(carriers.NeedsWholeArray):
+            note(pattern if result.size >= thresholds.SAMPLE_ENOUGH * pattern.nse else None)
+            if not result.fits or result.size > thresholds.SPARSE_ENOUGH * pattern.nse:
+                with contextlib.suppress(conventions.NeedsWholeArray):
                     return resample(n, pattern)
             return result.at(pattern)
 
@@ -80,7 +78,7 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
     return [lazily(n, result) for n, result in enumerate(results)]
 
 
-@rule(FAMILY, "cond", takes_anything=True)
+@rule(Family.CONTROL, "cond", takes_anything=True)
 def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
     branches = step.params["branches"]
     if platforms := step.params.get("branches_platforms"):
@@ -97,11 +95,11 @@ def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
     if needs_planning(step, operands):
 
         def probed(branch: Any) -> list[Description | None]:
-            return carriers.probe(lambda _: step.evaluate(branch, operands), (), is_loop=False)
+            return conventions.probe(lambda _: step.evaluate(branch, operands), (), is_loop=False)
 
         found = map(probed, branches)
-        kinds = [carriers.carrier_for(each) for each in zip(*found, strict=True)]
-        results = carriers.unpack(kinds, switch(lambda values: carriers.pack(kinds, values)))
+        kinds = [conventions.convention_for(each) for each in zip(*found, strict=True)]
+        results = conventions.unpack(kinds, switch(lambda values: conventions.pack(kinds, values)))
     else:
         results = step.run_dense([index, *operands])
     return resampled(step, results, lambda n, pattern: switch(lambda values: values[n].at(pattern)))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
-from .. import contraction, rearrange, sliding, spread
-from ..product import axes_of
-from ..values import Constant, Factors, Value
-from .table import Step, rule
+from ..products import contraction, sliding
+from ..products.product import axes_of
+from ..values import broadcasts, rearrange
+from ..values.kinds import Constant
+from ..values.value import Factors, Value
+from .table import Family, Step, rule
 
 
 def _patches(image: Value, step: Step, taps: tuple[int, ...], sizes: tuple[int, ...]) -> Value:
@@ -26,17 +28,20 @@ def _patches(image: Value, step: Step, taps: tuple[int, ...], sizes: tuple[int, 
     return image
 
 
-@rule("Products", "conv_general_dilated")
+@rule(Family.PRODUCTS, "conv_general_dilated")
 def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     if not image.is_sparse and not filter.is_sparse:
         return None
     image_axes, filter_axes, result_axes = step.params["dimension_numbers"]
-    image, filter = spread.transpose(image, image_axes), spread.transpose(filter, filter_axes)
+    image, filter = (
+        broadcasts.transpose(image, image_axes),
+        broadcasts.transpose(filter, filter_axes),
+    )
     shape = tuple(step.aval.shape[axis] for axis in result_axes)
     if (
         result := sliding.convolved(image, filter, step.params, shape, step.aval.dtype)
     ) is not None:
-        return spread.spread(result, result_axes, step.aval.shape)
+        return broadcasts.broadcast(result, result_axes, step.aval.shape)
     (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
     by_batch, by_feature = step.params["batch_group_count"], step.params["feature_group_count"]
 
@@ -54,10 +59,10 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     turned = (member, *space, group, feature) if result_axes[1] == rank + 1 else labels
     if image_axes[1] == rank + 1 and math.prod(taps) == groups == 1:
         order = (member, *space, unit, group, *tap_labels, channel)
-        patches, own = spread.transpose(patches, axes_of(own, order)), order
+        patches, own = broadcasts.transpose(patches, axes_of(own, order)), order
     factors = Factors(filter, (group, feature, channel, *tap_labels), patches, own, turned)
-    result = spread.transpose(
+    result = broadcasts.transpose(
         contraction.contract(factors, step.aval.dtype), axes_of(turned, labels)
     )
     result = rearrange.reshape(result, shape)
-    return contraction.as_product(spread.spread(result, result_axes, step.aval.shape))
+    return contraction.as_product(broadcasts.broadcast(result, result_axes, step.aval.shape))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from .. import maps
-from ..values import Value
-from .table import Step, rule
+from ..values import maps
+from ..values.value import Value
+from .table import Family, Step, rule
 
 _ELEMENTWISE = """
     abs acos acosh acospi add and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
@@ -22,7 +22,7 @@ _ELEMENTWISE = """
 """.split()  # noqa: SIM905
 
 
-@rule("Elementwise", *_ELEMENTWISE)
+@rule(Family.ELEMENTWISE, *_ELEMENTWISE)
 def _map(step: Step, *operands: Value) -> Value:
     if step.name == "convert_element_type" and operands[0].dtype == step.aval.dtype:
         return operands[0]
@@ -30,22 +30,22 @@ def _map(step: Step, *operands: Value) -> Value:
     return maps.apply(maps.Op(step.equation.primitive, params), operands, step.aval.dtype)
 
 
-@rule("Elementwise", "bitcast_convert_type")
+@rule(Family.ELEMENTWISE, "bitcast_convert_type")
 def _bitcast(step: Step, operand: Value) -> Value | Sequence[Value] | None:
     return _map(step, operand) if operand.shape == step.aval.shape else None
 
 
-@rule("Elementwise", "add_any")
+@rule(Family.ELEMENTWISE, "add_any")
 def _add_tangents(step: Step, left: Value, right: Value) -> Value:
     return maps.apply(maps.Op(lax.add_p), [left, right], step.aval.dtype)
 
 
-@rule("Elementwise", "copy", "name", "stage", "stop_gradient", "pvary", takes_anything=True)
+@rule(Family.ELEMENTWISE, "copy", "name", "stage", "stop_gradient", "pvary", takes_anything=True)
 def _identity(step: Step, *operands: Value) -> list[Value]:
     return list(operands)
 
 
-@rule("Elementwise", "device_put", "optimization_barrier", "reshard", "sharding_constraint")
+@rule(Family.ELEMENTWISE, "device_put", "optimization_barrier", "reshard", "sharding_constraint")
 def _placement(step: Step, *operands: Value) -> list[Value] | None:
     """These say nothing about entries, so they hold for dense operands alone."""
     is_dense = all(operand.fits and not operand.comes_from_sparse for operand in operands)

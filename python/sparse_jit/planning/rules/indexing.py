@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from jax import lax
 
-from .. import indices, maps, rearrange, spread
-from ..addressing import Addressing, Coordinate
-from ..gathering import gather
-from ..indices import Shape
-from ..scattering import scatter
-from ..values import Value
-from .table import Step, rule
-
-_FAMILY = "Indexing"
+from ..indexing.addressing import Addressing, Coordinate
+from ..indexing.gather import gather
+from ..indexing.scatter import scatter
+from ..state import indices
+from ..state.indices import Shape
+from ..values import broadcasts, maps, rearrange
+from ..values.value import Value
+from .table import Family, Step, rule
 
 
 def _components(vectors: Value) -> list[Value]:
@@ -33,7 +32,7 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
     )
     offsets |= {axis: batch_axes[own] for axis, own in zip(target_batch, own_batch, strict=True)}
     starts = {
-        axis: spread.spread(component, [*batch_axes, None], shape)
+        axis: broadcasts.broadcast(component, [*batch_axes, None], shape)
         for axis, component in zip(indexed, _components(vectors), strict=True)
     }
     coordinates = []
@@ -51,7 +50,7 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
     return Addressing(shape, target, coordinates, drops)
 
 
-@rule(_FAMILY, "gather")
+@rule(Family.INDEXING, "gather")
 def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
     if operand.is_built and not operand.comes_from_sparse and step.aval.size <= operand.size:
         return None
@@ -64,7 +63,7 @@ def _is_worth_a_rule(operand: Value, updates: Value) -> bool:
     return operand.comes_from_sparse or updates.comes_from_sparse or is_lazy
 
 
-@rule(_FAMILY, "scatter", "scatter-add", "scatter-sub", takes_empty=True)
+@rule(Family.INDEXING, "scatter", "scatter-add", "scatter-sub", takes_empty=True)
 def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Value | None:
     if not updates.size:
         return operand
@@ -82,13 +81,15 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
     return step.dense_unless_sampled([operand, vectors, updates], result)
 
 
-@rule(_FAMILY, "dynamic_update_slice")
+@rule(Family.INDEXING, "dynamic_update_slice")
 def _update_slice(step: Step, operand: Value, update: Value, *starts: Value) -> Value | None:
     if not _is_worth_a_rule(operand, update):
         return None
     coordinates = [
         Coordinate(
-            spread.broadcast_to(start, update.shape) if size < extent else None, axis, extent - size
+            broadcasts.broadcast_to(start, update.shape) if size < extent else None,
+            axis,
+            extent - size,
         )
         for axis, (start, size, extent) in enumerate(
             zip(starts, update.shape, operand.shape, strict=True)

@@ -14,39 +14,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import carriers, indices, joins, maps, rearrange, slices, spread
-from ..carriers import AsDense, AsEntries, AsSample, AsValues, Carrier, Description
-from ..context import planner
-from ..indices import Array
-from ..pattern import Pattern
-from ..signature import split
-from ..values import Constant, Deferred, Dense, Value
-from .control import FAMILY, FEW, needs_planning, resampled
-from .table import Step, rule
-
-_MOST_ROUNDS = 4  # of merging patterns, before a carry's pattern counts as moving
-_MODEST_CARRY = 1 << 20
+from ..costs import thresholds
+from ..kernels import joins
+from ..patterns.demands import Demands
+from ..patterns.pattern import Pattern
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array
+from ..state.signature import split
+from ..values import broadcasts, conventions, maps, rearrange, slices
+from ..values.conventions import AsDense, AsEntries, AsSample, AsValues, Convention, Description
+from ..values.kinds import Constant, Dense, Lazy
+from ..values.value import Value
+from .control import needs_planning, resampled
+from .table import Family, Step, rule
 
 
 def _settle(
     initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
-) -> list[Carrier]:
+) -> list[Convention]:
     """A carrier for each carry that suits both its first value and what the body makes of it."""
     depth = planner().scope.depth
     seen = [[Description.of(value, depth)] for value in initial]
-    kinds = [carriers.carrier_for(each) for each in seen]
+    kinds = [conventions.convention_for(each) for each in seen]
     if not any(each[0] for each in seen):
         return kinds
-    for round in range(_MOST_ROUNDS + len(initial) + 2):
+    for round in range(thresholds.CARRY_ROUNDS + len(initial) + 2):
         # A constant goes in as itself at first, to see whether the body makes it sparse.
         pending = [
             each[0] is not None and not any(x is None or x.sources for x in each) for each in seen
         ]
 
         def traced(
-            packed: Any, kinds: list[Carrier] = kinds, pending: list[bool] = pending
+            packed: Any, kinds: list[Convention] = kinds, pending: list[bool] = pending
         ) -> Sequence[Value]:
-            values = carriers.unpack(kinds, packed)
+            values = conventions.unpack(kinds, packed)
             return body(
                 [
                     first if wait else v
@@ -54,19 +56,19 @@ def _settle(
                 ]
             )
 
-        found = carriers.probe(traced, carriers.pack(kinds, initial), is_loop=True)
+        found = conventions.probe(traced, conventions.pack(kinds, initial), is_loop=True)
         settled = True
         for n, (kind, result) in enumerate(zip(kinds, found, strict=False)):
             if _is_stable(kind, result, seen[n][0] if pending[n] else None):
                 continue
             settled = False
-            if result and round >= _MOST_ROUNDS:
+            if result and round >= thresholds.CARRY_ROUNDS:
                 result = dataclasses.replace(result, pattern=None)
             is_other_constant = pending[n] and result is not None and not result.sources
             seen[n].append(None if is_other_constant else result)
             kinds = [
                 *kinds[:n],
-                _grown(kind, carriers.carrier_for(seen[n]), turns),
+                _grown(kind, conventions.convention_for(seen[n]), turns),
                 *kinds[n + 1 :],
             ]
         if settled:
@@ -74,7 +76,7 @@ def _settle(
     return [AsDense()] * len(initial)
 
 
-def _is_stable(kind: Carrier, result: Description | None, constant: Description | None) -> bool:
+def _is_stable(kind: Convention, result: Description | None, constant: Description | None) -> bool:
     if constant is not None:
         return result is not None and not result.sources and result.fill == constant.fill
     if not isinstance(kind, (AsValues, AsEntries)):
@@ -84,7 +86,7 @@ def _is_stable(kind: Carrier, result: Description | None, constant: Description 
         result is None
         or result.fill != old.fill
         or result.sources - old.sources
-        or result.natural < old.natural
+        or result.returns_sparse < old.returns_sparse
     ):
         return False
     if isinstance(kind, AsEntries):
@@ -94,7 +96,7 @@ def _is_stable(kind: Carrier, result: Description | None, constant: Description 
     )
 
 
-def _grown(old: Carrier, new: Carrier, turns: int | None) -> Carrier:
+def _grown(old: Convention, new: Convention, turns: int | None) -> Convention:
     """A pattern that gains entries on each turn gets the room that the static rule gives."""
     if not isinstance(new, AsEntries) or not isinstance(old, AsEntries):
         return new
@@ -104,14 +106,14 @@ def _grown(old: Carrier, new: Carrier, turns: int | None) -> Carrier:
     if gain <= 0:
         return new
     capacity = min(planner().nse, size) or size
-    if capacity > _MODEST_CARRY and not planner().nse:
+    if capacity > thresholds.CARRY_CAPACITY and not planner().nse:
         capacity = min(size, old.capacity + gain * (turns or size))
-        if capacity > max(_MODEST_CARRY, 16 * old.capacity):
+        if capacity > max(thresholds.CARRY_CAPACITY, thresholds.STATIC_GROWTH * old.capacity):
             raise planner().needs_nse("a carry whose pattern grows", capacity)
     return dataclasses.replace(new, capacity=capacity, is_final=True)
 
 
-@rule(FAMILY, "while", takes_anything=True)
+@rule(Family.CONTROL, "while", takes_anything=True)
 def _while(step: Step, *operands: Value) -> list[Value]:
     counts = step.params["cond_nconsts"], step.params["body_nconsts"]
     for_test, for_body, initial = split(operands, [*counts, len(operands) - sum(counts)])
@@ -126,25 +128,25 @@ def _while(step: Step, *operands: Value) -> list[Value]:
         running = test(carries)  # under vmap: the members that have finished stay as they are
         return [_select(running, new, old) for new, old in zip(results, carries, strict=True)]
 
-    def run(kinds: list[Carrier]) -> list[Any]:
+    def run(kinds: list[Convention]) -> list[Any]:
         def goes_on(packed: Any) -> Array:
             with planner().nested(is_loop=True):
-                return jnp.any(test(carriers.unpack(kinds, packed)).dense())
+                return jnp.any(test(conventions.unpack(kinds, packed)).dense())
 
         def turn(packed: Any) -> Any:
             with planner().nested(is_loop=True):
-                return carriers.pack(kinds, body(carriers.unpack(kinds, packed)))
+                return conventions.pack(kinds, body(conventions.unpack(kinds, packed)))
 
-        return list(lax.while_loop(goes_on, turn, carriers.pack(kinds, initial)))
+        return list(lax.while_loop(goes_on, turn, conventions.pack(kinds, initial)))
 
     if not needs_planning(step, operands):
         return step.run_dense(operands)
     kinds = _settle(initial, body, None)
-    return carriers.unpack(kinds, run(kinds))
+    return conventions.unpack(kinds, run(kinds))
 
 
 def _select(test: Value, new: Value, old: Value) -> Value:
-    test = spread.spread(test, range(test.ndim), new.shape)
+    test = broadcasts.broadcast(test, range(test.ndim), new.shape)
     if isinstance(new.dtype, np.dtype) and new.size:
         return maps.where(test, new, old)
     return Dense(lax.select(test.dense(), new.dense(), old.dense()))
@@ -158,7 +160,7 @@ class _Scan:
         else:
             counts = [step.params["num_consts"], step.params["num_carry"], len(operands)]
         self.constants, self.initial, self.sequences = split(operands, counts)
-        self.kinds: list[Carrier] = [AsDense()] * len(self.initial)
+        self.kinds: list[Convention] = [AsDense()] * len(self.initial)
 
     @functools.cached_property
     def readers(self) -> list[Callable[[Array], Value] | None]:
@@ -181,34 +183,34 @@ class _Scan:
         count = len(self.initial)
         self.kinds = _settle(self.initial, lambda x: self.body(x, index, rows)[:count], self.length)
 
-    def run(self, kinds: list[Carrier], collect: Callable[[list[Value], Array], Any]) -> Any:
+    def run(self, kinds: list[Convention], collect: Callable[[list[Value], Array], Any]) -> Any:
         def turn(packed: Any, scanned: Any) -> Any:
             with planner().nested(is_loop=True):
-                results = self.body(carriers.unpack(kinds, packed), *scanned)
-                return carriers.pack(kinds, results[: len(kinds)]), collect(
+                results = self.body(conventions.unpack(kinds, packed), *scanned)
+                return conventions.pack(kinds, results[: len(kinds)]), collect(
                     results[len(kinds) :], scanned[0]
                 )
 
         options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
-        return lax.scan(turn, carriers.pack(kinds, self.initial), self.scanned(), **options)
+        return lax.scan(turn, conventions.pack(kinds, self.initial), self.scanned(), **options)
 
     def results(self, wanted: Mapping[int, Pattern]) -> list[Value]:
         """Those that are `wanted` at a pattern are known there alone."""
         count = len(self.kinds)
-        stacked_as: list[Carrier] = []
+        stacked_as: list[Convention] = []
         kinds = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(self.kinds)]
 
         def collect(values: list[Value], index: Array) -> Any:
             stacked_as[:] = [
                 AsSample(slices.Slices.of(wanted[n]).layer(index))
                 if n in wanted
-                else carriers.carrier_for([Description.of(value, -1)])
+                else conventions.convention_for([Description.of(value, -1)])
                 for n, value in enumerate(values, count)
             ]
-            return carriers.pack(stacked_as, values)
+            return conventions.pack(stacked_as, values)
 
         carried, stacked = self.run(kinds, collect)
-        results = carriers.unpack(kinds, carried)
+        results = conventions.unpack(kinds, carried)
         for n, (kind, packed) in enumerate(zip(stacked_as, stacked, strict=True), count):
             if n in wanted:
                 joined = slices.Slices.of(wanted[n]).joined(packed)
@@ -226,7 +228,9 @@ class _Scan:
         """Not where each turn would need room for the entries of all."""
         if n < len(self.kinds):
             return True
-        return FEW * slices.Slices.of(pattern).capacity <= math.prod(pattern.shape[1:])
+        return thresholds.SAMPLE_ENOUGH * slices.Slices.of(pattern).capacity <= math.prod(
+            pattern.shape[1:]
+        )
 
     def resample(self, n: int, pattern: Pattern) -> Array:
         return self.results({n: pattern})[n].at(pattern)
@@ -249,7 +253,7 @@ def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
     return window
 
 
-@rule(FAMILY, "scan", takes_anything=True)
+@rule(Family.CONTROL, "scan", takes_anything=True)
 def _scan(step: Step, *operands: Value) -> list[Value]:
     scan = _Scan(step, operands)
     if not scan.length:
@@ -266,9 +270,9 @@ def _scan(step: Step, *operands: Value) -> list[Value]:
         results = scan.results({}) if is_planned else step.run_dense(operands)
         return resampled(step, results, scan.resample)
 
-    foreseen = planner().foresight.wanted(step.equation)
-    if wanted := {n: pattern for n, pattern in foreseen.items() if scan.repays(n, pattern)}:
-        with contextlib.suppress(carriers.NeedsWholeArray):
+    demanded = Demands.current().wanted(step.equation)
+    if wanted := {n: pattern for n, pattern in demanded.items() if scan.repays(n, pattern)}:
+        with contextlib.suppress(conventions.NeedsWholeArray):
             results = resampled(step, scan.results(wanted), scan.resample)
             return [_or_else(x, in_full, n) if n in wanted else x for n, x in enumerate(results)]
     return in_full()
@@ -280,11 +284,9 @@ def _or_else(sampled: Value, in_full: Callable[[], list[Value]], n: int) -> Valu
     def sample(pattern: Pattern) -> Array:
         try:
             return sampled.at(pattern)
-        except carriers.NeedsWholeArray:
+        except conventions.NeedsWholeArray:
             with planner().within(sampled.scope):
                 other = in_full()[n]
             return other.at(pattern)
 
-    return Deferred(
-        sampled.shape, sampled.dtype, [], build=lambda: in_full()[n].dense(), sample=sample
-    )
+    return Lazy(sampled.shape, sampled.dtype, [], build=lambda: in_full()[n].dense(), sample=sample)

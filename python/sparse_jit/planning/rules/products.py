@@ -6,12 +6,13 @@ from typing import Any
 
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
-from .. import contraction, indices, thin_products
-from ..indices import Array
-from ..orientation import reoriented
-from ..product import Product
-from ..values import Factors, Value
-from .table import Step, rule
+from ..products import contraction, thin_products
+from ..products.orientation import reoriented
+from ..products.product import Product
+from ..state import indices
+from ..state.indices import Array
+from ..values.value import Factors, Value
+from .table import Family, Step, rule
 
 
 def factors_of(left: Value, right: Value, dimension_numbers: Any) -> Factors:
@@ -24,7 +25,7 @@ def factors_of(left: Value, right: Value, dimension_numbers: Any) -> Factors:
     return Factors(left, tuple(range(left.ndim)), right, right_labels, labels)
 
 
-@rule("Products", "dot_general")
+@rule(Family.PRODUCTS, "dot_general")
 def _dot_general(step: Step, left: Value, right: Value) -> Value:
     factors = factors_of(left, right, step.params["dimension_numbers"])
     names_algorithm = isinstance(step.params["precision"], (DotAlgorithm, DotAlgorithmPreset))

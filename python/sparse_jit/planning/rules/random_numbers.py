@@ -16,12 +16,13 @@ import numpy as np
 from jax.extend.random import threefry2x32_p
 
 from ... import settings
-from ...backend.housekeeping import MOST_ENTRIES
-from .. import indices
-from ..indices import Array
-from ..pattern import Pattern
-from ..values import Deferred, Value
-from .table import Step, rule
+from ...backend.index_ops import MOST_ENTRIES
+from ..patterns.pattern import Pattern
+from ..state import indices
+from ..state.indices import Array
+from ..values.kinds import Lazy
+from ..values.value import Value
+from .table import Family, Step, rule
 
 
 def _bits_at(words: Sequence[Array], position: Array, dtype: Any) -> Array:
@@ -46,7 +47,7 @@ def _agrees_with_jax(dtype: Any, is_partitionable: bool) -> bool:
     return settings.isolated(lambda: bool(jax.jit(compare)()))
 
 
-@rule("Random numbers", "random_bits", takes_anything=True)
+@rule(Family.RANDOM, "random_bits", takes_anything=True)
 def _random_bits(step: Step, keys: Value) -> Value | None:
     shape, dtype, batch = step.aval.shape, step.aval.dtype, range(keys.ndim)
     if len(shape) < 2:
@@ -64,5 +65,5 @@ def _random_bits(step: Step, keys: Value) -> Value | None:
         with jax.enable_x64(settings.is_x64() or math.prod(shape) > MOST_ENTRIES):
             return _bits_at([words[:, 0], words[:, 1]], position, dtype)
 
-    value = Deferred(shape, dtype, [keys], build=step.builder([keys]), sample=sample)
+    value = Lazy(shape, dtype, [keys], build=step.builder([keys]), sample=sample)
     return value if value.is_large else None

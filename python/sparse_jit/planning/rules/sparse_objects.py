@@ -9,24 +9,34 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import sparse
 
-from .. import boundary, contraction, encode, indices, notes
-from ..context import deepest, inspecting, planner
-from ..signature import Storage
-from ..values import Deferred, Dense, Value
-from .products import factors_of
-from .table import Step, bind, rule
+from sparse_jit_passes.support.formats import Layout
 
-FAMILY = "BCOO and BCSR objects"
+from ..interface import boundary, encode
+from ..products import contraction
+from ..state import indices, remarks
+from ..state.context import deepest, inspecting, planner
+from ..state.jaxprs import bind
+from ..state.signature import Storage
+from ..values.kinds import Dense, Lazy
+from ..values.value import Value
+from .products import factors_of
+from .table import Family, Step, rule
 
 
 def _storage(shape: Sequence[int], index: Sequence[Value]) -> Storage:
     """`index` is BCOO's indices, or BCSR's indptr and indices."""
     if len(index) == 2:
         n_batch = index[1].ndim - 1
-        return Storage("csr", tuple(shape), n_batch, len(shape) - n_batch - 2, container="BCSR")
+        return Storage(
+            Layout.CSR, tuple(shape), n_batch, len(shape) - n_batch - 2, container="BCSR"
+        )
     n_batch = index[0].ndim - 2
     return Storage(
-        "coo", tuple(shape), n_batch, len(shape) - n_batch - index[0].shape[-1], container="BCOO"
+        Layout.COO,
+        tuple(shape),
+        n_batch,
+        len(shape) - n_batch - index[0].shape[-1],
+        container="BCOO",
     )
 
 
@@ -61,12 +71,12 @@ def _extracted(step: Step, value: Value, *index: Value) -> Value:
     return Dense(data)
 
 
-@rule(FAMILY, "bcoo_todense", "bcsr_todense", takes_anything=True)
+@rule(Family.OBJECTS, "bcoo_todense", "bcsr_todense", takes_anything=True)
 def _to_dense(step: Step, *buffers: Value) -> Value:
     return _array(step.aval.shape, *buffers)
 
 
-@rule(FAMILY, "todense", takes_anything=True)
+@rule(Family.OBJECTS, "todense", takes_anything=True)
 def _any_to_dense(step: Step, *buffers: Value) -> Value | None:
     array: Any = jax.tree.unflatten(step.params["tree"], buffers)
     if isinstance(array, (sparse.BCOO, sparse.BCSR)):
@@ -74,38 +84,38 @@ def _any_to_dense(step: Step, *buffers: Value) -> Value | None:
     return array if isinstance(array, Value) else None
 
 
-@rule(FAMILY, "bcoo_dot_general", "bcsr_dot_general", takes_anything=True)
+@rule(Family.OBJECTS, "bcoo_dot_general", "bcsr_dot_general", takes_anything=True)
 def _times_dense(step: Step, *operands: Value) -> Value:
     return _product(step, _array(step.params["lhs_spinfo"].shape, *operands[:-1]), operands[-1])
 
 
-@rule(FAMILY, "bcoo_dot_general_sampled", takes_anything=True)
+@rule(Family.OBJECTS, "bcoo_dot_general_sampled", takes_anything=True)
 def _sampled_product(step: Step, left: Value, right: Value, index: Value) -> Value:
     return _extracted(step, _product(step, left, right), index)
 
 
-@rule(FAMILY, "bcoo_extract", "bcsr_extract", takes_anything=True)
+@rule(Family.OBJECTS, "bcoo_extract", "bcsr_extract", takes_anything=True)
 def _extract(step: Step, *operands: Value) -> Value:
     return _extracted(step, operands[-1], *operands[:-1])
 
 
-@rule(FAMILY, "bcoo_transpose", takes_anything=True)
+@rule(Family.OBJECTS, "bcoo_transpose", takes_anything=True)
 def _transpose(step: Step, data: Value, index: Value) -> list[Value]:
     scope = deepest(data.scope, index.scope)
     with planner().within(scope):
         arrays = [data.dense(), index.dense()]
         with inspecting(scope):
             new_data, new_index = bind(step.equation, arrays)
-        lasting = (
-            isinstance(index, Dense) and index.lasting and isinstance(data, Dense) and data.lasting
+        cached = (
+            isinstance(index, Dense) and index.cached and isinstance(data, Dense) and data.cached
         )
         return [
-            Dense(new_data, given=data.is_given, lasting=lasting),
-            Dense(new_index, lasting=lasting),
+            Dense(new_data, given=data.is_given, cached=cached),
+            Dense(new_index, cached=cached),
         ]
 
 
-@rule(FAMILY, "bcoo_spdot_general", takes_anything=True)
+@rule(Family.OBJECTS, "bcoo_spdot_general", takes_anything=True)
 def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
     """JAX sizes these buffers for the worst case, so they are built only if they are read."""
     left = _array(step.params["lhs_spinfo"].shape, *buffers[:2])
@@ -117,10 +127,10 @@ def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
         def build() -> jax.Array:
             array = encode.encode(encode.entries_of(product, nse), storage, nse).buffers[n]
             what = "the buffers of a BCOO product"
-            return notes.made_dense(array.astype(aval.dtype), what, notes.Cause.OTHER)
+            return remarks.made_dense(array.astype(aval.dtype), what, remarks.Cause.OTHER)
 
         aval = step.avals[n]
-        return Deferred(aval.shape, aval.dtype, [product], build=build)
+        return Lazy(aval.shape, aval.dtype, [product], build=build)
 
     results = [buffer(0), buffer(1)]
     planner().memo["product", *results] = product

@@ -3,22 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import sharding
-from ..context import Site
-from ..indices import Array
-from ..values import Deferred, Dense, Value
+from ..costs import thresholds
+from ..state import sharding
+from ..state.indices import Array
+from ..state.jaxprs import bind
+from ..state.sites import Site
+from ..values.kinds import Dense, Lazy
+from ..values.value import Value
 
 # A rule takes the step and its operands. It returns None to have the step run dense.
 RuleFunction = Callable[..., Value | Sequence[Value] | None]
 
 
+class Family(enum.StrEnum):
+    """Each is a heading of docs/operations.md."""
+
+    ELEMENTWISE = "Elementwise"
+    REDUCTIONS = "Reductions"
+    PRODUCTS = "Products"
+    STRUCTURE = "Structure"
+    INDEXING = "Indexing"
+    RANDOM = "Random numbers"
+    CONTROL = "Control flow"
+    CALLS = "Calls"
+    DEVICES = "Many devices"
+    OBJECTS = "BCOO and BCSR objects"
+
+
 @dataclasses.dataclass(frozen=True)
 class Rule:
     function: RuleFunction
-    family: str
+    family: Family
     takes_anything: bool  # keys, refs and tokens too
     takes_empty: bool  # operands without elements
 
@@ -27,31 +46,13 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    family: str, *names: str, takes_anything: bool = False, takes_empty: bool = False
+    family: Family, *names: str, takes_anything: bool = False, takes_empty: bool = False
 ) -> Callable[[RuleFunction], RuleFunction]:
     def register(function: RuleFunction) -> RuleFunction:
         RULES.update(dict.fromkeys(names, Rule(function, family, takes_anything, takes_empty)))
         return function
 
     return register
-
-
-def named_axes(owner: Any) -> set[Any]:
-    """The axes that the collectives of an equation or a jaxpr mention."""
-    return {effect.name for effect in owner.effects if type(effect).__name__ == "NamedAxisEffect"}
-
-
-def has_effects(owner: Any) -> bool:
-    """JAX counts the mention of an axis as an effect, but dropping or repeating it is harmless."""
-    return len(owner.effects) > len(named_axes(owner))
-
-
-def bind(equation: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Run an equation as it stands."""
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
-    return list(results) if primitive.multiple_results else [results]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,9 +94,10 @@ class Step:
         """`lazy`, but built by the user's own operation if nothing about it is sparse."""
         if any(operand.comes_from_sparse for operand in operands):
             return lazy
-        support = lazy.support if lazy.support and 4 * lazy.support.bound < lazy.size else None
-        return Deferred(
+        is_thin = lazy.support and thresholds.SAMPLE_ENOUGH * lazy.support.bound < lazy.size
+        support = lazy.support if is_thin else None
+        return Lazy(
             lazy.shape, lazy.dtype, operands, build=self.builder(operands), sample=lazy.at,
             entries=lazy.stored, varies=lazy.varies,
-            support=support and dataclasses.replace(support, natural=False),
+            support=support and dataclasses.replace(support, returns_sparse=False),
         )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The passes from the sparsifier's loops to LLVM."""

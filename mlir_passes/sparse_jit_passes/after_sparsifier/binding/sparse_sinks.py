@@ -1,0 +1,182 @@
+"""Storing a sparse result. Its rows are independent, so any thread may assemble any of them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from mlir import ir
+
+from ...support import irtools, scalar_rules, tuning
+from .builders import Buffer, Index, linearize, loop, when
+from .sink import Sink, Site
+
+
+def _int32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
+
+
+def _clear_padding(site: Site, positions: Buffer, values: Buffer, per_entry: int = 1) -> None:
+    """The last task does. Wrong indices can make an entry count that no row holds."""
+    with when(Index(site.result.shape[0] - 1).below(site.frame.end)):
+        first = positions.index(site.frame.end) * per_entry
+        values.fill(irtools.constant(values.element, 0), first, values.length())
+
+
+class Sampled(Sink):
+    """One value, or one block, for each entry of the first operand."""
+
+    def __init__(self, site: Site, entry_marks: list[ir.Operation], *, may_skip: bool) -> None:
+        """`entry_marks` stand where the loops reach an entry, and hold its number."""
+        super().__init__(site)
+        self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
+        self.block_shape = self.result.shape[2:]
+        count = math.prod(self.block_shape)
+        self.totals = Buffer.local(self.result.element, count)
+        width = self.result.width if self.result.is_tiled else 1
+        _clear_padding(site, site.positions, self.buffer, count * width)
+        if may_skip:
+            first, end = (site.positions.index(row) for row in (self.frame.begin, self.frame.end))
+            zero = irtools.constant(self.buffer.element, 0)
+            self.buffer.fill(zero, first * (count * width), end * (count * width))
+        for mark in entry_marks:
+            with ir.InsertionPoint.at_block_begin(mark.block):
+                for n in range(count):
+                    self.totals.store(site.start_value(), n)
+            with ir.InsertionPoint.at_block_terminator(mark.block):
+                for n in range(count):
+                    total = self.totals.load(n)
+                    if width < self.result.width:
+                        total = irtools.add_lanes(total)
+                    if site.factors is not None:
+                        factor = site.factors.load(mark.operands[0])
+                        total = scalar_rules.apply("multiply", factor.type, factor, total)
+                    self.buffer.store(total, (Index(mark.operands[0]) * count + n) * width)
+
+    def cut_into_panels(self, entries: ir.OpView, count: int) -> None:
+        """A tile gets an equal part of each row. If rows are sorted, those meet similar columns."""
+        if count <= 1:
+            return
+        self.panels = count
+        with ir.InsertionPoint(entries):
+            begin, end = map(Index, list(entries.operands)[:2])
+            steps = (end - begin + (tuning.SAMPLED_AT_ONCE - 1)) // tuning.SAMPLED_AT_ONCE
+            for side in (0, 1):
+                offset = steps * (self.frame.tile + side) // count * tuning.SAMPLED_AT_ONCE
+                entries.operands[side] = (begin + offset).at_most(end).value
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.totals.load(linearize(indices[2:], self.block_shape))
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.totals.store(value, linearize(indices[2:], self.block_shape))
+
+
+class _NewPattern(Sink):
+    """Visits each distinct coordinate of a row once."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.cursor = Buffer.local(ir.IndexType.get())
+        if site.sums:  # for each column, the last row that had it, plus one
+            self.seen = self.frame.scratch(_int32(), self.result.shape[1], zeroed=True)
+
+    def advance(self, indices: Sequence[ir.Value]) -> None:
+        step = Index(1)
+        if self.site.sums:
+            stamp = Index(indices[0]) + 1
+            step = Index(self.seen.index(indices[1]).differs_from(stamp))
+            self.seen.store(stamp, indices[1])
+        self.cursor.store(self.cursor.index() + step)
+
+
+class Count(_NewPattern):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.counts = self.frame.next_buffer(_int32())
+
+    def start_row(self, row: Index) -> None:
+        self.cursor.store(Index(0))
+
+    def end_row(self, row: Index) -> None:
+        self.counts.store(self.cursor.index(), row)
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.advance(indices)
+
+
+class Fill(_NewPattern):
+    """Writes no further than the positions allow, so too small a capacity does no harm."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.positions = self.frame.next_buffer(_int32())
+        self.coordinates = self.frame.next_buffer(_int32())
+
+    def start_row(self, row: Index) -> None:
+        self.cursor.store(self.positions.index(row))
+        self.row_end = self.positions.index(row + 1)
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        # A repeated coordinate is written too, and then overwritten: that saves a branch.
+        at = self.cursor.index()
+        with when(at.below(self.row_end)):
+            self.write(at, Index(indices[1]), value)
+        self.advance(indices)
+
+    def write(self, at: Index, column: Index, value: ir.Value) -> None:
+        self.coordinates.store(column, at)
+
+
+class Places(Fill):
+    """The halves of each int64 value are the numbers of two entries, from 1. It stores them from 0.
+
+    Padding has column 0 and places -1, so nobody need mask it. Each task clears a share.
+    """
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.places = [self.frame.next_buffer(_int32()) for _ in range(2)]
+        rows = self.result.shape[0]
+        count = self.positions.index(rows)
+        padding = Index(self.coordinates.length()) - count
+        share = (count + padding * row // rows for row in (self.frame.begin, self.frame.end))
+        with loop(*share) as at:
+            self.write(at, Index(0), Index(0).value)
+
+    def write(self, at: Index, column: Index, value: ir.Value) -> None:
+        super().write(at, column, value)
+        for half, places in enumerate(self.places):
+            places.store(Index(value) // (1 << 32 * half) - 1, at)
+
+
+class ThroughWorkspace(Sink):
+    """Accumulates a whole row in scratch, and keeps what a given pattern asks for."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.row = self.frame.scratch(self.result.element, self.result.shape[1], zeroed=True)
+        self.positions = self.frame.next_buffer(_int32())
+        self.coordinates = self.frame.next_buffer(_int32())
+        self.values = self.frame.next_buffer(self.result.element)
+        _clear_padding(site, self.positions, self.values)
+
+    @contextlib.contextmanager
+    def _wanted(self, row: Index) -> Iterator[tuple[Index, Index]]:
+        with loop(self.positions.index(row), self.positions.index(row + 1)) as entry:
+            yield entry, self.coordinates.index(entry)
+
+    def start_row(self, row: Index) -> None:
+        with self._wanted(row) as (_, column):
+            self.row.store(self.site.start_value(), column)
+
+    def end_row(self, row: Index) -> None:
+        with self._wanted(row) as (entry, column):
+            self.values.store(self.row.load(column), entry)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.row.load(indices[1])
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.row.store(value, indices[1])

@@ -1,0 +1,1 @@
+"""The passes from StableHLO to the `linalg` that upstream's sparsifier takes."""

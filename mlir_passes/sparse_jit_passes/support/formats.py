@@ -1,0 +1,139 @@
+"""Storage formats, from which encodings, buffer order and cache keys all derive."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import re
+from typing import NamedTuple
+
+RUN_LENGTH = 8  # as in runtime/runs.h
+BAND_WIDTH, ROW_ALIGNMENT = 1 << 16, 16  # as in runtime/row_groups.h
+_SPELLING = re.compile(r"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(16|32))?")
+
+
+class Layout(enum.StrEnum):
+    COO = "coo"
+    CSR = "csr"
+    CSC = "csc"
+    DCSR = "dcsr"
+    CSF = "csf"
+    BSR = "bsr"
+    # Those that only the planner makes. `Format` describes them.
+    GROUPS = "groups"
+    BANDS = "bands"
+    RUNS = "runs"
+    DIAGONALS = "diagonals"
+    STRIPS = "strips"
+
+
+NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")  # that users may give
+_IN_RUNS = (Layout.RUNS, Layout.DIAGONALS)
+_IN_GROUPS = (Layout.GROUPS, Layout.BANDS, *_IN_RUNS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """One level of storage: `axis`, `axis floordiv outer`, or `axis mod inner`."""
+
+    kind: str  # "dense", "compressed" or "singleton"
+    axis: int
+    unique: bool = True
+    outer: int = 0
+    inner: int = 0
+    implied: str = ""  # "positions" or "coordinates": they count up, so no buffer holds them
+
+
+class Strides(NamedTuple):
+    """Where a product of `strips` finds its operands in their buffers, in elements."""
+
+    batches: int  # so many products, whose results follow each other
+    height: int  # of the left operand
+    overlap: int  # where the batches are parts of one sum: the terms that the last has too many
+    left_batch: int
+    left_row: int
+    left_column: int
+    right_batch: int
+    right_row: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """Spelled as `csr`, `csr:u16` (narrow coordinates), `bsr(4,8)` or `bsr(4,8,columns)`.
+
+    `groups` is a matrix as [window, group, step, lane, column]. A group's lanes are pieces of rows,
+    all of one length, and each has one entry at each step. In `bands`, the columns of a group
+    count from an origin of its own.
+
+    `runs` and `diagonals` have a sixth axis, or vector elements: each entry is `RUN_LENGTH` places
+    that meet neighbouring elements of a vector. Those of `runs` go along a row from `column`. Those
+    of `diagonals` go down a strip of rows, and end at `column`. A gap has the sign bit alone.
+
+    `strips` is a dense matrix as [strip, column, row of the strip], read in place by its `Strides`.
+    The last strip is moved back to end where the matrix does.
+    """
+
+    layout: Layout
+    block: tuple[int, int] | None = None
+    block_by_columns: bool = False
+    coordinate_bits: int = 32
+
+    def __post_init__(self) -> None:
+        if (self.layout == Layout.BSR) != (self.block is not None) or min(self.block or (1,)) < 1:
+            raise ValueError("bsr, and no other format, takes a positive block size: bsr(4,4)")
+
+    @classmethod
+    def parse(cls, text: str) -> Format:
+        match = _SPELLING.fullmatch(text)
+        if match is None or match[1] not in list(Layout):
+            raise ValueError(f"unknown format '{text}'; use one of {', '.join(NAMES)}")
+        name, rows, columns, by_columns, bits = match.groups()
+        block = (int(rows), int(columns)) if rows else None
+        return cls(Layout(name), block, bool(by_columns), int(bits or 32))
+
+    def __str__(self) -> str:
+        text = str(self.layout)
+        if self.block:
+            text += f"({self.block[0]},{self.block[1]}{',columns' * self.block_by_columns})"
+        return text if self.coordinate_bits == 32 else f"{text}:u{self.coordinate_bits}"
+
+    @property
+    def has_groups(self) -> bool:
+        return self.layout in _IN_GROUPS
+
+    @property
+    def has_runs(self) -> bool:
+        return self.layout in _IN_RUNS
+
+    def levels(self, rank: int) -> tuple[Level, ...]:
+        last = rank - 1
+        if rank < 1 or (self.layout in (Layout.CSC, Layout.DCSR, Layout.BSR) and rank != 2):
+            raise ValueError(f"{self.layout} cannot describe {rank} dimensions; use coo or csf")
+        if self.has_groups:
+            if rank not in (5, 5 + self.has_runs):
+                raise ValueError(f"{self.layout} has {5 + self.has_runs} dimensions, not {rank}")
+            counted = (Level("compressed", axis, implied="coordinates") for axis in (1, 2))
+            column = Level("compressed", 4, implied="positions")
+            run = (Level("dense", axis) for axis in range(5, rank))
+            return Level("dense", 0), *counted, Level("dense", 3), column, *run
+        if self.layout == Layout.STRIPS:
+            if rank != 3:
+                raise ValueError(f"strips has 3 dimensions, not {rank}")
+            return tuple(Level("dense", axis) for axis in range(rank))
+        if self.block:
+            # Upstream aborts on `floordiv 1` and `mod 1`, so such an axis is left whole.
+            rows, columns = sizes = [0 if size == 1 else size for size in self.block]
+            if rows and not columns:
+                raise ValueError(f"the sparsifier cannot map {self}; use csr")
+            within = tuple(Level("dense", n, inner=size) for n, size in enumerate(sizes) if size)
+            across = Level("dense", 0, outer=rows), Level("compressed", 1, outer=columns)
+            return across + (within[::-1] if self.block_by_columns else within)
+        if self.layout == Layout.CSC:
+            return Level("dense", 1), Level("compressed", 0)
+        if self.layout == Layout.CSR:
+            return *(Level("dense", axis) for axis in range(last)), Level("compressed", last)
+        if self.layout == Layout.COO:
+            # The sparsifier miscompiles a last level that is marked nonunique.
+            kinds = ["compressed"] + ["singleton"] * last
+            return tuple(Level(kind, axis, axis == last) for axis, kind in enumerate(kinds))
+        return tuple(Level("compressed", axis) for axis in range(rank))

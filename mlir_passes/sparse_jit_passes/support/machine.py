@@ -1,0 +1,92 @@
+"""What the compiler knows of a CPU, and finding that out for the host."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import pathlib
+import platform
+
+ISA_VARIABLE = "SPARSE_JIT_ISA"
+CACHE_LINE = 64  # bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    isa: str
+    vector_bytes: int
+    registers: int
+    cpu: str  # LLVM's name for it
+    features: str = ""
+    masks_loads: bool = False
+    gathers: bool = False
+    is_intel: bool = False
+    level_1: int = 32 << 10  # bytes of one core's data cache
+    level_2: int = 512 << 10
+    cores: int = 1
+
+    def lanes(self, itemsize: int) -> int:
+        return max(self.vector_bytes // itemsize, 1)
+
+    def vectors(self, elements: int, itemsize: int) -> int:
+        return math.ceil(elements / self.lanes(itemsize))
+
+
+# Scalar loads beat the gather instructions, by far where microcode mitigates Downfall. They do not
+# on Intel's servers from Sapphire Rapids on, which are those with AVX512-FP16.
+_NO_GATHERS = "+prefer-no-gather,+prefer-no-scatter"
+_AVX2_FLAGS = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}
+_AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+BY_ISA = {
+    "avx512": Machine("avx512", 64, 32, "x86-64-v4", _NO_GATHERS, masks_loads=True),
+    "avx2": Machine("avx2", 32, 16, "x86-64-v3", _NO_GATHERS, masks_loads=True),
+    "sse": Machine("sse", 16, 16, "x86-64", "+sse2"),  # LLVM takes the host's if none is named
+    "neon": Machine("neon", 16, 32, "generic"),
+}
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    try:
+        lines = pathlib.Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return frozenset()
+    listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset(listed.partition(":")[2].split())
+
+
+def supported_isas() -> list[str]:
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return ["neon"]
+    needs = {"avx512": _AVX512_FLAGS, "avx2": _AVX2_FLAGS, "sse": set()}
+    return [isa for isa, features in needs.items() if features <= cpu_features()]
+
+
+@functools.cache
+def host() -> Machine:
+    """With the widest vectors of this CPU, unless SPARSE_JIT_ISA asks for narrower ones."""
+    supported, flags = supported_isas(), cpu_features()
+    asked = os.environ.get(ISA_VARIABLE) or supported[0]
+    if asked not in supported:
+        raise ValueError(f"{ISA_VARIABLE}={asked} cannot run here; use {' or '.join(supported)}")
+    usual, is_intel = BY_ISA[asked], "sse2" in flags and "sse4a" not in flags
+    if asked == "avx512" and is_intel and "avx512_fp16" in flags:
+        usual = dataclasses.replace(usual, features="+prefer-no-scatter", gathers=True)
+    return dataclasses.replace(
+        usual, is_intel=is_intel, cores=os.cpu_count() or 1,
+        level_1=_cache_bytes(1) or usual.level_1, level_2=_cache_bytes(2) or usual.level_2,
+    )  # fmt: skip
+
+
+def _cache_bytes(level: int) -> int | None:
+    for folder in sorted(pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            found, kind, size = ((folder / f).read_text() for f in ("level", "type", "size"))
+            if int(found) == level and kind.strip() != "Instruction":
+                return int(size.strip().removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return None

@@ -1,0 +1,98 @@
+"""Text crosses between jaxlib's MLIR and upstream's here, and nowhere else.
+
+Only jaxlib knows the StableHLO dialect, so upstream gets its ops in generic form, with the
+attributes that the lowering needs repeated as plain ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from sparse_jit_passes.support.attributes import HLO_PREFIX
+from sparse_jit_passes.support.diagnostics import PassError
+
+_COPIED = ("broadcast_dimensions", "permutation", "dimensions", "value")
+
+
+@contextlib.contextmanager
+def parsed(text: str) -> Iterator[ir.Module]:
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        context.allow_unregistered_dialects = True
+        try:
+            yield ir.Module.parse(text)
+        except ir.MLIRError as error:
+            raise PassError.from_mlir(error) from None
+
+
+def inlined(module: ir.Module) -> ir.Module:
+    """Without the private functions that JAX makes of its `jit`s."""
+    if any(op.name == "func.call" for op in _ops(module)):
+        passmanager.PassManager.parse("builtin.module(inline{default-pipeline=''})").run(
+            module.operation
+        )
+    return module
+
+
+def _stablehlo_ops(module: ir.Module) -> list[ir.Operation]:
+    return [op for op in _ops(module) if op.name.startswith("stablehlo.")]
+
+
+def _ops(module: ir.Module) -> list[ir.Operation]:
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def _complex_parts(constant: ir.Operation) -> ir.Attribute:
+    """The bindings cannot read a complex attribute, so it goes as a pair of floats."""
+    splat = re.search(r"dense<\(([^()]*)\)> : tensor<.*complex<(\w+)>", str(constant))
+    if splat is None:
+        raise PassError.at(constant.location, "a complex constant must have one value throughout")
+    return ir.Attribute.parse(f"dense<[{splat[1]}]> : tensor<2x{splat[2]}>")
+
+
+def _plain_attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
+    if op.name == "stablehlo.constant" and "complex<" in str(op.result.type):
+        return {"value": _complex_parts(op)}
+    plain = {name: op.attributes[name] for name in _COPIED if name in op.attributes}
+    if op.name == "stablehlo.dot_general":
+        numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+        for side in ("lhs", "rhs"):
+            for name in (f"{side}_batching_dimensions", f"{side}_contracting_dimensions"):
+                plain[name] = ir.DenseI64ArrayAttr.get(getattr(numbers, name))
+    if op.name == "stablehlo.compare":
+        direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"])
+        plain["comparison_direction"] = ir.StringAttr.get(direction.value)
+    return plain
+
+
+def for_upstream(module: ir.Module, *, locations: bool = False) -> str:
+    for op in _stablehlo_ops(module):
+        for name, attribute in _plain_attributes(op).items():
+            op.attributes[HLO_PREFIX + name] = attribute
+    text: str = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=locations)
+    return text
+
+
+def for_people(text: str) -> str:
+    """What upstream printed, with any StableHLO back in its usual syntax."""
+    if '"stablehlo.' not in text:
+        return text
+    with contextlib.suppress(PassError), parsed(text) as module:  # it may mix in other dialects
+        for op in _stablehlo_ops(module):
+            for name in _plain_attributes(op):
+                if HLO_PREFIX + name in op.attributes:
+                    del op.attributes[HLO_PREFIX + name]
+        return str(module)
+    return text

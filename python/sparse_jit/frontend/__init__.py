@@ -1,0 +1,1 @@
+"""What users call: the decorator, its options, tracing, `lower`, `explain` and `asarray`."""

@@ -1,0 +1,89 @@
+"""A call under an outer transform: sizes become static, and the primitive is bound."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .. import transforms
+from ..arrays import containers
+from ..arrays.sparse_array import SparseArray
+from ..planning.plan import CallFacts, make_plan
+from ..planning.state import sharding
+from ..planning.state.signature import Call, Input, Kind, PatternSlot
+from .tracing import Traced
+
+
+def normalized(leaf: Any) -> Any:
+    """With the types that the primitive needs, by operations that JAX can differentiate."""
+    if not isinstance(leaf, containers.OURS):
+        return leaf
+    # The dense array that it stands for has no axis of entries to shard.
+    buffers, tree = jax.tree.flatten(leaf)
+    n_batch = leaf._n_batch if isinstance(leaf, SparseArray) else leaf.n_batch
+    data, *index = (sharding.replicated(buffer, but_leading=n_batch) for buffer in buffers)
+    varying = frozenset().union(*(jax.typeof(buffer).mat.varying for buffer in index))
+    if missing := varying - jax.typeof(data).mat.varying:
+        data = lax.pcast(data, tuple(missing), to="varying")
+    return jax.tree.unflatten(tree, [data, *index])
+
+
+def _with_static_sizes(call: Call, operands: Sequence[Any]) -> Call:
+    avals = tuple(map(jax.typeof, operands))
+    if all(output.kind == Kind.DENSE for output in call.outputs):
+        return call
+    if ("outputs", avals) not in call.memo:
+        call.memo["outputs", avals] = make_plan(call, avals, CallFacts()).outputs
+    outputs = call.memo["outputs", avals]
+    settled: Call = call.memo.setdefault(
+        ("settled", outputs), dataclasses.replace(call, outputs=outputs)
+    )
+    return settled
+
+
+def _is_concrete(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer)
+
+
+def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
+    """What an outer `jit` closes over goes into the call, to be converted once."""
+    buffers = call.index_buffers(operands)
+    known = [all(map(_is_concrete, own)) for own in buffers]
+    if not any(known) or _is_concrete(lax.iota(jnp.int32, 1)):  # or nothing is being staged
+        return call, list(operands)
+    patterns = tuple(
+        PatternSlot(slot.storage, tuple(own)) if is_known else slot
+        for slot, own, is_known in zip(call.patterns, buffers, known, strict=True)
+    )
+    inputs = tuple(
+        Input(each.pattern, x)
+        if each.pattern is not None and known[each.pattern] and _is_concrete(x)
+        else each
+        for each, x in zip(call.inputs, operands, strict=False)
+    )
+    index = [
+        buffer
+        for own, is_known in zip(buffers, known, strict=True)
+        if not is_known
+        for buffer in own
+    ]
+    return dataclasses.replace(call, patterns=patterns, inputs=inputs), [
+        *operands[: len(inputs)],
+        *index,
+    ]
+
+
+def apply(traced: Traced, operands: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    call, operands = traced.call, [*traced.closure, *operands]
+    call = _with_static_sizes(call, operands)
+    for n, each in enumerate(call.inputs):
+        storage = None if each.pattern is None else call.patterns[each.pattern].storage
+        if storage is not None and operands[n].shape[: storage.n_batch] != storage.batch_shape:
+            shape = storage.data_shape(operands[n].shape[storage.n_batch])
+            operands[n] = jnp.broadcast_to(operands[n], shape)  # its gradient is then a sum
+    return traced.results(call.outputs, transforms.bind(*_with_constants(call, operands)), leaves)

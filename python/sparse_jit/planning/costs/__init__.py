@@ -1,0 +1,1 @@
+"""Choosing: every threshold, and pure functions from facts and a machine to a schedule."""

@@ -1,0 +1,291 @@
+"""A sparse matrix times a dense one (SpMM, or SpMV for one column): choosing its schedule."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+from sparse_jit_passes.support.attributes import LoopOptions
+from sparse_jit_passes.support.formats import RUN_LENGTH, Layout
+from sparse_jit_passes.support.machine import CACHE_LINE, Machine
+from sparse_jit_passes.support.tuning import MOST_VECTORS
+
+from . import thresholds, tiles
+from .grouping import Grouping, Runs, most_bands
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`[rows, inner] @ [inner, columns]`."""
+
+    rows: int
+    inner: int
+    columns: int
+    entries: int
+    dtype: Any
+    stored_as: Layout = Layout.CSR  # the one that needs no sort
+    block: tuple[int, ...] | None = None
+    inner_first: bool = True  # else the dense operand lies as `[columns, inner]`, as in `x @ W`
+    rows_first: bool = True  # else the result lies as `[columns, rows]`
+    is_in_order: bool = True  # by rows
+    is_layer: bool = False  # of a stack, all of which is converted at once
+    is_pattern_cached: bool = False  # its conversions last from call to call
+    are_values_cached: bool = False
+    is_loop_invariant: bool = False
+    runs: Runs | None = None
+    transposed_runs: Runs | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.dtype.itemsize)
+
+    @property
+    def is_vectorized(self) -> bool:
+        return self.columns > 1 and self.dtype.kind != "c"
+
+    @property
+    def is_upright(self) -> bool:
+        return self.inner_first and self.rows_first
+
+    @property
+    def are_values_reused(self) -> bool:
+        return self.are_values_cached or self.is_loop_invariant
+
+    @property
+    def repays_converting(self) -> bool:
+        is_reused = self.is_pattern_cached or self.is_loop_invariant
+        return is_reused and self.entries >= thresholds.LEAST_CONVERTED
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    layout: Layout
+    reason: str
+    options: LoopOptions = LoopOptions()
+    grouping: Grouping | None = None
+    runs: Runs | None = None
+    block_rows: int = 0  # of each slice that a block is cut into
+    cached_rows: int = 0  # of the dense operand, for which the sparse rows are reordered
+    work: float = 0  # in cycles, roughly
+
+
+def schedule(problem: Problem, machine: Machine) -> Schedule:
+    """That of the first layout to suit."""
+    choices = _runs, _bands, _blocks, _as_stored, _narrow_groups, _panels, _slim_groups, _rows
+    chosen = next(filter(None, (choose(problem, machine) for choose in choices)))
+    options, size, entries = chosen.options, problem.itemsize, problem.entries
+    if chosen.layout == Layout.CSR and (problem.is_vectorized or problem.columns == 1):
+        is_long = problem.dtype.kind in "fc" and min(problem.inner, entries) > thresholds.LONG_ROW
+        sums = _partial_sums(entries / problem.rows, machine.vectors(options.width, size))
+        options = options._replace(sums=sums, block=thresholds.LONG_ROW_BLOCK * is_long)
+    # A packed tile is aligned, and its rows do not compete for the same cache sets.
+    is_reused = entries >= thresholds.PACK_REUSE * problem.inner
+    is_cached = problem.inner * options.width * size <= 2 * machine.level_2
+    pack = is_reused and is_cached and 0 < options.width < problem.columns
+    work = chosen.work or (entries + 2 * problem.rows) * (1 + problem.columns / machine.lanes(size))
+    return dataclasses.replace(chosen, options=options._replace(pack=pack), work=work)
+
+
+def depends_on_runs(problem: Problem, machine: Machine) -> bool:
+    """Whether a pattern that differs in its runs alone might get another schedule."""
+    extremes = (None, Runs(True, RUN_LENGTH))
+    others = (dataclasses.replace(problem, runs=x, transposed_runs=x) for x in extremes)
+    return len({schedule(other, machine) for other in others}) > 1
+
+
+def _runs(problem: Problem, machine: Machine) -> Schedule | None:
+    """One load replaces a gather. It is masked at the gaps, so an infinity there reaches no sum."""
+    runs, size = problem.runs, problem.itemsize
+    suits = problem.columns == 1 and problem.are_values_reused and problem.dtype.kind == "f"
+    if runs is None or not suits or not machine.masks_loads:
+        return None
+    # The further from the core a run is kept, the nearer its bytes must come to its entries'.
+    alone = problem.entries * (size + 2)
+    slack = 2 if alone <= 2 * machine.level_2 else 1.5
+    slack = 1 if alone > thresholds.OUTER_CACHE_BYTES // 2 else slack
+    if runs.fill < (RUN_LENGTH * size + 2) / (size + 2) / slack:
+        return None
+    count, row_cost = problem.entries // runs.fill, thresholds.RUN_ROW_COST
+    rows = math.ceil(problem.rows / RUN_LENGTH) if runs.diagonal else problem.rows
+    stream = _stream_distance(count * RUN_LENGTH * size) // RUN_LENGTH
+    return Schedule(
+        Layout.DIAGONALS if runs.diagonal else Layout.RUNS,
+        f"a run of {RUN_LENGTH} places holds {runs.fill} entries or more, and needs no gather",
+        LoopOptions(width=RUN_LENGTH, stream=stream),
+        Grouping.of(count, rows, thresholds.RUNS_AT_ONCE, row_cost, thresholds.RUN_WINDOW_COST),
+        runs,
+        work=3 * (count + row_cost * rows),
+    )
+
+
+def _bands(problem: Problem, machine: Machine) -> Schedule | None:
+    """With tall windows, so that even scattered entries share a band's part of the vector."""
+    entries, rows, bands = problem.entries, problem.rows, most_bands(problem.inner)
+    suits = problem.columns == 1 and problem.are_values_reused and problem.repays_converting
+    if not suits or bands <= most_bands(1) or problem.block or problem.is_layer:
+        return None
+    row_cost = max(entries // rows, thresholds.ROW_COST)
+    even_share = (entries + row_cost * rows) // (thresholds.TALL_WINDOWS_PER_CORE * machine.cores)
+    window_cost = min(row_cost * thresholds.TALLEST_WINDOW, max(even_share, thresholds.WINDOW_COST))
+    grouping = Grouping.of(entries, rows, _rows_for_a_vector(problem), row_cost, window_cost)
+    if entries < thresholds.LEAST_IN_BAND * grouping.windows * bands:
+        return None
+    reason = "the vector is long, and a band of it stays cached and needs only 16-bit columns"
+    return Schedule(Layout.BANDS, reason, _streamed(problem), grouping, work=entries + 2 * rows)
+
+
+def _blocks(problem: Problem, machine: Machine) -> Schedule | None:
+    """Cut into slices whose sums fit in the registers."""
+    if problem.block is None or problem.dtype.kind == "c":
+        return None
+    columns, size, rows, width = problem.columns, problem.itemsize, problem.block[0], 0
+    if columns > 1:
+        tile = min(columns, thresholds.BLOCK_VECTORS * machine.lanes(size))
+        rows = tiles.block_rows(machine, rows, tile, size)
+        width = tiles.tile_width(machine, columns, size, rows)
+    reason = "it is stored in blocks, whose rows share each load"
+    return Schedule(Layout.BSR, reason, LoopOptions(width=width), block_rows=rows)
+
+
+def _as_stored(problem: Problem, machine: Machine) -> Schedule | None:
+    if problem.columns > 1:
+        return None
+    if not problem.repays_converting:
+        is_small = problem.entries < thresholds.LEAST_CONVERTED
+        why = "it is small" if is_small else "its pattern serves one product"
+        return Schedule(problem.stored_as, f"{why}, so no conversion would pay")
+    if not problem.are_values_reused and problem.is_in_order:
+        return Schedule(Layout.CSR, "its values are new, and moving them outlasts the product")
+    return None
+
+
+def _narrow_groups(problem: Problem, machine: Machine) -> Schedule | None:
+    """Several sums are under way at once, and short rows cost no mispredicted branches."""
+    columns, rows = problem.columns, problem.rows
+    if columns == 1:
+        grouping = _one_panel(problem, machine, _rows_for_a_vector(problem), thresholds.WINDOW_COST)
+        reason = "it serves many products with a vector, so rows of one length go side by side"
+        return Schedule(Layout.GROUPS, reason, _streamed(problem), grouping)
+    suits = problem.repays_converting and problem.is_vectorized and problem.is_upright
+    is_short = rows <= thresholds.PREDICTED_ROWS and problem.entries < thresholds.SHORT_ROW * rows
+    if not suits or is_short or columns > _narrow_width(problem, machine):
+        return None
+    least = thresholds.WINDOW_COST // columns
+    grouping = _one_panel(problem, machine, thresholds.NARROW_ROWS_AT_ONCE, least)
+    reason = "one row of so few columns would keep few multipliers busy"
+    return Schedule(Layout.GROUPS, reason, LoopOptions(width=columns), grouping)
+
+
+def _panels(problem: Problem, machine: Machine) -> Schedule | None:
+    """They must save more loads than moving each row's sums from panel to panel adds."""
+    rows, inner, columns, size = problem.rows, problem.inner, problem.columns, problem.itemsize
+    in_row, room = problem.entries // rows, min(machine.level_1, thresholds.PANEL_BYTES)
+    is_large = rows >= thresholds.LEAST_PANEL_ROWS and in_row >= thresholds.LEAST_IN_ROW
+    if not (is_large and problem.repays_converting and problem.is_vectorized):
+        return None
+    copies = (inner + rows) / problem.entries if problem.is_upright else 0
+    in_cache = in_row / inner * room / size
+    width = tiles.tile_width(machine, columns, size, entries_in_cache=in_cache, copies=copies)
+    panels = inner * width * size / room
+    if panels < thresholds.LEAST_PANELS or in_row / panels < thresholds.LEAST_IN_PANEL:
+        return None
+    cost = tiles.cost_in_tiles(machine, columns, width, size, in_cache, copies)
+    if problem.is_upright and cost >= tiles.cost_in_place(machine, _reach(problem), columns, size):
+        return None
+    per_core = max(rows * math.ceil(columns / width) // (2 * machine.cores), CACHE_LINE)
+    window = min(thresholds.PANEL_SUMS_BYTES // (width * size), per_core)
+    lanes, panel = tiles.group_rows(machine, width, size), math.ceil(inner / math.ceil(panels))
+    grouping = Grouping.of(problem.entries, rows, lanes, in_row, 2 * in_row * window, panel)
+    reason = f"its rows are long, so panels of {panel} dense rows pay by staying in level 1"
+    return Schedule(Layout.GROUPS, reason, LoopOptions(width=width), grouping)
+
+
+def _slim_groups(problem: Problem, machine: Machine) -> Schedule | None:
+    if not problem.repays_converting or not (width := _slim_width(problem, machine)):
+        return None
+    count = math.ceil(problem.columns / width)
+    grouping = _one_panel(problem, machine, thresholds.NARROW_ROWS_AT_ONCE, 0, count)
+    reason = "the dense operand is long and must be transposed, so its tiles are narrow"
+    return Schedule(Layout.GROUPS, reason, LoopOptions(width=width), grouping)
+
+
+def _rows(problem: Problem, machine: Machine) -> Schedule:
+    rows, inner, size = problem.rows, problem.inner, problem.itemsize
+    width = _slim_width(problem, machine) or tiles.tile_width(machine, problem.columns, size)
+    width, row_bytes = width * problem.is_vectorized, problem.columns * size
+    # Such a result would only push the dense operand out of the caches, and not stay itself.
+    is_large = row_bytes * (rows + min(rows, inner)) > thresholds.OUTER_CACHE_BYTES
+    is_in_lines = width > 0 and row_bytes % CACHE_LINE == width * size % CACHE_LINE == 0
+    prefetch = tiles.prefetch_distance(machine, inner * width * size)
+    options = LoopOptions(width, bypass=is_large and is_in_lines and problem.rows_first)
+    options = options._replace(prefetch=prefetch)
+    # Rows that are stored out of turn into the caches cost more than their order saves.
+    if options.bypass and _pays_to_reorder(problem, machine):
+        reason = "the dense rows come from afar, so rows that share them are put together"
+        cached = max(machine.level_2 // 2 // row_bytes, 1)
+        return Schedule(Layout.CSR, reason, options._replace(reordered=True), cached_rows=cached)
+    why = "no other layout saves loads" if problem.repays_converting else "no conversion would pay"
+    return Schedule(Layout.CSR, f"a tile of each row stays in registers, and {why}", options)
+
+
+def _partial_sums(row_length: float, vectors: int) -> int:
+    """Into how many to split a row's sum, so that the multipliers need not wait. 0 for one."""
+    if row_length < thresholds.LEAST_SPLIT_ROW or vectors > 2:
+        return 0
+    return 4 if not vectors or row_length >= 4 * thresholds.LEAST_SPLIT_ROW else 2
+
+
+def _stream_distance(sparse_bytes: int) -> int:
+    return thresholds.STREAM_DISTANCE if sparse_bytes > thresholds.OUTER_CACHE_BYTES else 0
+
+
+def _streamed(problem: Problem) -> LoopOptions:
+    return LoopOptions(stream=_stream_distance(problem.entries * (4 + problem.itemsize)))
+
+
+def _rows_for_a_vector(problem: Problem) -> int:
+    return MOST_VECTORS * (1 + (problem.itemsize <= 4 and not _streamed(problem).stream))
+
+
+def _narrow_width(problem: Problem, machine: Machine) -> int:
+    """With more columns, a row by itself is as quick as a group, and stores its sums once."""
+    return min(CACHE_LINE // problem.itemsize, 2 * machine.lanes(problem.itemsize))
+
+
+def _slim_width(problem: Problem, machine: Machine) -> int:
+    """Of the tiles of an operand that must be transposed, if wide ones would leave level 2; or 0.
+
+    Each thread transposes every tile that it works on, so many tiles also share that work.
+    """
+    wide = tiles.tile_width(machine, problem.columns, problem.itemsize)
+    if problem.inner_first or problem.inner * wide * problem.itemsize <= machine.level_2 // 4:
+        return 0
+    return min(problem.columns, _narrow_width(problem, machine))
+
+
+def _one_panel(
+    problem: Problem, machine: Machine, lanes: int, least_cost: int, tile_count: int = 1
+) -> Grouping:
+    """With windows that the threads can share evenly. Each tile of a window is a task."""
+    even_share = problem.entries * tile_count // (thresholds.WINDOWS_PER_CORE * machine.cores)
+    cost = min(max(least_cost, thresholds.LEAST_WINDOW_COST, even_share), thresholds.WINDOW_COST)
+    return Grouping.of(problem.entries, problem.rows, lanes, thresholds.ROW_COST, cost)
+
+
+def _reach(problem: Problem) -> int:
+    """Among how many dense rows a stretch of its rows picks. Few, in a mesh or a band."""
+    entries, runs = (
+        thresholds.ROWS_IN_REACH * problem.entries // problem.rows,
+        problem.transposed_runs,
+    )
+    is_by_chance = entries >= thresholds.LEAST_RUN_FILL * problem.inner
+    return entries // runs.fill if runs and not is_by_chance else problem.inner
+
+
+def _pays_to_reorder(problem: Problem, machine: Machine) -> bool:
+    """Whether its dense rows come from afar, more than once each, and one order would last."""
+    row_bytes, inner = problem.columns * problem.itemsize, problem.inner
+    may_save = inner * row_bytes > 4 * machine.level_2 and problem.entries > inner + problem.rows
+    may_move_values = problem.are_values_cached or row_bytes >= thresholds.LEAST_REORDERED_ROW
+    return may_save and may_move_values and problem.is_pattern_cached and not problem.is_layer

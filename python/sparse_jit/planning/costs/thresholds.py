@@ -1,0 +1,114 @@
+"""Every threshold of the planner and of direct calls.
+
+Each comment reads `unit: meaning (what set it)`. What set it is the part of `tools/bench` to run
+when it changes; or `judged`, where no benchmark case is near it; or `limit`, where it follows from
+other code; or `manual`, where the manual promises it. What follows from the sizes of caches and
+vectors is computed beside this file, from the `Machine`.
+"""
+
+# Sparse or dense
+SMALL_BYTES = 1 << 16  # bytes: nothing is gained by keeping such an array sparse or lazy (judged)
+HUGE_BYTES = 1 << 30  # bytes: a dense array that the program asks for may take so many (manual)
+STRUCTURED_BYTES = 1 << 24  # bytes: up to so many, the likes of `eye` are simply built (judged)
+SPARSE_ENOUGH = 16  # elements per entry: listing entries beats building the array (judged)
+SAMPLE_ENOUGH = 4  # elements per entry: it does where the entries cost no extra work (judged)
+MOST_TO_INTERSECT = 64  # ratio of entries: a larger factor is sampled, and not listed (judged)
+SPAN_PER_ENTRY = 8  # elements per entry: a dense array of positions may be so long (judged)
+LEAST_SPAN = 1 << 20  # elements: and so long whatever the entries (judged)
+MERGED_ROWS_PER_ENTRY = 4  # rows per entry: with more, a merge takes longer rows (patterns)
+LEAST_MERGED_ROWS = 1024  # rows: it may take so many whatever the entries (judged)
+GAP_TABLE_BYTES = 1 << 24  # bytes: of the partial sums over gaps that exist at a time (judged)
+
+# Static sizes
+SMALL_CAPACITY = 4096  # entries: padding up to this costs less than compiling again (judged)
+STATIC_CAPACITY = 1 << 22  # entries: a result may get so much room without `nse` (manual)
+STATIC_GROWTH = 16  # ratio of entries: or so many times its operands' (manual)
+CARRY_CAPACITY = 1 << 20  # entries: the same, for a carry whose pattern grows (judged)
+CARRY_ROUNDS = 4  # rounds: of merging, before a carry's pattern counts as moving (judged)
+DEEPEST_CHAIN = 40  # lazy values: asking for the last one recurses through them all (limit)
+
+# Rewrites and fusion
+REASSOCIATION_GAIN = 8  # ratio of sizes: a smaller intermediate repays regrouping (judged)
+MOST_HIDDEN = 8  # ratio of terms: subtracted ones may outweigh the rest, losing 3 bits (manual)
+MASKING_SCORE = -1e4  # score: at or below it, a softmax's fill is expected to be zero (judged)
+MODERATE_SCALE = 256  # factor: a constant up to it cannot be what keeps sums in range (manual)
+SCALED_PER_ENTRY = 2  # elements per entry: that are scaled as quickly as it is moved (paths)
+LEAST_FUSED = 1 << 14  # elements: fewer are listed sooner than a kernel is compiled (messages)
+TERM_OPERATIONS = 48  # operations: of a term that a kernel computes (judged)
+TERM_LEAVES = 10  # arrays: that it reads, since a kernel has at most 16 buffers (limit)
+EPILOGUE_EQUATIONS = 16  # equations: after a product, that its kernel may take over (paths)
+EPILOGUE_OPERANDS = 4  # arrays: that they read, since a kernel has at most 16 buffers (limit)
+
+# Any kernel
+WORK_PER_THREAD = 10_000  # cycles: for fewer, another thread costs more than it saves (spmv)
+OUTER_CACHE_BYTES = 16 << 20  # bytes: to count on, other processes having their share (scaling)
+PREFETCH_DISTANCE = 10  # entries: how far ahead the dense rows that they pick are fetched (spmm)
+REDUCTION_BLOCK = 32  # terms: a long row adds up so many at a time, as XLA's sums do (limit)
+LEAST_CHOSEN = 1 << 18  # multiplications: for fewer, a call costs the same either way (tiny)
+
+# A sparse matrix times a dense one
+LEAST_CONVERTED = 2048  # entries: fewer take less time than the call does (tiny)
+LEAST_CHECKED = 1 << 15  # entries: for fewer, a fast path does not repay its compile (spmv)
+FULL_ENOUGH = 0.55  # density: beyond it XLA's matmul wins, unless the product is thin (sweep)
+LONG_ROW = 1 << 15  # terms: a plain sum of so many in f32 may err by 0.02% (limit)
+LONG_ROW_BLOCK = 256  # terms: so a row that may be longer adds up so many at a time (spmv)
+LEAST_SPLIT_ROW = 8  # entries: a row of so many has two sums; of four times that, four (spmv)
+STREAM_DISTANCE = 512  # entries: how far ahead those that come from memory are fetched (scaling)
+PACK_REUSE = 8  # entries per dense row: that repay copying a tile together (spmm)
+LEAST_REORDERED_ROW = 256  # bytes: of a dense row, beside which moving a value is cheap (spmm)
+LARGEST_BLOCK = 1024  # elements: the loops over a block are unrolled (limit)
+BLOCK_VECTORS = 3  # vectors: of the dense operand for each value of a block (training)
+
+# Its groups of rows. A window is the rows of one task, whose sums stay in level 1.
+NARROW_ROWS_AT_ONCE = 4  # rows: their loads outlast a multiply-add (spmm)
+ROW_COST = 4  # entries: what a row counts for when windows are cut (spmv)
+WINDOW_COST = 1 << 14  # entries: of a window (spmv)
+LEAST_WINDOW_COST = 1 << 11  # entries: of a window of a small matrix (spmv)
+WINDOWS_PER_CORE = 12  # windows: so many give threads even shares (spmv)
+SHORT_ROW = 6  # entries: for fewer, clearing wide sums costs more than groups save (spmm)
+PREDICTED_ROWS = 1 << 14  # rows: the CPU learns the lengths of so many (spmm)
+
+# Its runs and bands, for a vector
+LEAST_RUN_FILL = 3  # entries per run: with fewer, the padding costs more than a gather (spmv)
+RUNS_AT_ONCE = 4  # rows: of a group of runs (spmv)
+RUN_ROW_COST = 2  # runs: what adding up a row's lanes, or storing a strip, counts for (spmv)
+RUN_WINDOW_COST = 1 << 10  # runs: of a window (spmv)
+TALLEST_WINDOW = 65000  # rows: their numbers have 16 bits (limit)
+TALL_WINDOWS_PER_CORE = 16  # windows: so many give threads even shares (scaling)
+LEAST_IN_BAND = 6144  # entries of a window: fewer hardly ever meet a cache line twice (paths)
+
+# Its panels of columns, for many dense columns
+PANEL_BYTES = 32 << 10  # bytes: a larger level 1 needs the rest for sums and a sibling (spmm)
+PANEL_SUMS_BYTES = 64 << 10  # bytes: of the sums that each panel adds to (spmm)
+LEAST_PANELS = 1.5  # panels: fewer nearly fit in level 1 as they are (spmm)
+LEAST_PANEL_ROWS = 64  # rows: fewer do not reuse a panel (sweep)
+LEAST_IN_ROW = 32  # entries per row: with fewer, reloading its sums costs too much (spmm)
+LEAST_IN_PANEL = 6  # entries per row: the same, in each panel (spmm)
+ROWS_IN_REACH = 12  # rows: in a mesh, a dense row is seldom needed again after so many (paths)
+
+# A product at a mask's entries
+FULL_MASK = 1 / 3  # density: beyond it, XLA's matmul and a gather win (paths)
+FULL_MASK_IN_REGISTERS = 0.6  # density: the same, while a row fits in registers (masked)
+LEAST_SAMPLED_PANEL = 6 << 10  # bytes: that a row of a mask reads in each panel (masked)
+FEW_TERMS = 1 << 27  # multiplications: of two sparse factors; too few for a second plan (judged)
+
+# Dense products and convolutions
+LEAST_THIN = 1 << 21  # multiplications: fewer do not repay compiling a kernel (gcn)
+LEAST_THIN_EXTENT = 4  # rows, columns or terms: with fewer it is no matmul (judged)
+LONGEST_THIN_SUM = 1024  # terms: a longer sum is cut into parts (gcn)
+THIN_SIDE = 128  # rows or columns: of a matrix that stays in the caches (gcn)
+MOST_IN_BATCH = 1 << 26  # multiplications: XLA shares a larger product among its threads (vit)
+COLLIDING_PITCH = 256  # elements: rows so far apart compete for the same cache sets (vit)
+ONE_THREADS_RESULT = 1 << 12  # elements: XLA gives so small a result to one thread (sweep)
+SLIDING_COST = 2  # multiplications: for each of a filter that slides, being unaligned (paths)
+PATCH_COST = 24  # multiplications: for copying an element into the patches (paths)
+
+# Direct calls
+SIGHTINGS_TO_INSPECT = 3  # calls: on a later pattern, before its conversions are kept (manual)
+MOST_WATCHED = 32  # patterns: whose sightings are counted; an epoch has more (judged)
+CHANGES_TO_REPLAN = 32  # calls in a row with new values: fewer do not repay a compile (manual)
+PROVISIONAL_CALLS = 250  # calls: before such values are looked at again (judged)
+MOST_PLANS = 64  # plans: that are kept for one signature (judged)
+BUCKET_GROWTH = 4  # ratio of entries: between the sizes that new patterns are padded to (manual)
+LEAST_INSPECTED = 1 << 17  # entries: looking at so many costs less than copying them (patterns)
+KERNELS_TO_OVERLAP = 8  # kernels: so many are compiled while XLA compiles (vit)

@@ -1,0 +1,169 @@
+"""Where a gather reads or a scatter writes.
+
+For each axis of the indexed array, an `Addressing` has its coordinate as a lazy value over the
+gathered array or the updates. Axes that are indexed independently, as by `ix_`, get a selection
+each, so the cost follows the index vectors and not their outer product.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..patterns.pattern import Axes, Pattern
+from ..patterns.stored import Stored
+from ..products import contraction
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array, Shape, pick
+from ..values import maps
+from ..values.broadcasts import broadcast
+from ..values.kinds import Dense, Sparse, View
+from ..values.value import Factors, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordinate:
+    """`start + offset`. A start whose window would not fit is clamped, or else dropped."""
+
+    start: Value | None
+    offset_axis: int | None
+    most: int = 0  # the largest start that fits
+
+    def varies(self, shape: Shape) -> frozenset[int]:
+        own = (
+            {self.offset_axis}
+            if self.offset_axis is not None and shape[self.offset_axis] > 1
+            else set()
+        )
+        return frozenset(own | (self.start.varies if self.start else set()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Axes of the indexed array (`targets`) whose coordinates vary along the same `axes`."""
+
+    targets: Axes
+    axes: Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Addressing:
+    shape: Shape  # of the gathered array, or of the updates
+    target: Shape
+    coordinates: Sequence[Coordinate]
+    drops: bool
+
+    @property
+    def operands(self) -> list[Value]:
+        return [each.start for each in self.coordinates if each.start]
+
+    def resolve(self, pattern: Pattern, targets: Sequence[int]) -> tuple[list[Array], Array | None]:
+        """Where the entries of `pattern` point along `targets`, and which of them are in range."""
+        coords, inside = [], None
+        for target in targets:
+            each = self.coordinates[target]
+            coord = jnp.zeros(pattern.nse, indices.index_dtype(self.target[target]))
+            if each.start is not None:
+                start = each.start.at(pattern)
+                clamped = jnp.clip(start, 0, min(each.most, np.iinfo(start.dtype).max))
+                inside = indices.both(inside, clamped == start if self.drops else None)
+                coord = clamped.astype(coord.dtype)
+            coords.append(
+                coord if each.offset_axis is None else coord + pattern.coords[each.offset_axis]
+            )
+        return coords, inside
+
+    def deriving(self, pattern: Pattern) -> Any:
+        return pattern.deriving(*(x.scope for x in self.operands), shape=self.target)
+
+    def pointed_at(self, pattern: Pattern) -> tuple[Pattern, Array | None]:
+        with self.deriving(pattern):
+            coords, inside = self.resolve(pattern, range(len(self.target)))
+            return pattern.renamed(coords, self.target, inside, unique=False, cached=False), inside
+
+    @functools.cached_property
+    def passed_through(self) -> dict[int, int]:
+        """The target axes that are taken whole, each with its axis here."""
+        found: dict[int, int] = {}
+        for target, each in enumerate(self.coordinates):
+            axis = each.offset_axis
+            if axis is not None and each.start is None and self.shape[axis] == self.target[target]:
+                elsewhere = any(
+                    axis in x.varies(self.shape) for x in self.coordinates if x is not each
+                )
+                found |= {} if elsewhere else {target: axis}
+        return found
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        merged: list[tuple[set[int], set[int]]] = []
+        for target, each in enumerate(self.coordinates):
+            if target in self.passed_through:
+                continue
+            targets, axes = {target}, set(each.varies(self.shape))
+            for group in [g for g in merged if g[1] & axes or not g[1] | axes]:
+                merged.remove(group)
+                targets, axes = targets | group[0], axes | group[1]
+            merged.append((targets, axes))
+        return [Group(tuple(sorted(targets)), tuple(sorted(axes))) for targets, axes in merged]
+
+    @property
+    def unused_axes(self) -> Axes:
+        """Those along which it points at the same places again."""
+        used = [list(self.passed_through.values()), *(group.axes for group in self.groups)]
+        return indices.others(len(self.shape), *used)
+
+    def selection(self, group: Group) -> Pattern:
+        """Over `group.axes` and then `group.targets`: one entry for each index that is in range."""
+        grid = Pattern.full([size if n in group.axes else 1 for n, size in enumerate(self.shape)])
+        with self.deriving(grid):
+            coords, inside = self.resolve(
+                grid.renamed(grid.coords, self.shape, unique=False), group.targets
+            )
+            shape = pick(self.shape, group.axes) + pick(self.target, group.targets)
+            return grid.renamed(
+                [*pick(grid.coords, group.axes), *coords],
+                shape,
+                inside,
+                ordered=True,
+                cached=False,
+            )
+
+    def through_selections(self, value: Value) -> Value:
+        """The gather of `value`, with each group's targets contracted away."""
+        rank = len(self.shape)
+        target_labels = tuple(self.passed_through.get(n, rank + n) for n in range(len(self.target)))
+        labels, every = target_labels, (*range(rank), *target_labels)
+        result = maps.convert(value, np.dtype(np.int32)) if value.dtype == bool else value
+        for group in self.groups:
+            pattern = self.selection(group)
+            with planner().within(pattern.scope):
+                ones = Sparse(
+                    Stored.here(pattern, jnp.ones(pattern.nse, result.dtype)), ["selection"]
+                )
+            own = group.axes + pick(target_labels, group.targets)
+            after = tuple(n for n in dict.fromkeys(every) if (n in own) != (n in labels))
+            result = contraction.contract(Factors(ones, own, result, labels, after), result.dtype)
+            if result.support:  # so that it stays sparse, however small
+                result = View(result, dataclasses.replace(result.support, returns_sparse=True))
+            labels = after
+        return broadcast(maps.convert(result, value.dtype), labels, self.shape)
+
+
+def reached(selection: Pattern, axes: Axes, shape: Shape, own: Sequence[int]) -> Value:
+    """A mask over `shape`: whether `selection` has an entry at the coordinates along `axes`."""
+    with planner().within(selection.scope):
+        marks = Stored.here(selection.project(own), jnp.ones(selection.nse, bool))
+        mask: Value = Sparse(marks, ["selection"])
+        if marks.pattern.affords_dense(mask.size):
+            where = indices.masked(marks.pattern.key(range(mask.ndim)), selection.valid, mask.size)
+            mask = Dense(
+                indices.place(marks.values, where, mask.size).reshape(mask.shape), given=True
+            )
+    return broadcast(View(mask, None), axes, shape)

@@ -1,0 +1,150 @@
+"""Gather, as a product with matrices that select: see `addressing`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from ...backend import index_ops
+from ..kernels import joins
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array
+from ..values import maps
+from ..values.kinds import Constant, Lazy, Sparse, zeros
+from ..values.value import Value
+from .addressing import Addressing, reached
+
+
+def gather(
+    value: Value, addressing: Addressing, outside: object, build: Callable[[], Array]
+) -> Value:
+    """`outside` stands where an index is dropped."""
+    shape, operands = addressing.shape, [value, *addressing.operands]
+    filler = Constant(outside if addressing.drops else 0, shape, value.dtype)
+
+    def sample(pattern: Pattern) -> Array:
+        source, inside = addressing.pointed_at(pattern)
+        return indices.masked(value.at(source), inside, filler.constant())
+
+    if not value.comes_from_sparse or not value.is_sparse:
+        return Lazy(shape, value.dtype, operands, build=build, sample=sample, picks_from=value)
+    assert value.support is not None
+    if not addressing.groups:
+        return addressing.through_selections(value)
+    if not value.has_zero_fill:
+        return _gather_with_fill(value, addressing, outside, sample)
+    if len(addressing.groups) == 1 and not addressing.passed_through:
+        return _points(value, addressing, filler, sample)
+
+    selected = addressing.through_selections(value)
+
+    def in_range() -> Value:
+        masks = [
+            reached(addressing.selection(g), g.axes, shape, range(len(g.axes)))
+            for g in addressing.groups
+        ]
+        return functools.reduce(maps.multiply, masks)
+
+    if selected.support is None:
+        return maps.where(in_range(), selected, filler)
+    support = dataclasses.replace(
+        selected.support, returns_sparse=value.support.returns_sparse, sources=value.support.sources
+    )
+    if filler.is_zero:
+        return Lazy(
+            shape, value.dtype, operands, build=_builder(selected), sample=sample,
+            entries=selected.stored, factors=selected.factors, support=support,
+        )  # fmt: skip
+
+    def entries() -> Stored:
+        stored = selected.stored()
+        return Stored.here(stored.pattern, _unless_dropped(stored.values, addressing))
+
+    return Lazy(
+        shape, value.dtype, operands, sample=sample, entries=entries, support=support,
+        build=lambda: lax.select(in_range().dense(), _builder(selected)(), filler.dense()),
+    )  # fmt: skip
+
+
+def _builder(selected: Value) -> Callable[[], Array]:
+    """Goes by the entries, since the dense forms of a product may make its factors dense."""
+    return Lazy(
+        selected.shape,
+        selected.dtype,
+        [selected],
+        entries=selected.stored,
+        support=selected.support,
+    ).dense
+
+
+def _unless_dropped(values: Array, addressing: Addressing) -> Array:
+    message = (
+        f"sparse_jit: {planner().site} has an index out of range, where the dense program gives "
+        "its fill value, and a sparse array cannot. Pass mode='clip' or fill_value=0."
+    )
+    selections = [addressing.selection(group) for group in addressing.groups]
+    dropped = functools.reduce(lax.add, (each.nse - each.count() for each in selections))
+    return lax.select(index_ops.require(dropped, 0, message) == 0, values, jnp.zeros_like(values))
+
+
+def _points(
+    value: Value, addressing: Addressing, filler: Value, sample: Callable[[Pattern], Array]
+) -> Value:
+    assert value.support is not None
+
+    def entries() -> Stored:
+        grid, stored = Pattern.full(addressing.shape), value.stored()
+        source, inside = addressing.pointed_at(grid)
+        found = joins.locate(source, stored.pattern)
+        values = indices.masked(indices.take(stored.values, found), inside, filler.constant())
+        with source.deriving(stored.pattern.scope):
+            keep = found >= 0 if inside is None or filler.is_zero else (found >= 0) | ~inside
+            return dataclasses.replace(
+                Stored.here(grid.selected(keep, cached=False), values), scope=result.scope
+            )
+
+    def build() -> Array:
+        return result.at(Pattern.full(addressing.shape)).reshape(addressing.shape)
+
+    # One value for each index is no more than the indices take, so building it needs no note.
+    size = math.prod(addressing.shape)
+    support = dataclasses.replace(
+        value.support, fill=zeros(addressing.shape, value.dtype), bound=size, expected=size
+    )
+    result = Lazy(
+        addressing.shape, value.dtype, [value, *addressing.operands], build=build, sample=sample,
+        entries=entries, support=support,
+    )  # fmt: skip
+    return result
+
+
+def _gather_with_fill(
+    value: Value, addressing: Addressing, outside: object, sample: Callable[[Pattern], Array]
+) -> Value:
+    assert value.support is not None
+    stored, shape = value.stored(), addressing.shape
+    masks = Sparse(
+        Stored.here(stored.pattern, jnp.ones(stored.pattern.nse, bool)), value.support.sources
+    )
+
+    def everywhere(of: Value) -> Value:
+        result: Value = gather(
+            of, addressing, outside, lambda: result.at(Pattern.full(shape)).reshape(shape)
+        )
+        return result
+
+    constant = value.fill.constant()
+    is_plain = constant is not None and not addressing.drops
+    fill = Constant(constant, shape, value.dtype) if is_plain else everywhere(value.fill)
+    values = Sparse(stored, value.support.sources)
+    unreachable = functools.partial(jnp.zeros, shape)
+    picked = [gather(x, addressing, 0, unreachable) for x in (masks, values)]
+    return maps.where(picked[0], picked[1], fill)

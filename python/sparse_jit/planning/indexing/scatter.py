@@ -1,0 +1,110 @@
+"""Scatter, as the sum of what stays and of the updates at their new coordinates."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..products import contraction
+from ..state import indices
+from ..state.indices import Array
+from ..values import maps
+from ..values.kinds import Constant, Lazy, Sparse, zeros
+from ..values.rearrange import reshape, window
+from ..values.value import Support, Value
+from .addressing import Addressing, reached
+from .gather import gather
+
+
+def _last_for_each(pattern: Pattern, axes: Sequence[int]) -> Pattern:
+    form = pattern.project(axes).canonical()
+    if form.group is None:
+        return pattern
+    with pattern.deriving():
+        numbers = indices.count_up(pattern.nse)
+        last = jnp.zeros_like(numbers).at[form.group].max(numbers, mode="drop")
+        return pattern.selected(indices.take(last, form.group) == numbers)
+
+
+def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value:
+    """Zero, but for the updates."""
+    if updates.is_zero:
+        return zeros(addressing.target, updates.dtype)
+    if unused := addressing.unused_axes:
+        shape = [1 if n in unused else size for n, size in enumerate(updates.shape)]
+        starts = [size - 1 if n in unused else 0 for n, size in enumerate(updates.shape)]
+        once = (
+            window(updates, starts, shape, [1] * updates.ndim)
+            if last_wins
+            else contraction.total(updates, unused)
+        )
+        addressing = dataclasses.replace(
+            addressing,
+            shape=tuple(shape),
+            coordinates=[
+                dataclasses.replace(
+                    x, start=x.start and window(x.start, starts, shape, [1] * updates.ndim)
+                )
+                for x in addressing.coordinates
+            ],
+        )
+        updates = reshape(once, shape)
+    is_sparse = updates.is_sparse and updates.has_zero_fill
+
+    def summands() -> Stored:
+        stored = (
+            updates.summands()
+            if is_sparse
+            else Stored.here(Pattern.full(updates.shape), updates.dense().reshape(-1))
+        )
+        pattern = stored.pattern
+        for group in addressing.groups if last_wins else ():
+            winners = addressing.selection(group)
+            winners = _last_for_each(winners, range(len(group.axes), len(winners.shape)))
+            with pattern.deriving(winners.scope):
+                pattern = pattern.selected(
+                    indices.take(winners.mask(), pattern.key(group.axes)), cached=False
+                )
+        return stored.moved(addressing.pointed_at(pattern)[0])
+
+    def sample(pattern: Pattern) -> Array | None:
+        if is_sparse or not updates.is_large or updates.is_built or not addressing.passed_through:
+            return result._look_up(pattern)
+        return _pulled(updates, addressing, pattern, last_wins)
+
+    given = updates.support if is_sparse and updates.support else Support(updates, updates.size)
+    support = dataclasses.replace(
+        given, fill=zeros(addressing.target, updates.dtype), returns_sparse=True
+    )
+    result = Lazy(
+        addressing.target, updates.dtype, [updates, *addressing.operands], summands=summands,
+        sample=sample, support=support,
+    )  # fmt: skip
+    return result
+
+
+def _pulled(updates: Value, addressing: Addressing, pattern: Pattern, last_wins: bool) -> Array:
+    """A sample of lazy updates, which are evaluated only where they land on `pattern`."""
+    marks = Sparse(Stored.here(pattern, jnp.ones(pattern.nse, bool)), ["selection"])
+    landing = gather(marks, addressing, 0, functools.partial(jnp.zeros, addressing.shape))
+    needed = landing.stored().pattern
+    sparse = Sparse(Stored.here(needed, updates.at(needed)), ["selection"])
+    return _scattered(sparse, addressing, last_wins).at(pattern)
+
+
+def scatter(value: Value, updates: Value, addressing: Addressing, *, adds: bool) -> Value:
+    if not adds:
+        hit: Value = Constant(True, addressing.target, np.dtype(bool))
+        for group in addressing.groups:
+            selection = addressing.selection(group)
+            own = range(len(group.axes), len(selection.shape))
+            hit = maps.multiply(hit, reached(selection, group.targets, addressing.target, own))
+        value = maps.where(hit, zeros(value.shape, value.dtype), value)
+    new = _scattered(updates, addressing, last_wins=not adds)
+    return value if new.is_zero else maps.add(value, new)

@@ -1,0 +1,1 @@
+"""From a call's buffers to values, and from values to buffers."""

@@ -1,0 +1,175 @@
+"""From a value to the buffers of a sparse array: sorted, free of duplicates, and padded."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparse_jit_passes.support.formats import Layout
+
+from ...backend.index_ops import MOST_ENTRIES
+from ...errors import TooDenseError
+from ..costs import thresholds
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state import indices, remarks
+from ..state.context import Escape, planner
+from ..state.indices import Array
+from ..state.signature import Storage
+from ..values.value import Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    buffers: list[Array]  # the data first
+    nse: int
+    resizable: int | None  # the planner's, whose count a direct call trims the buffers to
+
+
+def entries_of(value: Value, nse: int | None) -> Stored:
+    """What a sparse result stores: its own pattern if it has one, else whatever is not zero."""
+    if not value.size or (value.is_zero and not value.support):
+        return Stored.here(
+            Pattern.empty([max(n, 1) for n in value.shape]), jnp.zeros(1, value.dtype)
+        )
+    if value.has_zero_fill:
+        with planner().escaping(Escape("a sparse result", value.site, nse)):
+            return value.stored()
+    if value.size > MOST_ENTRIES:
+        remedy = (
+            "Keep them, as in where(A != 0, f(A), 0)" if value.support else "Take a slice first"
+        )
+        raise TooDenseError(
+            f"{value.site.call} loses track of the zeros, and a dense {remarks.type_text(value)} "
+            f"is too large to search for a sparse result's entries. {remedy}."
+        )
+    if nse is None and value.size > thresholds.STATIC_CAPACITY and not planner().can_resize:
+        raise planner().needs_nse("a sparse result", value.size)
+    values = value.dense().reshape(-1)
+    return Stored.here(Pattern.full(value.shape).selected(values != 0, cached=False), values)
+
+
+def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
+    order = list(range(len(storage.shape)))
+    if storage.format == Layout.CSC:
+        order[-2:] = order[-1], order[-2]
+    flat = stored.moved(stored.pattern.project(order))
+    if storage.block:
+        pattern, places = _blocks_of(flat.pattern, storage)
+    else:
+        flat = flat.canonical()
+        pattern = flat.pattern
+    batch = tuple(range(storage.n_batch))
+    with pattern.deriving():
+        starts = (
+            pattern.lines(batch).positions if batch else jnp.stack([np.int32(0), pattern.count()])
+        )
+        counts = starts[1:] - starts[:-1]
+        count = counts.max()
+        capacity, resizable = _capacity(storage, pattern, count, nse)
+        if nse is not None and nse < pattern.nse:
+            counts = jnp.minimum(counts, planner().require(count, nse))
+        slots = lax.broadcasted_iota(np.int32, (len(counts), capacity), 1)
+        valid, source = slots < counts[:, None], starts[:-1, None] + slots
+
+        def picked(array: Array) -> Array:
+            if not batch:
+                return lax.pad(array, np.zeros((), array.dtype), [(0, capacity - pattern.nse, 0)])[
+                    None
+                ]
+            return indices.take(array, source.reshape(-1)).reshape(source.shape)
+
+        coords = [picked(coord) for coord in pattern.coords[storage.n_batch :]]
+        levels = _levels(storage, pattern, coords, valid, counts)
+    if storage.block:
+        block, within = places
+        member = indices.take(pattern.key(batch), block)
+        slot = indices.masked(
+            member * capacity + block - indices.take(starts, member), flat.pattern.valid, valid.size
+        )
+        data = jnp.zeros((valid.size, math.prod(storage.block)), flat.values.dtype)
+        data = data.at[slot, within].set(flat.values, mode="drop")
+        data = data.reshape(*valid.shape, data.shape[1])
+        data = jnp.where(valid[..., None], data, jnp.zeros((), data.dtype))
+    else:
+        is_full = pattern.valid is None and not batch and capacity <= pattern.nse
+        data = indices.masked(picked(flat.values), None if is_full else valid)
+    if not math.prod(storage.batch_shape):
+        data, levels = data[:0], [level[:0] for level in levels]
+    shaped = [level.reshape(*storage.batch_shape, *level.shape[1:]) for level in levels]
+    return Encoded([data.reshape(storage.data_shape(capacity)), *shaped], capacity, resizable)
+
+
+def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array, Array]]:
+    """The blocks that have an entry, and for each entry its block and its place in that."""
+    assert storage.block is not None
+    height, width = storage.block
+    with pattern.deriving():
+        *batch, row, column = pattern.coords
+        shape = [max(n, 1) for n in storage.batch_shape + storage.sparse_shape]
+        form = pattern.renamed(
+            [*batch, row // height, column // width], tuple(shape), unique=False
+        ).canonical()
+        block = indices.count_up(pattern.nse) if form.group is None else form.group
+        return form.pattern, (block, row % height * width + column % width)
+
+
+def _capacity(
+    storage: Storage, pattern: Pattern, count: Array, nse: int | None
+) -> tuple[int, int | None]:
+    """With its number among the planner's resizable buffers, if it is one."""
+    if nse is not None:
+        return nse, None
+    bound = min(pattern.nse, math.prod(storage.sparse_shape))
+    is_exact = pattern.valid is None and not storage.n_batch
+    if is_exact or not bound or not planner().can_resize:
+        return bound, None
+    return planner().resizable(count, bound, bound), len(planner().resizables) - 1
+
+
+def _levels(
+    storage: Storage, pattern: Pattern, coords: list[Array], valid: Array, counts: Array
+) -> list[Array]:
+    """The index buffers, each with one batch axis."""
+    extents = storage.sparse_shape[:: -1 if storage.format == Layout.CSC else 1]
+    if storage.format == Layout.COO:
+        dtype = indices.index_dtype(max(extents, default=0) + 1)
+        padded = [
+            indices.masked(c.astype(dtype), valid, n) for c, n in zip(coords, extents, strict=True)
+        ]
+        return [jnp.stack(padded, -1) if padded else jnp.zeros((*valid.shape, 0), dtype)]
+    if storage.format in (Layout.DCSR, Layout.CSF):
+        lengths = storage.index_lengths(valid.shape[1])
+        return jax.vmap(lambda c, v: _fibers(c, v, lengths))(coords, valid)
+    if storage.n_batch or not all(extents) or extents[1] > np.iinfo(np.int32).max:
+        positions = jax.vmap(lambda rows, v: _positions(rows, v, extents[0]))(coords[0], valid)
+    else:
+        matrix = pattern.matrix([0], [1])
+        if matrix.is_cleared and matrix.order is None and matrix.nse == valid.size:
+            return [matrix.positions[None], matrix.coordinates[None]]  # and they are not copied
+        positions = jnp.minimum(matrix.positions, counts[0])[None]
+    return [positions, indices.masked(coords[1], valid)]
+
+
+def _positions(parents: Array, valid: Array, length: int) -> Array:
+    counts = (
+        jnp.zeros(length + 1, np.int32).at[parents + 1].add(valid.astype(np.int32), mode="drop")
+    )
+    return jnp.cumsum(counts, dtype=np.int32)
+
+
+def _fibers(coords: list[Array], valid: Array, lengths: list[int]) -> list[Array]:
+    buffers = []
+    is_new, parents = indices.count_up(valid.size) == 0, jnp.zeros(valid.size, np.int32)
+    for coord, positions, nodes in zip(coords, lengths[::2], lengths[1::2], strict=True):
+        is_new = valid & (is_new | (coord != jnp.roll(coord, 1)))
+        numbers = jnp.cumsum(is_new, dtype=np.int32) - 1
+        buffers.append(_positions(parents, is_new, positions - 1))
+        buffers.append(indices.place(coord, indices.masked(numbers, is_new, nodes), nodes))
+        parents = numbers
+    return buffers

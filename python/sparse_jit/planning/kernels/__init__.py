@@ -1,0 +1,1 @@
+"""Emitting: the families of kernels, and the layouts that they read."""

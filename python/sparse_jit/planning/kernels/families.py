@@ -1,0 +1,253 @@
+"""The families of kernels. Each is a line of dense JAX, from which the passes derive the loops."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparse_jit_passes.support.attributes import LoopOptions, Result
+from sparse_jit_passes.support.formats import Format, Layout
+
+from ...backend import index_ops
+from ...backend.custom_call import Results, call_kernel
+from ...backend.kernel import Kernel, Operand
+from ..costs import sddmm, thresholds
+from ..costs.gemm import Extents
+from ..patterns.pattern import Matrix
+from ..state.context import planner
+from ..state.indices import Array
+
+CSR = Format(Layout.CSR)
+_INT32 = np.dtype(np.int32)
+_NO_BATCH = ((), ())
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """An operand with its buffers: the indices level by level, and then any values."""
+
+    operand: Operand
+    buffers: tuple[Array, ...]
+
+    @classmethod
+    def dense(cls, array: Array) -> Argument:
+        return cls(Operand(array.shape, array.dtype), (array,))
+
+    @classmethod
+    def sparse(cls, matrix: Matrix, values: Array) -> Argument:
+        operand = Operand(matrix.shape, values.dtype, CSR)
+        return cls(operand, (matrix.positions, matrix.coordinates, values))
+
+    @classmethod
+    def pattern(cls, matrix: Matrix, dtype: Any = _INT32, values: str = "ones") -> Argument:
+        operand = Operand(matrix.shape, np.dtype(dtype), CSR, values)
+        return cls(operand, (matrix.positions, matrix.coordinates))
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    function: Any
+    loops: str  # for `explain`
+    reason: str = (
+        "it is reduced or merged row by row"  # for its layout, unless a schedule chose one
+    )
+
+    def __call__(
+        self,
+        arguments: Sequence[Argument],
+        results: Results,
+        work: float,
+        *parameters: Any,
+        given: Sequence[Array] = (),
+        reason: str = "",
+        **fields: Any,
+    ) -> list[Array]:
+        """`work` is in cycles, roughly. `given` is what is known of a sparse result's pattern."""
+        operands = tuple(argument.operand for argument in arguments)
+        kernel = Kernel(self.function, parameters, operands, loops=self.loops, **fields)
+        buffers = [*(buffer for argument in arguments for buffer in argument.buffers), *given]
+        threads, where = max(int(work // thresholds.WORK_PER_THREAD), 1), str(planner().site)
+        reason = reason or self.reason
+        return call_kernel(kernel, buffers, results, threads=threads, where=where, reason=reason)
+
+
+def _product(a: Array, x: Array, summed: int = 0, rows_first: bool = True) -> Array:
+    if rows_first:
+        return lax.dot_general(a, x, (((1,), (summed,)), _NO_BATCH))
+    return lax.dot_general(x, a, (((summed,), (1,)), _NO_BATCH))
+
+
+def _grouped_product(a: Array, x: Array, summed: int, rows_first: bool) -> Array:
+    at_each_step, axes = lax.broadcast(x, a.shape[2:3]), (0, 1 + summed)
+    if rows_first:
+        return lax.dot_general(a, at_each_step, (((2, 4), axes), _NO_BATCH))
+    return lax.dot_general(at_each_step, a, ((axes, (2, 4)), _NO_BATCH))
+
+
+def _product_by_runs(a: Array, neighbours: Array) -> Array:
+    at_each_step = lax.broadcast(neighbours, a.shape[2:3])
+    return lax.dot_general(a, at_each_step, (((2, 4), (0, 1)), ((5,), (2,))))
+
+
+def _masked_product(mask: Array, u: Array, v: Array) -> Array:
+    return lax.mul(mask, lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH)))
+
+
+def _masked_blocks(mask: Array, u: Array, v: Array) -> Array:
+    blocks = lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH))
+    shape = (*mask.shape, u.shape[2], v.shape[2])
+    return lax.mul(lax.broadcast_in_dim(mask, shape, (0, 1)), lax.transpose(blocks, (0, 2, 1, 3)))
+
+
+def _reduce_rows(a: Array, operation: str) -> Array:
+    reduced: Array = getattr(lax, operation)(a, (1,))
+    return reduced
+
+
+def _reduce_terms(*arguments: Any) -> Array:
+    """Over one of a matrix's columns and the dense lanes. `apply-term` replaces the product."""
+    *operands, spans, operation, axis = arguments
+    sizes = {
+        n: x.shape[at] for x, span in zip(operands, spans, strict=True) for at, n in enumerate(span)
+    }
+    shape = [sizes[n] for n in range(3)]
+    factors = [lax.broadcast_in_dim(x, shape, s) for x, s in zip(operands, spans, strict=True)]
+    reduced: Array = getattr(lax, operation)(functools.reduce(lax.mul, factors), (axis,))
+    return reduced
+
+
+def _merge(a: Array, b: Array) -> Array:
+    return lax.add(a.astype(np.int64), lax.mul(b.astype(np.int64), np.int64(1 << 32)))
+
+
+def _intersect(a: Array, b: Array) -> Array:
+    return lax.mul(a, b)
+
+
+product = Family(_product, "rows, their entries, dense columns")
+grouped_product = Family(_grouped_product, "windows of rows, groups, their entries, lanes")
+product_by_strips = Family(_product, "batches, strips of rows, the sum, their rows, columns")
+product_by_runs = Family(_product_by_runs, "windows of rows, groups, their runs, lanes, the run")
+_sparse_product = Family(
+    _product,
+    "rows, their entries, the right operand's rows",
+    "each row adds up rows of the right operand",
+)
+_masked = Family(_masked_product, "rows of the mask, their entries, the sum")
+_blocks = Family(
+    _masked_blocks,
+    "block rows of the mask, their blocks, the sum, the block",
+    "the mask is stored in blocks",
+)
+_rows = Family(_reduce_rows, "rows, their entries")
+terms_by_rows = Family(_reduce_terms, "rows, their entries, dense columns")
+terms_at_entries = Family(_reduce_terms, "rows of the mask, their entries, the sum")
+_union = Family(_merge, "rows, the entries of either operand")
+_lookup = Family(_intersect, "rows, the entries of both operands")
+
+
+def block_of_reduction(operation: str, dtype: Any) -> int:
+    """The terms that a long row adds up at a time: as many as in XLA's own sums. 0 for all."""
+    return thresholds.REDUCTION_BLOCK if operation == "reduce_sum" and dtype.kind in "fc" else 0
+
+
+def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
+    """`operation` is the name of a `lax` reduction. It sees the stored entries alone."""
+    # The coordinates are not read, so one kernel serves every width.
+    sparse = Argument.sparse(dataclasses.replace(matrix, shape=(matrix.shape[0], 2)), values)
+    results = [(matrix.shape[:1], values.dtype)]
+    options = LoopOptions(block=block_of_reduction(operation, values.dtype))
+    return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True, options=options)[0]
+
+
+def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:
+    """`u @ v.T` at each entry of `mask`, times its factor."""
+    size = Extents(1, *mask.shape, u.shape[1])
+    length, options, work, reason = sddmm.schedule(size, mask.nse, u.dtype, planner().machine)
+    if extra := length - u.shape[1]:
+        u, v = (jnp.pad(x, ((0, 0), (0, extra))) for x in (u, v))
+    first = Argument.pattern(mask, u.dtype, "ones" if factors is None else "factors")
+    if factors is not None:
+        first = Argument(first.operand, (*first.buffers, factors))
+    arguments = [first, Argument.dense(u), Argument.dense(v)]
+    results = [((mask.nse,), u.dtype)]
+    return _masked(arguments, results, work, result=Result.SAMPLED, options=options, reason=reason)[
+        0
+    ]
+
+
+def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
+    """`u[i].T @ v[j]` at each entry (i, j) of `mask`."""
+    arguments = [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)]
+    results = [((mask.nse, u.shape[2], v.shape[2]), u.dtype)]
+    work = mask.nse * u.shape[1] * u.shape[2]
+    return _blocks(
+        arguments, results, work, result=Result.SAMPLED, options=LoopOptions(v.shape[2])
+    )[0]
+
+
+def masked_inner_products(mask: Matrix, left: Argument, right: Argument, work: float) -> Array:
+    """`left @ right.T` at each entry of `mask`. Both need sorted rows, free of duplicates."""
+    dtype = left.operand.dtype
+    arguments = [Argument.pattern(mask, dtype), left, right]
+    return _masked(arguments, [((mask.nse,), dtype)], work, result=Result.SAMPLED)[0]
+
+
+def locate(wanted: Matrix, stored: Matrix) -> Array:
+    """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
+    arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
+    work = 8 * (wanted.nse + stored.nse)
+    return _lookup(arguments, [((wanted.nse,), _INT32)], work, result=Result.SAMPLED)[0] - 1
+
+
+def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
+    """The merged pattern, and the place of each of its entries in either operand, or -1."""
+    arguments = [Argument.pattern(matrix, values="numbers") for matrix in (left, right)]
+    height, width = left.shape
+    capacity = min(left.nse + right.nse, height * width)
+    (counts,) = _union(arguments, [((height,), _INT32)], 8 * capacity, result=Result.COUNT)
+    positions, _ = index_ops.offsets(counts, capacity)
+    coordinates, in_left, in_right = _union(
+        arguments,
+        [((capacity,), _INT32)] * 3,
+        8 * capacity,
+        given=[positions],
+        result=Result.PLACES,
+    )
+    return Matrix(left.shape, positions, coordinates, is_cleared=True), in_left, in_right
+
+
+def product_work(left: Matrix, right: Matrix) -> float:
+    return 4 * left.nse * (2 + right.nse / right.shape[0])
+
+
+def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
+    """Of `left @ right`, in two passes: one counts each row's entries, and one lists them."""
+    arguments = [Argument.pattern(left), Argument.pattern(right)]
+    shape, work = (left.shape[0], right.shape[1]), product_work(left, right)
+    (counts,) = _sparse_product(arguments, [(shape[:1], _INT32)], work, result=Result.COUNT)
+    _, total = index_ops.offsets(counts, 0)
+    capacity, check = planner().reserve(total, bound, left.nse + right.nse)
+    positions, _ = index_ops.offsets(counts + check, capacity)
+    results = [((capacity,), _INT32)]
+    (unsorted,) = _sparse_product(arguments, results, work, given=[positions], result=Result.FILL)
+    return Matrix(shape, positions, index_ops.sort_rows(positions, unsorted), is_cleared=True)
+
+
+def product_values(wanted: Matrix, left: Argument, right: Argument, work: float) -> Array:
+    """`left @ right` at each entry of `wanted`, a whole row at a time."""
+    given, results = [wanted.positions, wanted.coordinates], [((wanted.nse,), left.operand.dtype)]
+    return _sparse_product([left, right], results, work, given=given, result=Result.VALUES)[0]
+
+
+def product_to_dense(left: Argument, right: Argument, work: float) -> Array:
+    shape = left.operand.shape[0], right.operand.shape[1]
+    return _sparse_product(
+        [left, right], [(shape, left.operand.dtype)], work + shape[0] * shape[1] / 4
+    )[0]

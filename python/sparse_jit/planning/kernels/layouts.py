@@ -1,0 +1,295 @@
+"""The layouts in which a sparse matrix can meet a dense one. `costs.spmm` chooses one."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparse_jit_passes.support.formats import BAND_WIDTH, RUN_LENGTH, Format, Layout
+
+from ...backend import index_ops
+from ...backend.kernel import Operand
+from ..costs import thresholds
+from ..costs.grouping import Grouping, Runs, most_bands
+from ..patterns.pattern import Axes, Matrix, Pattern
+from ..patterns.stored import Stored
+from ..state import indices, remarks
+from ..state.context import inspecting, planner
+from ..state.indices import Array
+from .families import Argument
+
+T = TypeVar("T")
+
+
+def arranged(stored: Stored, matrix: Matrix, dtype: Any) -> Array:
+    return stored.converted((matrix, dtype), lambda values: matrix.arranged(values.astype(dtype)))
+
+
+class Blocks(NamedTuple):
+    pattern: Pattern
+    shape: tuple[int, int]
+    is_transposed: bool
+
+
+def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> Blocks | None:
+    """None unless it is stored in blocks that a kernel can use."""
+    transposed = pattern.is_transposed(rows, columns)
+    if pattern.entries.blocks is None or transposed is None:
+        return None
+    entries, block = pattern.entries.blocks
+    # The sparsifier fails on blocks of one column, and on a single row or column of blocks.
+    compiles = min(block[not transposed], *entries.extents) > 1
+    is_small = math.prod(block) <= thresholds.LARGEST_BLOCK
+    return Blocks(Pattern.of(entries), block, transposed) if compiles and is_small else None
+
+
+def block_slices(blocks: Pattern, count: int) -> Matrix:
+    """With each block cut into `count` slices of rows, which are numbered block by block."""
+
+    def derive() -> Matrix:
+        row, column, valid = (jnp.repeat(x, count) for x in (*blocks.coords, blocks.mask()))
+        row = row * count + indices.count_up(row.size) % count
+        shape = blocks.shape[0] * count, blocks.shape[1]
+        return Pattern.listing([row, column], shape, valid).matrix([0], [1])
+
+    if count == 1:
+        return blocks.matrix([0], [1])
+    return blocks.entries.once(("slices", blocks.axes, count), derive)
+
+
+class Grouped(NamedTuple):
+    steps: Matrix  # with a row for each group
+    first_groups: Array
+    rows: list[Array]  # which of them each window has, and each lane
+    origins: Array  # of each group's columns, if they are in bands
+
+
+def _grouped_shape(grouping: Grouping, width: int) -> tuple[int, ...]:
+    return grouping.windows, grouping.most_rows, index_ops.LONGEST_PIECE, grouping.lanes, width
+
+
+def _group(
+    grouping: Grouping, source: Matrix, panels: int, format: Format, text: str, layers: int = 1
+) -> Grouped:
+    given = jnp.zeros(0, np.int32) if source.order is None else source.order
+    bands = most_bands(source.shape[1]) if format.layout == Layout.BANDS else 0
+    rows, groups, steps, targets, columns, order, origins = index_ops.group_rows(
+        [source.positions, source.coordinates, given], f"uint{format.coordinate_bits}",
+        grouping.windows, grouping.lanes, bands, layers, panels=panels, row_cost=grouping.row_cost,
+    )  # fmt: skip
+    text += f"rows grouped by length, {grouping.lanes} at a time"
+    columns = remarks.conversion(columns, text + f", in {panels} panels" * (panels > 1))
+    return Grouped(Matrix(source.shape, steps, columns, order), groups, [rows, targets], origins)
+
+
+def _narrowest(layout: Layout, width: int) -> Format:
+    return Format(layout, coordinate_bits=16 if width <= BAND_WIDTH else 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseSide:
+    """Entries, with the axes that become the rows of a matrix and those that become its columns."""
+
+    stored: Stored
+    rows: Axes
+    columns: Axes
+    dtype: Any
+    layer: Array | None = None  # which of the matrices along the first axis it is, if only one
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.stored.pattern
+
+    @property
+    def layers(self) -> int:
+        return 1 if self.layer is None else self.pattern.shape[0]
+
+    @property
+    def nse(self) -> int:
+        """Of a layer: on average."""
+        return -(-self.pattern.nse // self.layers)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.extent(self.rows), self.pattern.extent(self.columns)
+
+    @property
+    def stored_as(self) -> Layout:
+        """The layout that needs no sort."""
+        pattern = self.pattern
+        if pattern.has_matrix(self.rows, self.columns) or self.layer is not None:
+            return Layout.CSR
+        if pattern.has_matrix(self.columns, self.rows):
+            return Layout.CSC
+        has_fibers = pattern.entries.fibers and indices.pick(pattern.axes, self.rows) == (0,)
+        return Layout.DCSR if has_fibers else Layout.COO
+
+    @property
+    def _all_rows(self) -> Axes:
+        return self.rows if self.layer is None else (0, *self.rows)
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.pattern.in_order(self._all_rows)
+
+    def _matrix(self) -> Matrix:
+        return self.pattern.matrix(self._all_rows, self.columns)
+
+    def _own_part(self, array: Array, stride: int, length: int) -> Array:
+        """Of a buffer that says where things begin in others, which then need no copy."""
+        if self.layer is None:
+            return array
+        with inspecting(planner().scope):
+            return lax.dynamic_slice_in_dim(array, self.layer * stride, length)
+
+    def _argument(self, shape: Any, format: Format, matrix: Matrix, *above: Array) -> Argument:
+        values = arranged(self.stored, matrix, self.dtype)
+        buffers = (*above, matrix.positions, matrix.coordinates, values)
+        return Argument(Operand(shape, self.dtype, format), buffers)
+
+    def in_rows(self) -> Argument:
+        matrix, height = self._matrix(), self.shape[0]
+        whole = self._argument(self.shape, Format(Layout.CSR), matrix)
+        positions = self._own_part(matrix.positions, height, height + 1)
+        return Argument(whole.operand, (positions, *whole.buffers[1:]))
+
+    def in_nearby_rows(self, cached: int) -> tuple[Argument, list[Array]]:
+        """With rows that share columns close together, and the buffer that says which they are."""
+        pattern = self.pattern
+
+        def derive() -> tuple[Matrix, Array]:
+            own = pattern.matrix(self.rows, self.columns)
+            csr = own.positions, own.coordinates
+            rows, places = index_ops.order_rows(csr, self.shape[1], cached)
+            places = remarks.conversion(places, "rows ordered by the columns that they share")
+            row = index_ops.take(places, pattern.key(self.rows))
+            return pattern.compressed(row, pattern.key(self.columns), self.shape), rows
+
+        matrix, rows = self._once("nearby rows", derive)
+        return self._argument(self.shape, Format(Layout.CSR), matrix), [rows]
+
+    def in_columns(self) -> Argument:
+        matrix = self.pattern.matrix(self.columns, self.rows)
+        return self._argument(self.shape, Format(Layout.CSC), matrix)
+
+    def in_fibers(self) -> Argument:
+        pattern, shape = self.pattern, self.shape
+        assert pattern.entries.fibers is not None
+        fiber, rows = pattern.entries.fibers
+        with pattern.deriving():
+            column = pattern.key(self.columns)
+            matrix = pattern.compressed(fiber, column, (rows.size, shape[1]), in_order=True)
+            return self._argument(shape, Format(Layout.DCSR), matrix, _span(rows), rows)
+
+    def as_list(self) -> Argument:
+        """It may have one more row, which takes the padding."""
+        pattern, shape = self.pattern, self.shape
+        indices.check_count(max(shape) + 1, "a dense axis")
+        with pattern.deriving():
+            row, column = pattern.key(self.rows), pattern.key(self.columns)
+            buffers = _span(column), indices.masked(row, pattern.valid, shape[0]), column
+        padded = shape[0] + (pattern.valid is not None), shape[1]
+        values = self.stored.values.astype(self.dtype)
+        return Argument(Operand(padded, self.dtype, Format(Layout.COO)), (*buffers, values))
+
+    def in_blocks(self, rows: int) -> Argument:
+        """Each cut into slices of so many rows."""
+        found = block_pattern(self.pattern, self.rows, self.columns)
+        assert found is not None
+        blocks, block, transposed = found
+        height, width = block[::-1] if transposed else block
+        matrix = block_slices(blocks.project([1, 0]) if transposed else blocks, height // rows)
+
+        def by_columns(values: Array) -> Array:
+            # So each row of the dense operand is loaded once for a whole column of the slice.
+            tiles = values.reshape(-1, *block).astype(self.dtype)
+            upright = tiles.transpose(0, 2, 1) if transposed else tiles
+            return matrix.arranged(upright.reshape(-1, rows, width)).transpose(0, 2, 1)
+
+        format = Format(Layout.BSR, (rows, width), block_by_columns=True)
+        values = self.stored.converted((matrix, self.dtype), by_columns)
+        buffers = matrix.positions, matrix.coordinates, values
+        return Argument(Operand(self.shape, self.dtype, format), buffers)
+
+    def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
+        """Rows of one length side by side, and the buffers that say which rows they are."""
+        format = _narrowest(Layout.GROUPS, self.shape[1])
+        steps, first_groups, (first_rows, targets), _ = self._once(
+            grouping,
+            lambda: _group(grouping, *self._by_panels(grouping.panel), format, "", self.layers),
+        )
+        ends = grouping.windows + 1
+        first_groups, first_rows = (
+            self._own_part(x, ends, ends) for x in (first_groups, first_rows)
+        )
+        sparse = self._argument(
+            _grouped_shape(grouping, self.shape[1]), format, steps, first_groups
+        )
+        return sparse, [first_rows, targets]
+
+    def in_bands(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
+        """As `in_groups`, with one more buffer: the first column of each group's band."""
+        format = Format(Layout.BANDS, coordinate_bits=16)
+        steps, first_groups, rows, origins = self._once(
+            (format, grouping),
+            lambda: _group(grouping, *self._by_panels(0), format, "bands of 16-bit columns, "),
+        )
+        sparse = self._argument(_grouped_shape(grouping, BAND_WIDTH), format, steps, first_groups)
+        return sparse, [*rows, origins]
+
+    def in_runs(self, runs: Runs, grouping: Grouping) -> tuple[Argument, list[Array]]:
+        """As `in_groups`, with a run of places for each entry."""
+        width = self.shape[1] + (RUN_LENGTH - 1) * runs.diagonal
+        format = _narrowest(Layout.DIAGONALS if runs.diagonal else Layout.RUNS, width)
+
+        def derive() -> Grouped:
+            own = self.pattern.matrix(self.rows, self.columns)
+            positions, columns, places = index_ops.find_runs(
+                [own.positions, own.coordinates], self.shape[1], own.nse // runs.fill,
+                diagonal=runs.diagonal,
+            )  # fmt: skip
+            if own.order is not None:
+                order = jnp.append(own.order, np.int32(-1))
+                places = index_ops.take(order, places.reshape(-1)).reshape(places.shape)
+            text = f"runs of {RUN_LENGTH} {'down diagonals' if runs.diagonal else 'along rows'}, "
+            listed = Matrix((positions.size - 1, width), positions, columns)
+            grouped = _group(grouping, listed, 1, format, text)
+            order = grouped.steps.arranged(places).reshape(-1)
+            return grouped._replace(steps=dataclasses.replace(grouped.steps, order=order))
+
+        def with_gaps(values: Array) -> Array:
+            # A gap is -0.0, so a stored zero loses its sign. No sum that starts at 0 can tell.
+            values = values.astype(self.dtype)
+            unsigned = jnp.where(values == 0, 0, values)
+            return steps.arranged(jnp.pad(unsigned, (0, 1), constant_values=-0.0))
+
+        steps, first_groups, rows, _ = self._once((runs, grouping), derive)
+        operand = Operand((*_grouped_shape(grouping, width), RUN_LENGTH), self.dtype, format)
+        values = self.stored.converted((steps, self.dtype), with_gaps)
+        return Argument(operand, (first_groups, steps.positions, steps.coordinates, values)), rows
+
+    def _once(self, layout: Hashable, derive: Callable[[], T]) -> T:
+        keys = (id(self.pattern.key(axes)) for axes in (self.rows, self.columns))
+        return self.pattern.entries.once((layout, self.layers, *keys), derive)
+
+    def _by_panels(self, size: int) -> tuple[Matrix, int]:
+        """The rows of the first `size` columns, then those of the next, and so on."""
+        pattern, (height, width) = self.pattern, self.shape
+        if not size:
+            return self._matrix(), 1
+        panels, column = math.ceil(width / size), pattern.key(self.columns)
+        row = index_ops.stack_panels(pattern.key(self.rows), column, height, size)
+        if self.layer is not None:
+            row += pattern.key([0]) * (panels * height)
+        return pattern.compressed(row, column, (self.layers * panels * height, width)), panels
+
+
+def _span(coordinates: Array) -> Array:
+    """Their positions as one run. By depending on them, it is kept with them, and not remade."""
+    return indices.count_up(2) * coordinates.size + 0 * coordinates[0]

@@ -1,0 +1,85 @@
+"""A sparse matrix times a dense one: stating the problem, and emitting the schedule chosen."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from sparse_jit_passes.support.attributes import Result
+from sparse_jit_passes.support.formats import Layout
+
+from ...backend.kernel import Operand
+from ..costs import spmm
+from ..costs.spmm import Problem, Schedule
+from ..patterns.pattern import Pattern
+from ..state.context import planner
+from ..state.indices import Array
+from . import families, fast_path, layouts
+from .families import Argument
+from .layouts import SparseSide
+
+
+def multiply(
+    side: SparseSide, dense: Array, *, inner_first: bool = True, rows_first: bool = True
+) -> Array:
+    """`dense` is a vector or a matrix. `Problem` tells what the flags mean."""
+    columns = 1 if dense.ndim == 1 else dense.shape[inner_first]
+    if side.dtype.kind == "c" and not (inner_first and rows_first):  # only vectors are transposed
+        result = multiply(side, dense if inner_first else dense.T)
+        return result if rows_first else result.T
+
+    def on(pattern: Pattern) -> Array:
+        own = dataclasses.replace(side, stored=side.stored.on(pattern))
+        problem, machine = _problem(own, columns, inner_first, rows_first), planner().machine
+        planner().depends_on_runs |= spmm.depends_on_runs(problem, machine)
+        return _emit(own, dense, problem, spmm.schedule(problem, machine))
+
+    return fast_path.checked(side.pattern, side.rows, side.columns, on, sorts=columns > 1)
+
+
+def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool) -> Problem:
+    entries, transposed = side.pattern.entries, side.pattern.is_transposed(side.rows, side.columns)
+    step = -1 if transposed else 1
+    runs = (None, None) if transposed is None else entries.runs[::step]
+    blocks = layouts.block_pattern(side.pattern, side.rows, side.columns)
+    return Problem(
+        *side.shape, columns, side.nse, side.dtype, side.stored_as,
+        block=blocks.shape[::step] if blocks else None, inner_first=inner_first,
+        rows_first=rows_first, is_in_order=side.is_in_order, is_layer=side.layer is not None,
+        is_pattern_cached=entries.cached, are_values_cached=side.stored.is_kept,
+        is_loop_invariant=side.stored.is_loop_invariant, runs=runs[0], transposed_runs=runs[1],
+    )  # fmt: skip
+
+
+def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) -> Array:
+    sparse, given = _laid_out(side, schedule)
+    family = families.grouped_product if schedule.grouping else families.product
+    other, parameters = Argument.dense(dense), [int(not problem.inner_first), problem.rows_first]
+    if schedule.runs:
+        family, parameters = families.product_by_runs, []
+        other = Argument(Operand(sparse.operand.shape[-2:], side.dtype), (dense,))
+    elif schedule.layout == Layout.BANDS:  # a group sees the vector from its band's origin on
+        *given, origins = given
+        other = Argument(Operand(sparse.operand.shape[-1:], side.dtype), (origins, dense.ravel()))
+    rows = problem.rows if schedule.grouping else sparse.operand.shape[0]
+    shape = (rows, problem.columns)[: dense.ndim][:: 1 if problem.rows_first else -1]
+    (result,) = family(
+        [sparse, other], [(shape, side.dtype)], schedule.work, *parameters, given=given,
+        result=Result.GROUPED if schedule.grouping else Result.DENSE, options=schedule.options,
+        reason=schedule.reason,
+    )  # fmt: skip
+    return result if rows == problem.rows else result[: problem.rows]
+
+
+def _laid_out(side: SparseSide, schedule: Schedule) -> tuple[Argument, list[Array]]:
+    """With the buffers that say which rows of the result its own are."""
+    if schedule.grouping and schedule.runs:
+        return side.in_runs(schedule.runs, schedule.grouping)
+    if schedule.grouping:
+        convert = side.in_bands if schedule.layout == Layout.BANDS else side.in_groups
+        return convert(schedule.grouping)
+    if schedule.layout == Layout.BSR:
+        return side.in_blocks(schedule.block_rows), []
+    if schedule.options.reordered:
+        return side.in_nearby_rows(schedule.cached_rows)
+    plain = {Layout.CSC: side.in_columns, Layout.DCSR: side.in_fibers, Layout.COO: side.as_list}
+    return plain.get(schedule.layout, side.in_rows)(), []

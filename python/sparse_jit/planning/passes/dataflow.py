@@ -1,0 +1,64 @@
+"""Which equations of a plan make and read each variable, and which only rename its bytes."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+from ..state.jaxprs import variables
+
+_MAY_KEEP_ORDER = ("reshape", "broadcast_in_dim", "squeeze", "slice", "pad", "transpose")
+
+
+def keeps_order(shape: Sequence[int], permutation: Sequence[int]) -> bool:
+    """Whether a transposition moves only axes of length one."""
+    axes = [axis for axis in permutation if shape[axis] > 1]
+    return axes == sorted(axes)
+
+
+def keeps_every_byte(equation: Any) -> bool:
+    parameters = equation.params
+    axes = list(parameters.get("broadcast_dimensions", ()))
+    return (
+        equation.primitive.name in _MAY_KEEP_ORDER
+        and equation.invars[0].aval.size == equation.outvars[0].aval.size
+        and axes == sorted(axes)
+        and keeps_order(equation.invars[0].aval.shape, parameters.get("permutation", ()))
+        and not any(map(any, parameters.get("padding_config", ())))
+        and (equation.primitive.name != "reshape" or parameters["dimensions"] is None)
+    )
+
+
+class Dataflow:
+    """Equations go by their places in the list. The outputs are read at `end`."""
+
+    def __init__(self, equations: list[Any], outputs: Iterable[Any]) -> None:
+        self.equations, self.end = equations, len(equations)
+        self.makers = {x: at for at, each in enumerate(equations) for x in each.outvars}
+        self.readers: dict[Any, set[int]] = collections.defaultdict(set)
+        for at, atoms in enumerate([*(each.invars for each in equations), outputs]):
+            for variable in variables(atoms):
+                self.readers[variable].add(at)
+
+    def maker(self, atom: Any) -> Any:
+        """The equation, or None for an input or a literal."""
+        at = None if isinstance(atom, Literal) else self.makers.get(atom)
+        return None if at is None else self.equations[at]
+
+    def before_reshapes(self, atom: Any) -> Any:
+        """The first variable that has its bytes."""
+        while (maker := self.maker(atom)) is not None and keeps_every_byte(maker):
+            atom = maker.invars[0]
+        return atom
+
+    def before_broadcasts(self, atom: Any) -> tuple[Any, list[int]]:
+        """What it repeats, and the axes along which that runs."""
+        axes, maker = [n for n, size in enumerate(atom.aval.shape) if size > 1], self.maker(atom)
+        if maker is None or maker.primitive.name != "broadcast_in_dim":
+            return atom, axes
+        source, own = self.before_broadcasts(maker.invars[0])
+        moved = [int(maker.params["broadcast_dimensions"][axis]) for axis in own]
+        return (source, moved) if moved == sorted(moved) else (atom, axes)

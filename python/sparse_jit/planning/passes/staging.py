@@ -1,0 +1,129 @@
+"""Inspect once, run often: cutting a plan into stages by what each part depends on.
+
+Only conversions move to an earlier stage, never the user's own arithmetic.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Literal
+
+from ... import settings
+from ...backend.custom_call import index_op_p
+from ..state import remarks
+from ..state.context import INSPECT
+from ..state.jaxprs import bind, variables
+
+
+class Phase(enum.IntEnum):
+    """The least often that something can be computed."""
+
+    NOTHING = -1  # it depends on no array, and is computed wherever it is needed
+    COMPILE = 0
+    PATTERN = 1
+    VALUES = 2
+    CALL = 3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stage:
+    inputs: list[Any]  # variables
+    equations: list[Any]
+    outputs: list[Any]  # variables and literals
+    constants: dict[Any, Any]
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        known = self.constants | dict(zip(self.inputs, arguments, strict=True))
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else known[atom]
+
+        for equation in self.equations:
+            origin = equation.source_info
+            with source_info_util.user_context(origin.traceback, name_stack=origin.name_stack):
+                results = bind(equation, [read(atom) for atom in equation.invars])
+            # What came in as an input stays, even if an equation makes it again on the way.
+            known.update(
+                (x, y) for x, y in zip(equation.outvars, results, strict=True) if x not in known
+            )
+        return [read(atom) for atom in self.outputs]
+
+
+class Stages:
+    """The stage of a phase takes operands and earlier stages' outputs, in its `inputs` order."""
+
+    def __init__(
+        self, program: ClosedJaxpr, operand_phases: Sequence[Phase], result_count: int
+    ) -> None:
+        """Outputs beyond `result_count` are counts, which come from the earliest stage that can."""
+        jaxpr = program.jaxpr
+        self.operands, self.counts = list(jaxpr.invars), list(jaxpr.outvars[result_count:])
+        self.constants = dict(zip(jaxpr.constvars, program.consts, strict=True))
+        self.phases = dict.fromkeys(jaxpr.constvars, Phase.COMPILE)
+        self.phases |= dict(zip(jaxpr.invars, operand_phases, strict=True))
+        self.equations, self.inspects = [], Phase.PATTERN in operand_phases
+        for equation in jaxpr.eqns:
+            if (
+                remarks.is_constant(equation)
+                and variables(equation.invars)
+                and equation.invars[0] in self.constants
+            ):
+                self.constants[equation.outvars[0]] = self.constants[equation.invars[0]]
+                self.phases[equation.outvars[0]] = Phase.COMPILE
+            else:
+                self.equations.append((equation, self._place(equation)))
+
+        early = [count for count in self.counts if self.is_early(count)]
+        late = [count for count in self.counts if not self.is_early(count)]
+        wanted = [*jaxpr.outvars[:result_count], *late]
+        self.stages = {Phase.CALL: self._cut(Phase.CALL, wanted)}
+        needed = dict.fromkeys([*self.stages[Phase.CALL].inputs, *variables(self.counts)])
+        given = {*self.operands, *self.constants}
+        for phase in (Phase.VALUES, Phase.PATTERN, Phase.COMPILE):
+            outputs = [x for x in needed if self.phases[x] == phase and x not in given]
+            if phase == Phase.PATTERN:
+                outputs = list(dict.fromkeys(outputs + early))
+            self.stages[phase] = self._cut(phase, outputs)
+            needed |= dict.fromkeys(self.stages[phase].inputs)
+        self._fold_constants()
+
+    def is_early(self, count: Any) -> bool:
+        return self.inspects and bool(variables([count])) and self.phases[count] <= Phase.PATTERN
+
+    def _place(self, equation: Any) -> Phase:
+        phase = max((self.phases[x] for x in variables(equation.invars)), default=Phase.NOTHING)
+        is_conversion = INSPECT in str(equation.source_info.name_stack)
+        if phase == Phase.NOTHING and self.inspects and equation.primitive is index_op_p:
+            phase = Phase.PATTERN  # of an array without entries, for one
+        if equation.effects or (phase != Phase.NOTHING and not is_conversion):
+            phase = Phase.CALL
+        self.phases |= dict.fromkeys(equation.outvars, phase)
+        return phase
+
+    def _cut(self, phase: Phase, outputs: list[Any]) -> Stage:
+        live, equations = dict.fromkeys(variables(outputs)), []
+        for equation, own in reversed(self.equations):
+            is_needed = any(x in live for x in equation.outvars) or equation.effects
+            if own in (phase, Phase.NOTHING) and is_needed:
+                equations.append(equation)
+                live |= dict.fromkeys(variables(equation.invars))
+        made = {variable for equation in equations for variable in equation.outvars}
+        # Operands keep their order, by which JAX pairs each donated one with a result.
+        inputs = [x for x in dict.fromkeys([*self.operands, *live]) if x in live and x not in made]
+        return Stage(inputs, equations[::-1], outputs, self.constants)
+
+    def _fold_constants(self) -> None:
+        """Patterns that the program closes over are converted now."""
+        first = self.stages.pop(Phase.COMPILE)
+        if first.outputs:
+            with settings.eagerly():
+                results = jax.jit(first)(*(self.constants[x] for x in first.inputs))
+            self.constants |= zip(first.outputs, results, strict=True)
+        for stage in self.stages.values():
+            stage.inputs[:] = [x for x in stage.inputs if x not in self.constants]

@@ -1,0 +1,357 @@
+"""Where the entries of a sparse value are, and the layouts that kernels want them in."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...backend import index_ops
+from ..costs.grouping import Runs
+from ..state import indices, remarks
+from ..state.context import Scope, deepest, inspecting, planner
+from ..state.indices import Array, Shape, pick
+
+T = TypeVar("T")
+Axes = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Matrix:
+    """Entries in compressed rows. Its buffers are always safe for a kernel to follow."""
+
+    shape: tuple[int, int]
+    positions: Array
+    coordinates: Array
+    order: Array | None = None  # the entry at each place, unless that is the place itself
+    is_cleared: bool = False  # any padding has column 0
+
+    @property
+    def nse(self) -> int:
+        return self.coordinates.size
+
+    def valid(self) -> Array:
+        """Which places belong to a row. The others are padding."""
+        return indices.count_up(self.nse) < self.positions[-1]
+
+    def arranged(self, values: Array) -> Array:
+        return values if self.order is None else index_ops.take(values, self.order)
+
+    def restored(self, values: Array, scope: Scope) -> Array:
+        """The inverse of `arranged`."""
+        if self.order is None:
+            return values
+        with inspecting(scope):
+            places = indices.place(indices.count_up(self.nse), self.order, self.nse)
+        return indices.take(values, places)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RawIndices:
+    """The int32 index buffers of a matrix of which nothing is known."""
+
+    buffers: tuple[Array, ...]  # (row, column) pairs, or positions and coordinates
+    decode: Callable[[Scope], Pattern]  # the same entries again
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entries:
+    """A list of coordinates, of a static length of at least one.
+
+    Those that are not `valid` are padding: their coordinates are in range, their values arbitrary.
+    """
+
+    coords: tuple[Array, ...]
+    extents: Shape
+    nse: int
+    valid: Array | None
+    scope: Scope
+    unique: bool = False
+    ordered: bool = False  # the valid ones increase lexicographically
+    packed: bool = False  # the valid ones come first
+    length: Array | None = None  # how many are valid, where it is known without counting
+    cached: bool = False  # its conversions are made once, so they may be elaborate
+    uniform: bool = False  # it is the same on every device
+    base: Entries | None = None  # of which it is a selection, place for place
+    blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
+    fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
+    runs: tuple[Runs | None, Runs | None] = (None, None)  # of a matrix, and of its transpose
+    slots: int = 0  # the most at one position of the first axis, if that is known
+    given: RawIndices | None = None
+    table: Array | None = None  # int32, with `coords` as its columns; only if it is `cached`
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:
+        if key not in self.memo:
+            with inspecting(deepest(self.scope, *(x.scope for x in others)), *self.extents):
+                self.memo[key] = derive()
+        result: T = self.memo[key]
+        return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Entries, seen through a choice of their axes. None stands for an added axis of length one."""
+
+    entries: Entries
+    axes: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, entries: Entries) -> Pattern:
+        return cls(
+            entries, tuple(n if size > 1 else None for n, size in enumerate(entries.extents))
+        )
+
+    @classmethod
+    def listing(
+        cls, coords: Sequence[Array], shape: Sequence[int], valid: Array | None, **facts: Any
+    ) -> Pattern:
+        """In the current scope. Coordinates that are not valid may be out of range."""
+        safe = [
+            indices.masked(coord, valid).astype(indices.index_dtype(extent))
+            for coord, extent in zip(coords, shape, strict=True)
+        ]
+        nse = facts.pop("nse", None) or (
+            safe[0].size if safe else 1 if valid is None else valid.size
+        )
+        facts.setdefault("packed", valid is None)
+        return cls.of(Entries(tuple(safe), tuple(shape), nse, valid, planner().scope, **facts))
+
+    @classmethod
+    def full(cls, shape: Sequence[int]) -> Pattern:
+        size = math.prod(shape)
+        indices.check_count(size, planner().consumer.call)
+        with inspecting(planner().root):
+            coords = indices.delinearize(indices.count_up(size), shape)
+            return cls.listing(coords, shape, None, unique=True, ordered=True, cached=True)
+
+    @classmethod
+    def empty(cls, shape: Sequence[int]) -> Pattern:
+        with inspecting(planner().root, *shape):
+            coords = [jnp.zeros(1, np.int32)] * len(shape)
+            facts = dict.fromkeys(("unique", "ordered", "packed", "cached"), True)
+            return cls.listing(coords, shape, jnp.zeros(1, bool), **facts)
+
+    @classmethod
+    def of_matrix(
+        cls, matrix: Matrix, *, is_canonical: bool = True, is_full: bool = False, **facts: Any
+    ) -> Pattern:
+        """Canonical rows are sorted and free of duplicates. A full matrix has no padding."""
+        valid, length = (None, None) if is_full else (matrix.valid(), matrix.positions[-1])
+        coords = index_ops.expand(matrix.positions, matrix.nse), matrix.coordinates
+        pattern = cls.listing(
+            coords, matrix.shape, valid, unique=is_canonical, ordered=is_canonical, packed=True,
+            length=length, **facts,
+        )  # fmt: skip
+        pattern.adopt(matrix)
+        return pattern
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(1 if axis is None else self.entries.extents[axis] for axis in self.axes)
+
+    @property
+    def nse(self) -> int:
+        return self.entries.nse
+
+    @property
+    def valid(self) -> Array | None:
+        return self.entries.valid
+
+    @property
+    def scope(self) -> Scope:
+        return self.entries.scope
+
+    @property
+    def coords(self) -> list[Array]:
+        zeros = functools.partial(self.entries.once, "zeros", lambda: jnp.zeros(self.nse, np.int32))
+        return [zeros() if axis is None else self.entries.coords[axis] for axis in self.axes]
+
+    def _own(self, axes: Sequence[int] | None = None) -> Axes:
+        chosen = self.axes if axes is None else pick(self.axes, axes)
+        return tuple(axis for axis in chosen if axis is not None)
+
+    @property
+    def unique(self) -> bool:
+        return self.nse == 1 or (self.entries.unique and set(self._own()) == set(self._all()))
+
+    def _all(self) -> Axes:
+        return Pattern.of(self.entries)._own()
+
+    def in_order(self, axes: Sequence[int] | None = None) -> bool:
+        """Whether the entries are sorted by these axes, with the padding last."""
+        own = self._own(axes)
+        return self.entries.ordered and self.entries.packed and own == self._all()[: len(own)]
+
+    def is_transposed(self, rows: Axes, columns: Axes) -> bool | None:
+        """None unless these are the first two axes of its entries."""
+        own = pick(self.axes, rows), pick(self.axes, columns)
+        return own[0] == (1,) if own in (((0,), (1,)), ((1,), (0,))) else None
+
+    def project(self, axes: Sequence[int | None]) -> Pattern:
+        return Pattern(self.entries, tuple(None if n is None else self.axes[n] for n in axes))
+
+    def deriving(self, *scopes: Scope, shape: Shape = ()) -> Any:
+        return inspecting(deepest(self.scope, *scopes), *self.shape, *shape)
+
+    def renamed(
+        self, coords: Sequence[Array], shape: Shape, keep: Array | None = None, **facts: Any
+    ) -> Pattern:
+        """The same entries at other coordinates, without those that `keep` leaves out."""
+        facts = {"cached": self.entries.cached, "unique": self.unique} | facts
+        facts["packed"] = self.entries.packed and keep is None
+        return Pattern.listing(coords, shape, indices.both(self.valid, keep), nse=self.nse, **facts)
+
+    def selected(self, keep: Array, *, cached: bool = True) -> Pattern:
+        old = self.entries
+        new = Entries(
+            old.coords, old.extents, old.nse, indices.both(old.valid, keep), planner().scope,
+            unique=old.unique, ordered=old.ordered, cached=old.cached and cached, base=old,
+            slots=old.slots,
+        )  # fmt: skip
+        return Pattern(new, self.axes)
+
+    def is_within(self, other: Pattern) -> bool:
+        """Whether it is `other`, or a selection of it."""
+        entries: Entries | None = self.entries
+        while entries is not None and entries is not other.entries:
+            entries = entries.base
+        return entries is not None and self.axes == other.axes
+
+    @property
+    def slots(self) -> int:
+        return self.entries.slots if self.axes[:1] == (0,) else 0
+
+    def mask(self) -> Array:
+        return jnp.ones(self.nse, bool) if self.valid is None else self.valid
+
+    def count(self) -> Array:
+        if self.entries.length is not None:
+            return self.entries.length
+        if self.valid is None:
+            return self.entries.once("count", lambda: lax.full((), self.nse, np.int32))
+        return self.entries.once("count", lambda: self.mask().sum(dtype=np.int32))
+
+    def key(self, axes: Sequence[int]) -> Array:
+        """The coordinates along `axes` as one number."""
+        own = self._own(axes)
+        extents = pick(self.entries.extents, own)
+
+        def derive() -> Array:
+            table, fits = self.entries.table, math.prod(extents) <= index_ops.MOST_ENTRIES
+            if table is not None and fits and len(own) > 1:
+                return index_ops.linearize(table, own, extents)
+            with self.deriving(shape=(math.prod(extents),)):
+                return indices.linearize(pick(self.entries.coords, own), extents, self.nse)
+
+        return self.entries.once(("key", own), derive)
+
+    def extent(self, axes: Sequence[int]) -> int:
+        return math.prod(pick(self.shape, axes))
+
+    def adopt(self, matrix: Matrix) -> None:
+        """Record that `matrix` is this pattern with its last axis as the columns."""
+        *rows, last = range(len(self.axes))
+        self.entries.memo["matrix", self._own(rows), self._own([last])] = matrix
+
+    def has_matrix(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
+        return ("matrix", self._own(rows), self._own(columns)) in self.entries.memo
+
+    def matrix(self, rows: Sequence[int], columns: Sequence[int]) -> Matrix:
+        """With the given axes merged into rows and into columns. Both must fit in int32."""
+
+        def derive() -> Matrix:
+            shape = self.extent(rows), self.extent(columns)
+            return self.compressed(self.key(rows), self.key(columns), shape, self.in_order(rows))
+
+        return self.entries.once(("matrix", self._own(rows), self._own(columns)), derive)
+
+    def lines(self, kept: Axes) -> Matrix:
+        """One row for each position along `kept`."""
+        rest = indices.others(len(self.axes), kept)
+        return self.matrix(kept, rest if self.extent(rest) < 2**31 else ())
+
+    def compressed(
+        self, rows: Array, columns: Array, shape: tuple[int, int], in_order: bool = False
+    ) -> Matrix:
+        indices.check_count(max(shape), f"a dense axis of {planner().site.call}")
+        rows = indices.masked(rows, self.valid, -1)
+        positions, coordinates, order = index_ops.compress(rows, columns, shape[0])
+        how = "row positions found" if in_order else "counting sort"
+        text = f"{self.nse:,} entries to CSR {shape[0]} x {shape[1]} ({how})"
+        positions = remarks.conversion(positions, text)
+        return Matrix(shape, positions, coordinates, None if in_order else order, is_cleared=True)
+
+    def affords_dense(self, extent: int) -> bool:
+        return extent <= indices.affordable_span(self.nse)
+
+    def canonical(self) -> Canonical:
+        """Sorted, free of duplicates, and with the padding last."""
+        if self.unique and self.in_order():
+            return Canonical(self, self, None, None)
+        own = Pattern(self.entries, self._own())
+        inner = self.entries.once(("canonical", own.axes), own._sort)
+        numbers = iter(inner.pattern.axes)
+        axes = tuple(None if axis is None else next(numbers) for axis in self.axes)
+        return dataclasses.replace(inner, pattern=Pattern(inner.pattern.entries, axes))
+
+    def known_canonical_entries(self) -> Entries | None:
+        """Those of `canonical`, if they were sorted already."""
+        form: Canonical | None = self.entries.memo.get(("canonical", self._own()))
+        return form.pattern.entries if form else None
+
+    def _sort(self) -> Canonical:
+        old = self.entries
+        facts: dict[str, Any] = {
+            "cached": old.cached,
+            "uniform": old.uniform,
+            "slots": self.slots,
+        }
+        is_matrix = len(self.axes) == 2 and self.affords_dense(self.shape[0])
+        if is_matrix and self.unique and self.entries.ordered and self.affords_dense(self.shape[1]):
+            by_rows = self.matrix([0], [1])  # a stable sort leaves each row sorted
+            assert by_rows.order is not None
+            group = indices.place(indices.count_up(self.nse), by_rows.order, self.nse, self.nse)
+            pattern = Pattern.of_matrix(
+                dataclasses.replace(by_rows, order=None), is_full=self.valid is None, **facts
+            )
+            return Canonical(self, pattern, by_rows.order, group)
+        group, first, count = index_ops.rank(self.coords, self.shape, self.mask())
+        count = remarks.conversion(count, f"{self.nse:,} entries sorted, and duplicates merged")
+        coords = [indices.take(coord, first) for coord in self.coords]
+        valid = lax.lt(indices.count_up(self.nse), count)
+        pattern = Pattern.listing(
+            coords, self.shape, valid, unique=True, ordered=True, packed=True, length=count, **facts
+        )
+        return Canonical(self, pattern, first, group)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Canonical:
+    """A pattern's canonical form, and the ways between the two. None means that they are one."""
+
+    source: Pattern
+    pattern: Pattern
+    first: Array | None  # for each new entry, the first old one at its coordinates
+    group: Array | None  # for each old entry, the new one
+
+    def forward(self, values: Array) -> Array:
+        """Adds duplicates up."""
+        if self.first is None:
+            return values
+        if self.source.unique:
+            return indices.take(values, self.first)
+        dtype = indices.arithmetic_dtype(values.dtype)
+        sums = jnp.zeros(values.shape, dtype).at[self.group]
+        return sums.add(values.astype(dtype), mode="drop", wrap_negative_indices=False).astype(
+            values.dtype
+        )
+
+    def backward(self, values: Array) -> Array:
+        return values if self.group is None else indices.take(values, self.group)

@@ -1,0 +1,91 @@
+"""A pattern with its values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from ...backend.index_ops import MOST_ENTRIES
+from ..state import indices
+from ..state.context import Scope, deepest, inspecting, planner
+from ..state.indices import Array
+from .pattern import Pattern
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """Entries with their values. Where the pattern has duplicates, they add up."""
+
+    pattern: Pattern
+    values: Array
+    scope: Scope
+    is_argument: bool = False  # they are an argument's own, so a conversion of them may be kept
+    cached: bool = False  # and will be
+
+    @classmethod
+    def here(cls, pattern: Pattern, values: Array) -> Stored:
+        return cls(pattern, values, planner().scope)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether a conversion of its values lasts from call to call."""
+        return self.cached and self.pattern.entries.cached
+
+    @property
+    def is_loop_invariant(self) -> bool:
+        here = planner().scope
+        return here.is_loop and self.scope is not here
+
+    @property
+    def is_reused(self) -> bool:
+        """Whether one conversion of its values would serve many products."""
+        return self.is_kept or self.is_loop_invariant
+
+    def moved(self, pattern: Pattern) -> Stored:
+        return dataclasses.replace(self, pattern=pattern, scope=deepest(self.scope, pattern.scope))
+
+    def on(self, pattern: Pattern) -> Stored:
+        """`pattern` is its own, or another listing of the same entries in the current scope."""
+        return self if pattern == self.pattern else Stored.here(pattern, self.values)
+
+    def converted(self, key: Any, convert: Callable[[Array], Array], *scopes: Scope) -> Array:
+        """`convert(values)`, made once and as far outside any loops as it can be."""
+        memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
+        if key not in memo:
+            scope = deepest(self.scope, *scopes)
+            with inspecting(scope) if self.is_argument else planner().within(scope):
+                memo[key] = convert(self.values), self.values  # holding them keeps the id theirs
+        result: Array = memo[key][0]
+        return result
+
+    def canonical(self) -> Stored:
+        form = self.pattern.canonical()
+        values = self.converted(("canonical", self.pattern.axes), form.forward)
+        return dataclasses.replace(self, pattern=form.pattern, values=values)
+
+    def cast(self, dtype: Any) -> Stored:
+        """As a conversion, which may be kept."""
+        own = self.distinct()
+        values = own.converted(("cast", dtype), lambda values: values.astype(dtype))
+        return dataclasses.replace(own, values=values)
+
+    def distinct(self) -> Stored:
+        return self if self.pattern.unique else self.canonical()
+
+
+def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) -> Array:
+    shape, dtype = into.shape, into.dtype
+    with pattern.deriving():
+        if into.size <= MOST_ENTRIES:
+            where = [indices.masked(pattern.key(range(len(shape))), pattern.valid, into.size)]
+        else:
+            first, *rest = pattern.coords
+            where = [indices.masked(first, pattern.valid, shape[0]), *rest]
+    work = indices.arithmetic_dtype(dtype) if adds and not pattern.unique else dtype
+    places = jnp.asarray(into, work).reshape(shape if len(where) > 1 else -1).at[tuple(where)]
+    update = places.add if adds and not pattern.unique else places.set
+    updated = update(values.astype(work), mode="drop", wrap_negative_indices=False)
+    return updated.reshape(shape).astype(dtype)

@@ -1,0 +1,81 @@
+"""The value graph as text: what the walk made of a program, before any result is asked for."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from .interface.boundary import Interface
+from .interpreter import evaluate
+from .plan import CallFacts, trace_values
+from .state.context import Planner
+from .state.remarks import type_text
+from .state.signature import Call
+from .values.broadcasts import Broadcast, Iota
+from .values.kinds import Constant, Dense, Sparse, View
+from .values.maps import Map
+from .values.value import Value
+
+
+def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts) -> str:
+    """A loop or a branch is one node. The plan shows its body."""
+    lines: list[str] = []
+
+    def finish(planner: Planner, interface: Interface) -> list[Any]:
+        results = evaluate(call.program, interface.inputs)
+        printer = _Printer(interface.inputs, results, planner)
+        lines.extend([*map(printer.line, printer.numbers), f"return {printer.names(results)}\n"])
+        return []
+
+    trace_values(call, avals, facts, finish)
+    return "\n".join(lines)
+
+
+class _Printer:
+    def __init__(self, arguments: list[Value], results: list[Value], planner: Planner) -> None:
+        reached, waiting = set(arguments), list(results)
+        while waiting:
+            if (value := waiting.pop()) not in reached and not isinstance(value, Constant):
+                reached.add(value)
+                waiting += [*value.inputs, value.fill]
+        later = sorted(reached.difference(arguments), key=lambda value: value.serial)
+        self.numbers = {value: n for n, value in enumerate([*arguments, *later])}
+        self._arguments, self._fired = set(arguments), planner.fired
+        self._patterns: dict[Any, str] = collections.defaultdict(lambda: f"p{len(self._patterns)}")
+        self._own: dict[Value, str] = {}
+
+    def names(self, values: Sequence[Value]) -> str:
+        names = (f"%{self.numbers[x]}" if x in self.numbers else str(x.constant()) for x in values)
+        return ", ".join(names)
+
+    def line(self, value: Value) -> str:
+        operation = f"{self._operation(value)} {self.names(value.inputs)}".strip()
+        text = f"{self.names([value])} = {operation} : {type_text(value)} "
+        if value.support is None:
+            text += "dense" if isinstance(value, Dense) else "lazy"
+        else:
+            self._own[value] = self._pattern(value)
+            text += f"sparse {{pattern = {self._own[value]}, fill = {self.names([value.fill])}, "
+            text += f"bound = {value.support.bound}}}"
+        rewrites = [name for name, _, result in self._fired if result is value]
+        return text + f"  // by {', '.join(rewrites)}" * bool(rewrites)
+
+    def _operation(self, value: Value) -> str:
+        if value in self._arguments or isinstance(value, (Broadcast, Iota, View)):
+            return "argument" if value in self._arguments else type(value).__name__.lower()
+        if isinstance(value, Dense) and value.known is not None:
+            return "constant"
+        return value.op.name if isinstance(value, Map) else value.site.operation
+
+    def _pattern(self, value: Value) -> str:
+        """Values of the same name have their entries at the same coordinates."""
+        if isinstance(value, Sparse):
+            return self._patterns[value.summands().pattern]
+        sources = value.drivers if isinstance(value, Map) and not value.keep else []
+        sources = [value.inner] if isinstance(value, View) else sources
+        names = list(dict.fromkeys(self._own.get(x, "").partition(" ")[0] for x in sources))
+        if len(names) < 2:
+            return "".join(names) or self._patterns[value]
+        joined = (" & " if isinstance(value, Map) and value.intersects else " | ").join(names)
+        return f"{self._patterns[joined]} ({joined})"

@@ -1,0 +1,1 @@
+"""Products of two values, and the choice of kernel or XLA for each."""

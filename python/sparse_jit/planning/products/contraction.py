@@ -1,0 +1,63 @@
+"""Sums and products of any values: first the rewrites are tried, and then a basic form is taken."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..reductions import monoids
+from ..state.indices import Array
+from ..state.rewriting import rewritten
+from ..values.kinds import View
+from ..values.value import Factors, Value
+from . import sparse_products
+from .dense_products import DenseProduct
+from .product import Labels, Product
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    value: Value
+    axes: tuple[int, ...]
+
+
+def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = None) -> Value:
+    """`build` is the user's own operation, for the case that it has nothing sparse about it."""
+    left, left_labels = _summed_to(
+        factors.left, factors.left_labels, factors.labels + factors.right_labels
+    )
+    right, right_labels = _summed_to(
+        factors.right, factors.right_labels, factors.labels + left_labels
+    )
+    product = Product(left, left_labels, right, right_labels, factors.labels, dtype)
+    result: Value | None = rewritten(product, product.swapped())
+    if result is not None:
+        return result
+    if not left.is_sparse and not right.is_sparse:
+        return DenseProduct(product, build)
+    if left.is_sparse and right.is_sparse and product.left_free + product.right_free:
+        return sparse_products.sparse_times_sparse(product)
+    if not product.summed or (left.is_sparse and right.is_sparse):
+        return as_product(product.elementwise())
+    return sparse_products.sparse_times_dense(product if left.is_sparse else product.swapped())
+
+
+def as_product(value: Value) -> Value:
+    """By the contract a product is dense, whatever it was rewritten to."""
+    if value.support is None or not value.support.returns_sparse:
+        return value
+    return View(value, dataclasses.replace(value.support, returns_sparse=False))
+
+
+def _summed_to(value: Value, labels: Labels, needed: Sequence[int]) -> tuple[Value, Labels]:
+    axes = [axis for axis, label in enumerate(labels) if label not in needed]
+    return total(value, axes), tuple(label for label in labels if label in needed)
+
+
+def total(value: Value, axes: Sequence[int]) -> Value:
+    """A sum, after any rewrite of it."""
+    if not axes:
+        return value
+    result: Value = rewritten(Sum(value, tuple(axes))) or monoids.sum_over(value, axes)
+    return result

@@ -1,0 +1,104 @@
+"""A product of two dense values, which a sparse consumer has computed at its entries alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ..costs import sddmm, tiles
+from ..kernels import families, fast_path, layouts
+from ..patterns.pattern import Axes, Pattern
+from ..state.context import planner
+from ..state.indices import Array
+from ..values.kinds import Lazy, Sparse
+from ..values.value import Value
+from .product import Labels, Product, axes_of
+
+
+class DenseProduct(Lazy):
+    """XLA's, unless it is wanted at few entries."""
+
+    def __init__(self, product: Product, build: Callable[[], Array] | None) -> None:
+        super().__init__(
+            product.shape, product.dtype, [product.left, product.right],
+            build=build or product.by_xla, sample=self._by_kernel, factors=lambda: product,
+        )  # fmt: skip
+        self.product, self._was_fused = product, False
+
+    def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
+        product = self.product
+        if _has_a_line_for_each_element(product, pattern):
+            return None if factor else product.elementwise().at(pattern)
+        itemsize = product.work_dtype.itemsize
+        if self.fits and sddmm.prefers_xla(product.size, pattern.nse, itemsize, planner().machine):
+            return None
+        if product.extent(product.summed) == 1:
+            return None if factor else _outer_at(product, pattern)
+        sampled = _sampled(product, pattern, factor)
+        return None if sampled is None else sampled.astype(product.dtype)
+
+    def times_at(self, other: Value, pattern: Pattern) -> Array | None:
+        # Only a mask as it was given: a computed one needs a pass of XLA's anyway.
+        is_mask = isinstance(other, Sparse) and other.summands().pattern == pattern
+        is_needed_anyway = self.is_built or pattern in self._samples or self._was_fused
+        is_exact = other.dtype == self.dtype == self.product.work_dtype
+        if not is_mask or is_needed_anyway or not is_exact or not pattern.unique:
+            return None
+        self._was_fused = True
+        with planner().within(planner().scope, self.site):
+            return self._by_kernel(pattern, other)
+
+
+def _has_a_line_for_each_element(product: Product, pattern: Pattern) -> bool:
+    """Whether it is a lazy array times a vector, and the pattern leaves most of that array out."""
+    is_matrix = sum(size > 1 for size in product.shape) > 1
+    if not is_matrix or math.prod(product.shape) <= 2 * pattern.nse:
+        return False
+    return product.extent(product.summed) > 1 and any(
+        side.left.is_large and not side.left.is_built and side.extent(side.right_free) == 1
+        for side in (product, product.swapped())
+    )
+
+
+def _outer_at(product: Product, pattern: Pattern) -> Array:
+    def sample(side: Product) -> Array:
+        axes = [product.labels.index(n) if n in product.labels else None for n in side.left_labels]
+        return side.left.at(pattern.project(axes))
+
+    left, right = sample(product), sample(product.swapped())
+    dtype = product.work_dtype
+    return (left.astype(dtype) * right.astype(dtype)).astype(product.dtype)
+
+
+def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array | None:
+    def sides(p: Product) -> tuple[Labels, Labels, Axes, Axes]:
+        rows, columns = p.batch + p.left_free, p.batch + p.right_free
+        return rows, columns, axes_of(p.labels, rows), axes_of(p.labels, columns)
+
+    if pattern.in_order(sides(product.swapped())[2]) and not pattern.in_order(sides(product)[2]):
+        product = product.swapped()
+    rows, columns, row_axes, column_axes = sides(product)
+    blocks = layouts.block_pattern(pattern, row_axes, column_axes)
+    if blocks and product.work_dtype.kind != "c":
+        upright = product.swapped() if blocks.is_transposed else product
+        return None if factor else _sampled_blocks(upright, blocks.pattern, *blocks.shape)
+    u = product.merged(product.left.dense(), product.left_labels, rows, product.summed)
+    v = product.merged(product.right.dense(), product.right_labels, columns, product.summed)
+    stored = factor.summands() if factor else None
+
+    def at(own: Pattern) -> Array:
+        matrix = own.matrix(row_axes, column_axes)
+        factors = layouts.arranged(stored.on(own), matrix, u.dtype) if stored else None
+        return matrix.restored(families.masked_product(matrix, u, v, factors), own.scope)
+
+    return fast_path.checked(pattern, row_axes, column_axes, at, sorts=True)
+
+
+def _sampled_blocks(product: Product, blocks: Pattern, height: int, width: int) -> Array:
+    rows = tiles.block_rows(planner().machine, height, width, product.work_dtype.itemsize)
+    operands = []
+    for side, size in ((product, rows), (product.swapped(), width)):
+        array = side.merged(side.left.dense(), side.left_labels, product.summed, side.left_free)
+        operands.append(array.reshape(len(array), -1, size).transpose(1, 0, 2))
+    matrix = layouts.block_slices(blocks, height // rows)
+    return matrix.restored(families.masked_blocks(matrix, *operands), blocks.scope).reshape(-1)

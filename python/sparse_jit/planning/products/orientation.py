@@ -1,0 +1,43 @@
+"""Which way round XLA gets a dense product, given how its operands lie in memory.
+
+XLA's quickest matmul wants the summed axis innermost in the left operand. Otherwise it repacks
+that, and takes up to twice as long. Gradients and `einsum` often have it the other way round.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from jax import lax
+
+from ..costs import thresholds
+from ..state.indices import Array
+from ..values.broadcasts import untransposed
+from ..values.value import Value
+from .product import Product
+
+
+def reoriented(product: Product) -> Array | None:
+    """None where the user's own operation does as well."""
+    dtypes = {product.left.dtype, product.right.dtype, product.dtype}
+    shorter = min(map(product.extent, (product.left_free, product.right_free)))
+    # The result may have to be transposed, so it must be smaller than an operand.
+    is_long_sum = 1 < shorter <= product.extent(product.summed) / 2
+    if (
+        dtypes != {np.dtype(np.float32)}
+        or not is_long_sum
+        or product.terms <= thresholds.LEAST_CHOSEN
+    ):
+        return None
+    sides = product, product.swapped()
+    suited = [x for x in sides if x.left_labels[_innermost(x.left)] in product.summed]
+    if len(suited) != 1:
+        return None
+    if suited[0] is product and _innermost(product.left) == product.left.ndim - 1:
+        return None
+    # Without the barrier, XLA folds a transpose of the result into the product, and turns it back.
+    return suited[0].by_xla(lax.optimization_barrier)
+
+
+def _innermost(value: Value) -> int:
+    _, axes = untransposed(value, range(value.ndim))
+    return next((axis for axis in reversed(axes) if value.shape[axis] > 1), value.ndim - 1)

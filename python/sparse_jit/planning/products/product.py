@@ -1,0 +1,119 @@
+"""A product of two values, with its axes sorted into batch, summed and free ones."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..costs.gemm import Extents
+from ..patterns.pattern import Axes
+from ..reductions import monoids
+from ..state import indices
+from ..state.indices import Array, Shape
+from ..values import maps
+from ..values.broadcasts import broadcast
+from ..values.kinds import Lazy
+from ..values.value import Factors, Value
+
+Labels = tuple[int, ...]
+
+
+def axes_of(labels: Sequence[int], wanted: Sequence[int]) -> Axes:
+    return tuple(labels.index(label) for label in wanted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product(Factors):
+    """Factors in which each label stands in two places at least."""
+
+    dtype: Any = None
+
+    @property
+    def batch(self) -> Labels:
+        return tuple(n for n in self.labels if n in self.left_labels and n in self.right_labels)
+
+    @property
+    def summed(self) -> Labels:
+        return tuple(n for n in self.right_labels if n not in self.labels)
+
+    @property
+    def left_free(self) -> Labels:
+        return tuple(n for n in self.labels if n not in self.right_labels)
+
+    @property
+    def right_free(self) -> Labels:
+        return tuple(n for n in self.labels if n not in self.left_labels)
+
+    def extents(self, labels: Sequence[int]) -> Shape:
+        labelled = self.left_labels + self.right_labels
+        sizes = dict(zip(labelled, self.left.shape + self.right.shape, strict=True))
+        return tuple(sizes[label] for label in labels)
+
+    def extent(self, labels: Sequence[int]) -> int:
+        return math.prod(self.extents(labels))
+
+    @property
+    def shape(self) -> Shape:
+        return self.extents(self.labels)
+
+    @property
+    def size(self) -> Extents:
+        groups = self.batch, self.left_free, self.right_free, self.summed
+        return Extents(*map(self.extent, groups))
+
+    @property
+    def terms(self) -> int:
+        """Of the dense product."""
+        return self.extent(self.labels + self.summed)
+
+    @property
+    def work_dtype(self) -> Any:
+        dtypes = (self.left.dtype, self.right.dtype, self.dtype)
+        if jnp.issubdtype(self.dtype, jnp.inexact):
+            return jnp.result_type(*map(indices.arithmetic_dtype, dtypes))
+        return indices.arithmetic_dtype(self.dtype)
+
+    def merged(self, array: Array, labels: Labels, *groups: Labels) -> Array:
+        """`array`, with one axis for each group of labels."""
+        order = axes_of(labels, [label for group in groups for label in group])
+        return (
+            lax.transpose(array, order)
+            .reshape([self.extent(g) for g in groups])
+            .astype(self.work_dtype)
+        )
+
+    def finished(self, array: Array, labels: Labels) -> Array:
+        unmerged = array.reshape(self.extents(labels)).astype(self.dtype)
+        return lax.transpose(unmerged, axes_of(labels, self.labels))
+
+    def by_xla(self, then: Callable[[Array], Array] = lambda array: array) -> Array:
+        summed, batch = [
+            (axes_of(self.left_labels, x), axes_of(self.right_labels, x))
+            for x in (self.summed, self.batch)
+        ]
+        left, right = (value.dense().astype(self.work_dtype) for value in (self.left, self.right))
+        free = [
+            n for n in self.left_labels + self.right_labels if n in self.left_free + self.right_free
+        ]
+        result = then(lax.dot_general(left, right, (summed, batch)))
+        return self.finished(result, (*self.batch, *free))
+
+    def elementwise(self) -> Value:
+        """The same, as a sum of broadcast operands: slower, but it needs no dense array."""
+        every = self.labels + self.summed
+        left, right = (
+            broadcast(
+                maps.convert(value, self.work_dtype), axes_of(every, labels), self.extents(every)
+            )
+            for value, labels in ((self.left, self.left_labels), (self.right, self.right_labels))
+        )
+        total = monoids.sum_over(maps.multiply(left, right), axes_of(every, self.summed))
+        return maps.convert(total, self.dtype)
+
+    def lazy(self, **forms: Any) -> Value:
+        return Lazy(self.shape, self.dtype, [self.left, self.right], factors=lambda: self, **forms)

@@ -1,0 +1,90 @@
+"""A sparse filter that slides over a dense image, without a copy of the image for each tap.
+
+With all images of a channel as one flat line, a tap is an offset into that line. So the convolution
+is a product with a matrix whose rows overlap. It also covers the margins, which are then cut off.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparse_jit_passes.support.attributes import LoopOptions
+
+from ...backend.index_ops import MOST_ENTRIES
+from ...backend.kernel import Operand
+from ..costs import gemm, thresholds, tiles
+from ..kernels import families, layouts
+from ..kernels.families import Argument
+from ..patterns.pattern import Matrix, Pattern
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array, Shape
+from ..values.kinds import Lazy
+from ..values.value import Value
+
+
+def convolved(
+    image: Value, filter: Value, params: Mapping[str, Any], shape: Shape, dtype: Any
+) -> Value | None:
+    """Their axes, and those of the result, are in the default order. None if patches do better."""
+    is_plain = math.prod(params["window_strides"]) == params["batch_group_count"] == 1
+    is_suitable = filter.is_sparse and filter.has_zero_fill and not image.is_sparse and image.fits
+    if not is_plain or not is_suitable or not jnp.issubdtype(dtype, jnp.floating):
+        return None
+    assert filter.support is not None
+    (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
+    gaps = tuple(map(int, params["rhs_dilation"]))
+    extents = [size + (tap - 1) * gap for size, tap, gap in zip(sizes, taps, gaps, strict=True)]
+    line, outputs = batch * math.prod(extents), batch * math.prod(sizes)
+    patches = math.prod(taps) * image.shape[1]
+    if math.prod(taps) == 1 or not gemm.prefers_sliding(
+        filter.support.bound, patches, outputs, line
+    ):
+        return None
+    extents[-1] += line % thresholds.COLLIDING_PITCH == 0
+    line, in_group = batch * math.prod(extents), features // params["feature_group_count"]
+    starts = image.shape[1] * line
+    if starts + line > MOST_ENTRIES:
+        return None
+    work_dtype = jnp.result_type(*(indices.arithmetic_dtype(x) for x in (image.dtype, dtype)))
+
+    def as_matrix(pattern: Pattern) -> Matrix:
+        feature, channel, *tap = pattern.coords
+        shifts = [each * gap for each, gap in zip(tap, gaps, strict=True)]
+        start = (feature // in_group * channels + channel) * line
+        start += indices.linearize(shifts, extents, pattern.nse)
+        return pattern.compressed(feature, start, (features, starts), pattern.in_order([0]))
+
+    def build() -> Array:
+        stored, itemsize = filter.summands(), work_dtype.itemsize
+        key = "sliding", stored.pattern.axes, batch, tuple(extents), gaps, in_group
+        matrix = stored.pattern.entries.once(key, lambda: as_matrix(stored.pattern))
+        sparse = Argument.sparse(matrix, layouts.arranged(stored, matrix, work_dtype))
+        lines = _padded(image.dense().astype(work_dtype), extents, params).swapaxes(0, 1)
+        stretches = Argument(Operand((starts, line), work_dtype, values="overlapping"), (lines,))
+        work = (matrix.nse + 2 * features) * (1 + line / planner().machine.lanes(itemsize))
+        (result,) = families.product(
+            [sparse, stretches], [((features, line), work_dtype)], work,
+            options=LoopOptions(tiles.tile_width(planner().machine, line, itemsize)),
+            reason="the filter is so sparse that sliding it beats copying the image's patches",
+        )  # fmt: skip
+        whole = result.reshape(features, batch, *extents).swapaxes(0, 1)
+        return lax.slice(whole, [0] * len(shape), shape).astype(dtype)
+
+    return Lazy(shape, dtype, [image, filter], build=build)
+
+
+def _padded(image: Array, extents: list[int], params: Mapping[str, Any]) -> Array:
+    """To those extents, and with a spare channel, into which the margins of the last one read."""
+    edges = [(0, 0, 0), (0, 1, 0)]
+    for size, extent, (low, _), step in zip(
+        image.shape[2:], extents, params["padding"], params["lhs_dilation"], strict=True
+    ):
+        edges.append((low, extent - low - (size - 1) * step - 1, step - 1))
+    return lax.pad(image, np.zeros((), image.dtype), edges)

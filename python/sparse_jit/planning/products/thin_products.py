@@ -1,0 +1,114 @@
+"""The dense products that XLA runs far below its usual speed, as kernels of ours.
+
+They are those that come with sparse models: a graph's tall features times a small weight, the
+gradient of that weight, and the heads of attention. XLA repacks their operands, which takes as long
+as so thin a product does, and runs a batch of small ones on one thread.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from sparse_jit_passes.support.attributes import LoopOptions
+from sparse_jit_passes.support.formats import Format, Layout, Strides
+
+from ...backend.kernel import Operand
+from ..costs import gemm, thresholds
+from ..kernels import families
+from ..kernels.families import Argument
+from ..state.context import planner
+from ..state.indices import Array
+from ..values.broadcasts import untransposed
+from ..values.value import Value
+from .product import Labels, Product
+
+_DTYPE = np.dtype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Side:
+    """An operand as it lies in memory, with the strides of its batch, free and summed axes."""
+
+    array: Array
+    batch: int
+    free: int
+    summed: int
+
+
+def by_kernel(product: Product) -> Array | None:
+    """None where XLA does as well."""
+    dtypes = {product.left.dtype, product.right.dtype, product.dtype}
+    # With several devices, XLA can divide its own matmul among them, and not a kernel.
+    if dtypes != {_DTYPE} or jax.device_count("cpu") > 1:
+        return None
+    # Either the right operand is transposed, or the result is.
+    is_result_smaller = product.size.summed > 2 * product.size.rows
+    if is_result_smaller and _lies_by_terms(product) and not _lies_by_terms(product.swapped()):
+        product = product.swapped()
+    if (schedule := gemm.strips(product.size, planner().machine)) is None:
+        return None
+    left = _side(product, product.left, product.left_labels, product.left_free)
+    right = _side(product, product.right, product.right_labels, product.right_free)
+    parts, _, _, each = schedule.size
+    if schedule.size == product.size:
+        result = _multiply(left, right, schedule)
+    else:
+        left, right = (dataclasses.replace(x, batch=x.summed * each) for x in (left, right))
+        result = _multiply(left, right, schedule, parts * each - product.size.summed).sum(0)
+    return product.finished(result, product.batch + product.left_free + product.right_free)
+
+
+def _lies_by_terms(product: Product) -> bool:
+    """Whether what the left operand gives to one term of the sum is contiguous."""
+    _, labels = untransposed(product.left, product.left_labels)
+    strides = _strides(product, labels, product.left_free)
+    return strides is not None and strides[1] == 1
+
+
+def _strides(product: Product, labels: Labels, free: Labels) -> list[int] | None:
+    """As in `_Side`. None unless the axes of each kind lie together, and no batch is innermost."""
+
+    def longer_than_one(given: Sequence[int]) -> list[int]:
+        return [label for label in given if product.extent([label]) > 1]
+
+    own, strides = longer_than_one(labels), []
+    for group in map(longer_than_one, (product.batch, free, product.summed)):
+        first = own.index(group[0]) if group else 0
+        if own[first : first + len(group)] != group:
+            return None
+        strides.append(product.extent(own[first + len(group) :]))
+    return strides if 1 in strides[1:] else None
+
+
+def _side(product: Product, value: Value, labels: Labels, free: Labels) -> _Side:
+    source, order = untransposed(value, labels)
+    if (strides := _strides(product, order, free)) is not None:
+        return _Side(source.dense(), *strides)
+    array = product.merged(value.dense(), labels, product.batch, free, product.summed)
+    return _Side(array, math.prod(array.shape[1:]), array.shape[2], 1)
+
+
+def _multiply(left: _Side, right: _Side, schedule: gemm.Strips, overlap: int = 0) -> Array:
+    (batches, rows, columns, summed), at_once, width, work, reason = schedule
+    if batches == 1 and right.free != 1:
+        # Once for all: a kernel that turns its tiles reads the tall operand again for each.
+        right = _Side(right.array.reshape(columns, summed).T, 0, 1, columns)
+    turns = right.free != 1
+    strides = Strides(
+        batches, rows, overlap, left.batch, left.free, left.summed,
+        right.batch, max(right.free, right.summed),
+    )  # fmt: skip
+    strips = Operand((math.ceil(rows / at_once), summed, at_once), _DTYPE, Format(Layout.STRIPS))
+    whole = Operand((columns, summed) if turns else (summed, columns), _DTYPE)
+    pack = batches > 1 and right.summed >= thresholds.COLLIDING_PITCH
+    (result,) = families.product_by_strips(
+        [Argument(strips, (left.array,)), Argument(whole, (right.array,))],
+        [((batches, rows, columns), _DTYPE)], work, int(turns), True,
+        options=LoopOptions(width, pack), strides=strides, reason=reason,
+    )  # fmt: skip
+    return result

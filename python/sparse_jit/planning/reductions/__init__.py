@@ -1,0 +1,1 @@
+"""Sums, maxima and their kin over values."""

@@ -1,0 +1,216 @@
+"""Reducing a `Term` in one kernel, along a pattern's rows or at each of its entries."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from sparse_jit_passes.support import tuning
+from sparse_jit_passes.support.attributes import LoopOptions, Result
+
+from ...backend.kernel import Operand
+from ..costs import thresholds, tiles
+from ..kernels import families, joins
+from ..kernels.families import Argument
+from ..patterns.pattern import Axes, Matrix, Pattern
+from ..patterns.stored import Stored
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array, pick
+from ..values import terms
+from ..values.broadcasts import broadcast
+from ..values.terms import Term, Unsuitable
+from ..values.value import Value
+
+_EXTREMES = ("reduce_max", "reduce_min")
+# The axes of a kernel's loops that an operand has: of the rows, the columns and the lanes.
+_ENTRIES, _ROWS, _COLUMNS, _LANES = (0, 1), (0, 2), (1, 2), (2,)
+
+
+class Totals(NamedTuple):
+    """Of the elements that were reduced into each position of a flat result, and their number."""
+
+    values: Array
+    counts: Array
+
+
+def over_entries(operation: str, value: Value, axes: Axes) -> Totals | None:
+    """Outside those elements the value equals its fill. None if it is better listed."""
+    with contextlib.suppress(Unsuitable):
+        term = _at_own_entries(value, among=tuple(range(value.ndim)))
+        # The gradient of a maximum finds it again by its bits, and XLA may be the one to look.
+        if operation == "reduce_sum" or (operation in _EXTREMES and term.is_exact):
+            return _by_rows(term, operation, axes)
+    return None
+
+
+def summed_lanes(value: Value, axes: Axes) -> Stored | None:
+    """The entries of its sum, if it repeats a pattern along just those `axes`. The fill is zero."""
+    with contextlib.suppress(Unsuitable):
+        term = _at_own_entries(value, among=axes)
+        if set(term.lanes) == {n for n in axes if value.shape[n] > 1}:
+            pattern = term.pattern.project(indices.others(value.ndim, axes))
+            return Stored.here(pattern, _at_entries(term))
+    return None
+
+
+def summed_at(value: Value, axes: Axes, pattern: Pattern) -> Array | None:
+    """A sample of its sum over `axes`. None if its lines are better listed."""
+    kept, length = indices.others(value.ndim, axes), math.prod(pick(value.shape, axes))
+    if (
+        value.is_built
+        or value.is_listed
+        or length == 1
+        or pattern.nse * length < thresholds.LEAST_FUSED
+    ):
+        return None
+    places = [kept.index(n) if n in kept else None for n in range(value.ndim)]
+    with contextlib.suppress(Unsuitable):
+        return _at_entries(Term(value, pattern.project(places), axes))
+    return None
+
+
+def _at_own_entries(value: Value, among: Axes) -> Term:
+    """On a pattern that has all of its entries, if it is repeated along the lanes."""
+    assert value.support is not None
+    if value.ndim < 3 or value.is_listed or value.support.bound < thresholds.LEAST_FUSED:
+        raise Unsuitable
+    drivers = terms.drivers(value, {})
+    lanes = {n for n in among if value.shape[n] > 1}.difference(*(x.varies for x in drivers))
+    while lanes:
+        pattern = joins.union([terms.narrowed(x, lanes).stored().pattern for x in drivers])
+        try:
+            return Term(value, pattern, tuple(sorted(lanes)))
+        except Unsuitable as error:  # such as a weight for each entry and attention head
+            if lanes.isdisjoint(error.axes):
+                raise
+            lanes = lanes.difference(error.axes)
+    raise Unsuitable
+
+
+def _sides(term: Term, kept: Iterable[int] = ()) -> tuple[Axes, Axes]:
+    """Axes for the rows and the columns, so that each dense leaf is indexed by one of the two."""
+    pattern = term.pattern
+    every = {n for n, size in enumerate(pattern.shape) if size > 1}
+    spans = [x.varies & every for x in term.leaves if not x.varies.isdisjoint(term.lanes)]
+    needed, options = every.intersection(kept), []
+    for extra in (set(), *spans, *(every - span for span in spans)):
+        rows = needed | extra
+        columns = every.difference(rows).union(*(span for span in spans if not span <= rows))
+        own = tuple(sorted(rows)), tuple(sorted(columns))
+        height, width = map(pattern.extent, own)
+        most_rows = max(pattern.nse, pattern.extent(sorted(needed)))
+        if 1 < height <= most_rows and 1 < width <= pattern.nse:
+            options.append((height + width, not pattern.in_order(own[0]), own))
+    if not spans or not options:
+        raise Unsuitable
+    return min(options, key=lambda x: (x[0] > 2 * min(options)[0], x[1], x[0]))[2]
+
+
+class _Loops:
+    """The operands of a kernel that visits each entry of a term's pattern, with all its lanes."""
+
+    def __init__(self, term: Term, rows: Axes, columns: Axes) -> None:
+        self.term, self.sides, self.dtype = term, (rows, columns), term.value.dtype
+        self.matrix: Matrix = term.pattern.matrix(rows, columns)
+        self.length = math.prod(pick(term.value.shape, term.lanes))
+        self.spans = [self._span(leaf) for leaf in term.leaves]
+
+    def _span(self, leaf: Value) -> Axes:
+        own = leaf.varies.difference(self.term.lanes)
+        if own == leaf.varies and own:
+            return _ENTRIES
+        return _LANES if not own else _ROWS if own.issubset(self.sides[0]) else _COLUMNS
+
+    def _array(self, leaf: Value, span: Axes) -> Array:
+        term = self.term
+        if span == _ENTRIES:
+            whole = broadcast(leaf, range(leaf.ndim), term.pattern.shape)
+            return self.matrix.arranged(whole.at(term.pattern).astype(self.dtype))
+        axes = [*(self.sides[span[0]] if span != _LANES else ()), *term.lanes]
+        places = [axes.index(n) if n in axes else None for n in range(leaf.ndim)]
+        array = broadcast(leaf, places, pick(term.value.shape, axes)).dense().astype(self.dtype)
+        return array.reshape(self.length if span == _LANES else (-1, self.length))
+
+    def run(
+        self,
+        family: families.Family,
+        shape: Any,
+        operation: str,
+        axis: int,
+        options: LoopOptions,
+        **fields: Any,
+    ) -> Array:
+        matrix, spans = self.matrix, self.spans
+        arrays = [self._array(*each) for each in zip(self.term.leaves, spans, strict=True)]
+        first = spans.index(_ENTRIES) if _ENTRIES in spans else None
+        others = sorted(set(range(len(spans))) - {first}, key=lambda n: (spans[n] == _ENTRIES, n))
+        at_entries = Operand(matrix.shape, self.dtype, values="entries")
+        arguments = [
+            Argument.pattern(matrix, self.dtype)
+            if first is None
+            else Argument.sparse(matrix, arrays[first])
+        ] + [
+            Argument(at_entries, (arrays[n],))
+            if spans[n] == _ENTRIES
+            else Argument.dense(arrays[n])
+            for n in others
+        ]
+        term = self.term.arithmetic([first, *others])
+        vectors = self.length / planner().machine.lanes(self.dtype.itemsize)
+        work = matrix.nse * (4 + vectors * (len(term.operations) + 15 * term.function_count + 1))
+        column_bytes = matrix.shape[1] * self.length * self.dtype.itemsize
+        ahead = tiles.prefetch_distance(planner().machine, column_bytes * spans.count(_COLUMNS))
+        return family(
+            arguments, [(shape, self.dtype)], work, (_ENTRIES, *pick(spans, others)), operation,
+            axis, term=term, options=options._replace(prefetch=ahead), **fields,
+        )[0]  # fmt: skip
+
+
+def _by_rows(term: Term, operation: str, axes: Axes) -> Totals:
+    """What is not reduced along the rows, XLA reduces afterwards."""
+    shape, kept = term.value.shape, indices.others(term.value.ndim, axes)
+    rows, columns = _sides(term, kept)
+    loops = _Loops(term, rows, columns)
+    # In registers: the totals, what is being computed, and the leaves that last along a row.
+    held = 2 + loops.spans.count(_ROWS) + loops.spans.count(_LANES)
+    width = tiles.tile_width(planner().machine, loops.length, loops.dtype.itemsize, held)
+    result = loops.matrix.shape[0], loops.length
+    block = families.block_of_reduction(operation, loops.dtype)
+    values = loops.run(
+        families.terms_by_rows,
+        result,
+        operation,
+        1,
+        LoopOptions(width, block=block),
+        stored_only=True,
+    )
+    positions, own = loops.matrix.positions, (*rows, *term.lanes)
+    counts = jnp.broadcast_to((positions[1:] - positions[:-1])[:, None], result)
+
+    def finished(array: Array, reduce: Any) -> Array:
+        left = [n for n in own if n not in axes]
+        array = reduce(array.reshape(pick(shape, own)), [own.index(n) for n in own if n in axes])
+        return lax.transpose(array, [left.index(n) for n in sorted(left)]).reshape(-1)
+
+    return Totals(finished(values, getattr(lax, operation)), finished(counts, lax.reduce_sum))
+
+
+def _at_entries(term: Term) -> Array:
+    loops = _Loops(term, *_sides(term))
+    matrix = loops.matrix
+    width = tuning.reduction_width(planner().machine, loops.length, loops.dtype.itemsize)
+    sums = loops.run(
+        families.terms_at_entries,
+        (matrix.nse,),
+        "reduce_sum",
+        2,
+        LoopOptions(width),
+        result=Result.SAMPLED,
+    )
+    return matrix.restored(sums, term.pattern.scope)

@@ -1,0 +1,250 @@
+"""Reductions. Kernels reduce the stored entries; the fill then counts once for each gap."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..costs import thresholds
+from ..kernels import families
+from ..kernels.layouts import arranged
+from ..patterns.pattern import Axes, Matrix, Pattern
+from ..patterns.stored import Stored, scatter
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array, pick
+from ..values import maps
+from ..values.kinds import Constant, Lazy, zeros
+from ..values.value import Support, Value
+from . import fused
+
+
+@dataclasses.dataclass(frozen=True)
+class Monoid:
+    name: str  # of the `lax` reduction
+    combine: Callable[[Array, Array], Array]
+    repeat: Callable[[Array, Array], Array]  # an element with itself, a positive number of times
+
+    def reduce(self, array: Array, axes: Sequence[int]) -> Array:
+        result: Array = getattr(lax, self.name)(array, tuple(axes))
+        return result
+
+    def identity(self, dtype: Any) -> Any:
+        if self.name in ("reduce_max", "reduce_min"):
+            low, high = (
+                (-np.inf, np.inf)
+                if dtype.kind == "f"
+                else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            )
+            return np.array(low if self.name == "reduce_max" else high, dtype)
+        return np.array({"reduce_prod": 1, "reduce_and": -1}.get(self.name, 0)).astype(dtype)
+
+
+def _times(x: Array, count: Array) -> Array:
+    return x * count.astype(x.dtype)
+
+
+def _power(x: Array, count: Array) -> Array:
+    """By squaring, which is exact for integers and for negative bases."""
+    result = jnp.ones_like(x)
+    for bit in range(8 * count.dtype.itemsize - 1):
+        result, x = jnp.where((count >> bit) & 1 == 1, result * x, result), x * x
+    return result
+
+
+MONOIDS = {
+    monoid.name: monoid
+    for monoid in (
+        Monoid("reduce_sum", lax.add, _times),
+        Monoid("reduce_prod", lax.mul, _power),
+        Monoid("reduce_max", lax.max, lambda x, _: x),
+        Monoid("reduce_min", lax.min, lambda x, _: x),
+        Monoid("reduce_or", lax.bitwise_or, lambda x, _: x),
+        Monoid("reduce_and", lax.bitwise_and, lambda x, _: x),
+        Monoid("reduce_xor", lax.bitwise_xor, lambda x, count: _times(x, count & 1)),
+    )
+}
+SUM = MONOIDS["reduce_sum"]
+
+
+def thin_support(
+    shape: Sequence[int], fill: Value, bound: int, source: Support, sparse_axes: int
+) -> Support | None:
+    """For a reduction or a product that is dense by the contract, but nearly empty."""
+    is_thin = thresholds.SPARSE_ENOUGH * bound < math.prod(shape) and fill.is_large
+    if not is_thin or (
+        sparse_axes < 2 and fill.nbytes <= max(thresholds.HUGE_BYTES, planner().max_dense_bytes)
+    ):
+        return None
+    return Support(fill, bound, bound, False, source.sources)
+
+
+def can_reduce(value: Value, axes: Axes) -> bool:
+    return value.is_sparse and not value.fill.varies & set(axes)
+
+
+def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
+    """`can_reduce` must hold."""
+    assert value.support is not None
+    kept = indices.others(value.ndim, axes)
+    shape, length = pick(value.shape, kept), math.prod(pick(value.shape, axes))
+    dtype = indices.arithmetic_dtype(value.dtype)
+    fill_matters = not (monoid is SUM and value.has_zero_fill)
+
+    def operand() -> Stored:
+        return value.stored() if fill_matters else value.summands()
+
+    def finish(total: Array, counts: Array, fill: Array) -> Array:
+        if fill_matters:
+            total = _with_gaps(monoid, total, fill.astype(dtype), counts, length)
+        return (total & 1 if value.dtype == bool else total).astype(value.dtype)
+
+    def by_rows(stored: Stored, matrix: Matrix, fill: Array) -> Array:
+        total = families.reduce_rows(monoid.name, matrix, arranged(stored, matrix, dtype))
+        return finish(total, matrix.positions[1:] - matrix.positions[:-1], fill)
+
+    def build() -> Array:
+        fill = jnp.broadcast_to(lax.squeeze(value.fill.compact(), axes), shape).reshape(-1)
+        if totals := fused.over_entries(monoid.name, value, axes):
+            return finish(*totals, fill).reshape(shape)
+        if not fill_matters and (sums := fused.summed_lanes(value, axes)):
+            return scatter(sums.pattern, sums.values, fill.reshape(shape))
+        stored = operand()
+        if math.prod(shape) > 1:
+            return by_rows(stored, stored.pattern.lines(kept), fill).reshape(shape)
+        values = indices.masked(
+            stored.values.astype(dtype), stored.pattern.valid, monoid.identity(dtype)
+        )
+        return finish(monoid.reduce(values, [0])[None], stored.pattern.count()[None], fill).reshape(
+            shape
+        )
+
+    def sample(pattern: Pattern) -> Array | None:
+        return fused.summed_at(value, axes, pattern) if monoid is SUM else None
+
+    def entries() -> Stored:
+        if not fill_matters and (sums := fused.summed_lanes(value, axes)):
+            return sums
+        stored = operand()
+        form = stored.pattern.project(kept).canonical()
+        with stored.pattern.deriving():
+            nse = stored.pattern.nse
+            rows = indices.count_up(nse) if form.group is None else form.group
+            matrix = stored.pattern.compressed(rows, rows, (nse, nse))
+        return Stored.here(form.pattern, by_rows(stored, matrix, jnp.zeros(nse, dtype)))
+
+    support = None
+    if value.has_zero_fill and monoid.name != "reduce_xor":
+        support = thin_support(
+            shape, zeros(shape, value.dtype), value.support.bound, value.support, len(kept)
+        )
+    return Lazy(
+        shape, value.dtype, [value], build=build, sample=sample, entries=entries, support=support
+    )
+
+
+def _with_gaps(monoid: Monoid, total: Array, fill: Array, counts: Array, length: int) -> Array:
+    if length <= np.iinfo(np.int32).max:
+        gaps = length - counts
+    elif monoid is SUM and total.dtype.kind in "fc":
+        return total + fill * (float(length) - counts.astype(total.dtype))
+    else:
+        # Integers wrap, and a power this high depends on the parity of its exponent alone.
+        with jax.enable_x64(True):
+            gaps = np.int64(length % (1 << 62) + (1 << 62)) - counts.astype(np.int64)
+            return monoid.combine(total, monoid.repeat(fill, gaps))
+    return jnp.where(gaps > 0, monoid.combine(total, monoid.repeat(fill, gaps)), total)
+
+
+def sum_over(value: Value, axes: Sequence[int]) -> Value:
+    """Of any kind of value, without building what is large on paper alone."""
+    axes = tuple(axes)
+    if not axes:
+        return value
+    if can_reduce(value, axes):
+        return reduce(MONOIDS["reduce_or"] if value.dtype == bool else SUM, value, axes)
+    shape = pick(value.shape, indices.others(value.ndim, axes))
+    monoid = MONOIDS["reduce_or"] if value.dtype == bool else SUM
+    if any(size > 1 and axis not in value.varies for axis, size in enumerate(value.shape)):
+        repeated = [axis for axis in axes if axis not in value.varies]
+        copies = math.prod(pick(value.shape, repeated))
+        copies = copies % (1 << 63) if np.dtype(value.dtype).kind in "iu" else float(copies)
+
+        def build() -> Array:
+            return jnp.broadcast_to(monoid.reduce(value.compact(), axes), shape)
+
+        total = Lazy(shape, value.dtype, [value], build=build)
+        return maps.multiply(total, Constant(copies, shape, value.dtype))
+    return lazily(monoid, value, axes)
+
+
+def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:
+    """Of a dense value. Under a sparse mask, only the lines that it keeps are evaluated."""
+    kept = indices.others(value.ndim, axes)
+    shape, extents = pick(value.shape, kept), pick(value.shape, axes)
+
+    def sample(pattern: Pattern) -> Array | None:
+        if monoid is SUM and (sums := fused.summed_at(value, axes, pattern)) is not None:
+            return sums
+        grid = pattern.nse, math.prod(extents)
+        if (
+            value.is_built
+            or thresholds.SPARSE_ENOUGH * pattern.nse > math.prod(shape)
+            or math.prod(grid) >= 2**31 - 1
+        ):
+            return None
+        with pattern.deriving():
+            along = dict(zip(axes, Pattern.full(extents).coords, strict=True))
+            across = dict(zip(kept, pattern.coords, strict=True))
+            coords = [
+                jnp.broadcast_to(along[n] if n in along else across[n][:, None], grid).reshape(-1)
+                for n in range(value.ndim)
+            ]
+            every = Pattern.listing(
+                coords, value.shape, None, unique=pattern.unique and pattern.valid is None
+            )
+        return monoid.reduce(value.at(every).reshape(grid), [1])
+
+    def build() -> Array:
+        return monoid.reduce(value.dense(), axes)
+
+    return Lazy(shape, value.dtype, [value], build=build, sample=sample)
+
+
+def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Value:
+    """As `argmax` and `argmin` have it: the first of equals wins, and so does a NaN."""
+    kept, length = indices.others(value.ndim, [axis]), value.shape[axis]
+    shape = pick(value.shape, kept)
+    best_of = reduce(MONOIDS["reduce_max" if largest else "reduce_min"], value, (axis,))
+
+    def is_best(candidates: Array, best: Array) -> Array:
+        return (candidates == best) | (candidates != candidates)
+
+    def build() -> Array:
+        stored, best = value.stored(), best_of.dense().reshape(-1)
+        stored = stored.moved(stored.pattern.project([*kept, axis])).canonical()
+        pattern, leading = stored.pattern, tuple(range(len(kept)))
+        matrix, row, at = pattern.lines(leading), pattern.key(leading), pattern.coords[-1]
+
+        def first(where: Array, place: Array) -> Array:
+            return families.reduce_rows("reduce_min", matrix, indices.masked(place, where, length))
+
+        first_stored = first(is_best(stored.values, indices.take(best, row)), at)
+        # In a sorted row, the first gap is where an entry's place in the row falls behind.
+        place = (indices.count_up(pattern.nse) - indices.take(matrix.positions, row)).astype(
+            at.dtype
+        )
+        counts = matrix.positions[1:] - matrix.positions[:-1]
+        first_gap = jnp.minimum(first(place != at, place), counts)
+        fill = jnp.broadcast_to(lax.squeeze(value.fill.compact(), [axis]), shape).reshape(-1)
+        found = jnp.minimum(first_stored, jnp.where(is_best(fill, best), first_gap, length))
+        return found.astype(index_dtype).reshape(shape)
+
+    return Lazy(shape, np.dtype(index_dtype), [value], build=build)

@@ -1,0 +1,94 @@
+"""Rewrites of one elementwise operation."""
+
+from __future__ import annotations
+
+import numpy as np
+from jax import lax
+
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state.rewriting import rewrite
+from ..values.broadcasts import Broadcast, Iota
+from ..values.kinds import Constant, Lazy, zeros
+from ..values.maps import Map, all_equal
+from ..values.value import Support, Value
+
+
+@rewrite(
+    "offset-iota", Map, "iota + k -> an iota that starts at k",
+    legal="The integers are signed.",
+    pays="Always: `eye(n, k=k)` is then seen to be a diagonal.",
+)  # fmt: skip
+def _offset_iota(value: Map) -> Value | None:
+    iota, offset = value.operands[0], value.operands[-1]
+    is_sum = value.op.name == "add" and value.dtype.kind == "i"
+    if not (is_sum and isinstance(iota, Iota) and isinstance(offset, Constant)):
+        return None
+    return Iota(value.shape, value.dtype, iota.axis, iota.offset + int(offset.constant()))
+
+
+@rewrite(
+    "select-of-equals", Map, "where(test, c, c) -> c",
+    legal="The constants are equal, and the test is not sparse: its pattern would be the result's.",
+    pays="Always: a fill that is chosen by a test stays a constant.",
+)  # fmt: skip
+def _select_of_equals(value: Map) -> Value | None:
+    test, *cases = value.operands
+    if value.op.name != "select_n" or test.comes_from_sparse:
+        return None
+    constants = [case.constant() if isinstance(case, Constant) else None for case in cases]
+    return cases[-1] if all_equal(constants) else None
+
+
+@rewrite(
+    "list-diagonal", Map, "rows == columns + k -> the entries of one diagonal",
+    legal="Both sides are iotas along different axes, and neither can overflow.",
+    pays="Always: it is listed only for a sparse partner, or where it is too large to build.",
+)  # fmt: skip
+def _list_diagonal(test: Map) -> Value | None:
+    one, other = test.operands[0], test.operands[-1]
+    if not (test.op.name == "eq" and isinstance(one, Iota) and isinstance(other, Iota)):
+        return None
+    shape, shift = test.shape, one.offset - other.offset
+    begin, end = max(0, -shift), min(shape[one.axis], shape[other.axis] - shift)
+    largest = max(shape) + abs(one.offset) + abs(other.offset)
+    exact = one.dtype.kind == "i" and largest < np.iinfo(one.dtype).max
+    if one.axis == other.axis or end <= begin or not exact:
+        return None
+    grid = [
+        end - begin if n == one.axis else 1 if n == other.axis else size
+        for n, size in enumerate(shape)
+    ]
+
+    def entries() -> Stored:
+        line = Pattern.full(grid)
+        with line.deriving():
+            coords = line.coords
+            coords[one.axis] = coords[one.axis] + begin
+            coords[other.axis] = coords[one.axis] + shift
+            pattern = line.renamed(coords, shape, ordered=len(shape) == 2)
+        return Stored.here(pattern, lax.full((pattern.nse,), True))
+
+    support = Support(
+        zeros(shape, test.dtype), int(np.prod(grid, dtype=object)), returns_sparse=False
+    )
+    is_main = not shift and shape == (end, end)
+    return (_MainDiagonal if is_main else Lazy)(
+        shape, test.dtype, [], build=test.dense, sample=test.at, entries=entries,
+        support=support, varies=test.varies, positional=True,
+    )  # fmt: skip
+
+
+class _MainDiagonal(Lazy):
+    pass
+
+
+def is_diagonal(value: Value) -> bool:
+    """Whether it is known to be a square that has entries on its main diagonal alone."""
+    if value.ndim != 2 or value.support is None or value.support.bound > min(value.shape):
+        return False
+    if isinstance(value, Broadcast):
+        return value.repeats == 1 and is_diagonal(value.operand)
+    if isinstance(value, Map):
+        return (any if value.intersects else all)(map(is_diagonal, value.drivers))
+    return isinstance(value, _MainDiagonal)

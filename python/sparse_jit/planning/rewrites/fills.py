@@ -1,0 +1,179 @@
+"""A sparse value whose fill is not zero, as the sum of that fill and of what its entries add.
+
+That multiplies the fill everywhere and subtracts it again at the entries, so large terms which the
+dense program never adds could wipe the others out. A check at run time finds where they might, and
+the fill is then summed over the gaps alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..costs import thresholds
+from ..patterns.stored import Stored
+from ..products.contraction import contract
+from ..products.product import Labels, axes_of
+from ..reductions import gaps, monoids
+from ..reductions.gaps import Factor
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array
+from ..values import maps
+from ..values.broadcasts import Broadcast, broadcast
+from ..values.kinds import Dense, Lazy, Sparse
+from ..values.value import Factors, Value
+from .factoring import factors_of, is_thin, virtual_factors, without_repeats
+
+
+def _operation(value: Value) -> tuple[str, list[Value]]:
+    inner = value.operand if isinstance(value, Broadcast) else value
+    return (inner.op.name, inner.operands) if isinstance(inner, maps.Map) else ("", [])
+
+
+def is_shifted(value: Value) -> bool:
+    """Whether its entries are added to its fill. Then they cancel none of that."""
+    name, operands = _operation(value)
+    return name in ("add", "sub") and any(x.has_zero_fill for x in operands)
+
+
+def is_masked_out(fill: Value) -> bool:
+    """As the fill of a masked softmax is: it is zero in every line that the mask lets be."""
+    name, operands = _operation(fill)
+    if name == "exp":
+        return _is_very_low(operands[0])
+    factors = operands if name == "mul" else operands[:1] if name == "div" else []
+    return any(map(is_masked_out, dict.fromkeys(factors)))
+
+
+def _is_very_low(value: Value) -> bool:
+    if (constant := value.constant()) is not None:
+        return bool(constant <= thresholds.MASKING_SCORE)
+    name, operands = _operation(value)
+    return name == "sub" and _is_very_low(operands[0])
+
+
+class _FillsPart(Lazy):
+    """Of a result that is dense anyway, so it is no sparse array's partner."""
+
+    @property
+    def is_given(self) -> bool:
+        return True
+
+
+def linear_in(
+    value: Value,
+    function: Callable[[Value], Value],
+    over_gaps: Callable[[], Array],
+    is_harmless: Callable[[Value], Array] | None,
+) -> Value:
+    """`function(value)`, for a linear one. `over_gaps` is what the unstored positions add to it.
+
+    `is_harmless` judges the size of the fill at those entries that are much smaller than it.
+    """
+    assert value.support is not None
+    stored, sources, of_fill = value.stored(), value.support.sources, function(value.fill)
+
+    def at_entries(values: Array) -> Value:
+        return Sparse(Stored.here(stored.pattern, values), sources)
+
+    below = value.fill.at(stored.pattern)
+    if value.dtype.kind not in "fc":  # integers wrap, and so are exact
+        return maps.add(function(at_entries(stored.values - below)), of_fill)
+
+    def everywhere(test: Array) -> Array:
+        return (test | ~stored.pattern.mask()).all()
+
+    if is_masked_out(value.fill):
+        is_safe = everywhere(below == 0)
+    else:
+        hidden = jnp.where(thresholds.MOST_HIDDEN * abs(stored.values) < abs(below), abs(below), 0)
+        is_safe = is_harmless(at_entries(hidden)) if is_harmless else everywhere(hidden == 0)
+        is_safe &= everywhere(jnp.isfinite(stored.values - below))
+        is_safe &= jnp.isfinite(of_fill.compact()).all()
+
+    def exactly() -> Array:
+        with planner().nested(is_loop=False):
+            return over_gaps()
+
+    def build() -> Array:
+        quick = of_fill.compact()
+        chosen: Array = lax.cond(is_safe, lambda: jnp.broadcast_to(quick, of_fill.shape), exactly)
+        return chosen
+
+    excess = at_entries(stored.values - jnp.where(is_safe, below, 0))
+    return maps.add(function(excess), _FillsPart(of_fill.shape, of_fill.dtype, [], build=build))
+
+
+def apart(factors: Factors, function: Callable[[Value], Value]) -> Value:
+    """`function` multiplies what stands for the left factor by the right one, as `factors` do."""
+    value, own, right = (
+        factors.left,
+        factors.left_labels,
+        Factor(factors.right, factors.right_labels),
+    )
+    summed = [axis for axis, label in enumerate(own) if label not in factors.labels]
+    fill = factors_of_fill(value.fill, own, max(own + right.labels) + 1)
+    sizes = dict(zip(own + right.labels, value.shape + right.value.shape, strict=True))
+    shape = [sizes[label] for label in factors.labels]
+
+    def over_gaps() -> Array:
+        return gaps.sum_over_gaps(
+            value.stored().pattern, own, [*fill, right], factors.labels, shape
+        )
+
+    def placed(part: Value, labels: Sequence[int]) -> Array:
+        kept = [label for label in labels if label in factors.labels]
+        return broadcast(part, axes_of(factors.labels, kept), shape).compact()
+
+    def is_harmless(hidden: Value) -> Array:
+        """Whether all of the fill's terms outweigh the hidden ones, in each element."""
+        along = [axis for axis, label in enumerate(right.labels) if label not in factors.labels]
+        entries, largest = _magnitudes(right.value, along)
+        at_most = placed(monoids.sum_over(hidden, summed), own) * placed(largest, right.labels)
+        whole = Factor(entries, right.labels)
+        waiting = sorted(
+            fill, key=lambda x: not set(x.labels).isdisjoint(indices.pick(own, summed))
+        )
+        while waiting:
+            part, labels = waiting.pop()
+            later = factors.labels + (waiting[0].labels if waiting else ())
+            kept = tuple(n for n in dict.fromkeys(labels + whole.labels) if n in later)
+            whole = Factor(
+                contract(Factors(maps.absolute(part), labels, *whole, kept), hidden.dtype), kept
+            )
+        return (at_most <= (1 - 1 / thresholds.MOST_HIDDEN) * placed(*whole)).all()
+
+    can_judge = not right.value.is_sparse or right.value.fill.is_broadcast
+    return linear_in(value, function, over_gaps, is_harmless if can_judge else None)
+
+
+def factors_of_fill(fill: Value, own: Labels, fresh: int) -> list[Factor]:
+    """One or two. Labels from `fresh` on are free for the axes between them."""
+    inner = None if fill.is_broadcast else factors_of(fill)
+    if inner is None:
+        return [Factor(without_repeats(fill), indices.pick(own, sorted(fill.varies)))]
+    names = dict(zip(inner.labels, own, strict=True))
+    return [
+        Factor(maps.convert(part, fill.dtype), tuple(names.get(n, fresh + n) for n in labels))
+        for part, labels in ((inner.left, inner.left_labels), (inner.right, inner.right_labels))
+    ]
+
+
+def _magnitudes(value: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """No more than its absolute values, and no less than their maximum over `axes`."""
+    size, largest = maps.absolute(value), monoids.MONOIDS["reduce_max"]
+    if not value.is_sparse:
+        return size, monoids.lazily(largest, size, tuple(axes))
+    assert size.support is not None
+    entries = Sparse(size.stored(), size.support.sources)
+    of_entries = monoids.reduce(largest, entries, tuple(axes)).dense()
+    return entries, Dense(jnp.maximum(of_entries, largest.reduce(size.fill.compact(), axes)))
+
+
+def has_a_cheap_fill(value: Value) -> bool:
+    """A broadcast, or a product: one too large to build, or one that the entries are added to."""
+    fill, is_avoidable = value.fill, not value.fits or (is_thin(value) and is_shifted(value))
+    return fill.is_broadcast or (is_avoidable and virtual_factors(fill) is not None)

@@ -1,0 +1,205 @@
+"""Rewrites of a product, in the order in which they are tried.
+
+Each is offered the product both ways round, so it need only look for its shape on the left.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from ..costs import thresholds
+from ..patterns.pattern import Pattern
+from ..products.contraction import as_product, contract
+from ..products.product import Product, axes_of
+from ..state import indices
+from ..state.context import planner
+from ..state.indices import Array
+from ..state.rewriting import rewrite
+from ..values import maps
+from ..values.broadcasts import Broadcast, broadcast
+from ..values.kinds import Dense, Lazy, View, zeros
+from ..values.value import Factors, Value
+from . import fills, scaling
+from .elementwise import is_diagonal
+from .factoring import virtual_factors, without_repeats
+
+
+@rewrite(
+    "scale-by-diagonal", Product, "diag(v) @ A -> v[:, None] * A",
+    legal="Always. The terms that are left out are products with unstored zeros.",
+    pays="The diagonal matrix is large, and A is sparse.",
+)  # fmt: skip
+def _scale_by_diagonal(product: Product) -> Value | None:
+    square, other, dtype = product.left, product.right, product.work_dtype
+    if not other.comes_from_sparse or product.batch or len(product.summed) != 1:
+        return None
+    if not (square.is_large and square.has_zero_fill and is_diagonal(square)):
+        return None
+
+    def build() -> Array:
+        line = Pattern.full(square.shape[:1])
+        with line.deriving():
+            diagonal = line.renamed(line.coords * 2, square.shape, ordered=True)
+        return square.at(diagonal).astype(dtype)
+
+    (free,) = axes_of(product.labels, product.left_free)
+    axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
+    scale = broadcast(Lazy(square.shape[:1], dtype, [square], build=build), [free], product.shape)
+    scaled = maps.multiply(scale, broadcast(maps.convert(other, dtype), axes, product.shape))
+    return as_product(maps.convert(scaled, product.dtype))
+
+
+@rewrite(
+    "reassociate", Product, "(a @ b) @ c -> a @ (b @ c)",
+    legal="All have one dtype, and one is sparse or a @ b is too large to build. The terms are "
+    "regrouped, so the rounding may change. a @ b may also be scaled, negated or an outer product.",
+    pays="a @ b does not exist yet, and is far larger than its factors and than b @ c.",
+)  # fmt: skip
+def _reassociate(product: Product, *, is_ours: bool = False) -> Value | None:
+    """It `is_ours` to regroup if it is part of a sparse value."""
+    outer, c = product.left, product.right
+    inner = virtual_factors(outer)
+    if inner is None or not outer.dtype == c.dtype == product.dtype:
+        return None
+    is_ours |= any(x.is_sparse for x in (outer, c, inner.left, inner.right))
+    is_ours |= tuple(sorted(outer.shape)) in planner().sparse_extents  # a gradient, most likely
+    if outer.fits and not is_ours:
+        return None  # dense code is XLA's, as it is written
+    fresh = itertools.count(max(product.left_labels + product.right_labels) + 1)
+    names = dict(zip(inner.labels, product.left_labels, strict=True))
+    names |= {
+        n: next(fresh) for n in inner.left_labels + inner.right_labels if n not in inner.labels
+    }
+    left, right = (tuple(names[n] for n in x) for x in (inner.left_labels, inner.right_labels))
+    pairs, shapes = [(inner.left, left), (inner.right, right)], inner.left.shape + inner.right.shape
+    sizes = dict(zip(left + right + product.right_labels, shapes + c.shape, strict=True))
+    options = []
+    for (a, a_labels), (b, b_labels) in (pairs, pairs[::-1]):
+        every = dict.fromkeys(b_labels + product.right_labels)
+        kept = tuple(n for n in every if n in a_labels + product.labels)
+        options.append((math.prod(sizes[n] for n in kept), a, a_labels, b, b_labels, kept))
+    size, a, a_labels, b, b_labels, kept = min(options, key=lambda option: option[0])
+    if thresholds.REASSOCIATION_GAIN * size > outer.size:
+        return None
+    first = contract(Factors(b, b_labels, c, product.right_labels, kept), product.work_dtype)
+    return contract(Factors(a, a_labels, first, kept, product.labels), product.dtype)
+
+
+@rewrite(
+    "unbroadcast", Product, "broadcast(a) @ b -> broadcast(a @ b)",
+    legal="An operand is sparse. Along a summed axis, b is summed first, which regroups the terms.",
+    pays="Always: the copies are never multiplied.",
+)  # fmt: skip
+def _unbroadcast(product: Product) -> Value | None:
+    value = product.left
+    kept = [axis for axis in range(value.ndim) if axis in value.varies or value.shape[axis] == 1]
+    if len(kept) == value.ndim or not (value.is_sparse or product.right.is_sparse):
+        return None
+    if value.is_zero:
+        return zeros(product.shape, product.dtype)
+    shape = indices.pick(value.shape, kept)
+    if not value.is_sparse:
+        one = without_repeats(value, kept)
+    elif isinstance(value, Broadcast) and all(axis is None or axis in kept for axis in value.axes):
+        one = broadcast(
+            value.operand, [None if n is None else kept.index(n) for n in value.axes], shape
+        )
+    else:
+        return None
+    return maps.convert(_times_one_copy(product, one, kept), product.dtype)
+
+
+def _times_one_copy(product: Product, one: Value, kept: Sequence[int]) -> Value:
+    """`one` stands for the left operand, with only its axes `kept`."""
+    own, dtype = indices.pick(product.left_labels, kept), product.work_dtype
+    present = tuple(n for n in product.labels if n in own + product.right_labels)
+    one, right = (maps.convert(x, dtype) for x in (one, product.right))
+    result = contract(Factors(one, own, right, product.right_labels, present), dtype)
+    return broadcast(result, axes_of(product.labels, present), product.shape)
+
+
+@rewrite(
+    "distribute", Product, "(S + a @ b) @ c -> S @ c + a @ (b @ c)",
+    legal="All have one floating dtype of 32 bits or more. The terms are regrouped. A sum of plain "
+    "sparse arrays is never split, since they may cancel.",
+    pays="c is dense, one term can be reassociated, and the other is sparse or can be too.",
+)  # fmt: skip
+def _distribute(product: Product) -> Value | None:
+    value, dtype = product.left, product.dtype
+    if not value.comes_from_sparse or product.right.support or not product.summed:
+        return None
+    is_wide = value.dtype == product.right.dtype == dtype == product.work_dtype
+    if not is_wide or dtype.kind not in "fc" or (parts := _terms_of(value)) is None:
+        return None
+    op, terms_of_sum = parts
+    sides = [dataclasses.replace(product, left=term) for term in terms_of_sum]
+    quicker = [_reassociate(side, is_ours=True) or _distribute(side) for side in sides]
+    is_cheap = (found or x.has_zero_fill for found, x in zip(quicker, terms_of_sum, strict=True))
+    if not any(quicker) or not all(is_cheap):
+        return None
+    results = [found or contract(side, dtype) for found, side in zip(quicker, sides, strict=True)]
+    return _still(product, maps.apply(op, results, dtype))
+
+
+def _terms_of(value: Value) -> tuple[maps.Op, list[Value]] | None:
+    """Of a sum or a difference that does not exist yet."""
+    if value.is_built or value.is_listed:
+        return None
+    if isinstance(value, Broadcast) and value.repeats == 1 and (inner := _terms_of(value.operand)):
+        return inner[0], [broadcast(term, value.axes, value.shape) for term in inner[1]]
+    if isinstance(value, maps.Map) and value.op.name in ("add", "sub"):
+        return value.op, value.operands
+    return None
+
+
+@rewrite(
+    "split-fill", Product, "S @ X -> (S - fill) @ X + fill @ X",
+    legal="Always: where a check at run time finds that terms may cancel, the gaps are summed.",
+    pays="The fill is a broadcast or a product. With any other fill but zero, S is made dense.",
+)  # fmt: skip
+def _split_fill(product: Product) -> Value | None:
+    value = product.left
+    if not value.is_sparse or value.has_zero_fill:
+        return None
+    dtype, other = product.work_dtype, product.right
+    is_within_right = other.is_sparse and not product.left_free
+    if product.extent(product.summed) == 1 or (
+        is_within_right and (other.has_zero_fill or not product.right_free)
+    ):
+        return _still(product, as_product(product.elementwise()))
+    if not fills.has_a_cheap_fill(value):
+        dense = Dense(value.dense(), given=True)
+        return contract(dataclasses.replace(product, left=dense), product.dtype)
+
+    def times_right(part: Value) -> Value:
+        if not part.is_sparse and not part.is_broadcast:
+            converted = maps.convert(product.right, dtype)
+            of_fill = dataclasses.replace(product, left=part, right=converted, dtype=dtype)
+            if (reordered := _reassociate(of_fill, is_ours=True)) is not None:
+                return reordered
+        if part.is_sparse or len(part.varies) == part.ndim:
+            return _times_one_copy(product, part, range(part.ndim))
+        return _times_one_copy(product, without_repeats(part), sorted(part.varies))
+
+    left, right = (maps.convert(x, dtype) for x in (value, other))
+    result = fills.apart(dataclasses.replace(product, left=left, right=right), times_right)
+    return _still(product, maps.convert(result, product.dtype))
+
+
+@rewrite(
+    "move-scale", Product, "x @ (W * s) -> (x @ W) * s, or (x * s) @ W",
+    legal="W holds integers or float16, or s is a moderate constant. Another scale may be what "
+    "keeps the product in range.",
+    pays="The layout of W is kept from call to call, and there are few elements to scale instead.",
+)  # fmt: skip
+def _move_scale(product: Product) -> Value | None:
+    result = scaling.moved_out(product)
+    return result and _still(product, result)
+
+
+def _still(product: Product, result: Value) -> Value:
+    """With the factors that it had, so that a chain may still be reordered."""
+    return View(result, result.support, product)

@@ -1,0 +1,132 @@
+"""Moving a scale out of a sparse factor, as in `x @ (W * s)`, whose layout may then be kept."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..costs import thresholds
+from ..patterns.pattern import Axes, Pattern
+from ..products.contraction import contract
+from ..products.product import Product, axes_of
+from ..state import indices
+from ..state.context import inspecting, planner
+from ..state.indices import Array
+from ..values import maps, slices
+from ..values.broadcasts import Broadcast, broadcast
+from ..values.kinds import Constant, Lazy
+from ..values.value import Value
+from .factoring import without_repeats
+
+
+def _taken_apart(value: Value) -> tuple[maps.Op, Value, Value] | None:
+    """The operation, the sparse operand and the scale."""
+    if isinstance(value, Broadcast) and value.repeats == 1:
+        if (inner := _taken_apart(value.operand)) is None:
+            return None
+        sparse, scale = (broadcast(x, value.axes, value.shape) for x in inner[1:])
+        return inner[0], sparse, scale
+    if not isinstance(value, maps.Map) or value.op.name not in ("mul", "div", "neg"):
+        return None
+    if value.op.name == "neg":
+        minus_one = Constant(-1, value.shape, value.dtype)
+        return _taken_apart(maps.multiply(value.operands[0], minus_one))
+    sparse, scale = value.operands
+    if value.op.name == "mul" and scale.is_sparse:
+        sparse, scale = scale, sparse
+    is_scale = not scale.support and scale.is_broadcast
+    is_alike = sparse.dtype == scale.dtype == value.dtype
+    return (value.op, sparse, scale) if is_scale and is_alike and sparse.has_zero_fill else None
+
+
+def _lines_in_use(sparse: Value, axes: Axes, dtype: Any) -> Value:
+    """For each position along `axes`, whether it has an entry."""
+    shape, layer = indices.pick(sparse.shape, axes), slices.as_layer(sparse, dtype)
+
+    def marked(pattern: Pattern, along: Axes) -> Array:
+        def derive() -> Array:
+            extent = pattern.extent(along)
+            where = indices.masked(pattern.key(along), pattern.valid, extent)
+            return indices.place(jnp.ones(pattern.nse, bool), where, extent)
+
+        return pattern.entries.once(("in use", indices.pick(pattern.axes, along)), derive)
+
+    def build() -> Array:
+        if layer is None:
+            return marked(sparse.summands().pattern, axes).reshape(shape)
+        every = marked(layer.stack.pattern, (0, *(n + 1 for n in axes)))
+        with inspecting(planner().scope):
+            return lax.dynamic_index_in_dim(every.reshape(-1, *shape), layer.index, keepdims=False)
+
+    return Lazy(shape, np.dtype(bool), [sparse], build=build)
+
+
+def _unscaled(sparse: Value) -> Value:
+    return _unscaled(parts[1]) if (parts := _taken_apart(sparse)) else sparse
+
+
+def _is_moderate(scale: Value) -> bool:
+    constant = scale.constant()
+    return constant is not None and bool(
+        1 / thresholds.MODERATE_SCALE <= abs(constant) <= thresholds.MODERATE_SCALE
+    )
+
+
+def _is_quantized(sparse: Value) -> bool:
+    if isinstance(sparse, Broadcast):
+        return _is_quantized(sparse.operand)
+    source = sparse.operands[0].dtype if isinstance(sparse, maps.Map) and sparse.is_cast else None
+    return source is not None and (source == np.float16 or not jnp.issubdtype(source, jnp.floating))
+
+
+def _is_reused(sparse: Value, dtype: Any) -> bool:
+    if sparse.support is None or not sparse.support.is_cheap_to_list:
+        return False
+    layer = slices.as_layer(sparse, dtype)
+    return (layer.stack if layer else sparse.summands()).is_reused
+
+
+def moved_out(product: Product) -> Value | None:
+    """With the result or the dense factor scaled instead, if that has few elements."""
+    value, dense, dtype = product.left, product.right, product.dtype
+    is_plain = value.dtype == dense.dtype == dtype and dtype in (np.float32, np.float64)
+    is_hoisted = planner().scope.is_loop and value.scope is not planner().scope
+    if not is_plain or is_hoisted or dense.support or not product.summed:
+        return None
+    if value.support is None or (parts := _taken_apart(value)) is None:
+        return None
+    op, sparse, scale = parts
+    axes = tuple(sorted(scale.varies))
+    along = indices.pick(product.left_labels, axes)
+    most = thresholds.SCALED_PER_ENTRY * value.support.likely
+    suited = [
+        labels
+        for labels in (product.labels, product.right_labels)
+        if set(along) <= set(labels) and product.extent(labels) <= most
+    ]
+    is_worth_it = (
+        value.support.likely >= thresholds.LEAST_CONVERTED
+        and product.terms > thresholds.LEAST_CHOSEN
+    )
+    # Another scale may be there to bring huge or tiny entries into range.
+    is_safe = _is_moderate(scale) or _is_quantized(_unscaled(sparse))
+    if not (suited and is_worth_it and is_safe and _is_reused(_unscaled(sparse), dtype)):
+        return None
+    each: Value = Constant(scale.constant(), (), dtype)
+    if not _is_moderate(scale):  # unstored zeros absorb the infinite one of a node without edges
+        in_use = _lines_in_use(sparse, axes, dtype)
+        each = maps.where(in_use, without_repeats(scale, axes), Constant(1, in_use.shape, dtype))
+
+    def scaled(target: Value, labels: tuple[int, ...]) -> Value:
+        return maps.apply(
+            op, [target, broadcast(each, axes_of(labels, along), target.shape)], dtype
+        )
+
+    if min(suited, key=product.extent) == product.labels:
+        return scaled(contract(dataclasses.replace(product, left=sparse), dtype), product.labels)
+    right = scaled(dense, product.right_labels)
+    return contract(dataclasses.replace(product, left=sparse, right=right), dtype)

@@ -1,0 +1,184 @@
+"""The state of one planning run: its options, and the scope and line being planned."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import set_current_trace, take_current_trace
+
+from sparse_jit_passes.support import machine
+
+from ...backend import index_ops
+from ...errors import CapacityError
+from ..costs import thresholds
+from .sites import Site
+
+# Ops under this name scope convert layouts. Staging may run them once and keep their results.
+INSPECT = "sparse_jit_inspect"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """The top level, or a body of control flow. Work on outer values is emitted in their scope."""
+
+    trace: Any
+    depth: int = 0
+    is_loop: bool = False
+
+
+def deepest(*scopes: Scope) -> Scope:
+    return max(scopes, key=lambda scope: scope.depth, default=planner().root)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resizable:
+    """A buffer whose capacity a direct call may correct, having seen the count."""
+
+    capacity: int
+    count: jax.Array
+    site: Site
+
+
+@dataclasses.dataclass(frozen=True)
+class Escape:
+    """A value that is about to leave its scope, and so must have a static size."""
+
+    what: str
+    site: Site  # where it is made
+    nse: int | None
+
+
+class Planner:
+    def __init__(self, max_dense_bytes: int, nse: int, capacities: Sequence[int] | None) -> None:
+        """`capacities` is None where shapes are static, and else what earlier runs found."""
+        self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
+        self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
+        self.machine, self.depends_on_runs = machine.host(), False
+        self.resizables: list[Resizable] = []
+        self.root = self.scope = Scope(_current_trace())
+        self.site = self.consumer = Site("an argument")
+        self.result: Any = None  # the value that is being built as a dense result
+        self.result_limit: int | None = None  # replaces max_dense_bytes meanwhile
+        self.escape: Escape | None = None
+        self.sparse_shapes: set[tuple[int, ...]] = set()  # of the arrays that came in as sparse
+        self.sparse_extents: set[tuple[int, ...]] = set()  # of the arguments, each sorted
+        self.fired: list[tuple[str, Site, Any]] = []  # each rewrite, with the value that it gave
+        self.memo: dict[Any, Any] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _planner.set(self)
+        try:
+            yield
+        finally:
+            _planner.reset(token)
+
+    @contextlib.contextmanager
+    def _with(self, **fields: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in fields}
+        vars(self).update(fields)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def nested(self, *, is_loop: bool) -> contextlib.AbstractContextManager[None]:
+        """Enter from the body of a JAX control-flow operation."""
+        return self._with(scope=Scope(_current_trace(), self.scope.depth + 1, is_loop))
+
+    @contextlib.contextmanager
+    def within(self, scope: Scope, site: Site | None = None) -> Iterator[None]:
+        site = site or self.site
+        line = source_info_util.user_context(site.origin.traceback)
+        with self._with(scope=scope, site=site), set_current_trace(scope.trace), line:
+            yield
+
+    @contextlib.contextmanager
+    def planning(self, site: Site) -> Iterator[None]:
+        line = source_info_util.user_context(site.origin.traceback)
+        with self._with(site=site, consumer=site), line:
+            yield
+
+    def escaping(self, escape: Escape | None) -> contextlib.AbstractContextManager[None]:
+        return self._with(escape=escape)
+
+    def building(self, result: Any, limit: int) -> contextlib.AbstractContextManager[None]:
+        return self._with(result=result, result_limit=limit)
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Enter from the body of a `shard_map`, out of which no work can be moved."""
+        with self.nested(is_loop=False), self._with(root=self.scope, capacities=None):
+            yield
+
+    @property
+    def can_resize(self) -> bool:
+        return self.capacities is not None and self.scope is self.root
+
+    def resizable(self, count: jax.Array, bound: int, guess: int) -> int:
+        """The capacity that earlier runs found for `count`, else `guess`. Needs `can_resize`."""
+        assert self.capacities is not None
+        known = self.capacities[len(self.resizables) :]
+        capacity = max(min(known[0] if known else guess, bound, index_ops.MOST_ENTRIES), 1)
+        self.resizables.append(Resizable(capacity, count, self.site))
+        return capacity
+
+    def reserve(self, count: jax.Array, bound: int, given: int) -> tuple[int, jax.Array]:
+        """The capacity for `count` entries, at most `bound`, that come from `given` others.
+
+        Also returns a zero that fails at run time if they do not fit: add it to what must wait.
+        """
+        if self.can_resize:
+            return self.resizable(count, bound, max(given, thresholds.SMALL_CAPACITY)), count * 0
+        allowed = max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given)
+        allowed = min(allowed, index_ops.MOST_ENTRIES)
+        escape = self.escape
+        if escape and escape.nse is not None and escape.site is self.site:
+            capacity = escape.nse
+        elif escape and escape.nse is None and bound > allowed:
+            raise self.needs_nse(escape.what, bound)
+        else:
+            capacity = max(allowed, self.nse)
+        if bound <= capacity:
+            return max(bound, 1), count * 0
+        return max(capacity, 1), count - self.require(count, capacity)
+
+    def needs_nse(self, what: str, bound: int) -> CapacityError:
+        return CapacityError(
+            f"{self.site.call}: {what} needs a static size here, and may hold up to {bound:,} "
+            "entries. Pass nse= to sparse_jit."
+        )
+
+    def require(self, count: jax.Array, capacity: int) -> jax.Array:
+        message = (
+            f"sparse_jit: {self.site.call} gives {{count}} entries, more than the capacity of "
+            f"{capacity}. Pass nse= of at least that many."
+        )
+        return index_ops.require(count, capacity, message)
+
+
+_planner: contextvars.ContextVar[Planner] = contextvars.ContextVar("planner")
+
+
+def planner() -> Planner:
+    return _planner.get()
+
+
+def _current_trace() -> Any:
+    with take_current_trace() as trace:
+        return trace
+
+
+@contextlib.contextmanager
+def inspecting(scope: Scope, *extents: int) -> Iterator[None]:
+    """For work on indices and layouts. It has 64-bit integers where `extents` need them."""
+    is_wide = max(extents, default=0) > index_ops.MOST_ENTRIES
+    widths = jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+    with planner().within(scope), jax.named_scope(INSPECT), widths:
+        yield

@@ -1,0 +1,44 @@
+"""The inspector: a look at concrete index buffers, which spares a plan its checks and sorts."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sparse_jit_passes.support.formats import Layout
+
+from ... import runtime
+from ..costs import thresholds
+from ..costs.grouping import Runs
+from . import indices
+from .signature import Storage
+
+
+@dataclasses.dataclass(frozen=True)
+class IndexFacts:
+    canonical: bool = False  # in range, sorted and free of duplicates, any padding last
+    full: bool = False  # and there is no padding
+    cached: bool = True  # the conversions of these buffers will be kept
+    runs: tuple[Runs | None, Runs | None] = (None, None)  # as it is stored, and transposed
+
+
+def inspect_indices(storage: Storage, buffers: Sequence[Any], *, cached: bool = True) -> IndexFacts:
+    is_plain = (
+        storage.format in (Layout.COO, Layout.CSR, Layout.CSC, Layout.BSR) and not storage.n_batch
+    )
+    if not is_plain or not storage.sparse_shape or not math.prod(storage.sparse_shape):
+        return IndexFacts(cached=cached)
+    extents = storage.sparse_shape[:: -1 if storage.format == Layout.CSC else 1]
+    arrays = list(map(indices.on_host, buffers))
+    count, nse = runtime.count_if_canonical(arrays, extents), storage.nse(buffers)
+    found = IndexFacts(count >= 0, count == nse, cached)
+    is_matrix = len(extents) == 2 and not storage.entry_shape
+    if not cached or not is_matrix or count < max(thresholds.LEAST_CONVERTED, sum(extents) // 2):
+        return found
+    counts = runtime.count_runs(arrays, extents, count)
+    if counts is None:
+        return found
+    runs = Runs.better(nse, extents[0], *counts[:2]), Runs.better(nse, extents[1], *counts[2:])
+    return dataclasses.replace(found, runs=runs)

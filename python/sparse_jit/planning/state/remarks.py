@@ -1,0 +1,102 @@
+"""Remarks on a plan. Each rides on an array, so that one on dead code is dropped with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from .context import planner
+from .jaxprs import equations
+from .sites import Site
+
+remark_p = Primitive("sparse_remark")
+remark_p.def_abstract_eval(lambda aval, remark: aval)
+remark_p.def_impl(lambda array, remark: array)
+mlir.register_lowering(remark_p, lambda context, value, remark: [value])
+
+
+class Cause(enum.Enum):
+    """Of a dense array. The remedy follows from it."""
+
+    ENTRIES = enum.auto()  # it is zero but for some entries
+    FILL = enum.auto()  # it comes from a sparse array, but the zeros were lost
+    OTHER = enum.auto()
+
+    @classmethod
+    def of(cls, value: Any) -> Cause:
+        return cls.ENTRIES if value.fill.is_zero else cls.FILL if value.support else cls.OTHER
+
+
+class Densified(NamedTuple):
+    consumer: Site
+    cause: Cause
+    limit: int  # in bytes
+    is_result: bool
+
+
+class Topic(enum.StrEnum):
+    CONSTANT = enum.auto()
+    CONVERSION = enum.auto()
+    DENSE = enum.auto()
+    NOTE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Remark:
+    topic: Topic
+    text: str
+    densified: Densified | None = None
+
+    def __repr__(self) -> str:
+        return repr(f"{self.topic}: {self.text}")
+
+
+def _attach(array: jax.Array, remark: Remark) -> jax.Array:
+    marked: jax.Array = remark_p.bind(array, remark=remark)
+    return marked
+
+
+def conversion(array: jax.Array, text: str) -> jax.Array:
+    return _attach(array, Remark(Topic.CONVERSION, f"{text}, for {planner().site}"))
+
+
+def traced(constant: Any) -> jax.Array:
+    return _attach(constant, Remark(Topic.CONSTANT, ""))
+
+
+def is_constant(equation: Any) -> bool:
+    return equation.primitive is remark_p and equation.params["remark"].topic == Topic.CONSTANT
+
+
+def note(array: jax.Array, text: str) -> jax.Array:
+    return _attach(array, Remark(Topic.NOTE, text))
+
+
+def made_dense(array: jax.Array, what: str, cause: Cause, limit: int | None = None) -> jax.Array:
+    """Tells the memory check why the array is there."""
+    limit = planner().max_dense_bytes if limit is None else limit
+    result = planner().result
+    is_result = result is not None and result.size == array.size
+    why = Densified(planner().consumer, Cause.of(result) if is_result else cause, limit, is_result)
+    return _attach(array, Remark(Topic.DENSE, what, why))
+
+
+def type_text(array: Any) -> str:
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def remarks_in(jaxpr: Any) -> list[Remark]:
+    return [eqn.params["remark"] for eqn in equations(jaxpr) if eqn.primitive is remark_p]

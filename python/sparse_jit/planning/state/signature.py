@@ -1,0 +1,180 @@
+"""What the primitive holds: a dense program, and how its operands and results are stored."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from sparse_jit_passes.support.formats import Layout
+
+from . import sharding
+from .indices import Shape
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """The layout of a sparse array's buffers: its data, and its indices level by level."""
+
+    format: Layout
+    shape: Shape
+    n_batch: int = 0
+    n_dense: int = 0
+    block: tuple[int, int] | None = None
+    container: str = "SparseArray"  # or "BCOO", or "BCSR". Only a SparseArray is surely canonical.
+    is_static: bool = False  # its pattern is part of a model, and no leaf
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.shape[: self.n_batch]
+
+    @property
+    def sparse_shape(self) -> Shape:
+        """Of the axes that the indices span. For BSR, in blocks."""
+        own = self.shape[self.n_batch : len(self.shape) - self.n_dense]
+        return (
+            tuple(n // size for n, size in zip(own, self.block, strict=True)) if self.block else own
+        )
+
+    @property
+    def entry_shape(self) -> Shape:
+        return self.block or self.shape[len(self.shape) - self.n_dense :]
+
+    @property
+    def index_count(self) -> int:
+        if self.format in (Layout.DCSR, Layout.CSF):
+            return 2 * len(self.sparse_shape)
+        return 1 if self.format == Layout.COO else 2
+
+    def nse(self, index_buffers: Sequence[Any]) -> int:
+        return int(index_buffers[-1].shape[self.n_batch])
+
+    def data_shape(self, nse: int) -> Shape:
+        return (*self.batch_shape, nse, *self.entry_shape)
+
+    def index_lengths(self, nse: int) -> list[int]:
+        """Of each index buffer, along the axis after the batch axes."""
+        if self.format == Layout.COO:
+            return [nse]
+        if self.format not in (Layout.DCSR, Layout.CSF):
+            return [self.sparse_shape[self.format == Layout.CSC] + 1, nse]
+        lengths, nodes = [], 1
+        for level in range(len(self.sparse_shape)):
+            is_last = level == len(self.sparse_shape) - 1
+            children = nse if is_last else min(nse, math.prod(self.sparse_shape[: level + 1]))
+            lengths += [nodes + 1, children]
+            nodes = children
+        return lengths
+
+    def typed_like(self, aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
+        """For a buffer, or for the whole: on the mesh of `aval`, and sharded as its batch axes."""
+        return aval.update(
+            shape=tuple(shape),
+            dtype=np.dtype(dtype or aval.dtype),
+            weak_type=False,
+            sharding=sharding.along_leading(aval.sharding, self.n_batch, len(shape)),
+        )
+
+    def batched(self, size: int) -> Storage:
+        return dataclasses.replace(self, shape=(size, *self.shape), n_batch=self.n_batch + 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PatternSlot:
+    """The index buffers of one pattern: operands, unless they are constants of the program."""
+
+    storage: Storage
+    constants: tuple[Any, ...] | None = None
+
+    @property
+    def operand_count(self) -> int:
+        return self.storage.index_count if self.constants is None else 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Input:
+    pattern: int | None = None  # None for a dense one
+    constant: Any = None  # the operand itself, where it is known while tracing
+
+
+class Kind(enum.StrEnum):
+    """Of an output."""
+
+    DENSE = "dense"
+    SAMPLED = "sampled"  # at one of the call's patterns
+    NEW = "new"  # with index buffers of its own
+    AUTO = "auto"  # undecided
+    SPARSE = "sparse"  # undecided, but not dense
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """How a result of the dense program is to be given."""
+
+    kind: Kind
+    pattern: int | None = None
+    storage: Storage | None = None
+    nse: int | None = None
+    if_dense: str = ""  # the error, if an undecided one must not come out dense
+
+    @property
+    def buffer_count(self) -> int:
+        return 1 + self.storage.index_count if self.kind == Kind.NEW and self.storage else 1
+
+    @classmethod
+    def like(cls, pattern: int | None) -> Output:
+        return DENSE if pattern is None else cls(Kind.SAMPLED, pattern)
+
+
+DENSE = Output(Kind.DENSE)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """`sample . program . scatter`.
+
+    Its operands are one array for each input of `program` (the data, for a sparse one), and then
+    the index buffers of `patterns`. A new pattern's result is its data and then its index buffers.
+    """
+
+    program: ClosedJaxpr
+    inputs: tuple[Input, ...]
+    patterns: tuple[PatternSlot, ...]
+    outputs: tuple[Output, ...]
+    max_dense_bytes: int
+    nse: int | None = None  # for what crosses a loop or a branch
+
+    def __repr__(self) -> str:
+        formats = [
+            "dense" if x.pattern is None else self.patterns[x.pattern].storage.format
+            for x in self.inputs
+        ]
+        return f"({', '.join(formats)}) -> ({', '.join(output.kind for output in self.outputs)})"
+
+    @functools.cached_property
+    def memo(self) -> dict[Any, Any]:
+        """What has been derived from it. It lives as long as the call does."""
+        return {}
+
+    def index_buffers(self, operands: Sequence[T]) -> list[Sequence[T]]:
+        """For each pattern, its share of `operands`."""
+        return split(operands[len(self.inputs) :], [slot.operand_count for slot in self.patterns])
+
+    def by_output(self, results: Sequence[T]) -> list[Sequence[T]]:
+        return split(results, [output.buffer_count for output in self.outputs])
+
+
+def split(items: Sequence[T], counts: Sequence[int]) -> list[Sequence[T]]:
+    parts, start = [], 0
+    for count in counts:
+        parts.append(items[start : start + count])
+        start += count
+    return parts

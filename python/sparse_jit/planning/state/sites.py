@@ -1,0 +1,83 @@
+"""Source locations: the line and the function of the user's that an operation comes from."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pathlib
+import sysconfig
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+_PACKAGE = f"{pathlib.Path(__file__).parents[2]}/"
+_LIBRARIES = (
+    _PACKAGE,
+    str(pathlib.Path(jax.__file__).parents[1]),
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+)
+source_info_util.register_exclusion(_PACKAGE)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """An operation of the user's program."""
+
+    operation: str
+    source_info: Any = None
+    caller: Site | None = None
+    jitted: str = ""  # the name of the function, if the operation is a `jit`
+
+    @classmethod
+    def of(cls, equation: Any, caller: Site | None = None) -> Site:
+        name = equation.primitive.name
+        jitted = equation.params["name"] if name == "jit" else ""
+        return cls(name, equation.source_info, caller, jitted)
+
+    @functools.cached_property
+    def _frames(self) -> list[Any]:
+        """From the innermost to the first that is the user's own rather than a library's."""
+        frames = list(self.traceback.frames) if self.traceback else []
+        own = (n for n, frame in enumerate(frames) if not frame.file_name.startswith(_LIBRARIES))
+        return frames[: next(own, -1) + 1]
+
+    @property
+    def traceback(self) -> Any:
+        return self.source_info and self.source_info.traceback
+
+    @property
+    def origin(self) -> Site:
+        """Itself, or the call of a library's function that it is part of."""
+        return self if self._frames or self.caller is None else self.caller.origin
+
+    @property
+    def line(self) -> str:
+        if frames := self.origin._frames:
+            return f"{frames[-1].file_name}:{frames[-1].line_num}"
+        return source_info_util.summarize(self.source_info) if self.source_info else ""
+
+    @property
+    def function(self) -> str:
+        """What the user called, such as `solve` where the operation is `lu`."""
+        if not self.source_info:
+            return self.operation
+        origin = self.origin
+        called, inner, *_ = [*(frame.function_name for frame in origin._frames[-2::-1]), "", ""]
+        if called.startswith("_IndexUpdateRef."):
+            return called.replace("_IndexUpdateRef", ".at[]")
+        if called.startswith("_forward_method"):
+            called = inner.lstrip("_")
+        return next(
+            (x for x in (called, origin.jitted) if x.isidentifier() and not x.startswith("_")),
+            self.operation,
+        )
+
+    @property
+    def call(self) -> str:
+        """For errors: the line, with the name that stands there."""
+        return f"{self.line}: {self.function}" if self.line else self.function
+
+    def __str__(self) -> str:
+        return f"{self.line}: {self.operation}" if self.line else self.operation

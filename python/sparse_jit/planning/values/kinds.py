@@ -1,0 +1,146 @@
+"""The basic kinds of value: dense, constant, sparse and lazy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state import remarks, sharding
+from ..state.context import deepest, inspecting, planner
+from ..state.indices import Array
+from .value import Factors, Support, Value
+
+
+class Dense(Value):
+    """A real buffer."""
+
+    def __init__(self, array: Any, *, given: bool = False, cached: bool = False) -> None:
+        super().__init__(getattr(array, "shape", ()), getattr(array, "dtype", None))
+        self._array, self._given = sharding.replicated(array), given
+        self.cached = cached  # it follows from constants of the program
+        self.known: Any = None  # the constant itself
+
+    @classmethod
+    def of_constant(cls, constant: Any) -> Dense:
+        with inspecting(planner().root):
+            # As a tracer, or else operations on it would be run eagerly, by NumPy for one.
+            value = cls(remarks.traced(constant), given=True, cached=True)
+        value.known = constant
+        return value
+
+    @property
+    def is_given(self) -> bool:
+        return self._given
+
+
+class Constant(Value):
+    def __init__(self, scalar: Any, shape: Sequence[int], dtype: Any) -> None:
+        super().__init__(shape, dtype, varies=(), positional=True)
+        self._scalar = scalar
+
+    def constant(self) -> Any:
+        return np.asarray(self._scalar).astype(self.dtype)[()]
+
+    def dense(self) -> Array:
+        # A literal goes back as it came, and so keeps its weak type.
+        is_literal = not self.shape and getattr(self._scalar, "dtype", None) == self.dtype
+        return self._scalar if is_literal else lax.full(self.shape, self.constant(), self.dtype)
+
+    def at(self, pattern: Pattern) -> Array:
+        return lax.full((pattern.nse,), self.constant(), self.dtype)
+
+
+def zeros(shape: Sequence[int], dtype: Any) -> Constant:
+    return Constant(0, shape, dtype)
+
+
+class Sparse(Value):
+    """Entries that exist already. With duplicates among them, the fill must be zero."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        sources: Iterable[str],
+        fill: Value | None = None,
+        returns_sparse: bool = True,
+    ) -> None:
+        shape, dtype = stored.pattern.shape, stored.values.dtype
+        fill = fill or zeros(shape, dtype)
+        bound = min(stored.pattern.nse, fill.size)
+        super().__init__(
+            shape, dtype, support=Support(fill, bound, 0, returns_sparse, frozenset(sources))
+        )
+        self._summands, self.scope = stored, deepest(stored.scope, fill.scope)
+
+    def _list(self) -> Stored:
+        return self.summands()
+
+    def _sample(self, pattern: Pattern) -> Array:
+        return self._look_up(pattern)
+
+
+class Lazy(Value):
+    """A value whose forms come from functions. Those left out derive from the others."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        operands: Sequence[Value],
+        *,
+        build: Callable[[], Array] | None = None,
+        sample: Callable[[Pattern], Array | None] | None = None,
+        entries: Callable[[], Stored] | None = None,
+        summands: Callable[[], Stored] | None = None,
+        factors: Callable[[], Factors | None] | None = None,
+        picks_from: Value | None = None,
+        **facts: Any,
+    ) -> None:
+        """`sample` may return None, to have the dense array or the entries used instead.
+
+        `picks_from` is an operand that `build` needs whole, and `sample` only in part.
+        """
+        super().__init__(shape, dtype, operands, **facts)
+        self._builder, self._sampler, self._factors = build, sample, factors
+        self._lister, self._summer, self._picks_from = entries, summands, picks_from
+
+    def _build(self) -> Array:
+        picks_few = self._picks_from is not None and self._picks_from.is_too_large_for(self)
+        picked = self._sampler(Pattern.full(self.shape)) if picks_few and self._sampler else None
+        if picked is not None:
+            return picked.reshape(self.shape)
+        return self._builder() if self._builder else self._scatter()
+
+    def _sample(self, pattern: Pattern) -> Array:
+        sampled = self._sampler(pattern) if self._sampler and not self.is_built else None
+        if sampled is not None:
+            return sampled
+        return self._look_up(pattern) if self.is_sparse else self._gather(pattern)
+
+    def _list(self) -> Stored:
+        return self._lister() if self._lister else self.summands()
+
+    def _list_summands(self) -> Stored:
+        return self._summer() if self._summer else self.stored()
+
+    def factors(self) -> Factors | None:
+        return self._factors() if self._factors and not self.is_built else None
+
+
+class View(Lazy):
+    """The same elements, with other claims about them."""
+
+    def __init__(
+        self, inner: Value, support: Support | None, factors: Factors | None = None
+    ) -> None:
+        super().__init__(
+            inner.shape, inner.dtype, [inner], build=inner.dense, sample=inner.at,
+            entries=inner.stored, summands=inner.summands, varies=inner.varies, support=support,
+            factors=lambda: factors or inner.factors(),
+        )  # fmt: skip
+        self.inner = inner

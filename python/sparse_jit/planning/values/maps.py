@@ -1,0 +1,274 @@
+"""Elementwise operations. Whether one keeps zeros is found by applying it to the fills."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from ... import settings
+from ..costs import thresholds
+from ..kernels import joins
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state import indices
+from ..state.context import Scope, planner
+from ..state.indices import Array
+from ..state.rewriting import rewritten
+from .broadcasts import broadcast_to
+from .kinds import Constant, Sparse, zeros
+from .value import Support, Value
+
+# The operands whose unstored zeros make the result zero, whatever the others hold.
+_ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}
+# The operands in which the operation is linear, so that duplicates need not be merged first.
+_LINEAR = {"mul": (0, 1), "div": (0,), "neg": (0,), "conj": (0,), "real": (0,), "imag": (0,)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def __call__(self, *arrays: Any) -> Array:
+        result: Array = self.primitive.bind(*arrays, **dict(self.params))
+        return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluate(op: Op, scalars: tuple[tuple[bytes, np.dtype[Any]], ...]) -> Any:
+    arguments = [np.frombuffer(data, dtype).reshape(()) for data, dtype in scalars]
+    if op.name == "convert_element_type" and arguments[0] in (0, 1):  # spares XLA a compile
+        return np.array(int(arguments[0].real), dict(op.params)["new_dtype"])[()]
+    with settings.eagerly():
+        return np.asarray(op(*arguments))[()]
+
+
+class Map(Value):
+    def __init__(self, op: Op, operands: Sequence[Value], dtype: Any) -> None:
+        self.op, self.operands, self.shape, self.dtype = (
+            op,
+            list(operands),
+            operands[0].shape,
+            dtype,
+        )
+        self.drivers: list[Value] = []  # its pattern is theirs, merged or intersected
+        self.intersects = False
+        self._in_scope: dict[Scope, Array] = {}
+        self.keep: tuple[Value, bool] | None = None  # a test of position that selects entries
+        super().__init__(
+            self.shape, dtype, operands, support=self._derive_support(),
+            varies=frozenset().union(*(operand.varies for operand in operands)),
+            positional=all(operand.positional for operand in operands),
+        )  # fmt: skip
+
+    def _derive_support(self) -> Support | None:
+        if not any(operand.support for operand in self.operands):
+            return None
+        absorbing = [self.operands[n] for n in _ABSORBING.get(self.op.name, ())]
+        if self.op.name == "div" and self.operands[1].is_sparse_by_contract:
+            absorbing = []  # 0 / 0 is NaN, which is how programs mark what is missing
+        if zeroed := [operand for operand in absorbing if operand.has_zero_fill]:
+            return self._intersection(zeroed, zeros(self.shape, self.dtype))
+        if self.op.name == "select_n" and (support := self._selection()):
+            return support
+        fill = apply(self.op, [operand.fill for operand in self.operands], self.dtype)
+        return self._union(self.operands, fill)
+
+    def _union(self, operands: Sequence[Value], fill: Value) -> Support:
+        self.drivers = [operand for operand in dict.fromkeys(operands) if operand.support]
+        if (constant := fill.constant()) is not None:
+            fill = Constant(constant, self.shape, self.dtype)
+        return Support.joint(fill, [driver.support for driver in self.drivers if driver.support])
+
+    def _intersection(self, operands: Sequence[Value], fill: Value) -> Support:
+        supports = {operand: operand.support for operand in operands if operand.support}
+        self.drivers = sorted(
+            supports,
+            key=lambda x: (not x.is_sparse, not supports[x].is_cheap_to_list, supports[x].bound),
+        )
+        # A diagonal has far fewer entries than a sparse vector that is repeated for every column.
+        least = min(self.drivers, key=lambda x: (bool(supports[x].expected), supports[x].bound))
+        size, bound = math.prod(self.shape), supports[self.drivers[0]].bound
+        is_thick = thresholds.SPARSE_ENOUGH * bound >= size > thresholds.SMALL_BYTES
+        if is_thick and not supports[least].expected:
+            self.drivers.sort(key=lambda x: x is not least)
+        self.intersects = True
+        every = Support.joint(fill, list(supports.values()))
+        returns_sparse = any(support.returns_sparse for support in supports.values())
+        first = supports[self.drivers[0]]
+        expected = first.expected if first.sources or not every.sources else 0
+        return Support(fill, first.bound, expected, returns_sparse, every.sources, first.share)
+
+    def _selection(self) -> Support | None:
+        test, *cases = self.operands
+        agree = all_equal([case.fill.constant() for case in cases])
+        if test.support and (choice := test.fill.constant()) is not None:
+            chosen, other = cases[int(choice)], cases[int(choice) - 1]
+            if len(cases) == 2 and chosen.is_zero and other.has_zero_fill:
+                return self._intersection([test, other], chosen)
+            if not (agree and chosen.support):  # else the cases' own entries are enough
+                return self._union([test, chosen], chosen.fill)
+        if not agree:
+            return None
+        if test.positional and len(cases) == 2 and not all(case.support for case in cases):
+            self.keep = test, cases[1].support is not None
+        return self._union(cases, cases[0].fill) if any(case.support for case in cases) else None
+
+    @functools.cached_property
+    def _folded(self) -> Any:
+        scalars = []
+        for operand in self.operands:
+            if (scalar := operand.constant()) is None:
+                return None
+            scalars.append((scalar.tobytes(), scalar.dtype))
+        return _evaluate(self.op, tuple(scalars))
+
+    def constant(self) -> Any:
+        return self._folded if self.positional and not self.varies else None
+
+    def dense(self) -> Array:
+        if not self.positional:
+            return super().dense()
+        # Emitted in each scope that uses it, so that XLA fuses it there.
+        scope = planner().scope
+        if scope not in self._in_scope:
+            self._in_scope[scope] = self._build()
+        return self._in_scope[scope]
+
+    def _build(self) -> Array:
+        if self.is_sparse and self.comes_from_sparse:
+            return self._scatter()
+        return self.op(*(operand.dense() for operand in self.operands))
+
+    def _sample(self, pattern: Pattern) -> Array:
+        if self.is_built and self.fits and not self.comes_from_sparse:
+            return self._gather(pattern)
+        for one, other in itertools.permutations(self.operands) if self.op.name == "mul" else ():
+            if (product := one.times_at(other, pattern)) is not None:
+                return product
+        vectors = [operand.at(pattern) for operand in self.operands]
+        if self.positional:
+            with pattern.deriving():
+                return self.op(*vectors)
+        return self.op(*vectors)
+
+    def _list(self) -> Stored:
+        if not self.intersects:
+            pattern = joins.union([driver.stored().pattern for driver in self.drivers])
+            return Stored.here(self._kept(pattern), self.at(pattern))
+        first, *rest = self.drivers
+        whole = pattern = first.stored().pattern
+        for other in rest:
+            assert other.support is not None
+            is_cheap = (
+                other.is_listed
+                or isinstance(other, Sparse)
+                or other.support.bound <= thresholds.MOST_TO_INTERSECT * whole.nse
+            )
+            if not other.support.expected and is_cheap:
+                pattern = _intersect(whole, pattern, other.stored().pattern)
+        return Stored.here(pattern, self.at(whole))
+
+    def _kept(self, pattern: Pattern) -> Pattern:
+        if self.keep is None:
+            return pattern
+        test, wanted = self.keep
+        with pattern.deriving():
+            return pattern.selected(test.at(pattern).astype(bool) == wanted)
+
+    @property
+    def is_cast(self) -> bool:
+        """From real numbers to floats, as of a weight that is stored in fewer or more bits."""
+        is_real = self.operands[0].dtype.kind != "c" and jnp.issubdtype(self.dtype, jnp.floating)
+        return self.op.name == "convert_element_type" and is_real
+
+    def _list_summands(self) -> Stored:
+        if self.is_cast and self.has_zero_fill:
+            return self.operands[0].stored().cast(self.dtype)
+        linear = [self.operands[n] for n in _LINEAR.get(self.op.name, ())]
+        driver = self.drivers[0]
+        is_linear = driver in linear and self.operands.count(driver) == len(self.drivers) == 1
+        is_inexact = np.issubdtype(indices.arithmetic_dtype(driver.dtype), np.inexact)
+        if not (is_linear and is_inexact and driver.has_zero_fill):
+            return self.stored()
+        terms = driver.summands()
+        vectors = [terms.values if x is driver else x.at(terms.pattern) for x in self.operands]
+        return Stored.here(terms.pattern, self.op(*vectors))
+
+
+def all_equal(constants: Sequence[Any]) -> bool:
+    return all(constant is not None and constant == constants[0] for constant in constants)
+
+
+def _intersect(whole: Pattern, kept: Pattern, other: Pattern) -> Pattern:
+    if joins.includes(other, whole):
+        return kept
+    found = joins.locate(whole, other)
+    return kept.entries.once(
+        ("intersect", kept.axes, other),
+        lambda: kept.selected(found >= 0, cached=other.entries.cached),
+        other.entries,
+    )
+
+
+def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
+    """The operands may be scalars, or have axes of length one."""
+    shape = _common_shape(operands)
+    value = Map(op, [broadcast_to(operand, shape) for operand in operands], dtype)
+    result: Value = rewritten(value) or value
+    return result
+
+
+def _common_shape(operands: Sequence[Value]) -> tuple[int, ...]:
+    shapes = [operand.shape for operand in operands if operand.shape]
+    return tuple(max(sizes) for sizes in zip(*shapes, strict=True))
+
+
+def binary_op(function: Any, left: Value, right: Value) -> tuple[Op, Any]:
+    """What a function of `lax` binds for these operands, and the dtype of its result."""
+    scalars = [jax.ShapeDtypeStruct((), value.dtype) for value in (left, right)]
+    (equation,) = jax.make_jaxpr(function)(*scalars).eqns
+    result: Any = equation.outvars[0].aval
+    return Op(equation.primitive, tuple(equation.params.items())), result.dtype
+
+
+def _binary(function: Any, left: Value, right: Value) -> Value:
+    op, dtype = binary_op(function, left, right)
+    return apply(op, [left, right], dtype)
+
+
+def add(left: Value, right: Value) -> Value:
+    return _binary(lax.bitwise_or if left.dtype == bool else lax.add, left, right)
+
+
+def multiply(left: Value, right: Value) -> Value:
+    return _binary(lax.bitwise_and if left.dtype == bool else lax.mul, left, right)
+
+
+def absolute(value: Value) -> Value:
+    return apply(Op(lax.abs_p), [value], np.finfo(value.dtype).dtype)
+
+
+def where(test: Value, if_true: Value, if_false: Value) -> Value:
+    return apply(Op(lax.select_n_p), [test, if_false, if_true], if_true.dtype)
+
+
+def convert(value: Value, dtype: Any) -> Value:
+    if value.dtype == dtype:
+        return value
+    params = ("new_dtype", np.dtype(dtype)), ("weak_type", False), ("sharding", None)
+    return apply(Op(lax.convert_element_type_p, params), [value], np.dtype(dtype))

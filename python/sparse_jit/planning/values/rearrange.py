@@ -1,0 +1,359 @@
+"""Operations that only rename coordinates: pushed onto entries, or pulled back from a sample."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..costs import thresholds
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state import indices
+from ..state.context import deepest, inspecting, planner
+from ..state.indices import Array, Shape
+from .broadcasts import broadcast
+from .kinds import Constant, Dense, Lazy
+from .value import Support, Value
+
+# Coordinates to coordinates, with a mask of the ones that have a counterpart.
+Rename = Callable[[list[Array]], tuple[list[Array], Array | None]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Renaming:
+    """One-to-one wherever it is defined."""
+
+    shape: Shape
+    dense: Callable[[Array], Array]
+    forward: Rename
+    backward: Rename
+    varies: Callable[[frozenset[int]], frozenset[int] | None] = lambda axes: axes
+    keeps_order: bool = True
+    outside: Value | None = None  # a scalar, for the positions that come from nowhere
+    operands: Sequence[Value] = ()  # that the renaming depends on
+    span: int = 0  # the largest number that it computes with
+
+    def _renamed(
+        self, pattern: Pattern, rename: Rename, shape: Shape
+    ) -> tuple[Pattern, Array | None]:
+        scopes = [operand.scope for operand in self.operands]
+        with pattern.deriving(*scopes, shape=(*shape, self.span)):
+            coords, keep = rename(pattern.coords)
+            cached = pattern.entries.cached and all(x.positional for x in self.operands)
+            ordered = self.keeps_order and pattern.in_order()
+            return pattern.renamed(coords, shape, keep, ordered=ordered, cached=cached), keep
+
+    def on_each_layer(self, stack: Stored) -> Stored:
+        """Of those along its first axis."""
+
+        def forward(coords: list[Array]) -> tuple[list[Array], Array | None]:
+            renamed, keep = self.forward(coords[1:])
+            return [coords[0], *renamed], keep
+
+        old = stack.pattern
+        shape = old.shape[0], *self.shape
+        return stack.moved(
+            old.entries.once((self, old.axes), lambda: self._renamed(old, forward, shape)[0])
+        )
+
+    def __call__(self, value: Value) -> Value:
+        constant = value.constant()
+        if constant is not None and (self.outside is None or self.outside.constant() == constant):
+            return Constant(constant, self.shape, value.dtype)
+
+        def sample(pattern: Pattern) -> Array:
+            source, inside = self._renamed(pattern, self.backward, value.shape)
+            values = value.at(source)
+            if inside is None or self.outside is None:
+                return values
+            return lax.select(inside, values, jnp.broadcast_to(self.outside.dense(), values.shape))
+
+        def push(stored: Stored) -> Stored:
+            return stored.moved(self._renamed(stored.pattern, self.forward, self.shape)[0])
+
+        support = value.support
+        if support is not None:
+            fill = self(value.fill)
+            bound = min(support.bound, fill.size)
+            likely = support.bound * support.share * min(fill.size / value.size, 1)
+            share = min(likely / max(bound, 1), 1)
+            support = dataclasses.replace(support, fill=fill, bound=bound, share=share)
+        operands = [value, *self.operands, *([self.outside] if self.outside else [])]
+        builds_sparsely = value.comes_from_sparse and value.is_sparse
+        return Renamed(
+            self, value, operands, sample=sample, support=support,
+            build=None if builds_sparsely else lambda: self.dense(value.dense()),
+            entries=lambda: _trimmed(push(value.stored())), summands=lambda: push(value.summands()),
+            varies=self.varies(value.varies), picks_from=None if builds_sparsely else value,
+        )  # fmt: skip
+
+
+class Renamed(Lazy):
+    def __init__(
+        self, renaming: Renaming, operand: Value, operands: Sequence[Value], **forms: Any
+    ) -> None:
+        super().__init__(renaming.shape, operand.dtype, operands, **forms)
+        self.renaming, self.operand = renaming, operand
+
+
+def _trimmed(stored: Stored) -> Stored:
+    """Without the padding that cannot be entries, the shape being too small for them."""
+    size = math.prod(stored.pattern.shape)
+    return shortened(stored, size) if 2 * size <= stored.pattern.nse else stored
+
+
+def shortened(stored: Stored, capacity: int) -> Stored:
+    """Canonical, in `capacity` places. Entries that do not fit are dropped: check the count."""
+    stored = stored.canonical()
+    pattern, extra = stored.pattern, capacity - stored.pattern.nse
+    if not extra:
+        return stored
+
+    def resized(array: Array) -> Array:
+        return lax.pad(array, np.zeros((), array.dtype), [(0, extra, 0)])
+
+    with pattern.deriving():
+        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
+        coords = [resized(coord) for coord in pattern.coords]
+        short = Pattern.listing(
+            coords, pattern.shape, resized(pattern.mask()), cached=pattern.entries.cached, **facts
+        )
+    return Stored.here(short, resized(stored.values))
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    shape = tuple(shape)
+    before, after = ([n for n, size in enumerate(s) if size != 1] for s in (value.shape, shape))
+    if indices.pick(value.shape, before) == indices.pick(shape, after):
+        places = dict(zip(before, after, strict=True))
+        return broadcast(value, [places.get(axis) for axis in range(value.ndim)], shape)
+    groups = _groups(value.shape, shape)
+
+    def regroup(coords: list[Array], source: int) -> tuple[list[Array], None]:
+        shapes, result = (value.shape, shape), []
+        for group in groups:
+            old, new = (indices.pick(shapes[n], group[n]) for n in (source, 1 - source))
+            flat = indices.linearize(indices.pick(coords, group[source]), old, coords[0].size)
+            result += indices.delinearize(flat, new)
+        return result, None
+
+    return Renaming(
+        shape, lambda array: array.reshape(shape), lambda c: regroup(c, 0), lambda c: regroup(c, 1),
+        lambda axes: frozenset(n for old, new in groups if axes & set(old) for n in new),
+        span=max(math.prod(indices.pick(shape, new)) for _, new in groups),
+    )(value)  # fmt: skip
+
+
+def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """The shortest runs of axes that hold the same elements before and after."""
+    ends = [
+        {size: n + 1 for n, size in enumerate(itertools.accumulate(s, lambda a, b: a * b))}
+        for s in (old, new)
+    ]
+    cuts = [(0, 0), *((ends[0][size], ends[1][size]) for size in ends[0] if size in ends[1])]
+    return [(range(a[0], b[0]), range(a[1], b[1])) for a, b in itertools.pairwise(cuts)]
+
+
+def _inward(starts: Sequence[Any], steps: Sequence[int], shape: Shape, outer: Shape) -> Rename:
+    """From `start + step * n` to n."""
+
+    def rename(coords: list[Array]) -> tuple[list[Array], Array | None]:
+        result, keep = [], None
+        for coord, start, step, size, whole in zip(
+            coords, starts, steps, shape, outer, strict=True
+        ):
+            if isinstance(start, int) and (start, step, size) == (0, 1, whole):
+                result.append(coord)
+                continue
+            offset = coord.astype(indices.index_dtype(max(size, whole))) - start
+            result.append(offset // step)
+            keep = indices.both(keep, (offset >= 0) & (offset % step == 0) & (result[-1] < size))
+        return result, keep
+
+    return rename
+
+
+def _outward(starts: Sequence[Any], steps: Sequence[int], outer: Shape, may_leave: bool) -> Rename:
+    def rename(coords: list[Array]) -> tuple[list[Array], Array | None]:
+        result, keep = [], None
+        for coord, start, step, whole in zip(coords, starts, steps, outer, strict=True):
+            result.append(
+                coord.astype(jnp.promote_types(coord.dtype, indices.index_dtype(whole))) * step
+                + start
+            )
+            if may_leave:
+                keep = indices.both(keep, (result[-1] >= 0) & (result[-1] < whole))
+        return result, keep
+
+    return rename
+
+
+def window(
+    value: Value, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int]
+) -> Value:
+    shape, starts = tuple(shape), [int(start) for start in starts]
+    if shape == value.shape:
+        return value
+    limits = [
+        start + (size - 1) * step + 1
+        for start, size, step in zip(starts, shape, steps, strict=True)
+    ]
+    return Renaming(
+        shape, lambda array: lax.slice(array, starts, limits, steps),
+        _inward(starts, steps, shape, value.shape), _outward(starts, steps, value.shape, False),
+    )(value)  # fmt: skip
+
+
+def slice_along(value: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
+    starts = indices.replaced([0] * value.ndim, axis, start)
+    steps = indices.replaced([1] * value.ndim, axis, step)
+    return window(value, starts, indices.replaced(value.shape, axis, size), steps)
+
+
+def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
+    shape, steps = tuple(shape), [1] * value.ndim
+
+    def clamped() -> list[Any]:
+        return [
+            0 if size == whole else clamp_start(start.dense(), whole - size)
+            for start, size, whole in zip(starts, shape, value.shape, strict=True)
+        ]
+
+    def sliced(array: Array) -> Array:
+        corner = [start.dense() for start in starts]
+        return lax.dynamic_slice(array, corner, shape, allow_negative_indices=False)
+
+    return Renaming(
+        shape, sliced,
+        lambda coords: _inward(clamped(), steps, shape, value.shape)(coords),
+        lambda coords: _outward(clamped(), steps, value.shape, False)(coords),
+        operands=starts,
+    )(value)  # fmt: skip
+
+
+def embed(value: Value, starts: Sequence[Array], shape: Shape) -> Value:
+    """Zero, but for `value` from `starts` on."""
+    steps = [1] * value.ndim
+    return Renaming(
+        shape, lambda array: lax.dynamic_update_slice(jnp.zeros(shape, array.dtype), array, starts),
+        _outward(starts, steps, shape, False), _inward(starts, steps, value.shape, shape),
+        lambda axes: None, outside=Constant(0, (), value.dtype),
+        operands=[Dense(x) for x in starts],
+    )(value)  # fmt: skip
+
+
+def clamp_start(start: Array, most: int) -> Array:
+    return jnp.clip(start, 0, min(most, np.iinfo(start.dtype).max)).astype(
+        indices.index_dtype(most + 1)
+    )
+
+
+def pad(value: Value, outside: Value, config: Sequence[tuple[int, int, int]]) -> Value:
+    padded = {axis for axis, each in enumerate(config) if any(each)}
+    if not padded:
+        return value
+    starts, steps = [int(low) for low, _, _ in config], [int(gap) + 1 for _, _, gap in config]
+    shape = tuple(
+        int(low + high + (size - 1) * step + 1)
+        for size, (low, high, _), step in zip(value.shape, config, steps, strict=True)
+    )
+    crops = any(min(low, high) < 0 for low, high, _ in config)
+    return Renaming(
+        shape, lambda array: lax.pad(array, outside.dense(), config),
+        _outward(starts, steps, shape, crops), _inward(starts, steps, value.shape, shape),
+        lambda axes: axes | padded, outside=outside,
+    )(value)  # fmt: skip
+
+
+def reverse(value: Value, axes: Sequence[int]) -> Value:
+    def flip(coords: list[Array]) -> tuple[list[Array], None]:
+        return [value.shape[n] - 1 - c if n in axes else c for n, c in enumerate(coords)], None
+
+    return Renaming(value.shape, lambda array: lax.rev(array, axes), flip, flip, keeps_order=False)(
+        value
+    )
+
+
+class Concatenation(Lazy):
+    def __init__(self, parts: Sequence[Value], axis: int) -> None:
+        self.parts, self.axis = parts, axis
+        self.starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+        shape = tuple(
+            self.starts[-1] if n == axis else size for n, size in enumerate(parts[0].shape)
+        )
+        self.whole: list[Value] = []  # the dense parts that are listed, element by element
+        varies = frozenset([axis]).union(*(part.varies for part in parts))
+        super().__init__(
+            shape, parts[0].dtype, parts, build=self._join_arrays, sample=self._sample_parts,
+            entries=self._join_entries, support=self._derive_support(shape), varies=varies,
+        )  # fmt: skip
+
+    def _derive_support(self, shape: Shape) -> Support | None:
+        supports = [part.support for part in self.parts if part.support]
+        if not supports:
+            return None
+        constant = supports[0].fill.constant()
+        odd = [part for part in self.parts if constant is None or part.fill.constant() != constant]
+        extra = sum(part.size for part in odd)
+        if constant is None or thresholds.SAMPLE_ENOUGH * extra > math.prod(shape):
+            return Support.joint(
+                concatenate([part.fill for part in self.parts], self.axis), supports
+            )
+        self.whole = odd
+        joint = Support.joint(Constant(constant, shape, self.parts[0].dtype), supports)
+        return dataclasses.replace(
+            joint, bound=joint.bound + extra, returns_sparse=joint.returns_sparse and not odd
+        )
+
+    def _join_arrays(self) -> Array:
+        if self.comes_from_sparse and self.is_sparse:
+            return self._scatter()
+        return lax.concatenate([part.dense() for part in self.parts], self.axis)
+
+    def _shifted(self, pattern: Pattern, by: int) -> list[Array]:
+        dtype = indices.index_dtype(self.shape[self.axis])
+        return [c.astype(dtype) + by if n == self.axis else c for n, c in enumerate(pattern.coords)]
+
+    def _sample_parts(self, pattern: Pattern) -> Array:
+        result = jnp.zeros(pattern.nse, self.dtype)
+        for part, start in zip(self.parts, self.starts, strict=False):
+            with pattern.deriving():
+                coords = self._shifted(pattern, -start)
+                inside = (coords[self.axis] >= 0) & (coords[self.axis] < part.shape[self.axis])
+                source = pattern.renamed(coords, part.shape, inside, ordered=pattern.in_order())
+            result = lax.select(inside, part.at(source), result)
+        return result
+
+    def _join_entries(self) -> Stored:
+        pieces = []
+        for part, start in zip(self.parts, self.starts, strict=False):
+            if part in self.whole:
+                pieces.append(
+                    (Stored.here(Pattern.full(part.shape), part.dense().reshape(-1)), start)
+                )
+            elif part.support:
+                pieces.append((part.stored(), start))
+        patterns = [stored.pattern for stored, _ in pieces]
+        indices.check_count(sum(pattern.nse for pattern in patterns), planner().site.call)
+        is_outermost = math.prod(self.shape[: self.axis]) == 1
+        with inspecting(deepest(*(pattern.scope for pattern in patterns)), *self.shape):
+            shifted = [self._shifted(stored.pattern, start) for stored, start in pieces]
+            joined = Pattern.listing(
+                [jnp.concatenate(each) for each in zip(*shifted, strict=True)], self.shape,
+                jnp.concatenate([pattern.mask() for pattern in patterns]), unique=True,
+                ordered=is_outermost and all(p.in_order() for p in patterns),
+                cached=all(pattern.entries.cached for pattern in patterns),
+            )  # fmt: skip
+        return Stored.here(joined, jnp.concatenate([stored.values for stored, _ in pieces]))
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    parts = [part for part in parts if part.shape[axis]]
+    return parts[0] if len(parts) == 1 else Concatenation(parts, axis)

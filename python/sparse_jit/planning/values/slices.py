@@ -1,0 +1,174 @@
+"""Part of a sparse array along one axis, in the time that its own entries take.
+
+The layers of a stacked weight and the batches of a data set are such parts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..costs import thresholds
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored
+from ..state import indices
+from ..state.context import deepest, inspecting, planner
+from ..state.indices import Array
+from . import maps, rearrange
+from .broadcasts import Broadcast
+from .kinds import Constant, Lazy, Sparse
+from .value import Value
+
+
+class Slices:
+    """A pattern's stretches of `size` along its first axis."""
+
+    def __init__(self, pattern: Pattern, size: int = 1) -> None:
+        self.form = pattern.canonical()
+        self.pattern, self.shape = self.form.pattern, (size, *pattern.shape[1:])
+        self.positions = self.pattern.lines((0,)).positions
+        slots = pattern.slots
+        self.capacity = min(slots * size if slots else pattern.nse, math.prod(self.shape))
+        with self.pattern.deriving():
+            if planner().can_resize and not slots and self.capacity > thresholds.SMALL_CAPACITY:
+                longest = (self.positions[size:] - self.positions[:-size]).max()
+                usual = 2 * math.ceil(pattern.nse * size / pattern.shape[0])
+                self.capacity = planner().resizable(longest, self.capacity, usual)
+
+    @classmethod
+    def of(cls, pattern: Pattern, size: int = 1) -> Slices:
+        return pattern.entries.once(("stretches", pattern.axes, size), lambda: cls(pattern, size))
+
+    def at(self, start: Array, *, cached: bool = False) -> tuple[Pattern, Array]:
+        """The slice, and the entries of the canonical pattern that it has."""
+        first, end = (self.positions[start + n] for n in (0, self.shape[0]))
+        places = first + indices.count_up(self.capacity)
+        coords = [indices.take(coord, places) for coord in self.pattern.coords]
+        coords[0] -= start
+        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
+        return Pattern.listing(coords, self.shape, places < end, cached=cached, **facts), places
+
+    def layer(self, index: Array) -> Pattern:
+        """A slice of size one, without that axis."""
+        return self.at(index)[0].project(range(1, len(self.shape)))
+
+    def joined(self, stacked: Array) -> Array:
+        """Values for the original pattern, from those of each slice of size one."""
+        with self.pattern.deriving():
+            first = self.pattern.coords[0]
+            within = indices.count_up(self.pattern.nse) - indices.take(self.positions, first)
+        return self.form.backward(stacked.at[first, within].get(mode="clip"))
+
+
+class Slice(Lazy):
+    """`window`, which cuts `whole` along one axis alone."""
+
+    def __init__(self, window: Value, whole: Value, axis: int, start: Value) -> None:
+        super().__init__(
+            window.shape, window.dtype, [whole, start], entries=self._entries,
+            summands=self._own_summands, sample=self._sample_whole,
+            support=window.support, varies=window.varies,
+        )  # fmt: skip
+        self.window, self.whole, self.axis, self._start = window, whole, axis, start
+
+    def start(self) -> Array:
+        most = self.whole.shape[self.axis] - self.shape[self.axis]
+        with inspecting(self._start.scope):
+            return rearrange.clamp_start(jnp.asarray(self._start.dense()), most)
+
+    def _sample_whole(self, pattern: Pattern) -> Array | None:
+        """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
+        is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
+        return None if is_at_hand else self.window.at(pattern)
+
+    def _repays_sorting(self, whole: Pattern) -> bool:
+        """If one sort serves many calls or turns. Otherwise a pass over the entries is quicker."""
+        return whole.entries.cached or whole.scope is not self.scope
+
+    def _own_summands(self) -> Stored:
+        repays = self._repays_sorting(self.whole.summands().pattern)
+        return self.stored() if repays else self.window.summands()
+
+    def _entries(self) -> Stored:
+        order = [self.axis, *indices.others(self.ndim, [self.axis])]
+        whole = self.whole.stored()
+        whole = whole.moved(whole.pattern.project(order))
+        is_fixed = self._start.positional
+        if not self._repays_sorting(whole.pattern):
+            return self.window.stored()
+        slices, start = Slices.of(whole.pattern, self.shape[self.axis]), self.start()
+        with inspecting(deepest(whole.pattern.scope, self._start.scope)):
+            pattern, places = slices.at(start, cached=is_fixed and whole.pattern.entries.cached)
+        pattern, whole = pattern.project(np.argsort(order).tolist()), whole.canonical()
+        if not is_fixed:
+            return Stored.here(pattern, indices.take(whole.values, places))
+        values = whole.converted(pattern, lambda all_values: indices.take(all_values, places))
+        return dataclasses.replace(whole, pattern=pattern, values=values)
+
+
+def window(value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
+    if (axis := _axis_to_cut(value, shape)) is not None:
+        size, start = shape[axis], Constant(starts[axis], (), np.dtype(np.int32))
+        value = Slice(rearrange.slice_along(value, axis, starts[axis], size), value, axis, start)
+        starts = indices.replaced(starts, axis, 0)
+    return rearrange.window(value, starts, shape, [1] * value.ndim)
+
+
+def slice_along(value: Value, axis: int, start: int, size: int) -> Value:
+    starts = indices.replaced([0] * value.ndim, axis, start)
+    return window(value, starts, indices.replaced(value.shape, axis, size))
+
+
+def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
+    if (axis := _axis_to_cut(value, shape)) is not None:
+        plain = rearrange.moving_window(
+            value, starts, indices.replaced(value.shape, axis, shape[axis])
+        )
+        value = Slice(plain, value, axis, starts[axis])
+        if value.shape == tuple(shape):
+            return value
+    return rearrange.moving_window(value, starts, shape)
+
+
+def _axis_to_cut(whole: Value, shape: Sequence[int]) -> int | None:
+    """The first along which little is left, if it is short enough to have positions."""
+    if whole.support is None or not whole.support.is_cheap_to_list or whole.ndim < 2:
+        return None
+    longest = indices.affordable_span(whole.support.bound)
+    return next((n for n, size in enumerate(shape) if 2 * size <= whole.shape[n] <= longest), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A value, as one of those that lie along the first axis of `stack`."""
+
+    stack: Stored
+    index: Array
+
+
+def as_layer(value: Value, dtype: Any) -> Layer | None:
+    """For a product in `dtype`, which then uses its part of one conversion of the whole stack."""
+    if not value.has_zero_fill:
+        return None
+    if isinstance(value, Slice) and value.shape[value.axis] == 1:
+        stack = value.whole.summands_for(dtype)
+        axes = [value.axis, *(None if n == value.axis else n for n in range(value.ndim))]
+        return Layer(stack.moved(stack.pattern.project(axes)), value.start())
+    if isinstance(value, Slice):
+        return as_layer(value.window, dtype)
+    if isinstance(value, rearrange.Renamed) and not value.renaming.operands:
+        inner = as_layer(value.operand, dtype)
+        return inner and Layer(value.renaming.on_each_layer(inner.stack), inner.index)
+    if isinstance(value, Broadcast) and value.repeats == 1:
+        inner = as_layer(value.operand, dtype)
+        axes = [0, *(None if n is None else n + 1 for n in value.sources)]
+        return inner and Layer(inner.stack.moved(inner.stack.pattern.project(axes)), inner.index)
+    if isinstance(value, maps.Map) and value.is_cast:
+        inner = as_layer(value.operands[0], dtype)
+        return inner and Layer(inner.stack.cast(value.dtype), inner.index)
+    return None

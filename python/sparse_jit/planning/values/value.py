@@ -1,0 +1,310 @@
+"""A node of the value graph, and the three forms that can be asked of it.
+
+Any value can be built as a dense array (`dense`), or sampled at the entries of a pattern (`at`).
+One that has a `Support` can also list its entries (`stored`). Nothing is emitted until a form is
+asked for. Each form is emitted once, and later questions are answered from the forms at hand.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from ...backend.index_ops import MOST_ENTRIES
+from ..costs import thresholds
+from ..kernels import joins
+from ..patterns.pattern import Pattern
+from ..patterns.stored import Stored, scatter
+from ..state import indices, remarks
+from ..state.context import Scope, deepest, planner
+from ..state.indices import Array, Shape
+
+_serials = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    """What is known of a value that equals `fill` everywhere but at some entries."""
+
+    fill: Value
+    bound: int  # on the number of entries
+    expected: float = 0  # if listing them takes a product: how many there are likely to be
+    returns_sparse: bool = (
+        True  # the contract calls the value sparse, provided that its fill is zero
+    )
+    sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
+    share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
+
+    @property
+    def likely(self) -> float:
+        return self.expected or self.bound * self.share
+
+    @property
+    def is_cheap_to_list(self) -> bool:
+        """Whether listing the entries is cheap for certain."""
+        return bool(self.sources) and not self.expected
+
+    @classmethod
+    def joint(cls, fill: Value, parts: Sequence[Support], bound: int | None = None) -> Support:
+        bound = min(sum(part.bound for part in parts) if bound is None else bound, fill.size)
+        return cls(
+            fill,
+            bound,
+            sum(part.expected for part in parts),
+            all(part.returns_sparse for part in parts),
+            frozenset().union(*(part.sources for part in parts)),
+            min(sum(part.bound * part.share for part in parts) / max(bound, 1), 1),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """A value as a product. Labels name axes as in `einsum`."""
+
+    left: Value
+    left_labels: tuple[int, ...]
+    right: Value
+    right_labels: tuple[int, ...]
+    labels: tuple[int, ...]
+
+    def swapped(self) -> Self:
+        return dataclasses.replace(
+            self, left=self.right, left_labels=self.right_labels,
+            right=self.left, right_labels=self.left_labels,
+        )  # fmt: skip
+
+
+class Value:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        operands: Sequence[Value] = (),
+        *,
+        varies: Iterable[int] | None = None,
+        support: Support | None = None,
+        positional: bool = False,
+    ) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype, self.support, self.site = dtype, support, planner().site
+        self.size = math.prod(self.shape)
+        self.inputs, self.serial = list(operands), next(_serials)  # for printing
+        along = range(len(self.shape)) if varies is None else varies
+        self.varies = frozenset(axis for axis in along if self.shape[axis] != 1)
+        self.positional = positional  # it follows from the coordinates alone
+        self.depth: int = max((operand.depth + 1 for operand in operands), default=0)
+        self.scope: Scope = planner().scope
+        # Sparse work and vectors leave a loop if they can. Other dense work stays where it stood.
+        if positional:
+            self.scope = planner().root
+        elif operands and (support or (self.scope.is_loop and len(self.varies) < 2)):
+            self.scope = deepest(*(operand.scope for operand in operands))
+        reads = [operand._outermost_scope for operand in operands]
+        self._of_operands: Scope | None = deepest(*reads) if reads and not positional else None
+        self._array: Array | None = None
+        self._stored: Stored | None = None
+        self._summands: Stored | None = None
+        self._samples: dict[Pattern, Array] = {}
+
+    # What subclasses provide.
+
+    def _build(self) -> Array:
+        return self._scatter()
+
+    def _sample(self, pattern: Pattern) -> Array:
+        return self._gather(pattern)
+
+    def _list(self) -> Stored:
+        raise NotImplementedError
+
+    def _list_summands(self) -> Stored:
+        return self.stored()
+
+    def constant(self) -> Any:
+        """The NumPy scalar that every element equals, if that is known while compiling."""
+        return None
+
+    def factors(self) -> Factors | None:
+        return None
+
+    def times_at(self, other: Value, pattern: Pattern) -> Array | None:
+        """A sample of its product with `other`, where that takes no more than its own sample."""
+        return None
+
+    # What rules ask.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.size * self.dtype.itemsize)
+
+    @property
+    def is_built(self) -> bool:
+        return self._array is not None
+
+    @property
+    def is_listed(self) -> bool:
+        return self._stored is not None
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes > min(thresholds.SMALL_BYTES, planner().max_dense_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.nbytes <= planner().max_dense_bytes
+
+    @property
+    def is_broadcast(self) -> bool:
+        return len(self.varies) < sum(size > 1 for size in self.shape)
+
+    @property
+    def fill(self) -> Value:
+        return self.support.fill if self.support else self
+
+    @property
+    def is_zero(self) -> bool:
+        constant = self.constant()
+        return constant is not None and bool(constant == 0)
+
+    @property
+    def has_zero_fill(self) -> bool:
+        return self.support is not None and self.support.fill.is_zero
+
+    @property
+    def comes_from_sparse(self) -> bool:
+        return self.support is not None and bool(self.support.sources)
+
+    @property
+    def is_sparse_by_contract(self) -> bool:
+        """Whether it would be, as a result."""
+        is_returned = self.support is not None and self.support.returns_sparse
+        return is_returned and self.comes_from_sparse and self.has_zero_fill
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether an operation does better to go by its entries than by a dense array."""
+        if self.support is None or self.support.is_cheap_to_list:
+            return self.support is not None
+        if not self.support.sources:  # dense code that happens to have structure, such as `eye`
+            return self.nbytes > max(planner().max_dense_bytes, thresholds.STRUCTURED_BYTES)
+        if self.support.returns_sparse:
+            return True
+        is_thin = self.is_large and thresholds.SPARSE_ENOUGH * self.support.expected < self.size
+        return not self.fits or (is_thin and not self.is_built)
+
+    def is_too_large_for(self, part: Value) -> bool:
+        """Whether it had better not be built for the sake of `part`."""
+        is_avoidable = self.is_large and not (self.is_built or self.fits or self.positional)
+        return (
+            is_avoidable
+            and thresholds.SPARSE_ENOUGH * part.size <= self.size
+            and part.size <= MOST_ENTRIES
+        )
+
+    def _working(self, *scopes: Scope) -> contextlib.AbstractContextManager[None]:
+        # Work that has left a loop or a branch takes along what it reads, such as its fill.
+        own = min(self.scope, planner().scope, key=lambda scope: scope.depth)
+        return planner().within(deepest(own, self._outermost_scope, *scopes), self.site)
+
+    @property
+    def _outermost_scope(self) -> Scope:
+        return self._of_operands or self.scope
+
+    def dense(self) -> Array:
+        if self._array is None:
+            with self._working(), planner().escaping(None):
+                firm = self.support is not None and self.support.is_cheap_to_list
+                self._array = self._scatter() if firm else self._build()
+            self.depth = 0
+        return self._array
+
+    def at(self, pattern: Pattern) -> Array:
+        if pattern not in self._samples:
+            with self._working(pattern.scope):
+                self._samples[pattern] = self._choose_sampler(pattern)(pattern)
+        return self._samples[pattern]
+
+    def _choose_sampler(self, pattern: Pattern) -> Callable[[Pattern], Array]:
+        if self.is_listed:
+            return self._look_up
+        # Fewer elements than entries: each would be computed several times over.
+        is_cheaper_whole = self.size < pattern.nse and self.fits and not self.support
+        return self._gather if is_cheaper_whole else self._sample
+
+    def stored(self) -> Stored:
+        """Its entries, free of duplicates. It must have a support."""
+        if self._stored is None:
+            with self._working():
+                self._stored = self._list().distinct()
+            self.depth = 0
+        return self._stored
+
+    def summands(self) -> Stored:
+        """Its entries, perhaps with duplicates: all that a linear operation needs."""
+        if self._summands is None:
+            with self._working():
+                self._summands = self._list_summands()
+        return self._summands
+
+    def summands_for(self, dtype: Any) -> Stored:
+        """For sums in `dtype`. Duplicates of a narrow integer must wrap before any widening."""
+        is_linear = self.dtype == dtype or jnp.issubdtype(self.dtype, jnp.inexact)
+        return self.summands() if is_linear else self.stored()
+
+    def compact(self) -> Array:
+        """Dense, but of length one along the axes that it does not vary along."""
+        shape = [size if axis in self.varies else 1 for axis, size in enumerate(self.shape)]
+        if tuple(shape) == self.shape:
+            return self.dense()
+        grid = Pattern.full(shape)
+        with grid.deriving(shape=self.shape):
+            grid = grid.renamed(grid.coords, self.shape, unique=False)
+        return self.at(grid).reshape(shape)
+
+    # The ways of getting one form from another.
+
+    def _gather(self, pattern: Pattern) -> Array:
+        array = self.dense()
+        is_partner = self.ndim > 1 and pattern.unique and self.size > pattern.nse
+        if is_partner and not self.fits and not self.comes_from_sparse and not self.is_given:
+            what = f"a sparse array's full-size partner, from {self.site.call},"
+            array = remarks.made_dense(array, what, remarks.Cause.OTHER)
+        if self.size <= MOST_ENTRIES:
+            return indices.take(array.reshape(-1), pattern.key(range(self.ndim)))
+        return array.at[tuple(pattern.coords)].get(mode="promise_in_bounds")
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the caller has built it already."""
+        return False
+
+    def _look_up(self, pattern: Pattern) -> Array:
+        stored = self.stored()
+        if pattern.is_within(stored.pattern):
+            return stored.values
+        found = joins.locate(pattern, stored.pattern)
+        return indices.take_or(stored.values, found, self.fill.at(pattern))
+
+    def _scatter(self) -> Array:
+        adds = self.has_zero_fill
+        stored = self.summands() if adds else self.stored()
+        if not adds:
+            dense = scatter(stored.pattern, stored.values, self.fill.dense(), adds=False)
+        else:
+            dense = stored.converted(
+                ("dense", stored.pattern.axes),
+                lambda values: scatter(stored.pattern, values, jnp.zeros(self.shape, self.dtype)),
+            )
+        return remarks.made_dense(
+            dense, "a sparse array", remarks.Cause.of(self), planner().result_limit
+        )
