@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 
-from helpers import bcoo, bcsr, random_csr
+from helpers import bcoo, bcsr, check, normal, random_csr
 from random_programs import LargeProgram, assert_same, dense_of
 from sparse_jit import asarray, sparse_jit
 from sparse_jit.execution import runner
@@ -133,6 +133,25 @@ def check_algebra(choose, matrix=None, use=None):
     assert_within(got, USES[use](S, wide), terms, f"{matrix}, {use}, {m} x {k} x {n}")
 
 
+def attention_loss(A, u):
+    return (jax.nn.softmax(jnp.where(A != 0, u[:, None] * u, -1e9)) @ u).sum()
+
+
+# Programs of a sparse square and a vector, for the rewrites that the others may miss.
+IDIOMS = [
+    lambda A, u: (A + jnp.eye(len(u), k=1)) @ u,
+    lambda A, u: (A + jnp.where(u > 0, 0.0, 0.0)) @ u,
+    lambda A, u: (A @ A).sum(1),
+    lambda A, u: jnp.where(A != 0, A, u).sum(1),
+    jax.grad(attention_loss, 1),
+]
+
+
+def check_idiom(choose, function):
+    A = random_csr(600, 600, 6000, choose.randrange(99)) + sp.eye_array(600, dtype="f4")
+    check(function, bcsr(A), normal(600), tolerance=1e-4, max_dense_bytes=600**2)
+
+
 def too_large(choose, m, k):
     """Has the planner avoid arrays of the full size, as at a size that no oracle could check."""
     limit = choose.choice([2**30, min(m, k) ** 2])
@@ -231,6 +250,7 @@ def run(seed, count):
     aimed += [("low-rank update", "from the left"), ("gaps", "times a matrix")]
     aimed += [("quantized", "times a vector"), ("plain", "then a thin product")]
     checks = [(check_algebra, *each) for each in aimed]
+    checks += [(check_idiom, function) for function in IDIOMS]
     checks += [(check_layout, kind) for kind in PATTERNS]
     checks += [
         ([check_algebra, check_any_operations][n % 2] if n % 9 else check_layout,)
@@ -238,12 +258,12 @@ def run(seed, count):
     ]
     reached = set()
     with jax.enable_x64(True), recording(reached):
-        for number, (check, *arguments) in enumerate(checks):
+        for number, (checker, *arguments) in enumerate(checks):
             own_seed = number if arguments else f"{seed} {number}"
             try:
-                check(random.Random(own_seed), *arguments)
+                checker(random.Random(own_seed), *arguments)
             except Exception as error:
-                error.add_note(f"in {check.__name__}(random.Random({own_seed!r}), *{arguments})")
+                error.add_note(f"in {checker.__name__}(random.Random({own_seed!r}), *{arguments})")
                 raise
             if number % 50 == 49:
                 jax.clear_caches()  # a process may map only so many compiled programs

@@ -29,6 +29,13 @@ def test_python(page, capsys):
         )
 
 
+def test_what_the_manual_quotes_is_in_the_source():
+    source = "".join(path.read_text() for path in ROOT.glob("python/**/*.py"))
+    quotes = [block for page in PAGES for block in blocks(page, "py")]
+    assert quotes
+    assert [quote for quote in quotes if quote not in source] == []
+
+
 def test_commands(tmp_path):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     path = os.pathsep.join([str(pathlib.Path(sys.executable).parent), os.environ["PATH"]])

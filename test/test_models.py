@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import pickle
 import re
 
 import jax
@@ -90,3 +91,20 @@ def test_other_dense_results_of_a_static_array_stay_allowed():
 
     check(others, asarray(W, static=True))
     assert np.count_nonzero(check(sgd, asarray(W))) == W.size
+
+
+def test_what_a_release_pickled_opens(data_folder):
+    files = sorted(data_folder.parent.glob("stored/*.pickle"))
+    if not files:
+        pytest.skip("no folder `stored` of earlier releases' pickles beside the data")
+    for file in files:
+        stored = pickle.loads(file.read_bytes())
+        dense = np.array(stored["dense"], np.float32)
+        for (format, _), array in stored["arrays"].items():
+            assert type(array.format) is str and array.format == format
+            assert_close(sparse_jit(jnp.matmul)(array, dense), dense @ dense)
+
+
+def test_a_pickle_names_no_module_that_may_move():
+    content = pickle.dumps(asarray(W, static=True), protocol=2)
+    assert set(re.findall(rb"sparse_jit[\w.]*", content)) == {b"sparse_jit.arrays.sparse_array"}

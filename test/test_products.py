@@ -165,9 +165,9 @@ def test_long_rows_get_panels_for_more_than_a_cache_line_of_columns(columns, in_
 
 
 @pytest.mark.usefixtures("usual_caches")
-@pytest.mark.parametrize("k, in_panels", [(20_000, False), (80_000, True)])
-def test_a_turned_operand_gets_panels_once_its_slim_tiles_leave_level_2(k, in_panels):
-    matrix, x = random_csr(100, k, k * 2 // 5), normal(32, k)
+@pytest.mark.parametrize("entries, in_panels", [(8000, False), (200_000, True)])
+def test_a_transposed_operand_gets_panels_once_each_has_enough_of_a_row(entries, in_panels):
+    matrix, x = random_csr(100, 20_000, entries), normal(32, 20_000)
     assert is_in_panels(lambda a, x: x @ a.T, matrix, x) == in_panels
 
 

@@ -24,6 +24,9 @@ HIDDEN = {
     "a total": lambda a, v, x: jnp.where(a != 0, a, v).sum(),
     "an outer product": lambda a, v, x: jnp.where(a != 0, a, jnp.outer(x[:, 0], v)) @ x,
     "a low-rank default": lambda a, v, x: jnp.where(a != 0, a, x @ (x.T * v)) @ x,
+    "a default whose terms cancel": lambda a, v, x: jnp.where(
+        a != 0, a, (x * jnp.array([1, -1, 0.5])) @ (x.T * v)
+    ).sum(0)[7:8],
     "a sparse operand": lambda a, v, x: jnp.where(a != 0, a, v) @ abs(a),
     "no sum": lambda a, v, x: jnp.einsum("ij,k->ijk", jnp.where(a != 0, 2, v), x[0]).reshape(N, -1)[
         :, 21:24

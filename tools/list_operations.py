@@ -24,7 +24,7 @@ _REWRITES = """\
 
 <!-- Made by tools/list_operations.py from the table of rewrites. -->
 
-This is all the algebra that the planner applies. For each operation it takes the first rewrite
+This is the algebra that the planner applies. For each operation it takes the first rewrite
 that is legal and pays, and [`explain`](explain.md) lists those that it took.
 [The contract](contract.md#what-may-be-regrouped) says what that means for rounding.
 `S` and `A` are sparse. A value's fill is what it holds where nothing is stored.

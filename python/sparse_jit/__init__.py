@@ -1,6 +1,6 @@
 """A sparse compiler for JAX: write dense `jax.numpy`, and pay for the stored entries."""
 
-from . import _supported  # noqa: F401
+from . import _supported
 from .arrays.sparse_array import SparseArray
 from .errors import SparseJitError
 from .frontend.api import sparse_jit

@@ -9,32 +9,15 @@ import sys
 
 import tqdm
 
-from . import data, kernels, machine, messages, plots, programs, report, timing
+from . import data, machine, plots, report, timing
 from .contestants import OURS
-
-PARTS = {
-    "spmv": kernels.matrix_vector,
-    "spmm": kernels.matrix_matrix,
-    "left": kernels.from_left,
-    "masked": kernels.masked_product,
-    "patterns": kernels.new_patterns,
-    "sweep": kernels.density_sweep,
-    "scaling": kernels.scaling,
-    "tiny": kernels.tiny,
-    "vit": programs.vit,
-    "mnist": programs.mnist,
-    "solvers": programs.solvers,
-    "gcn": programs.gcn,
-    "messages": messages.message_passing,
-    "training": programs.training_step,
-}
+from .parts import NAMES, PARTS
 
 
 def main() -> int:
-    names = [*PARTS, "compile"]
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; by default, all"
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(NAMES)}; by default, all"
     )
     parser.add_argument("--turns", type=int, default=9, help="timings of each contestant")
     parser.add_argument("--match", default="", help="run only the cases whose name contains this")
@@ -42,12 +25,12 @@ def main() -> int:
         "--output", type=pathlib.Path, default="bench-results", help="for the JSON and the plots"
     )
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(names):
-        parser.error(f"no part is called {unknown.pop()}; use {', '.join(names)}")
+    if unknown := set(options.parts) - set(NAMES):
+        parser.error(f"no part is called {unknown.pop()}; use {', '.join(NAMES)}")
     if not data.FOLDER.is_dir():
         print("No folder of real matrices (SPARSE_JIT_DATA): using generated ones.")
 
-    limits, parts, chosen = machine.limits(), {}, options.parts or names
+    limits, parts, chosen = machine.limits(), {}, options.parts or NAMES
     found = {"machine": machine.description() | limits, "parts": parts}
     print(
         f"Limits: {limits['flops'] / 1e9:.0f} GFLOP/s, "
@@ -66,7 +49,7 @@ def main() -> int:
             progress.set_description(f"{name}: {case.name}")
             parts[name].append(timing.run(case, options.turns))
         progress.write(f"\n{name}\n{report.part_table(parts[name], limits)}")
-    print("", report.targets_table(parts), *report.other_targets(parts), sep="\n")
+    print("", report.summary(parts), *report.other_figures(parts), sep="\n")
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "results.json").write_text(json.dumps(found, indent=1))
     plots.draw({name: results for name, results in parts.items() if results}, options.output)

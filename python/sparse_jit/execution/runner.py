@@ -16,11 +16,11 @@ from ..backend import compiler
 from ..backend.custom_call import index_op_p, kernel_p
 from ..backend.kernel import Kernel
 from ..planning.costs import thresholds
-from ..planning.passes.staging import Phase, Stage, Stages
 from ..planning.plan import CallFacts, make_plan
 from ..planning.state.jaxprs import equations
 from ..planning.state.signature import Call
 from . import vector_width
+from .staging import Phase, Stage, Stages
 
 
 @dataclasses.dataclass(frozen=True)

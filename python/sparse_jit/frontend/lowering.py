@@ -15,9 +15,9 @@ from ..errors import ArgumentError, OptionError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions, Runner
 from ..planning.plan import CallFacts
-from ..planning.printing import graph_text
 from ..planning.state import remarks
 from .arguments import Arguments
+from .graph_text import graph_text
 from .shortcut import MISS, Shortcuts, is_top_level
 from .tracing import Traced
 

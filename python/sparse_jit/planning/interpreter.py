@@ -13,11 +13,9 @@ from . import rules
 from .costs import thresholds
 from .interface import boundary
 from .rules.table import Family, Step
-from .state import ordering
-from .state.context import planner
+from .state import ordering, planner
 from .state.sites import Site
-from .values.kinds import Constant, Dense
-from .values.value import Value
+from .values import Constant, Dense, Value
 
 
 def evaluate(

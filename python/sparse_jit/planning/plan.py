@@ -24,8 +24,7 @@ from .state.index_facts import IndexFacts
 from .state.jaxprs import equations, named_axes
 from .state.signature import Call, Output
 from .state.sites import Site
-from .values.kinds import Dense
-from .values.value import Value
+from .values import Dense, Value
 
 T = TypeVar("T")
 
@@ -76,10 +75,7 @@ def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
     """Run `work(make_jaxpr)` with nothing of the caller's but its mesh, axes and word size."""
     mesh = jax.sharding.get_abstract_mesh()
     names = named_axes(call.program) | set(mesh.manual_axes)
-    axes = [
-        (name, mesh.shape[name] if name in mesh.manual_axes else jax.lax.axis_size(name))
-        for name in names
-    ]
+    axes = [(x, mesh.shape[x] if x in mesh.manual_axes else jax.lax.axis_size(x)) for x in names]
 
     def run() -> T:
         with jax.sharding.use_abstract_mesh(mesh):

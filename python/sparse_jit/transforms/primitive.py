@@ -16,7 +16,7 @@ from .. import settings
 from ..errors import ArgumentError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
-from ..planning.passes.staging import Phase, Stages
+from ..execution.staging import Phase, Stages
 from ..planning.plan import CallFacts, in_clean_context, make_plan, plain
 from ..planning.rules.calls import CALL_PRIMITIVE
 from ..planning.state import indices

@@ -13,9 +13,9 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal
 
+from ..execution.staging import Stage
 from ..planning.interface.boundary import Interface
 from ..planning.interpreter import evaluate
-from ..planning.passes.staging import Stage
 from ..planning.plan import CallFacts, trace_values
 from ..planning.rules.control import Resampled
 from ..planning.state.context import Planner

@@ -7,3 +7,15 @@ def layer(w, x):
 
 def masked(m, u, v):
     return m * (u @ v.T)
+
+
+def merged(a, b):
+    return jax.numpy.exp(a) + b, a * b
+
+
+def chain(a, x):
+    return (a.T @ a) @ x
+
+
+def transposed(a, x):
+    return a.T @ x

@@ -10,8 +10,6 @@ from sparse_jit_passes.support.tuning import MOST_VECTORS
 
 from . import thresholds, tiles
 
-_F32 = 4  # bytes
-
 
 class Extents(NamedTuple):
     batches: int
@@ -21,7 +19,7 @@ class Extents(NamedTuple):
 
 
 class Strips(NamedTuple):
-    """The schedule of a thin product in f32."""
+    """The schedule of a thin product."""
 
     size: Extents  # a long sum is cut into a batch of shorter ones, which XLA adds up
     rows: int  # that are summed at once, in registers
@@ -30,7 +28,7 @@ class Strips(NamedTuple):
     reason: str
 
 
-def strips(size: Extents, machine: Machine) -> Strips | None:
+def strips(size: Extents, itemsize: int, machine: Machine) -> Strips | None:
     """None where XLA does as well."""
     batches, rows, columns, summed = size
     side = thresholds.THIN_SIDE
@@ -40,16 +38,16 @@ def strips(size: Extents, machine: Machine) -> Strips | None:
     if summed > thresholds.LONGEST_THIN_SUM:
         if batches > 1 or max(rows, columns) > side:
             return None
-        in_level_2 = machine.level_2 // 2 // _F32 // (rows + columns)
+        in_level_2 = machine.level_2 // 2 // itemsize // (rows + columns)
         parts = math.ceil(summed / max(min(in_level_2, thresholds.LONGEST_THIN_SUM // 2), side))
         size = size._replace(batches=parts, summed=math.ceil(summed / parts))
     elif batches > 1 and rows * columns * summed <= thresholds.MOST_IN_BATCH:
         reason = "XLA would run a batch of such small products on one thread"
     elif summed * columns > side**2:
         return None
-    width = min(columns, machine.lanes(_F32) * machine.registers // 8)
-    at_once = min(tiles.rows_in_registers(machine, width, _F32), MOST_VECTORS, rows)
-    return Strips(size, at_once, width, math.prod(size) / machine.lanes(_F32) / 2, reason)
+    width = min(columns, machine.lanes(itemsize) * machine.registers // 8)
+    at_once = min(tiles.rows_in_registers(machine, width, itemsize), MOST_VECTORS, rows)
+    return Strips(size, at_once, width, math.prod(size) / machine.lanes(itemsize) / 2, reason)
 
 
 def xla_cycles(size: Extents, itemsize: int, machine: Machine) -> float:

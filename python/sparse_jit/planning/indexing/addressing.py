@@ -15,16 +15,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..patterns.pattern import Axes, Pattern
-from ..patterns.stored import Stored
+from ..patterns import Axes, Pattern, Stored
 from ..products import contraction
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array, Shape, pick
-from ..values import maps
-from ..values.broadcasts import broadcast
-from ..values.kinds import Dense, Sparse, View
-from ..values.value import Factors, Value
+from ..state import Array, Shape, indices, planner
+from ..state.indices import pick
+from ..values import Dense, Factors, Sparse, Value, View, broadcast, maps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +31,8 @@ class Coordinate:
     most: int = 0  # the largest start that fits
 
     def varies(self, shape: Shape) -> frozenset[int]:
-        own = (
-            {self.offset_axis}
-            if self.offset_axis is not None and shape[self.offset_axis] > 1
-            else set()
-        )
-        return frozenset(own | (self.start.varies if self.start else set()))
+        own = [n for n in [self.offset_axis] if n is not None and shape[n] > 1]
+        return frozenset(own).union(self.start.varies if self.start else ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,13 +118,8 @@ class Addressing:
                 grid.renamed(grid.coords, self.shape, unique=False), group.targets
             )
             shape = pick(self.shape, group.axes) + pick(self.target, group.targets)
-            return grid.renamed(
-                [*pick(grid.coords, group.axes), *coords],
-                shape,
-                inside,
-                ordered=True,
-                cached=False,
-            )
+            coords = [*pick(grid.coords, group.axes), *coords]
+            return grid.renamed(coords, shape, inside, ordered=True, cached=False)
 
     def through_selections(self, value: Value) -> Value:
         """The gather of `value`, with each group's targets contracted away."""

@@ -12,14 +12,9 @@ from jax import lax
 
 from ...backend import index_ops
 from ..kernels import joins
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array
-from ..values import maps
-from ..values.kinds import Constant, Lazy, Sparse, zeros
-from ..values.value import Value
+from ..patterns import Pattern, Stored
+from ..state import Array, indices, planner
+from ..values import Constant, Lazy, Sparse, Value, maps, zeros
 from .addressing import Addressing, reached
 
 
@@ -76,13 +71,8 @@ def gather(
 
 def _builder(selected: Value) -> Callable[[], Array]:
     """Goes by the entries, since the dense forms of a product may make its factors dense."""
-    return Lazy(
-        selected.shape,
-        selected.dtype,
-        [selected],
-        entries=selected.stored,
-        support=selected.support,
-    ).dense
+    shape, support = selected.shape, selected.support
+    return Lazy(shape, selected.dtype, [selected], entries=selected.stored, support=support).dense
 
 
 def _unless_dropped(values: Array, addressing: Addressing) -> Array:

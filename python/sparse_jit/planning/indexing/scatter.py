@@ -9,15 +9,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
+from ..patterns import Pattern, Stored
 from ..products import contraction
-from ..state import indices
-from ..state.indices import Array
-from ..values import maps
-from ..values.kinds import Constant, Lazy, Sparse, zeros
+from ..state import Array, indices
+from ..values import Constant, Lazy, Sparse, Support, Value, maps, zeros
 from ..values.rearrange import reshape, window
-from ..values.value import Support, Value
 from .addressing import Addressing, reached
 from .gather import gather
 
@@ -39,30 +35,17 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
     if unused := addressing.unused_axes:
         shape = [1 if n in unused else size for n, size in enumerate(updates.shape)]
         starts = [size - 1 if n in unused else 0 for n, size in enumerate(updates.shape)]
-        once = (
-            window(updates, starts, shape, [1] * updates.ndim)
-            if last_wins
-            else contraction.total(updates, unused)
-        )
-        addressing = dataclasses.replace(
-            addressing,
-            shape=tuple(shape),
-            coordinates=[
-                dataclasses.replace(
-                    x, start=x.start and window(x.start, starts, shape, [1] * updates.ndim)
-                )
-                for x in addressing.coordinates
-            ],
-        )
+        last = functools.partial(window, starts=starts, shape=shape, steps=[1] * updates.ndim)
+        once = last(updates) if last_wins else contraction.total(updates, unused)
+        own = [
+            dataclasses.replace(x, start=x.start and last(x.start)) for x in addressing.coordinates
+        ]
+        addressing = dataclasses.replace(addressing, shape=tuple(shape), coordinates=own)
         updates = reshape(once, shape)
     is_sparse = updates.is_sparse and updates.has_zero_fill
 
     def summands() -> Stored:
-        stored = (
-            updates.summands()
-            if is_sparse
-            else Stored.here(Pattern.full(updates.shape), updates.dense().reshape(-1))
-        )
+        stored = updates.summands() if is_sparse else updates.every_element()
         pattern = stored.pattern
         for group in addressing.groups if last_wins else ():
             winners = addressing.selection(group)

@@ -15,16 +15,12 @@ from sparse_jit_passes.support.formats import Layout
 
 from ...errors import ArgumentError
 from ..costs import thresholds
-from ..patterns import decode
-from ..patterns.pattern import Pattern
-from ..state import indices, ordering, remarks, sharding
-from ..state.context import deepest, planner
+from ..patterns import Pattern, decode
+from ..state import Array, deepest, indices, ordering, planner, remarks, sharding
 from ..state.index_facts import IndexFacts, inspect_indices
-from ..state.indices import Array
 from ..state.signature import DENSE, Call, Kind, Output, Storage
 from ..state.sites import Site
-from ..values.kinds import Dense, Sparse, zeros
-from ..values.value import Support, Value
+from ..values import Dense, Sparse, Support, Value, zeros
 from . import encode
 
 
@@ -40,9 +36,8 @@ def pattern_from(
     if key not in planner().memo:
         if found is None and all(isinstance(buffer, Dense) and buffer.cached for buffer in buffers):
             known = [buffer.known for buffer in buffers if isinstance(buffer, Dense)]
-            found = (
-                IndexFacts() if any(x is None for x in known) else inspect_indices(storage, known)
-            )
+            is_known = all(x is not None for x in known)
+            found = inspect_indices(storage, known) if is_known else IndexFacts()
             uniform = True
         scope = deepest(*(buffer.scope for buffer in buffers))
         with planner().within(scope):
@@ -63,11 +58,11 @@ def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
                 storage, pattern, data.dense(), scope, is_argument=data.is_given, cached=cached
             )
             is_empty = pattern.shape != storage.shape
-            planner().memo[key] = (
-                empty(storage.shape, data.dtype, [storage.format])
-                if is_empty
-                else Sparse(stored, [storage.format])
+            sources = [storage.format]
+            made = (
+                empty(storage.shape, data.dtype, sources) if is_empty else Sparse(stored, sources)
             )
+            planner().memo[key] = made
     value: Value = planner().memo[key]
     return value
 

@@ -15,13 +15,11 @@ from sparse_jit_passes.support.formats import Layout
 from ...backend.index_ops import MOST_ENTRIES
 from ...errors import TooDenseError
 from ..costs import thresholds
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import indices, remarks
-from ..state.context import Escape, planner
-from ..state.indices import Array
+from ..patterns import Pattern, Stored
+from ..state import Array, indices, planner, remarks
+from ..state.context import Escape
 from ..state.signature import Storage
-from ..values.value import Value
+from ..values import Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +77,7 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
 
         def picked(array: Array) -> Array:
             if not batch:
-                return lax.pad(array, np.zeros((), array.dtype), [(0, capacity - pattern.nse, 0)])[
-                    None
-                ]
+                return indices.resized(array, capacity)[None]
             return indices.take(array, source.reshape(-1)).reshape(source.shape)
 
         coords = [picked(coord) for coord in pattern.coords[storage.n_batch :]]
@@ -157,9 +153,8 @@ def _levels(
 
 
 def _positions(parents: Array, valid: Array, length: int) -> Array:
-    counts = (
-        jnp.zeros(length + 1, np.int32).at[parents + 1].add(valid.astype(np.int32), mode="drop")
-    )
+    counts = jnp.zeros(length + 1, np.int32)
+    counts = counts.at[parents + 1].add(valid.astype(np.int32), mode="drop")
     return jnp.cumsum(counts, dtype=np.int32)
 
 

@@ -19,9 +19,8 @@ from ...backend.custom_call import Results, call_kernel
 from ...backend.kernel import Kernel, Operand
 from ..costs import sddmm, thresholds
 from ..costs.gemm import Extents
-from ..patterns.pattern import Matrix
-from ..state.context import planner
-from ..state.indices import Array
+from ..patterns import Matrix
+from ..state import Array, planner
 
 CSR = Format(Layout.CSR)
 _INT32 = np.dtype(np.int32)
@@ -177,9 +176,8 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
         first = Argument(first.operand, (*first.buffers, factors))
     arguments = [first, Argument.dense(u), Argument.dense(v)]
     results = [((mask.nse,), u.dtype)]
-    return _masked(arguments, results, work, result=Result.SAMPLED, options=options, reason=reason)[
-        0
-    ]
+    fields: dict[str, Any] = {"result": Result.SAMPLED, "options": options, "reason": reason}
+    return _masked(arguments, results, work, **fields)[0]
 
 
 def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
@@ -213,12 +211,9 @@ def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     capacity = min(left.nse + right.nse, height * width)
     (counts,) = _union(arguments, [((height,), _INT32)], 8 * capacity, result=Result.COUNT)
     positions, _ = index_ops.offsets(counts, capacity)
+    results = [((capacity,), _INT32)] * 3
     coordinates, in_left, in_right = _union(
-        arguments,
-        [((capacity,), _INT32)] * 3,
-        8 * capacity,
-        given=[positions],
-        result=Result.PLACES,
+        arguments, results, 8 * capacity, given=[positions], result=Result.PLACES
     )
     return Matrix(left.shape, positions, coordinates, is_cleared=True), in_left, in_right
 

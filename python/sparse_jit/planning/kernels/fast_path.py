@@ -14,10 +14,9 @@ from jax import lax
 
 from ...backend import index_ops
 from ..costs import thresholds
-from ..patterns.pattern import Axes, Entries, Matrix, Pattern, RawIndices
-from ..state import indices, remarks
-from ..state.context import inspecting, planner
-from ..state.indices import Array
+from ..patterns import Axes, Matrix, Pattern
+from ..patterns.pattern import Entries, RawIndices
+from ..state import Array, indices, inspecting, planner, remarks
 
 T = TypeVar("T")
 

@@ -10,9 +10,8 @@ import numpy as np
 
 from ...backend import index_ops
 from ..costs import thresholds
-from ..patterns.pattern import Matrix, Pattern
-from ..state import indices
-from ..state.indices import Array
+from ..patterns import CANONICAL, Matrix, Pattern
+from ..state import Array, indices
 from . import families
 
 
@@ -89,8 +88,7 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
                 jnp.where(places[0] >= 0, indices.take(a, places[0]), indices.take(b, places[1]))
                 for a, b in zip(left.pattern.coords, right.pattern.coords, strict=True)
             ]
-            facts = dict.fromkeys(("unique", "ordered", "packed"), True)
-            merged = Pattern.listing(coords, one.shape, matrix.valid(), cached=cached, **facts)
+            merged = Pattern.listing(coords, one.shape, matrix.valid(), cached=cached, **CANONICAL)
         for source, canonical, found in zip((one, other), (left, right), places, strict=True):
             merged.entries.memo["locate", merged.axes, source] = _through(canonical.first, found)
         merged.entries.memo["parts", merged.axes] = _parts(one) | _parts(other)

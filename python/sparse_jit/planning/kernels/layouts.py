@@ -17,11 +17,8 @@ from ...backend import index_ops
 from ...backend.kernel import Operand
 from ..costs import thresholds
 from ..costs.grouping import Grouping, Runs, most_bands
-from ..patterns.pattern import Axes, Matrix, Pattern
-from ..patterns.stored import Stored
-from ..state import indices, remarks
-from ..state.context import inspecting, planner
-from ..state.indices import Array
+from ..patterns import Axes, Matrix, Pattern, Stored
+from ..state import Array, indices, inspecting, planner, remarks
 from .families import Argument
 
 T = TypeVar("T")
@@ -220,14 +217,14 @@ class SparseSide:
     def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """Rows of one length side by side, and the buffers that say which rows they are."""
         format = _narrowest(Layout.GROUPS, self.shape[1])
-        steps, first_groups, (first_rows, targets), _ = self._once(
-            grouping,
-            lambda: _group(grouping, *self._by_panels(grouping.panel), format, "", self.layers),
-        )
+
+        def derive() -> Grouped:
+            return _group(grouping, *self._by_panels(grouping.panel), format, "", self.layers)
+
+        steps, first_groups, (first_rows, targets), _ = self._once(grouping, derive)
         ends = grouping.windows + 1
-        first_groups, first_rows = (
-            self._own_part(x, ends, ends) for x in (first_groups, first_rows)
-        )
+        first_groups = self._own_part(first_groups, ends, ends)
+        first_rows = self._own_part(first_rows, ends, ends)
         sparse = self._argument(
             _grouped_shape(grouping, self.shape[1]), format, steps, first_groups
         )

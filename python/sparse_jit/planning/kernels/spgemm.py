@@ -11,11 +11,8 @@ from jax import lax
 
 from ...backend import index_ops
 from ..costs import thresholds
-from ..patterns.pattern import Axes, Matrix, Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import deepest, inspecting, planner
-from ..state.indices import Array
+from ..patterns import Axes, Matrix, Pattern, Stored
+from ..state import Array, deepest, indices, inspecting, planner
 from . import families, joins
 from .families import Argument
 from .layouts import arranged
@@ -147,11 +144,8 @@ def _lengths(matrix: Matrix) -> Array:
 def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
     """Whether whole rows of the product take far more terms than the wanted entries do."""
     by_rows = indices.masked(indices.take(_lengths(right), left.coordinates), left.valid()).sum()
-    in_column = (
-        lax.full((right.shape[1],), 0, np.float32)
-        .at[right.coordinates]
-        .add(right.valid().astype(np.float32))
-    )
+    in_column = lax.full((right.shape[1],), 0, np.float32)
+    in_column = in_column.at[right.coordinates].add(right.valid().astype(np.float32))
     merges = indices.masked(indices.take(in_column, wanted.coordinates), wanted.valid()).sum()
     merges += (_lengths(wanted) * _lengths(left)).sum()
     return by_rows > 4 * merges + 50.0 * (wanted.nse + left.nse + right.nse)

@@ -10,9 +10,8 @@ from sparse_jit_passes.support.formats import Layout
 from ...backend.kernel import Operand
 from ..costs import spmm
 from ..costs.spmm import Problem, Schedule
-from ..patterns.pattern import Pattern
-from ..state.context import planner
-from ..state.indices import Array
+from ..patterns import Pattern
+from ..state import Array, planner
 from . import families, fast_path, layouts
 from .families import Argument
 from .layouts import SparseSide

@@ -11,8 +11,7 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from ..costs import thresholds
 from ..rules.table import RULES, Family
-from ..state import indices, remarks
-from ..state.indices import Shape
+from ..state import Shape, indices, remarks
 from ..state.jaxprs import equations, variables
 from ..state.remarks import Cause
 from ..state.signature import Call
@@ -64,11 +63,8 @@ def dense_arrays(
     expected = max((x.size for x in ends if isinstance(x, jax.core.ShapedArray)), default=0)
     fused = _FUSED | {name for name, rule in RULES.items() if rule.family == Family.ELEMENTWISE}
     # Lists of entries have any length. Only the user's own shapes can be merged axes.
-    written = {
-        getattr(x.aval, "shape", None)
-        for each in equations(call.program.jaxpr)
-        for x in each.outvars
-    }
+    avals = (x.aval for each in equations(call.program.jaxpr) for x in each.outvars)
+    written = {getattr(aval, "shape", None) for aval in avals}
     limit = call.max_dense_bytes
     others: dict[tuple[str, Shape], DenseArray] = {}
     for aval, site in _built(jaxpr, fused, None):

@@ -13,10 +13,8 @@ from jax import lax
 from sparse_jit_passes.support.formats import Layout
 
 from ...backend import index_ops
-from ..state import indices
-from ..state.context import Scope, inspecting
+from ..state import Array, Scope, indices, inspecting
 from ..state.index_facts import IndexFacts
-from ..state.indices import Array
 from ..state.signature import Storage
 from .pattern import Matrix, Pattern, RawIndices
 from .stored import Stored

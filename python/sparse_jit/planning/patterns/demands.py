@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..state.context import planner
+from ..state import planner
 from .pattern import Pattern
 
 

@@ -14,12 +14,12 @@ from jax import lax
 
 from ...backend import index_ops
 from ..costs.grouping import Runs
-from ..state import indices, remarks
-from ..state.context import Scope, deepest, inspecting, planner
-from ..state.indices import Array, Shape, pick
+from ..state import Array, Scope, Shape, deepest, indices, inspecting, planner, remarks
+from ..state.indices import pick
 
 T = TypeVar("T")
 Axes = tuple[int, ...]
+CANONICAL = {"unique": True, "ordered": True, "packed": True}  # facts for `Entries`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,8 +135,7 @@ class Pattern:
     def empty(cls, shape: Sequence[int]) -> Pattern:
         with inspecting(planner().root, *shape):
             coords = [jnp.zeros(1, np.int32)] * len(shape)
-            facts = dict.fromkeys(("unique", "ordered", "packed", "cached"), True)
-            return cls.listing(coords, shape, jnp.zeros(1, bool), **facts)
+            return cls.listing(coords, shape, jnp.zeros(1, bool), cached=True, **CANONICAL)
 
     @classmethod
     def of_matrix(
@@ -326,9 +325,7 @@ class Pattern:
         count = remarks.conversion(count, f"{self.nse:,} entries sorted, and duplicates merged")
         coords = [indices.take(coord, first) for coord in self.coords]
         valid = lax.lt(indices.count_up(self.nse), count)
-        pattern = Pattern.listing(
-            coords, self.shape, valid, unique=True, ordered=True, packed=True, length=count, **facts
-        )
+        pattern = Pattern.listing(coords, self.shape, valid, length=count, **CANONICAL, **facts)
         return Canonical(self, pattern, first, group)
 
 
@@ -349,9 +346,8 @@ class Canonical:
             return indices.take(values, self.first)
         dtype = indices.arithmetic_dtype(values.dtype)
         sums = jnp.zeros(values.shape, dtype).at[self.group]
-        return sums.add(values.astype(dtype), mode="drop", wrap_negative_indices=False).astype(
-            values.dtype
-        )
+        added = sums.add(values.astype(dtype), mode="drop", wrap_negative_indices=False)
+        return added.astype(values.dtype)
 
     def backward(self, values: Array) -> Array:
         return values if self.group is None else indices.take(values, self.group)

@@ -9,9 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ...backend.index_ops import MOST_ENTRIES
-from ..state import indices
-from ..state.context import Scope, deepest, inspecting, planner
-from ..state.indices import Array
+from ..state import Array, Scope, deepest, indices, inspecting, planner
 from .pattern import Pattern
 
 

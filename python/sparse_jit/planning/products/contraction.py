@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..reductions import monoids
-from ..state.indices import Array
+from ..state import Array
 from ..state.rewriting import rewritten
-from ..values.kinds import View
-from ..values.value import Factors, Value
+from ..values import Factors, Value, View
 from . import sparse_products
 from .dense_products import DenseProduct
 from .product import Labels, Product

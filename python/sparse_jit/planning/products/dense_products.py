@@ -7,11 +7,9 @@ from collections.abc import Callable
 
 from ..costs import sddmm, tiles
 from ..kernels import families, fast_path, layouts
-from ..patterns.pattern import Axes, Pattern
-from ..state.context import planner
-from ..state.indices import Array
-from ..values.kinds import Lazy, Sparse
-from ..values.value import Value
+from ..patterns import Axes, Pattern
+from ..state import Array, planner
+from ..values import Lazy, Sparse, Value
 from .product import Labels, Product, axes_of
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
-from ..state.indices import Array
+from ..state import Array
+from ..values import Value
 from ..values.broadcasts import untransposed
-from ..values.value import Value
 from .product import Product
 
 

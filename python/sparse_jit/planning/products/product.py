@@ -11,14 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..costs.gemm import Extents
-from ..patterns.pattern import Axes
+from ..patterns import Axes
 from ..reductions import monoids
-from ..state import indices
-from ..state.indices import Array, Shape
-from ..values import maps
-from ..values.broadcasts import broadcast
-from ..values.kinds import Lazy
-from ..values.value import Factors, Value
+from ..state import Array, Shape, indices
+from ..values import Factors, Lazy, Value, broadcast, maps
 
 Labels = tuple[int, ...]
 
@@ -81,11 +77,8 @@ class Product(Factors):
     def merged(self, array: Array, labels: Labels, *groups: Labels) -> Array:
         """`array`, with one axis for each group of labels."""
         order = axes_of(labels, [label for group in groups for label in group])
-        return (
-            lax.transpose(array, order)
-            .reshape([self.extent(g) for g in groups])
-            .astype(self.work_dtype)
-        )
+        shape = [self.extent(group) for group in groups]
+        return lax.transpose(array, order).reshape(shape).astype(self.work_dtype)
 
     def finished(self, array: Array, labels: Labels) -> Array:
         unmerged = array.reshape(self.extents(labels)).astype(self.dtype)
@@ -106,11 +99,10 @@ class Product(Factors):
     def elementwise(self) -> Value:
         """The same, as a sum of broadcast operands: slower, but it needs no dense array."""
         every = self.labels + self.summed
+        shape = self.extents(every)
         left, right = (
-            broadcast(
-                maps.convert(value, self.work_dtype), axes_of(every, labels), self.extents(every)
-            )
-            for value, labels in ((self.left, self.left_labels), (self.right, self.right_labels))
+            broadcast(maps.convert(x.left, self.work_dtype), axes_of(every, x.left_labels), shape)
+            for x in (self, self.swapped())
         )
         total = monoids.sum_over(maps.multiply(left, right), axes_of(every, self.summed))
         return maps.convert(total, self.dtype)

@@ -21,12 +21,9 @@ from ...backend.kernel import Operand
 from ..costs import gemm, thresholds, tiles
 from ..kernels import families, layouts
 from ..kernels.families import Argument
-from ..patterns.pattern import Matrix, Pattern
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array, Shape
-from ..values.kinds import Lazy
-from ..values.value import Value
+from ..patterns import Matrix, Pattern
+from ..state import Array, Shape, indices, planner
+from ..values import Lazy, Value
 
 
 def convolved(

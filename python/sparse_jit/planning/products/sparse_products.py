@@ -7,15 +7,10 @@ from typing import Any
 
 from ..costs import gemm, thresholds
 from ..kernels import layouts, spgemm, spmm
-from ..patterns.pattern import Axes, Pattern
-from ..patterns.stored import Stored
+from ..patterns import Axes, Pattern, Stored
 from ..reductions import monoids
-from ..state import remarks
-from ..state.context import planner
-from ..state.indices import Array
-from ..values import slices
-from ..values.kinds import zeros
-from ..values.value import Support, Value
+from ..state import Array, planner, remarks
+from ..values import Support, Value, slices, zeros
 from .product import Product, axes_of
 
 
@@ -23,9 +18,8 @@ def _is_dense_enough(product: Product) -> bool:
     left = product.left
     assert left.support is not None
     is_matmul = product.size.columns >= thresholds.LEAST_THIN_EXTENT
-    is_full = (
-        left.support.is_cheap_to_list and left.support.likely >= thresholds.FULL_ENOUGH * left.size
-    )
+    density = left.support.likely / left.size if left.support.is_cheap_to_list else 0
+    is_full = density >= thresholds.FULL_ENOUGH
     is_thin = _kernel_cycles(product) < _xla_cycles(product) / 2
     suits = is_matmul and is_full and not is_thin and product.terms > thresholds.LEAST_CHOSEN
     return suits and left.fits and left.summands().pattern.entries.blocks is None
@@ -104,9 +98,8 @@ def sparse_times_sparse(product: Product) -> Value:
 
     def build() -> Array:
         costs = {None: 3 * terms + 6 * counts[0] + size / 4} | _costs_once_dense(product)
-        best = (
-            min(costs, key=costs.__getitem__) if product.terms > thresholds.LEAST_CHOSEN else None
-        )
+        is_worth_choosing = product.terms > thresholds.LEAST_CHOSEN
+        best = min(costs, key=costs.__getitem__) if is_worth_choosing else None
         array = best() if best else product.finished(operands().dense(), rows + columns)
         what = f"the product of two sparse arrays at {value.site.line}"
         return remarks.made_dense(array, what, remarks.Cause.ENTRIES)

@@ -21,10 +21,9 @@ from ...backend.kernel import Operand
 from ..costs import gemm, thresholds
 from ..kernels import families
 from ..kernels.families import Argument
-from ..state.context import planner
-from ..state.indices import Array
+from ..state import Array, planner
+from ..values import Value
 from ..values.broadcasts import untransposed
-from ..values.value import Value
 from .product import Labels, Product
 
 _DTYPE = np.dtype(np.float32)
@@ -50,7 +49,7 @@ def by_kernel(product: Product) -> Array | None:
     is_result_smaller = product.size.summed > 2 * product.size.rows
     if is_result_smaller and _lies_by_terms(product) and not _lies_by_terms(product.swapped()):
         product = product.swapped()
-    if (schedule := gemm.strips(product.size, planner().machine)) is None:
+    if (schedule := gemm.strips(product.size, _DTYPE.itemsize, planner().machine)) is None:
         return None
     left = _side(product, product.left, product.left_labels, product.left_free)
     right = _side(product, product.right, product.right_labels, product.right_free)

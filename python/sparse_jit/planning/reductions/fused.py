@@ -17,15 +17,11 @@ from ...backend.kernel import Operand
 from ..costs import thresholds, tiles
 from ..kernels import families, joins
 from ..kernels.families import Argument
-from ..patterns.pattern import Axes, Matrix, Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array, pick
-from ..values import terms
-from ..values.broadcasts import broadcast
+from ..patterns import Axes, Matrix, Pattern, Stored
+from ..state import Array, indices, planner
+from ..state.indices import pick
+from ..values import Value, broadcast, terms
 from ..values.terms import Term, Unsuitable
-from ..values.value import Value
 
 _EXTREMES = ("reduce_max", "reduce_min")
 # The axes of a kernel's loops that an operand has: of the rows, the columns and the lanes.
@@ -151,16 +147,11 @@ class _Loops:
         first = spans.index(_ENTRIES) if _ENTRIES in spans else None
         others = sorted(set(range(len(spans))) - {first}, key=lambda n: (spans[n] == _ENTRIES, n))
         at_entries = Operand(matrix.shape, self.dtype, values="entries")
-        arguments = [
-            Argument.pattern(matrix, self.dtype)
-            if first is None
-            else Argument.sparse(matrix, arrays[first])
-        ] + [
-            Argument(at_entries, (arrays[n],))
-            if spans[n] == _ENTRIES
-            else Argument.dense(arrays[n])
-            for n in others
-        ]
+        ones = Argument.pattern(matrix, self.dtype)
+        arguments = [ones if first is None else Argument.sparse(matrix, arrays[first])]
+        for n in others:
+            dense = Argument.dense(arrays[n])
+            arguments.append(Argument(at_entries, dense.buffers) if spans[n] == _ENTRIES else dense)
         term = self.term.arithmetic([first, *others])
         vectors = self.length / planner().machine.lanes(self.dtype.itemsize)
         work = matrix.nse * (4 + vectors * (len(term.operations) + 15 * term.function_count + 1))
@@ -182,14 +173,8 @@ def _by_rows(term: Term, operation: str, axes: Axes) -> Totals:
     width = tiles.tile_width(planner().machine, loops.length, loops.dtype.itemsize, held)
     result = loops.matrix.shape[0], loops.length
     block = families.block_of_reduction(operation, loops.dtype)
-    values = loops.run(
-        families.terms_by_rows,
-        result,
-        operation,
-        1,
-        LoopOptions(width, block=block),
-        stored_only=True,
-    )
+    options = LoopOptions(width, block=block)
+    values = loops.run(families.terms_by_rows, result, operation, 1, options, stored_only=True)
     positions, own = loops.matrix.positions, (*rows, *term.lanes)
     counts = jnp.broadcast_to((positions[1:] - positions[:-1])[:, None], result)
 

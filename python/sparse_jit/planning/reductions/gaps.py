@@ -18,15 +18,9 @@ from ...backend import index_ops
 from ..costs import thresholds
 from ..kernels import spmm
 from ..kernels.layouts import SparseSide
-from ..patterns.pattern import Matrix, Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array
-from ..values import maps
-from ..values.broadcasts import broadcast
-from ..values.kinds import Constant
-from ..values.value import Value
+from ..patterns import Matrix, Pattern, Stored
+from ..state import Array, indices, planner
+from ..values import Constant, Value, broadcast, maps
 
 Labels = tuple[int, ...]
 
@@ -62,10 +56,8 @@ def sum_over_gaps(
 
     def product(parts: Sequence[Factor], names: Labels) -> Value:
         places = [[names.index(n) if n in names else None for n in x.labels] for x in parts]
-        spreads = (
-            broadcast(x.value, at, extents(names)) for x, at in zip(parts, places, strict=True)
-        )
-        return functools.reduce(maps.multiply, spreads)
+        wide = (broadcast(x.value, at, extents(names)) for x, at in zip(parts, places, strict=True))
+        return functools.reduce(maps.multiply, wide)
 
     coords = {
         n: x for n, x, size in zip(own, pattern.coords, pattern.shape, strict=True) if size > 1
@@ -169,11 +161,7 @@ def _range_sums(gaps: _Gaps, table: Array) -> Array:
         parents = jnp.pad(level[::2] + level[1::2], ((0, len(level) // 2), (0, 0)))
         return sums + found, parents, (begins + 1) // 2, ends // 2
 
-    start: tuple[Array, ...] = (
-        jnp.zeros((height, table.shape[1]), table.dtype),
-        table,
-        gaps.begins,
-        gaps.ends,
-    )
+    nothing = jnp.zeros((height, table.shape[1]), table.dtype)
+    start: tuple[Array, ...] = nothing, table, gaps.begins, gaps.ends
     sums: Array = lax.while_loop(lambda state: (state[2] < state[3]).any(), climb, start)[0]
     return sums

@@ -15,14 +15,11 @@ from jax import lax
 from ..costs import thresholds
 from ..kernels import families
 from ..kernels.layouts import arranged
-from ..patterns.pattern import Axes, Matrix, Pattern
-from ..patterns.stored import Stored, scatter
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array, pick
-from ..values import maps
-from ..values.kinds import Constant, Lazy, zeros
-from ..values.value import Support, Value
+from ..patterns import Axes, Matrix, Pattern, Stored
+from ..patterns.stored import scatter
+from ..state import Array, indices, planner
+from ..state.indices import pick
+from ..values import Constant, Lazy, Support, Value, maps, zeros
 from . import fused
 
 
@@ -38,11 +35,8 @@ class Monoid:
 
     def identity(self, dtype: Any) -> Any:
         if self.name in ("reduce_max", "reduce_min"):
-            low, high = (
-                (-np.inf, np.inf)
-                if dtype.kind == "f"
-                else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            )
+            limits = None if dtype.kind == "f" else np.iinfo(dtype)
+            low, high = (limits.min, limits.max) if limits else (-np.inf, np.inf)
             return np.array(low if self.name == "reduce_max" else high, dtype)
         return np.array({"reduce_prod": 1, "reduce_and": -1}.get(self.name, 0)).astype(dtype)
 
@@ -122,9 +116,8 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         values = indices.masked(
             stored.values.astype(dtype), stored.pattern.valid, monoid.identity(dtype)
         )
-        return finish(monoid.reduce(values, [0])[None], stored.pattern.count()[None], fill).reshape(
-            shape
-        )
+        total = monoid.reduce(values, [0])[None]
+        return finish(total, stored.pattern.count()[None], fill).reshape(shape)
 
     def sample(pattern: Pattern) -> Array | None:
         return fused.summed_at(value, axes, pattern) if monoid is SUM else None
@@ -238,9 +231,8 @@ def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Val
 
         first_stored = first(is_best(stored.values, indices.take(best, row)), at)
         # In a sorted row, the first gap is where an entry's place in the row falls behind.
-        place = (indices.count_up(pattern.nse) - indices.take(matrix.positions, row)).astype(
-            at.dtype
-        )
+        place = indices.count_up(pattern.nse) - indices.take(matrix.positions, row)
+        place = place.astype(at.dtype)
         counts = matrix.positions[1:] - matrix.positions[:-1]
         first_gap = jnp.minimum(first(place != at, place), counts)
         fill = jnp.broadcast_to(lax.squeeze(value.fill.compact(), [axis]), shape).reshape(-1)

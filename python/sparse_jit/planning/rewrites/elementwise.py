@@ -5,13 +5,11 @@ from __future__ import annotations
 import numpy as np
 from jax import lax
 
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
+from ..patterns import Pattern, Stored
 from ..state.rewriting import rewrite
-from ..values.broadcasts import Broadcast, Iota
-from ..values.kinds import Constant, Lazy, zeros
+from ..values import Broadcast, Constant, Lazy, Support, Value, zeros
+from ..values.broadcasts import Iota
 from ..values.maps import Map, all_equal
-from ..values.value import Support, Value
 
 
 @rewrite(

@@ -9,13 +9,9 @@ from collections.abc import Sequence
 from jax import lax
 
 from ..costs import thresholds
-from ..state import indices
-from ..state.context import planner
-from ..values import maps
-from ..values.broadcasts import Broadcast, broadcast
-from ..values.kinds import Lazy
+from ..state import indices, planner
+from ..values import Broadcast, Factors, Lazy, Value, broadcast, maps
 from ..values.maps import Map, Op
-from ..values.value import Factors, Value
 
 
 def factors_of(value: Value) -> Factors | None:
@@ -36,9 +32,8 @@ def factors_of(value: Value) -> Factors | None:
     if name == "div":
         return _scaled(value.op, first, last)
     if name == "mul":
-        return (
-            _scaled(value.op, first, last) or _scaled(value.op, last, first) or _outer(first, last)
-        )
+        scaled = _scaled(value.op, first, last) or _scaled(value.op, last, first)
+        return scaled or _outer(first, last)
     return None
 
 

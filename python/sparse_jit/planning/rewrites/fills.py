@@ -13,18 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..costs import thresholds
-from ..patterns.stored import Stored
+from ..patterns import Stored
 from ..products.contraction import contract
 from ..products.product import Labels, axes_of
 from ..reductions import gaps, monoids
 from ..reductions.gaps import Factor
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array
-from ..values import maps
-from ..values.broadcasts import Broadcast, broadcast
-from ..values.kinds import Dense, Lazy, Sparse
-from ..values.value import Factors, Value
+from ..state import Array, indices, planner
+from ..values import Broadcast, Dense, Factors, Lazy, Sparse, Value, broadcast, maps
 from .factoring import factors_of, is_thin, virtual_factors, without_repeats
 
 
@@ -67,11 +62,13 @@ def linear_in(
     value: Value,
     function: Callable[[Value], Value],
     over_gaps: Callable[[], Array],
-    is_harmless: Callable[[Value], Array] | None,
+    is_harmless: Callable[[Value], Array] | None = None,
+    fill_size: Value | None = None,
 ) -> Value:
     """`function(value)`, for a linear one. `over_gaps` is what the unstored positions add to it.
 
     `is_harmless` judges the size of the fill at those entries that are much smaller than it.
+    That of a product is `fill_size`, the sum of its absolute terms, since those may cancel.
     """
     assert value.support is not None
     stored, sources, of_fill = value.stored(), value.support.sources, function(value.fill)
@@ -89,7 +86,8 @@ def linear_in(
     if is_masked_out(value.fill):
         is_safe = everywhere(below == 0)
     else:
-        hidden = jnp.where(thresholds.MOST_HIDDEN * abs(stored.values) < abs(below), abs(below), 0)
+        size = fill_size.at(stored.pattern) if fill_size else abs(below)
+        hidden = jnp.where(thresholds.MOST_HIDDEN * abs(stored.values) < size, size, 0)
         is_safe = is_harmless(at_entries(hidden)) if is_harmless else everywhere(hidden == 0)
         is_safe &= everywhere(jnp.isfinite(stored.values - below))
         is_safe &= jnp.isfinite(of_fill.compact()).all()
@@ -109,20 +107,16 @@ def linear_in(
 
 def apart(factors: Factors, function: Callable[[Value], Value]) -> Value:
     """`function` multiplies what stands for the left factor by the right one, as `factors` do."""
-    value, own, right = (
-        factors.left,
-        factors.left_labels,
-        Factor(factors.right, factors.right_labels),
-    )
+    value, own = factors.left, factors.left_labels
+    right = Factor(factors.right, factors.right_labels)
     summed = [axis for axis, label in enumerate(own) if label not in factors.labels]
     fill = factors_of_fill(value.fill, own, max(own + right.labels) + 1)
     sizes = dict(zip(own + right.labels, value.shape + right.value.shape, strict=True))
     shape = [sizes[label] for label in factors.labels]
 
     def over_gaps() -> Array:
-        return gaps.sum_over_gaps(
-            value.stored().pattern, own, [*fill, right], factors.labels, shape
-        )
+        pattern = value.stored().pattern
+        return gaps.sum_over_gaps(pattern, own, [*fill, right], factors.labels, shape)
 
     def placed(part: Value, labels: Sequence[int]) -> Array:
         kept = [label for label in labels if label in factors.labels]
@@ -134,20 +128,22 @@ def apart(factors: Factors, function: Callable[[Value], Value]) -> Value:
         entries, largest = _magnitudes(right.value, along)
         at_most = placed(monoids.sum_over(hidden, summed), own) * placed(largest, right.labels)
         whole = Factor(entries, right.labels)
-        waiting = sorted(
-            fill, key=lambda x: not set(x.labels).isdisjoint(indices.pick(own, summed))
-        )
+        along_sum = set(indices.pick(own, summed))
+        waiting = sorted(fill, key=lambda x: not along_sum.isdisjoint(x.labels))
         while waiting:
             part, labels = waiting.pop()
             later = factors.labels + (waiting[0].labels if waiting else ())
             kept = tuple(n for n in dict.fromkeys(labels + whole.labels) if n in later)
-            whole = Factor(
-                contract(Factors(maps.absolute(part), labels, *whole, kept), hidden.dtype), kept
-            )
+            step = Factors(maps.absolute(part), labels, *whole, kept)
+            whole = Factor(contract(step, hidden.dtype), kept)
         return (at_most <= (1 - 1 / thresholds.MOST_HIDDEN) * placed(*whole)).all()
 
     can_judge = not right.value.is_sparse or right.value.fill.is_broadcast
-    return linear_in(value, function, over_gaps, is_harmless if can_judge else None)
+    size = None
+    if len(fill) == 2 and value.dtype.kind in "fc":
+        left, other = (Factor(maps.absolute(part), labels) for part, labels in fill)
+        size = contract(Factors(*left, *other, own), left.value.dtype)
+    return linear_in(value, function, over_gaps, is_harmless if can_judge else None, size)
 
 
 def factors_of_fill(fill: Value, own: Labels, fresh: int) -> list[Factor]:

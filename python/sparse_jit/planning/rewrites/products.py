@@ -11,17 +11,12 @@ import math
 from collections.abc import Sequence
 
 from ..costs import thresholds
-from ..patterns.pattern import Pattern
+from ..patterns import Pattern
 from ..products.contraction import as_product, contract
 from ..products.product import Product, axes_of
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array
+from ..state import Array, indices, planner
 from ..state.rewriting import rewrite
-from ..values import maps
-from ..values.broadcasts import Broadcast, broadcast
-from ..values.kinds import Dense, Lazy, View, zeros
-from ..values.value import Factors, Value
+from ..values import Broadcast, Dense, Factors, Lazy, Value, View, broadcast, maps, zeros
 from . import fills, scaling
 from .elementwise import is_diagonal
 from .factoring import virtual_factors, without_repeats

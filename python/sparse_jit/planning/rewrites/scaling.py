@@ -10,16 +10,11 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
-from ..patterns.pattern import Axes, Pattern
+from ..patterns import Axes, Pattern
 from ..products.contraction import contract
 from ..products.product import Product, axes_of
-from ..state import indices
-from ..state.context import inspecting, planner
-from ..state.indices import Array
-from ..values import maps, slices
-from ..values.broadcasts import Broadcast, broadcast
-from ..values.kinds import Constant, Lazy
-from ..values.value import Value
+from ..state import Array, indices, inspecting, planner
+from ..values import Broadcast, Constant, Lazy, Value, broadcast, maps, slices
 from .factoring import without_repeats
 
 
@@ -103,15 +98,10 @@ def moved_out(product: Product) -> Value | None:
     axes = tuple(sorted(scale.varies))
     along = indices.pick(product.left_labels, axes)
     most = thresholds.SCALED_PER_ENTRY * value.support.likely
-    suited = [
-        labels
-        for labels in (product.labels, product.right_labels)
-        if set(along) <= set(labels) and product.extent(labels) <= most
-    ]
-    is_worth_it = (
-        value.support.likely >= thresholds.LEAST_CONVERTED
-        and product.terms > thresholds.LEAST_CHOSEN
-    )
+    either = product.labels, product.right_labels
+    suited = [x for x in either if set(along) <= set(x) and product.extent(x) <= most]
+    is_worth_it = value.support.likely >= thresholds.LEAST_CONVERTED
+    is_worth_it &= product.terms > thresholds.LEAST_CHOSEN
     # Another scale may be there to bring huge or tiny entries into range.
     is_safe = _is_moderate(scale) or _is_quantized(_unscaled(sparse))
     if not (suited and is_worth_it and is_safe and _is_reused(_unscaled(sparse), dtype)):

@@ -10,12 +10,9 @@ import numpy as np
 from ..products.contraction import Sum, contract, total
 from ..reductions import gaps, monoids
 from ..reductions.gaps import Factor
-from ..state import indices
-from ..state.indices import Array
+from ..state import Array, indices
 from ..state.rewriting import rewrite
-from ..values import maps, terms
-from ..values.kinds import Constant
-from ..values.value import Factors, Value
+from ..values import Constant, Factors, Value, maps, terms
 from . import fills
 from .factoring import factors_of, is_thin, virtual_factors
 
@@ -65,7 +62,7 @@ def _sum_masked_softmax(operation: Sum) -> Value | None:
         shape = indices.pick(value.shape, kept)
         return gaps.sum_over_gaps(weights.stored().pattern, own, [*every, along_sum], kept, shape)
 
-    return fills.linear_in(weights, lambda x: total(maps.multiply(x, other), axes), over_gaps, None)
+    return fills.linear_in(weights, lambda x: total(maps.multiply(x, other), axes), over_gaps)
 
 
 @rewrite(

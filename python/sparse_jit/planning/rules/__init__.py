@@ -1,19 +1,9 @@
-"""The rule tables, one module to a family of operations. What has no rule runs dense."""
+"""The rules, one module to a family of operations. What has no rule runs dense."""
 
-from . import (  # noqa: F401
-    calls,
-    collectives,
-    control,
-    convolution,
-    elementwise,
-    indexing,
-    loops,
-    products,
-    random_numbers,
-    reductions,
-    sparse_objects,
-    structure,
-)
+import importlib
+import pkgutil
+
 from .table import RULES
 
-__all__ = ["RULES"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -9,8 +9,7 @@ import jax
 from ..interface.boundary import Interface
 from ..state import ordering
 from ..state.signature import Kind, split
-from ..values.kinds import Dense
-from ..values.value import Value
+from ..values import Dense, Value
 from .table import Family, Step, rule
 
 CALL_PRIMITIVE = "sparse_call"

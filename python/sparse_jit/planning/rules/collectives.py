@@ -9,15 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import sharding
-from ..state.context import planner
-from ..state.indices import Array, Shape
-from ..values import conventions, rearrange
+from ..patterns import Pattern, Stored
+from ..state import Array, Shape, planner, sharding
+from ..values import Dense, Lazy, Sparse, Value, conventions, rearrange
 from ..values.conventions import AsEntries, Description
-from ..values.kinds import Dense, Lazy, Sparse
-from ..values.value import Value
 from .control import needs_planning, resampled
 from .table import Family, Step, rule
 
@@ -107,12 +102,8 @@ def _run_sharded(
         body, mesh=params["mesh"], in_specs=(specs, jax.P()), out_specs=out_specs,
         axis_names=params["newly_manual_axes"], check_vma=False,
     )  # fmt: skip
-    packed = [
-        each if isinstance(kind, AsEntries) else sharding.typed_as(each, atom.aval)
-        for kind, each, atom in zip(
-            kinds, conventions.pack(kinds, operands), step.equation.invars, strict=True
-        )
-    ]
+    sent = zip(kinds, conventions.pack(kinds, operands), step.equation.invars, strict=True)
+    packed = [x if isinstance(k, AsEntries) else sharding.typed_as(x, v.aval) for k, x, v in sent]
     return jax.tree.map(sharding.replicated, mapped(packed, extra))
 
 
@@ -121,25 +112,19 @@ def _shard_map(step: Step, *operands: Value) -> list[Value]:
     specs, kinds = step.params["out_specs"], []
 
     def whole(n: int, value: Value) -> Value:
-        return (
-            rearrange.embed(value, _starts(specs[n], value.shape), step.avals[n].shape)
-            if _names(specs[n])
-            else value
-        )
+        if not _names(specs[n]):
+            return value
+        return rearrange.embed(value, _starts(specs[n], value.shape), step.avals[n].shape)
 
     def finish(values: list[Value], _: Any) -> Any:
         results = []
         for n, value in enumerate(values):
             is_sparse = value.is_sparse and value.has_zero_fill
-            kinds.append(
-                conventions.convention_for(
-                    [Description.of(whole(n, value), -1) if is_sparse else None]
-                )
-            )
+            described = Description.of(whole(n, value), -1) if is_sparse else None
+            kinds.append(kind := conventions.convention_for([described]))
+            is_listed = isinstance(kind, AsEntries)
             results.append(
-                (None, kinds[n].pack(whole(n, value)))
-                if isinstance(kinds[n], AsEntries)
-                else (value.dense(), None)
+                (None, kind.pack(whole(n, value))) if is_listed else (value.dense(), None)
             )
         return results
 

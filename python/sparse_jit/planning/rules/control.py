@@ -12,15 +12,12 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from ..costs import thresholds
+from ..patterns import Pattern
 from ..patterns.demands import Demands
-from ..patterns.pattern import Pattern
-from ..state.context import planner
-from ..state.indices import Array
+from ..state import Array, planner
 from ..state.jaxprs import equations, has_effects
-from ..values import conventions
+from ..values import Dense, Lazy, Value, conventions
 from ..values.conventions import Description
-from ..values.kinds import Dense, Lazy
-from ..values.value import Value
 from .calls import CALL_PRIMITIVE
 from .table import RULES, Family, Step, rule
 
@@ -67,9 +64,8 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
                     return resample(n, pattern)
             return result.at(pattern)
 
-        is_matrix = (
-            isinstance(result, Dense) and result.ndim > 1 and isinstance(result.dtype, np.dtype)
-        )
+        is_matrix = isinstance(result, Dense) and result.ndim > 1
+        is_matrix &= isinstance(result.dtype, np.dtype)
         if not is_matrix or not result.is_large or has_effects(step.equation):
             note(None)  # another call of the same loop may give a dense one here
             return result

@@ -6,9 +6,7 @@ import math
 
 from ..products import contraction, sliding
 from ..products.product import axes_of
-from ..values import broadcasts, rearrange
-from ..values.kinds import Constant
-from ..values.value import Factors, Value
+from ..values import Constant, Factors, Value, broadcast, broadcasts, rearrange
 from .table import Family, Step, rule
 
 
@@ -33,15 +31,13 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     if not image.is_sparse and not filter.is_sparse:
         return None
     image_axes, filter_axes, result_axes = step.params["dimension_numbers"]
-    image, filter = (
-        broadcasts.transpose(image, image_axes),
-        broadcasts.transpose(filter, filter_axes),
-    )
+    image = broadcasts.transpose(image, image_axes)
+    filter = broadcasts.transpose(filter, filter_axes)
     shape = tuple(step.aval.shape[axis] for axis in result_axes)
     if (
         result := sliding.convolved(image, filter, step.params, shape, step.aval.dtype)
     ) is not None:
-        return broadcasts.broadcast(result, result_axes, step.aval.shape)
+        return broadcast(result, result_axes, step.aval.shape)
     (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
     by_batch, by_feature = step.params["batch_group_count"], step.params["feature_group_count"]
 
@@ -65,4 +61,4 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
         contraction.contract(factors, step.aval.dtype), axes_of(turned, labels)
     )
     result = rearrange.reshape(result, shape)
-    return contraction.as_product(broadcasts.broadcast(result, result_axes, step.aval.shape))
+    return contraction.as_product(broadcast(result, result_axes, step.aval.shape))

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from ..values import maps
-from ..values.value import Value
+from ..values import Value, maps
 from .table import Family, Step, rule
 
 _ELEMENTWISE = """

@@ -7,10 +7,8 @@ from jax import lax
 from ..indexing.addressing import Addressing, Coordinate
 from ..indexing.gather import gather
 from ..indexing.scatter import scatter
-from ..state import indices
-from ..state.indices import Shape
-from ..values import broadcasts, maps, rearrange
-from ..values.value import Value
+from ..state import Shape, indices
+from ..values import Value, broadcast, broadcasts, maps, rearrange
 from .table import Family, Step, rule
 
 
@@ -32,7 +30,7 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
     )
     offsets |= {axis: batch_axes[own] for axis, own in zip(target_batch, own_batch, strict=True)}
     starts = {
-        axis: broadcasts.broadcast(component, [*batch_axes, None], shape)
+        axis: broadcast(component, [*batch_axes, None], shape)
         for axis, component in zip(indexed, _components(vectors), strict=True)
     }
     coordinates = []
@@ -40,11 +38,8 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
         size = shape[offsets[axis]] if axis in offsets else 1
         coordinates.append(Coordinate(starts.get(axis), offsets.get(axis), extent - size))
     mode = step.params["mode"]
-    drops = (
-        mode == lax.GatherScatterMode.FILL_OR_DROP
-        if step.name == "gather"
-        else mode != lax.GatherScatterMode.CLIP
-    )
+    modes = lax.GatherScatterMode
+    drops = mode == modes.FILL_OR_DROP if step.name == "gather" else mode != modes.CLIP
     if not drops:  # the only start that fits is zero
         coordinates = [x if x.most else Coordinate(None, x.offset_axis) for x in coordinates]
     return Addressing(shape, target, coordinates, drops)
@@ -72,11 +67,8 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
     if step.name == "scatter" and step.params.get("update_jaxpr") is not None:
         return None  # .at[].apply
     addressing = _addressing(step, operand.shape, vectors, updates.shape)
-    signed = (
-        maps.apply(maps.Op(lax.neg_p), [updates], updates.dtype)
-        if step.name == "scatter-sub"
-        else updates
-    )
+    subtracts = step.name == "scatter-sub"
+    signed = maps.apply(maps.Op(lax.neg_p), [updates], updates.dtype) if subtracts else updates
     result = scatter(operand, signed, addressing, adds=step.name != "scatter")
     return step.dense_unless_sampled([operand, vectors, updates], result)
 
@@ -85,16 +77,11 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
 def _update_slice(step: Step, operand: Value, update: Value, *starts: Value) -> Value | None:
     if not _is_worth_a_rule(operand, update):
         return None
-    coordinates = [
-        Coordinate(
-            broadcasts.broadcast_to(start, update.shape) if size < extent else None,
-            axis,
-            extent - size,
-        )
-        for axis, (start, size, extent) in enumerate(
-            zip(starts, update.shape, operand.shape, strict=True)
-        )
-    ]
+    coordinates = []
+    for axis, start in enumerate(starts):
+        most = operand.shape[axis] - update.shape[axis]
+        moving = broadcasts.broadcast_to(start, update.shape) if most else None
+        coordinates.append(Coordinate(moving, axis, most))
     result = scatter(
         operand, update, Addressing(update.shape, operand.shape, coordinates, False), adds=False
     )

@@ -16,16 +16,22 @@ from jax import lax
 
 from ..costs import thresholds
 from ..kernels import joins
+from ..patterns import Pattern
 from ..patterns.demands import Demands
-from ..patterns.pattern import Pattern
-from ..state import indices
-from ..state.context import planner
-from ..state.indices import Array
+from ..state import Array, indices, planner
 from ..state.signature import split
-from ..values import broadcasts, conventions, maps, rearrange, slices
+from ..values import (
+    Constant,
+    Dense,
+    Lazy,
+    Value,
+    broadcast,
+    conventions,
+    maps,
+    rearrange,
+    slices,
+)
 from ..values.conventions import AsDense, AsEntries, AsSample, AsValues, Convention, Description
-from ..values.kinds import Constant, Dense, Lazy
-from ..values.value import Value
 from .control import needs_planning, resampled
 from .table import Family, Step, rule
 
@@ -49,12 +55,8 @@ def _settle(
             packed: Any, kinds: list[Convention] = kinds, pending: list[bool] = pending
         ) -> Sequence[Value]:
             values = conventions.unpack(kinds, packed)
-            return body(
-                [
-                    first if wait else v
-                    for first, v, wait in zip(initial, values, pending, strict=True)
-                ]
-            )
+            choices = zip(initial, values, pending, strict=True)
+            return body([first if waits else value for first, value, waits in choices])
 
         found = conventions.probe(traced, conventions.pack(kinds, initial), is_loop=True)
         settled = True
@@ -66,11 +68,8 @@ def _settle(
                 result = dataclasses.replace(result, pattern=None)
             is_other_constant = pending[n] and result is not None and not result.sources
             seen[n].append(None if is_other_constant else result)
-            kinds = [
-                *kinds[:n],
-                _grown(kind, conventions.convention_for(seen[n]), turns),
-                *kinds[n + 1 :],
-            ]
+            grown = _grown(kind, conventions.convention_for(seen[n]), turns)
+            kinds = [*kinds[:n], grown, *kinds[n + 1 :]]
         if settled:
             return kinds
     return [AsDense()] * len(initial)
@@ -146,7 +145,7 @@ def _while(step: Step, *operands: Value) -> list[Value]:
 
 
 def _select(test: Value, new: Value, old: Value) -> Value:
-    test = broadcasts.broadcast(test, range(test.ndim), new.shape)
+    test = broadcast(test, range(test.ndim), new.shape)
     if isinstance(new.dtype, np.dtype) and new.size:
         return maps.where(test, new, old)
     return Dense(lax.select(test.dense(), new.dense(), old.dense()))
@@ -228,9 +227,8 @@ class _Scan:
         """Not where each turn would need room for the entries of all."""
         if n < len(self.kinds):
             return True
-        return thresholds.SAMPLE_ENOUGH * slices.Slices.of(pattern).capacity <= math.prod(
-            pattern.shape[1:]
-        )
+        capacity = slices.Slices.of(pattern).capacity
+        return thresholds.SAMPLE_ENOUGH * capacity <= math.prod(pattern.shape[1:])
 
     def resample(self, n: int, pattern: Pattern) -> Array:
         return self.results({n: pattern})[n].at(pattern)
@@ -257,10 +255,8 @@ def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
 def _scan(step: Step, *operands: Value) -> list[Value]:
     scan = _Scan(step, operands)
     if not scan.length:
-        return [
-            *scan.initial,
-            *(Dense(jnp.zeros(x.shape, x.dtype)) for x in step.avals[len(scan.initial) :]),
-        ]
+        stacked = step.avals[len(scan.initial) :]
+        return [*scan.initial, *(Dense(jnp.zeros(x.shape, x.dtype)) for x in stacked)]
     is_planned = needs_planning(step, operands)
     if is_planned:
         scan.settle()

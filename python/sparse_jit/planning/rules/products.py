@@ -9,9 +9,8 @@ from jax.lax import DotAlgorithm, DotAlgorithmPreset
 from ..products import contraction, thin_products
 from ..products.orientation import reoriented
 from ..products.product import Product
-from ..state import indices
-from ..state.indices import Array
-from ..values.value import Factors, Value
+from ..state import Array, indices
+from ..values import Factors, Value
 from .table import Family, Step, rule
 
 

@@ -17,11 +17,9 @@ from jax.extend.random import threefry2x32_p
 
 from ... import settings
 from ...backend.index_ops import MOST_ENTRIES
-from ..patterns.pattern import Pattern
-from ..state import indices
-from ..state.indices import Array
-from ..values.kinds import Lazy
-from ..values.value import Value
+from ..patterns import Pattern
+from ..state import Array, indices
+from ..values import Lazy, Value
 from .table import Family, Step, rule
 
 

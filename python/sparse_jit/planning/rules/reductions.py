@@ -7,7 +7,7 @@ import numpy as np
 from ...errors import ArgumentError
 from ..products import contraction
 from ..reductions import monoids
-from ..values.value import Value
+from ..values import Value
 from .table import Family, Step, rule
 
 

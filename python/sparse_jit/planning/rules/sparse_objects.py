@@ -13,12 +13,10 @@ from sparse_jit_passes.support.formats import Layout
 
 from ..interface import boundary, encode
 from ..products import contraction
-from ..state import indices, remarks
-from ..state.context import deepest, inspecting, planner
+from ..state import deepest, indices, inspecting, planner, remarks
 from ..state.jaxprs import bind
 from ..state.signature import Storage
-from ..values.kinds import Dense, Lazy
-from ..values.value import Value
+from ..values import Dense, Lazy, Value
 from .products import factors_of
 from .table import Family, Step, rule
 
@@ -31,13 +29,8 @@ def _storage(shape: Sequence[int], index: Sequence[Value]) -> Storage:
             Layout.CSR, tuple(shape), n_batch, len(shape) - n_batch - 2, container="BCSR"
         )
     n_batch = index[0].ndim - 2
-    return Storage(
-        Layout.COO,
-        tuple(shape),
-        n_batch,
-        len(shape) - n_batch - index[0].shape[-1],
-        container="BCOO",
-    )
+    n_dense = len(shape) - n_batch - index[0].shape[-1]
+    return Storage(Layout.COO, tuple(shape), n_batch, n_dense, container="BCOO")
 
 
 def _array(shape: Sequence[int], data: Value, *index: Value) -> Value:
@@ -106,9 +99,7 @@ def _transpose(step: Step, data: Value, index: Value) -> list[Value]:
         arrays = [data.dense(), index.dense()]
         with inspecting(scope):
             new_data, new_index = bind(step.equation, arrays)
-        cached = (
-            isinstance(index, Dense) and index.cached and isinstance(data, Dense) and data.cached
-        )
+        cached = all(isinstance(x, Dense) and x.cached for x in (index, data))
         return [
             Dense(new_data, given=data.is_given, cached=cached),
             Dense(new_index, cached=cached),

@@ -5,9 +5,7 @@ from __future__ import annotations
 import itertools
 
 from ..state import indices
-from ..values import broadcasts, rearrange, slices
-from ..values.kinds import Constant
-from ..values.value import Value
+from ..values import Constant, Value, broadcast, broadcasts, rearrange, slices
 from .table import Family, Step, rule
 
 
@@ -24,7 +22,7 @@ def _any_value(step: Step) -> Value:
 
 @rule(Family.STRUCTURE, "broadcast_in_dim")
 def _broadcast(step: Step, operand: Value) -> Value:
-    return broadcasts.broadcast(operand, step.params["broadcast_dimensions"], step.aval.shape)
+    return broadcast(operand, step.params["broadcast_dimensions"], step.aval.shape)
 
 
 @rule(Family.STRUCTURE, "transpose")
@@ -42,9 +40,7 @@ def _reshape(step: Step, operand: Value) -> Value:
 @rule(Family.STRUCTURE, "tile")
 def _tile(step: Step, operand: Value) -> Value:
     copies = [n for pair in zip(step.params["reps"], operand.shape, strict=True) for n in pair]
-    return rearrange.reshape(
-        broadcasts.broadcast(operand, range(1, len(copies), 2), copies), step.aval.shape
-    )
+    return rearrange.reshape(broadcast(operand, range(1, len(copies), 2), copies), step.aval.shape)
 
 
 @rule(Family.STRUCTURE, "slice")
@@ -99,4 +95,4 @@ def _concatenate(step: Step, *parts: Value) -> Value | None:
 def _stack(step: Step, *parts: Value) -> Value:
     axis, shape = step.params["axis"], step.aval.shape
     axes, layer = indices.others(len(shape), [axis]), (*shape[:axis], 1, *shape[axis + 1 :])
-    return rearrange.concatenate([broadcasts.broadcast(part, axes, layer) for part in parts], axis)
+    return rearrange.concatenate([broadcast(part, axes, layer) for part in parts], axis)

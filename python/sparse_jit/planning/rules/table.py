@@ -8,12 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..costs import thresholds
-from ..state import sharding
-from ..state.indices import Array
+from ..state import Array, sharding
 from ..state.jaxprs import bind
 from ..state.sites import Site
-from ..values.kinds import Dense, Lazy
-from ..values.value import Value
+from ..values import Dense, Lazy, Value
 
 # A rule takes the step and its operands. It returns None to have the step run dense.
 RuleFunction = Callable[..., Value | Sequence[Value] | None]

@@ -25,9 +25,7 @@ class IndexFacts:
 
 
 def inspect_indices(storage: Storage, buffers: Sequence[Any], *, cached: bool = True) -> IndexFacts:
-    is_plain = (
-        storage.format in (Layout.COO, Layout.CSR, Layout.CSC, Layout.BSR) and not storage.n_batch
-    )
+    is_plain = storage.format not in (Layout.DCSR, Layout.CSF) and not storage.n_batch
     if not is_plain or not storage.sparse_shape or not math.prod(storage.sparse_shape):
         return IndexFacts(cached=cached)
     extents = storage.sparse_shape[:: -1 if storage.format == Layout.CSC else 1]

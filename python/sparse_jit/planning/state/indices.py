@@ -66,6 +66,11 @@ def place(values: Array, index: Array, length: int, start: Any = 0) -> Array:
     return blank.at[index].set(values, mode="drop", wrap_negative_indices=False)
 
 
+def resized(array: Array, length: int) -> Array:
+    """Cut short, or padded with zeros."""
+    return lax.pad(array, np.zeros((), array.dtype), [(0, length - len(array), 0)])
+
+
 def masked(values: Array, valid: Array | None, otherwise: Any = 0) -> Array:
     return values if valid is None else lax.select(valid, values, lax.full_like(values, otherwise))
 

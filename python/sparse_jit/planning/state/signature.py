@@ -40,9 +40,8 @@ class Storage:
     def sparse_shape(self) -> Shape:
         """Of the axes that the indices span. For BSR, in blocks."""
         own = self.shape[self.n_batch : len(self.shape) - self.n_dense]
-        return (
-            tuple(n // size for n, size in zip(own, self.block, strict=True)) if self.block else own
-        )
+        sizes = self.block or (1,) * len(own)
+        return tuple(n // size for n, size in zip(own, sizes, strict=True))
 
     @property
     def entry_shape(self) -> Shape:

@@ -69,10 +69,8 @@ class Site:
             return called.replace("_IndexUpdateRef", ".at[]")
         if called.startswith("_forward_method"):
             called = inner.lstrip("_")
-        return next(
-            (x for x in (called, origin.jitted) if x.isidentifier() and not x.startswith("_")),
-            self.operation,
-        )
+        public = (x for x in (called, origin.jitted) if x.isidentifier() and not x.startswith("_"))
+        return next(public, self.operation)
 
     @property
     def call(self) -> str:

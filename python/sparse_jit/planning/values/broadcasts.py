@@ -9,10 +9,8 @@ from typing import Any
 
 from jax import lax
 
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.indices import Array, Shape
+from ..patterns import Pattern, Stored
+from ..state import Array, Shape, indices
 from .kinds import Constant
 from .value import Factors, Value
 

@@ -12,11 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from ..kernels import joins
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import Escape, planner
-from ..state.indices import Array, Shape
+from ..patterns import CANONICAL, Pattern, Stored
+from ..state import Array, Shape, indices, planner
+from ..state.context import Escape
 from . import rearrange
 from .kinds import Constant, Dense, Lazy, Sparse
 from .value import Value
@@ -45,11 +43,8 @@ class Description:
         if fill is None:
             return None
         if value.support is None or not value.comes_from_sparse:
-            return (
-                None
-                if value.support
-                else cls(value.shape, value.dtype, fill, frozenset(), True, 0, None)
-            )
+            constant = cls(value.shape, value.dtype, fill, frozenset(), True, 0, None)
+            return None if value.support else constant
         if not value.is_sparse:
             return None
         with planner().escaping(
@@ -58,15 +53,8 @@ class Description:
             pattern = value.stored().pattern
         lasts = pattern.scope.depth <= outer_depth
         support = value.support
-        return cls(
-            value.shape,
-            value.dtype,
-            fill,
-            support.sources,
-            support.returns_sparse,
-            pattern.nse,
-            pattern if lasts else None,
-        )
+        origin = support.sources, support.returns_sparse
+        return cls(value.shape, value.dtype, fill, *origin, pattern.nse, pattern if lasts else None)
 
     def value(self, pattern: Pattern, values: Array) -> Value:
         fill = Constant(self.fill, self.shape, self.dtype)
@@ -125,9 +113,8 @@ class AsEntries(Convention):
 
     def unpack(self, packed: Any) -> Value:
         coords, valid, values = packed
-        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
         return self.description.value(
-            Pattern.listing(coords, self.description.shape, valid, **facts), values
+            Pattern.listing(coords, self.description.shape, valid, **CANONICAL), values
         )
 
     def unpack_many(self, packed: Any, shape: Shape) -> Value:

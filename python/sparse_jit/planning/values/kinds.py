@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import remarks, sharding
-from ..state.context import deepest, inspecting, planner
-from ..state.indices import Array
+from ..patterns import Pattern, Stored
+from ..state import Array, deepest, inspecting, planner, remarks, sharding
 from .value import Factors, Support, Value
 
 

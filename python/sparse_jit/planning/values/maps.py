@@ -18,11 +18,8 @@ from jax.extend.core import Primitive
 from ... import settings
 from ..costs import thresholds
 from ..kernels import joins
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import Scope, planner
-from ..state.indices import Array
+from ..patterns import Pattern, Stored
+from ..state import Array, Scope, indices, planner
 from ..state.rewriting import rewritten
 from .broadcasts import broadcast_to
 from .kinds import Constant, Sparse, zeros
@@ -59,12 +56,8 @@ def _evaluate(op: Op, scalars: tuple[tuple[bytes, np.dtype[Any]], ...]) -> Any:
 
 class Map(Value):
     def __init__(self, op: Op, operands: Sequence[Value], dtype: Any) -> None:
-        self.op, self.operands, self.shape, self.dtype = (
-            op,
-            list(operands),
-            operands[0].shape,
-            dtype,
-        )
+        self.op, self.operands = op, list(operands)
+        self.shape, self.dtype = operands[0].shape, dtype
         self.drivers: list[Value] = []  # its pattern is theirs, merged or intersected
         self.intersects = False
         self._in_scope: dict[Scope, Array] = {}
@@ -174,11 +167,8 @@ class Map(Value):
         whole = pattern = first.stored().pattern
         for other in rest:
             assert other.support is not None
-            is_cheap = (
-                other.is_listed
-                or isinstance(other, Sparse)
-                or other.support.bound <= thresholds.MOST_TO_INTERSECT * whole.nse
-            )
+            is_at_hand = other.is_listed or isinstance(other, Sparse)
+            is_cheap = is_at_hand or other.support.bound <= thresholds.MOST_TO_INTERSECT * whole.nse
             if not other.support.expected and is_cheap:
                 pattern = _intersect(whole, pattern, other.stored().pattern)
         return Stored.here(pattern, self.at(whole))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,11 +14,8 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import deepest, inspecting, planner
-from ..state.indices import Array, Shape
+from ..patterns import CANONICAL, Pattern, Stored
+from ..state import Array, Shape, deepest, indices, inspecting, planner
 from .broadcasts import broadcast
 from .kinds import Constant, Dense, Lazy
 from .value import Support, Value
@@ -112,19 +110,13 @@ def _trimmed(stored: Stored) -> Stored:
 def shortened(stored: Stored, capacity: int) -> Stored:
     """Canonical, in `capacity` places. Entries that do not fit are dropped: check the count."""
     stored = stored.canonical()
-    pattern, extra = stored.pattern, capacity - stored.pattern.nse
-    if not extra:
+    pattern, resized = stored.pattern, functools.partial(indices.resized, length=capacity)
+    if pattern.nse == capacity:
         return stored
-
-    def resized(array: Array) -> Array:
-        return lax.pad(array, np.zeros((), array.dtype), [(0, extra, 0)])
-
     with pattern.deriving():
-        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
         coords = [resized(coord) for coord in pattern.coords]
-        short = Pattern.listing(
-            coords, pattern.shape, resized(pattern.mask()), cached=pattern.entries.cached, **facts
-        )
+        valid, cached = resized(pattern.mask()), pattern.entries.cached
+        short = Pattern.listing(coords, pattern.shape, valid, cached=cached, **CANONICAL)
     return Stored.here(short, resized(stored.values))
 
 
@@ -184,10 +176,8 @@ def _outward(starts: Sequence[Any], steps: Sequence[int], outer: Shape, may_leav
     def rename(coords: list[Array]) -> tuple[list[Array], Array | None]:
         result, keep = [], None
         for coord, start, step, whole in zip(coords, starts, steps, outer, strict=True):
-            result.append(
-                coord.astype(jnp.promote_types(coord.dtype, indices.index_dtype(whole))) * step
-                + start
-            )
+            dtype = jnp.promote_types(coord.dtype, indices.index_dtype(whole))
+            result.append(coord.astype(dtype) * step + start)
             if may_leave:
                 keep = indices.both(keep, (result[-1] >= 0) & (result[-1] < whole))
         return result, keep
@@ -276,9 +266,8 @@ def reverse(value: Value, axes: Sequence[int]) -> Value:
     def flip(coords: list[Array]) -> tuple[list[Array], None]:
         return [value.shape[n] - 1 - c if n in axes else c for n, c in enumerate(coords)], None
 
-    return Renaming(value.shape, lambda array: lax.rev(array, axes), flip, flip, keeps_order=False)(
-        value
-    )
+    dense = functools.partial(lax.rev, dimensions=axes)
+    return Renaming(value.shape, dense, flip, flip, keeps_order=False)(value)
 
 
 class Concatenation(Lazy):
@@ -335,9 +324,7 @@ class Concatenation(Lazy):
         pieces = []
         for part, start in zip(self.parts, self.starts, strict=False):
             if part in self.whole:
-                pieces.append(
-                    (Stored.here(Pattern.full(part.shape), part.dense().reshape(-1)), start)
-                )
+                pieces.append((part.every_element(), start))
             elif part.support:
                 pieces.append((part.stored(), start))
         patterns = [stored.pattern for stored, _ in pieces]

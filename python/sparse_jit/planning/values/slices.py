@@ -14,11 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..costs import thresholds
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored
-from ..state import indices
-from ..state.context import deepest, inspecting, planner
-from ..state.indices import Array
+from ..patterns import CANONICAL, Pattern, Stored
+from ..state import Array, deepest, indices, inspecting, planner
 from . import maps, rearrange
 from .broadcasts import Broadcast
 from .kinds import Constant, Lazy, Sparse
@@ -50,8 +47,7 @@ class Slices:
         places = first + indices.count_up(self.capacity)
         coords = [indices.take(coord, places) for coord in self.pattern.coords]
         coords[0] -= start
-        facts = dict.fromkeys(("unique", "ordered", "packed"), True)
-        return Pattern.listing(coords, self.shape, places < end, cached=cached, **facts), places
+        return Pattern.listing(coords, self.shape, places < end, cached=cached, **CANONICAL), places
 
     def layer(self, index: Array) -> Pattern:
         """A slice of size one, without that axis."""

@@ -16,9 +16,8 @@ from jax import lax
 from ...backend.arithmetic import CHEAP, Arithmetic, Operation
 from ...backend.functions import FUNCTIONS
 from ..costs import thresholds
-from ..patterns.pattern import Axes, Pattern
-from ..state import indices
-from ..state.context import planner
+from ..patterns import Axes, Pattern
+from ..state import indices, planner
 from . import maps
 from .broadcasts import Broadcast, Iota, broadcast
 from .kinds import Constant, View, zeros

@@ -19,11 +19,9 @@ import jax.numpy as jnp
 from ...backend.index_ops import MOST_ENTRIES
 from ..costs import thresholds
 from ..kernels import joins
-from ..patterns.pattern import Pattern
-from ..patterns.stored import Stored, scatter
-from ..state import indices, remarks
-from ..state.context import Scope, deepest, planner
-from ..state.indices import Array, Shape
+from ..patterns import Pattern, Stored
+from ..patterns.stored import scatter
+from ..state import Array, Scope, Shape, deepest, indices, planner, remarks
 
 _serials = itertools.count()
 
@@ -35,9 +33,7 @@ class Support:
     fill: Value
     bound: int  # on the number of entries
     expected: float = 0  # if listing them takes a product: how many there are likely to be
-    returns_sparse: bool = (
-        True  # the contract calls the value sparse, provided that its fill is zero
-    )
+    returns_sparse: bool = True  # as a result it is sparse, provided that its fill is zero
     sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
     share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
 
@@ -205,11 +201,8 @@ class Value:
     def is_too_large_for(self, part: Value) -> bool:
         """Whether it had better not be built for the sake of `part`."""
         is_avoidable = self.is_large and not (self.is_built or self.fits or self.positional)
-        return (
-            is_avoidable
-            and thresholds.SPARSE_ENOUGH * part.size <= self.size
-            and part.size <= MOST_ENTRIES
-        )
+        is_few = thresholds.SPARSE_ENOUGH * part.size <= self.size and part.size <= MOST_ENTRIES
+        return is_avoidable and is_few
 
     def _working(self, *scopes: Scope) -> contextlib.AbstractContextManager[None]:
         # Work that has left a loop or a branch takes along what it reads, such as its fill.
@@ -255,6 +248,9 @@ class Value:
             with self._working():
                 self._summands = self._list_summands()
         return self._summands
+
+    def every_element(self) -> Stored:
+        return Stored.here(Pattern.full(self.shape), self.dense().reshape(-1))
 
     def summands_for(self, dtype: Any) -> Stored:
         """For sums in `dtype`. Duplicates of a narrow integer must wrap before any widening."""

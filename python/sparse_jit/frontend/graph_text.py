@@ -6,16 +6,15 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from .interface.boundary import Interface
-from .interpreter import evaluate
-from .plan import CallFacts, trace_values
-from .state.context import Planner
-from .state.remarks import type_text
-from .state.signature import Call
-from .values.broadcasts import Broadcast, Iota
-from .values.kinds import Constant, Dense, Sparse, View
-from .values.maps import Map
-from .values.value import Value
+from ..planning.interface.boundary import Interface
+from ..planning.interpreter import evaluate
+from ..planning.plan import CallFacts, trace_values
+from ..planning.state.context import Planner
+from ..planning.state.remarks import type_text
+from ..planning.state.signature import Call
+from ..planning.values import Broadcast, Constant, Dense, Sparse, Value, View
+from ..planning.values.broadcasts import Iota
+from ..planning.values.maps import Map
 
 
 def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts) -> str:

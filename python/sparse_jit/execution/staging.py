@@ -14,11 +14,11 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal
 
-from ... import settings
-from ...backend.custom_call import index_op_p
-from ..state import remarks
-from ..state.context import INSPECT
-from ..state.jaxprs import bind, variables
+from .. import settings
+from ..backend.custom_call import index_op_p
+from ..planning.state import remarks
+from ..planning.state.context import INSPECT
+from ..planning.state.jaxprs import bind, variables
 
 
 class Phase(enum.IntEnum):

@@ -1,0 +1,22 @@
+"""The parts of the benchmark, by name."""
+
+from . import kernels, messages, programs, special_paths
+
+PARTS = {
+    "spmv": kernels.matrix_vector,
+    "spmm": kernels.matrix_matrix,
+    "left": kernels.from_left,
+    "masked": kernels.masked_product,
+    "patterns": kernels.new_patterns,
+    "sweep": kernels.density_sweep,
+    "scaling": kernels.scaling,
+    "tiny": kernels.tiny,
+    "vit": programs.vit,
+    "mnist": programs.mnist,
+    "solvers": programs.solvers,
+    "gcn": programs.gcn,
+    "messages": messages.message_passing,
+    "training": programs.training_step,
+    "paths": special_paths.cases,
+}
+NAMES = [*PARTS, "compile"]
