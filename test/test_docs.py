@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import list_operations
+from helpers import in_new_process
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,6 +35,16 @@ def test_what_the_manual_quotes_is_in_the_source():
     quotes = [block for page in PAGES for block in blocks(page, "py")]
     assert quotes
     assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_manuals_new_rule_works():
+    (code,) = blocks(ROOT / "docs" / "architecture.md", "python rule")
+    use = """
+from helpers import bcsr, check, pruned
+pool = lambda a: jax.lax.reduce_window(a, 0.0, jax.lax.add, (4, 5), (4, 5), "VALID") ** 2
+check(pool, bcsr(pruned(40, 50)), max_dense_bytes=1000)
+"""
+    in_new_process(code + use)
 
 
 def test_commands(tmp_path):

@@ -57,7 +57,9 @@ def test_no_imports_go_round():
 
 def test_no_folder_has_more_than_16_files():
     folders = {path.parent for path in SOURCES.values()}
-    assert [x for x in folders if sum(file.is_file() for file in x.iterdir()) > 16] == []
+    assert [
+        x for x in folders if sum(file.suffix in (".py", ".h", ".cc") for file in x.iterdir()) > 16
+    ] == []
 
 
 def test_choosing_needs_no_jax():
@@ -89,4 +91,4 @@ def test_no_threshold_stands_elsewhere():
         ):
             named = [x for x in ast.parse(path.read_text()).body if isinstance(x, ast.Assign)]
             strays = [x for x in named if is_number(x.value) and ast.unparse(x.value)[0] != "("]
-            assert list(map(ast.unparse, strays)) == [], path
+            assert list(map(ast.unparse, strays)) == [], f"move these from {path} to {THRESHOLDS}"

@@ -15,6 +15,8 @@ from ..planning.state.signature import Call
 from ..planning.values import Broadcast, Constant, Dense, Sparse, Value, View
 from ..planning.values.broadcasts import Iota
 from ..planning.values.maps import Map
+from ..planning.values.rearrange import Concatenation, Renamed
+from ..planning.values.slices import Slice
 
 
 def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts) -> str:
@@ -61,8 +63,10 @@ class _Printer:
         return text + f"  // by {', '.join(rewrites)}" * bool(rewrites)
 
     def _operation(self, value: Value) -> str:
-        if value in self._arguments or isinstance(value, (Broadcast, Iota, View)):
-            return "argument" if value in self._arguments else type(value).__name__.lower()
+        if value in self._arguments:
+            return "argument"
+        if isinstance(value, (Broadcast, Concatenation, Iota, Renamed, Slice, View)):
+            return type(value).__name__.lower()
         if isinstance(value, Dense) and value.known is not None:
             return "constant"
         return value.op.name if isinstance(value, Map) else value.site.operation

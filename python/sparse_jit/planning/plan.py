@@ -15,7 +15,7 @@ from ..backend import compiler
 from ..backend.custom_call import kernel_p
 from ..errors import TooDenseError
 from . import rewrites  # noqa: F401
-from .interface.boundary import Given, Interface
+from .interface.boundary import Interface, Settled
 from .interpreter import evaluate
 from .passes import epilogues, memory
 from .patterns.demands import Demands
@@ -124,7 +124,7 @@ def trace_values(
 
 def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
     compiler.prepare()
-    rounds: list[tuple[Planner, list[Given]]] = []
+    rounds: list[tuple[Planner, list[Settled]]] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
         given = interface.results(evaluate(call.program, interface.inputs))

@@ -76,7 +76,7 @@ class Addressing:
     def pointed_at(self, pattern: Pattern) -> tuple[Pattern, Array | None]:
         with self.deriving(pattern):
             coords, inside = self.resolve(pattern, range(len(self.target)))
-            return pattern.renamed(coords, self.target, inside, unique=False, cached=False), inside
+            return pattern.renamed(coords, self.target, inside, cached=False), inside
 
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:
@@ -114,12 +114,10 @@ class Addressing:
         """Over `group.axes` and then `group.targets`: one entry for each index that is in range."""
         grid = Pattern.full([size if n in group.axes else 1 for n, size in enumerate(self.shape)])
         with self.deriving(grid):
-            coords, inside = self.resolve(
-                grid.renamed(grid.coords, self.shape, unique=False), group.targets
-            )
+            coords, inside = self.resolve(grid.renamed(grid.coords, self.shape), group.targets)
             shape = pick(self.shape, group.axes) + pick(self.target, group.targets)
             coords = [*pick(grid.coords, group.axes), *coords]
-            return grid.renamed(coords, shape, inside, ordered=True, cached=False)
+            return grid.renamed(coords, shape, inside, unique=True, ordered=True, cached=False)
 
     def through_selections(self, value: Value) -> Value:
         """The gather of `value`, with each group's targets contracted away."""

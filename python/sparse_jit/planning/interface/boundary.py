@@ -83,7 +83,7 @@ def sampled(value: Value, storage: Storage, pattern: Pattern, nse: int) -> Array
     return indices.masked(values, pattern.valid).reshape(shape)
 
 
-class Given(NamedTuple):
+class Settled(NamedTuple):
     """A result, with its format and capacity settled."""
 
     output: Output
@@ -130,7 +130,7 @@ class Interface:
             inputs.append(value)
         return cls(call, patterns, nses, inputs)
 
-    def results(self, values: Sequence[Value]) -> list[Given]:
+    def results(self, values: Sequence[Value]) -> list[Settled]:
         program, given = self.call.program, {}
         for n in ordering.result_order(program):
             value, aval = values[n], program.out_avals[n]
@@ -174,19 +174,19 @@ class Interface:
             for x in buffers
         ]
 
-    def give(self, output: Output, value: Value, aval: Any) -> Given:
+    def give(self, output: Output, value: Value, aval: Any) -> Settled:
         if output.kind == Kind.DENSE:
-            return Given(output, [self._dense(value, aval)])
+            return Settled(output, [self._dense(value, aval)])
         if (n := output.pattern) is not None:
             storage = self.call.patterns[n].storage
-            return Given(output, [sampled(value, storage, self.patterns[n], self.nses[n])])
+            return Settled(output, [sampled(value, storage, self.patterns[n], self.nses[n])])
         assert output.storage is not None
         nse = output.nse
         if nse is not None and output.storage.n_batch:
             nse *= math.prod(output.storage.batch_shape)
         whole = None if nse is None else nse * math.prod(output.storage.entry_shape)
         encoded = encode.encode(encode.entries_of(value, whole), output.storage, output.nse)
-        return Given(
+        return Settled(
             dataclasses.replace(output, nse=encoded.nse), encoded.buffers, encoded.resizable
         )
 

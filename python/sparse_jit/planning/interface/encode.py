@@ -108,9 +108,7 @@ def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array
     with pattern.deriving():
         *batch, row, column = pattern.coords
         shape = [max(n, 1) for n in storage.batch_shape + storage.sparse_shape]
-        form = pattern.renamed(
-            [*batch, row // height, column // width], tuple(shape), unique=False
-        ).canonical()
+        form = pattern.renamed([*batch, row // height, column // width], tuple(shape)).canonical()
         block = indices.count_up(pattern.nse) if form.group is None else form.group
         return form.pattern, (block, row % height * width + column % width)
 

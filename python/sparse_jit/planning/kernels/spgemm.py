@@ -96,7 +96,7 @@ class Product:
             ):
                 row, column = pattern.coords
                 coords = rows.coords(sources[0], row) + columns.coords(sources[1], column)
-                pattern = pattern.renamed(coords, shape, ordered=True)
+                pattern = pattern.renamed(coords, shape, unique=True, ordered=True)
         left, right = self._arguments(matrices)
         values = families.product_values(result, left, right, families.product_work(*matrices))
         return Stored.here(pattern, values)

@@ -202,8 +202,11 @@ class Pattern:
     def renamed(
         self, coords: Sequence[Array], shape: Shape, keep: Array | None = None, **facts: Any
     ) -> Pattern:
-        """The same entries at other coordinates, without those that `keep` leaves out."""
-        facts = {"cached": self.entries.cached, "unique": self.unique} | facts
+        """The same entries at other coordinates, without those that `keep` leaves out.
+
+        Those that meet add up. If none can, pass `unique=self.unique`, which spares a sort.
+        """
+        facts = {"cached": self.entries.cached} | facts
         facts["packed"] = self.entries.packed and keep is None
         return Pattern.listing(coords, shape, indices.both(self.valid, keep), nse=self.nse, **facts)
 

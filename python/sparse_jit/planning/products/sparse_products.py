@@ -45,7 +45,9 @@ def sparse_times_dense(product: Product) -> Value:
     fill, sparse_axes = zeros(product.shape, product.dtype), len(product.batch + product.left_free)
     support = None
     if sparse_axes + len(product.right_free) > 1 and product.elementwise().support:
-        support = monoids.thin_support(product.shape, fill, bound, left.support, sparse_axes)
+        support = monoids.nearly_empty_support(
+            product.shape, fill, bound, left.support, sparse_axes
+        )
     return product.lazy(build=build, entries=entries, support=support)
 
 

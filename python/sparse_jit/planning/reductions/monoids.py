@@ -68,12 +68,12 @@ MONOIDS = {
 SUM = MONOIDS["reduce_sum"]
 
 
-def thin_support(
+def nearly_empty_support(
     shape: Sequence[int], fill: Value, bound: int, source: Support, sparse_axes: int
 ) -> Support | None:
     """For a reduction or a product that is dense by the contract, but nearly empty."""
-    is_thin = thresholds.SPARSE_ENOUGH * bound < math.prod(shape) and fill.is_large
-    if not is_thin or (
+    has_few_entries = thresholds.SPARSE_ENOUGH * bound < math.prod(shape) and fill.is_large
+    if not has_few_entries or (
         sparse_axes < 2 and fill.nbytes <= max(thresholds.HUGE_BYTES, planner().max_dense_bytes)
     ):
         return None
@@ -135,7 +135,7 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
 
     support = None
     if value.has_zero_fill and monoid.name != "reduce_xor":
-        support = thin_support(
+        support = nearly_empty_support(
             shape, zeros(shape, value.dtype), value.support.bound, value.support, len(kept)
         )
     return Lazy(

@@ -64,7 +64,7 @@ def _list_diagonal(test: Map) -> Value | None:
             coords = line.coords
             coords[one.axis] = coords[one.axis] + begin
             coords[other.axis] = coords[one.axis] + shift
-            pattern = line.renamed(coords, shape, ordered=len(shape) == 2)
+            pattern = line.renamed(coords, shape, unique=True, ordered=len(shape) == 2)
         return Stored.here(pattern, lax.full((pattern.nse,), True))
 
     support = Support(

@@ -70,7 +70,7 @@ def _outer(one: Value, other: Value) -> Factors | None:
     )
 
 
-def is_thin(value: Value) -> bool:
+def has_few_entries(value: Value) -> bool:
     return value.is_large and thresholds.SPARSE_ENOUGH * _storage(value) <= value.size
 
 

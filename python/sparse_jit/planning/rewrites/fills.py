@@ -20,7 +20,7 @@ from ..reductions import gaps, monoids
 from ..reductions.gaps import Factor
 from ..state import Array, indices, planner
 from ..values import Broadcast, Dense, Factors, Lazy, Sparse, Value, broadcast, maps
-from .factoring import factors_of, is_thin, virtual_factors, without_repeats
+from .factoring import factors_of, has_few_entries, virtual_factors, without_repeats
 
 
 def _operation(value: Value) -> tuple[str, list[Value]]:
@@ -171,5 +171,8 @@ def _magnitudes(value: Value, axes: Sequence[int]) -> tuple[Value, Value]:
 
 def has_a_cheap_fill(value: Value) -> bool:
     """A broadcast, or a product: one too large to build, or one that the entries are added to."""
-    fill, is_avoidable = value.fill, not value.fits or (is_thin(value) and is_shifted(value))
+    fill, is_avoidable = (
+        value.fill,
+        not value.fits or (has_few_entries(value) and is_shifted(value)),
+    )
     return fill.is_broadcast or (is_avoidable and virtual_factors(fill) is not None)

@@ -37,7 +37,7 @@ def _scale_by_diagonal(product: Product) -> Value | None:
     def build() -> Array:
         line = Pattern.full(square.shape[:1])
         with line.deriving():
-            diagonal = line.renamed(line.coords * 2, square.shape, ordered=True)
+            diagonal = line.renamed(line.coords * 2, square.shape, unique=True, ordered=True)
         return square.at(diagonal).astype(dtype)
 
     (free,) = axes_of(product.labels, product.left_free)

@@ -14,7 +14,7 @@ from ..state import Array, indices
 from ..state.rewriting import rewrite
 from ..values import Constant, Factors, Value, maps, terms
 from . import fills
-from .factoring import factors_of, is_thin, virtual_factors
+from .factoring import factors_of, has_few_entries, virtual_factors
 
 
 @rewrite(
@@ -43,7 +43,7 @@ def _sum_masked_softmax(operation: Sum) -> Value | None:
         inner = _sum_masked_softmax(Sum(value.operands[0], axes))
         return inner and maps.apply(value.op, [inner], value.dtype)
     is_wide = value.dtype in (np.float32, np.float64)
-    if not is_thin(value) or not is_wide or value.fill.varies.isdisjoint(axes):
+    if not has_few_entries(value) or not is_wide or value.fill.varies.isdisjoint(axes):
         return None
     other, weights = sorted(value.operands, key=lambda x: x.is_sparse)
     if other.is_sparse or not weights.is_sparse or not fills.is_masked_out(weights.fill):

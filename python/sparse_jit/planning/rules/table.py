@@ -92,8 +92,8 @@ class Step:
         """`lazy`, but built by the user's own operation if nothing about it is sparse."""
         if any(operand.comes_from_sparse for operand in operands):
             return lazy
-        is_thin = lazy.support and thresholds.SAMPLE_ENOUGH * lazy.support.bound < lazy.size
-        support = lazy.support if is_thin else None
+        has_few_entries = lazy.support and thresholds.SAMPLE_ENOUGH * lazy.support.bound < lazy.size
+        support = lazy.support if has_few_entries else None
         return Lazy(
             lazy.shape, lazy.dtype, operands, build=self.builder(operands), sample=lazy.at,
             entries=lazy.stored, varies=lazy.varies,

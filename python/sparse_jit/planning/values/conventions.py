@@ -1,4 +1,4 @@
-"""How a value crosses into or out of a loop or a branch: as arrays of static shapes."""
+"""Calling conventions: how a value passes into or out of a loop or a branch, as static arrays."""
 
 from __future__ import annotations
 

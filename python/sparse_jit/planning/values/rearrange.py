@@ -46,7 +46,8 @@ class Renaming:
             coords, keep = rename(pattern.coords)
             cached = pattern.entries.cached and all(x.positional for x in self.operands)
             ordered = self.keeps_order and pattern.in_order()
-            return pattern.renamed(coords, shape, keep, ordered=ordered, cached=cached), keep
+            facts = {"unique": pattern.unique, "ordered": ordered, "cached": cached}
+            return pattern.renamed(coords, shape, keep, **facts), keep
 
     def on_each_layer(self, stack: Stored) -> Stored:
         """Of those along its first axis."""
@@ -316,7 +317,8 @@ class Concatenation(Lazy):
             with pattern.deriving():
                 coords = self._shifted(pattern, -start)
                 inside = (coords[self.axis] >= 0) & (coords[self.axis] < part.shape[self.axis])
-                source = pattern.renamed(coords, part.shape, inside, ordered=pattern.in_order())
+                facts = {"unique": pattern.unique, "ordered": pattern.in_order()}
+                source = pattern.renamed(coords, part.shape, inside, **facts)
             result = lax.select(inside, part.at(source), result)
         return result
 

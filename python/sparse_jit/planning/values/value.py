@@ -195,8 +195,10 @@ class Value:
             return self.nbytes > max(planner().max_dense_bytes, thresholds.STRUCTURED_BYTES)
         if self.support.returns_sparse:
             return True
-        is_thin = self.is_large and thresholds.SPARSE_ENOUGH * self.support.expected < self.size
-        return not self.fits or (is_thin and not self.is_built)
+        has_few_entries = (
+            self.is_large and thresholds.SPARSE_ENOUGH * self.support.expected < self.size
+        )
+        return not self.fits or (has_few_entries and not self.is_built)
 
     def is_too_large_for(self, part: Value) -> bool:
         """Whether it had better not be built for the sake of `part`."""
@@ -216,8 +218,8 @@ class Value:
     def dense(self) -> Array:
         if self._array is None:
             with self._working(), planner().escaping(None):
-                firm = self.support is not None and self.support.is_cheap_to_list
-                self._array = self._scatter() if firm else self._build()
+                is_cheap = self.support is not None and self.support.is_cheap_to_list
+                self._array = self._scatter() if is_cheap else self._build()
             self.depth = 0
         return self._array
 
@@ -264,7 +266,7 @@ class Value:
             return self.dense()
         grid = Pattern.full(shape)
         with grid.deriving(shape=self.shape):
-            grid = grid.renamed(grid.coords, self.shape, unique=False)
+            grid = grid.renamed(grid.coords, self.shape)
         return self.at(grid).reshape(shape)
 
     # The ways of getting one form from another.
