@@ -17,9 +17,8 @@ import scipy.sparse as sp
 from helpers import bcoo, bcsr, check, normal, random_csr
 from random_programs import LargeProgram, assert_same, dense_of
 from sparse_jit import asarray, sparse_jit
-from sparse_jit.execution import runner
+from sparse_jit.execution import inlining, runner
 from sparse_jit.planning.state.rewriting import REWRITES
-from sparse_jit.transforms import primitive
 from sparse_jit_passes.support import machine
 
 EPSILONS = 400  # of the sum of the absolute terms
@@ -239,7 +238,7 @@ def recording(reached):
 
     with (
         mock.patch.object(runner, "make_plan", make_plan),
-        mock.patch.object(primitive, "make_plan", make_plan),
+        mock.patch.object(inlining, "make_plan", make_plan),
     ):
         yield
 

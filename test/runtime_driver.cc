@@ -114,6 +114,21 @@ void CheckLayers() {
   CHECK(visits == Ints(entries, 1));
 }
 
+void CheckTranspose(const Ints& given, const Ints& columns, int width) {
+  int height = given.size() - 1, kept = given.back();
+  Ints positions(width + 1), rows(kept), order(kept), stable(kept);
+  Transpose(Team(), given.data(), height, columns.data(), width, positions.data(), rows.data(),
+            order.data(), [](int64_t e) { return e; });
+  std::iota(stable.begin(), stable.end(), 0);
+  auto by_column = [&](int a, int b) { return columns[a] < columns[b]; };
+  std::stable_sort(stable.begin(), stable.end(), by_column);
+  CHECK(order == stable && positions[0] == 0 && positions.back() == kept);
+  for (int column = 0; column < width; ++column)
+    for (int at = positions[column]; at < positions[column + 1]; ++at)
+      CHECK(columns[order[at]] == column && Within(order[at] - given[rows[at]],
+                                                   given[rows[at] + 1] - given[rows[at]]));
+}
+
 void CheckIndices(int wild) {
   int height = 1 + rng() % 90, width = 1 + rng() % 20, entries = 1 + rng() % 600;
   Ints given = Draw(height + 1, entries + 1, wild, true), columns = Draw(entries, width, wild);
@@ -125,6 +140,7 @@ void CheckIndices(int wild) {
   CHECK(std::is_sorted(positions.begin(), positions.end()));
   for (int32_t column : coordinates) CHECK(Within(column, width));
   CheckGroups(positions, entries);
+  CheckTranspose(positions, coordinates, width);
 
   Ints rows = Draw(entries, height, wild, rng() % 2), group(entries), first(entries);
   Compress(Team(), rows.data(), columns.data(), entries, out);
@@ -170,12 +186,12 @@ void CheckIndices(int wild) {
 }
 
 void CheckPairs(int wild) {
-  int height = 1 + rng() % 90, width = 1 + rng() % 20, entries = 1 + rng() % 200;
+  int height = 1 + rng() % (rng() % 2 ? 90 : 5), width = 1 + rng() % 20, entries = 1 + rng() % 600;
   Ints rows = Draw(entries, height, wild, true), columns = Draw(entries, width, wild), pairs;
   for (int e = 0; e < entries; ++e) pairs.insert(pairs.end(), {rows[e], columns[e]});
   Ints positions(height + 1), coordinates(entries);
   bool passed = true;
-  for (int first = 0, share = 1 + rng() % 50; first < entries; first += share)
+  for (int first = 0, share = 1 + rng() % 300; first < entries; first += share)
     passed &= SplitPairs(pairs.data(), first, std::min(first + share, entries), height, width,
                          positions.data(), coordinates.data());
   CHECK(passed == (std::is_sorted(rows.begin(), rows.end()) && rows[0] >= 0 &&

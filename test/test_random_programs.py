@@ -27,9 +27,16 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def small_matrices_are_checked_too(shard, monkeypatch):
+def small_matrices_take_the_fast_paths_too(shard, monkeypatch):
     if shard:
-        monkeypatch.setattr(thresholds, "LEAST_CHECKED", 1)
+        for name in ("LEAST_CHECKED", "LEAST_PART", "LEAST_SHARED_LOOP"):
+            monkeypatch.setattr(thresholds, name, 1)
+        for name, value in (
+            ("ENTRIES_PER_PARTIAL_SUM", 0),
+            ("SEARCHED_RATIO", 0),
+            ("EVEN_LENGTH", 3),
+        ):
+            monkeypatch.setattr(thresholds, name, value)
 
 
 def for_random_choices(check, count, shard):

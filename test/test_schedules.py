@@ -38,7 +38,9 @@ def again(rows, inner, columns, entries, dtype=F32, **facts):
 CHOICES = [
     (spmm.Problem(9000, 9000, 1, 90_000, F32, Layout.COO), Layout.COO, "serves one product"),
     (spmm.Problem(9000, 9000, 64, 90_000, F32, Layout.COO), Layout.CSR, "no conversion would pay"),
-    (again(30, 30, 1, 100, stored_as=Layout.CSC), Layout.CSC, "small"),
+    (again(30, 30, 1, 100, stored_as=Layout.COO), Layout.COO, "small"),
+    (spmm.Problem(2000, 600, 8, 90_000, F32, Layout.CSC), Layout.CSC, "by columns"),
+    (spmm.Problem(2000, 600, 256, 90_000, F32, Layout.CSC), Layout.CSR, "no conversion would pay"),
     (again(9000, 9000, 1, 90_000), Layout.GROUPS, "side by side"),
     (again(9000, 9000, 1, 90_000, are_values_cached=False), Layout.CSR, "values are new"),
     (again(10**6, 300_000, 1, 3 * 10**7), Layout.BANDS, "vector is long"),

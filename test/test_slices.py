@@ -170,7 +170,7 @@ def test_a_batch_of_rows_costs_its_own_entries():
     data, w = bcsr(random_csr(3000, 400, 60_000)), normal(400, 3)
     check(epoch, data, w)
     (counted,) = set(
-        re.findall(r"([\d,]+) entries to CSR 400 x", sparse_jit(epoch).explain(data, w))
+        re.findall(r"([\d,]+) entries to CSR 100 x", sparse_jit(epoch).explain(data, w))
     )
     assert int(counted.replace(",", "")) < data.nse / 10
 

@@ -114,4 +114,5 @@ LAUNCH_FIELDS = (
     "interleaved",
     "scratch_bytes",
     "zeroed_bytes",
+    "parts",
 )

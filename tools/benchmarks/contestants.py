@@ -1,4 +1,4 @@
-"""Each library's form of a SciPy matrix, and our three cases."""
+"""Each library's form of a SciPy matrix, and our ways of calling."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from sparse_jit.execution import vector_width
 from .timing import Setup, Unavailable, waited
 
 OURS, NEW_VALUES, NEW_PATTERN = "sparse_jit", "sparse_jit, new values", "sparse_jit, new pattern"
+UNDER_JIT = "sparse_jit, under jit"
 OURS_BCOO, OURS_SHARING = "sparse_jit, BCOO", "sparse_jit, SparseArray"
 THREADS = len(os.sched_getaffinity(0))
 _LARGEST_DENSE = 1 << 25  # elements
@@ -100,18 +101,22 @@ def ours(
     return setup
 
 
+def under_jit(
+    function: Callable[..., Any], *operands: Any, convert: Any = bcsr, **options: Any
+) -> Setup:
+    """With the sparse operands as arguments of an outer `jit`, which has XLA's usual options."""
+    return lambda: waited(jax.jit(sparse_jit(function, **options)), *converted(convert, operands))
+
+
 def _alias(array: jax.Array) -> jax.Array:
     """Another array object, and so unknown to any cache, on the same memory."""
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
 
 
-def our_three_cases(
-    function: Callable[..., Any], *operands: Any, **options: Any
-) -> dict[str, Setup]:
+def our_cases(function: Callable[..., Any], *operands: Any, **options: Any) -> dict[str, Setup]:
     cases = {OURS: 0, NEW_VALUES: 1, NEW_PATTERN: 3}
-    return {
-        name: ours(function, *operands, fresh=fresh, **options) for name, fresh in cases.items()
-    }
+    direct = {name: ours(function, *operands, fresh=n, **options) for name, n in cases.items()}
+    return direct | {UNDER_JIT: under_jit(function, *operands, **options)}
 
 
 def torch_module() -> Any:

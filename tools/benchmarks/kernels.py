@@ -44,15 +44,22 @@ def _peers(a: Any, x: np.ndarray) -> dict[str, Setup]:
 def matrix_vector() -> Iterator[Case]:
     for name, a in data.matrices(40_000).items():
         x = data.normal(a.shape[1])
-        ours = c.our_three_cases(matmul, a, x) | {c.OURS_BCOO: c.ours(matmul, a, x, convert=c.bcoo)}
+        ours = c.our_cases(matmul, a, x) | {c.OURS_BCOO: c.ours(matmul, a, x, convert=c.bcoo)}
         yield Case(name, ours | _peers(a, x), a @ x, _limits(a, 1))
+
+
+def vector_matrix() -> Iterator[Case]:
+    for name, a in data.matrices(100_000).items():
+        x = data.normal(a.shape[0])
+        scipy = {"SciPy": lambda x=x, a=a: lambda: x @ a}
+        yield Case(name, c.our_cases(matmul, x, a) | scipy, x @ a, _limits(a, 1))
 
 
 def matrix_matrix() -> Iterator[Case]:
     for name, a in (data.pruned_layers() | data.graphs()).items():
         for columns in (16, 64, 256):
             x = data.normal(a.shape[1], columns)
-            contestants = c.our_three_cases(matmul, a, x) | _peers(a, x)
+            contestants = c.our_cases(matmul, a, x) | _peers(a, x)
             yield Case(
                 f"{name} x {columns}",
                 contestants,
@@ -75,7 +82,7 @@ def _from_left(name: str, a: Any, x: np.ndarray) -> Case:
         "MKL": lambda: mkl.product(a, x, from_left=True),
         "torch": torch,
     }
-    return Case(name, c.our_three_cases(matmul, x, w) | peers, x @ w, _limits(a, len(x)))
+    return Case(name, c.our_cases(matmul, x, w) | peers, x @ w, _limits(a, len(x)))
 
 
 def from_left() -> Iterator[Case]:
@@ -109,7 +116,7 @@ def _masked(name: str, mask: Any) -> Case:
     def masked(m: Any, u: Any, v: Any) -> Any:
         return m * (u @ v.T)
 
-    contestants = c.our_three_cases(masked, mask, u, v)
+    contestants = c.our_cases(masked, mask, u, v)
     contestants[c.OURS_SHARING] = c.ours(masked, mask, u, v, convert=asarray)
     contestants |= {"torch": torch, "JAX BCOO": c.with_jax(sampled, c.bcoo, mask, u, v)}
     return Case(name, contestants, on_pattern((u[rows] * v[columns]).sum(1)), _limits(mask, 64))
@@ -136,7 +143,7 @@ _PATTERN_OPERATIONS = {
 
 def _pattern_case(name: str, operation: str, a: Any, b: Any) -> Case:
     function, in_graphblas = _PATTERN_OPERATIONS[operation]
-    contestants = c.our_three_cases(function, a, b, output_format="sparse") | {
+    contestants = c.our_cases(function, a, b, output_format="sparse") | {
         "SciPy": lambda: lambda: _sorted(function(a, b)),
         "MKL": lambda: mkl.pattern_operation(operation, a, b),
         "GraphBLAS": c.with_graphblas(in_graphblas, a, b),
@@ -170,6 +177,7 @@ def density_sweep() -> Iterator[Case]:
                 contestants = {
                     c.OURS: c.ours(function, a, b),
                     c.OURS_BCOO: c.ours(function, a, b, convert=c.bcoo),
+                    c.UNDER_JIT: c.under_jit(function, a, b),
                     "dense XLA": c.with_jax(function, c.dense, a, b),
                 }
                 facts = {"density": density, "sweep": f"{m} x {k}"}
@@ -184,6 +192,7 @@ def density_sweep() -> Iterator[Case]:
 def tiny() -> Iterator[Case]:
     a, x = data.random(8, 8, 0.2), data.normal(8)
     contestants = {c.OURS: c.ours(matmul, a, x), c.OURS_BCOO: c.ours(matmul, a, x, convert=c.bcoo)}
+    contestants[c.UNDER_JIT] = c.under_jit(matmul, a, x)
     yield Case("8 x 8", contestants | {"dense XLA": c.with_jax(matmul, c.dense, a, x)}, a @ x)
 
 
@@ -209,4 +218,5 @@ def scaling() -> Iterator[Case]:
             "held_bytes": sum(array.nbytes for array in jax.live_arrays()) - before
         }
         del call
-        yield Case(f"{rows:,} rows", {c.OURS: c.ours(matmul, a, x)} | peers, a @ x, facts)
+        ours = {c.OURS: c.ours(matmul, a, x), c.UNDER_JIT: c.under_jit(matmul, a, x)}
+        yield Case(f"{rows:,} rows", ours | peers, a @ x, facts)

@@ -108,7 +108,7 @@ def _case(name: str, program: str, a: Any) -> Case:
         operands = c.torch_csr(a), *(t.tensor(each).long() for each in edges), t.tensor(x)
         return lambda: in_torch(t, *operands)
 
-    contestants = c.our_three_cases(function, a, x)
+    contestants = c.our_cases(function, a, x)
     contestants |= {EDGE_LISTS: c.with_jax(by_edges, jnp.asarray, *edges, x), "torch": torch}
     expected = np.asarray(contestants[EDGE_LISTS]()())
     return Case(f"{name}: {program}", contestants, expected, {"program": program})

@@ -4,6 +4,7 @@ from . import kernels, messages, programs, special_paths
 
 PARTS = {
     "spmv": kernels.matrix_vector,
+    "vector": kernels.vector_matrix,
     "spmm": kernels.matrix_matrix,
     "left": kernels.from_left,
     "masked": kernels.masked_product,
@@ -17,6 +18,8 @@ PARTS = {
     "gcn": programs.gcn,
     "messages": messages.message_passing,
     "training": programs.training_step,
+    "stack": programs.stack,
+    "batch": programs.mini_batch,
     "paths": special_paths.cases,
 }
 NAMES = [*PARTS, "compile"]

@@ -42,6 +42,7 @@ def vit() -> Iterator[Case]:
     for sparsity in (0.8, 0.9):
         dense, sparse = vision_transformer.pruned(parameters, sparsity)
         contestants = {c.OURS: compiled(sparse_jit, sparse), "dense XLA": compiled(c.jit, dense)}
+        contestants[c.UNDER_JIT] = compiled(lambda f: jax.jit(sparse_jit(f)), sparse)
         yield Case(
             f"{sparsity:.0%} sparse",
             contestants,
@@ -66,6 +67,7 @@ def mnist() -> Iterator[Case]:
         ):
             contestants = {
                 c.OURS: c.ours(function, x, other, convert=c.bcoo),
+                c.UNDER_JIT: c.under_jit(function, x, other, convert=c.bcoo),
                 "dense XLA": c.with_jax(function, jnp.asarray, images, other),
             }
             yield Case(
@@ -89,7 +91,7 @@ def _conjugate_gradients(a: Any) -> Case:
     def by_scipy() -> Any:
         return scipy.sparse.linalg.cg(a, b, rtol=0, maxiter=200, M=jacobi)[0]
 
-    contestants = c.our_three_cases(solve, a, b, scale)
+    contestants = c.our_cases(solve, a, b, scale)
     contestants |= {"SciPy": lambda: by_scipy, "JAX BCOO": c.with_jax(solve, c.bcoo, a, b, scale)}
     return Case("200 CG iterations", contestants, by_scipy(), tolerance=2e-2)
 
@@ -105,7 +107,7 @@ def _pagerank(links: Any) -> Case:
 
     return Case(
         "50 PageRank iterations",
-        c.our_three_cases(pagerank.pagerank, links) | {"SciPy": lambda: by_scipy},
+        c.our_cases(pagerank.pagerank, links) | {"SciPy": lambda: by_scipy},
         by_scipy(),
     )
 
@@ -152,7 +154,7 @@ def _gcn(name: str, a: Any) -> Case:
 
         return call
 
-    contestants = c.our_three_cases(step, weights, a, x) | {
+    contestants = c.our_cases(step, weights, a, x) | {
         "JAX BCOO": c.with_jax(step, c.bcoo, weights, a, x),
         "JAX BCSR": c.with_jax(step, c.bcsr, weights, a, x),
         "torch": torch,
@@ -188,3 +190,44 @@ def training_step() -> Iterator[Case]:
             np.asarray(contestants["dense XLA"]()()),
             {"block": block},
         )
+
+
+def stack() -> Iterator[Case]:
+    """Layers of 640 x 2560 and 2560 x 640 at 90%, with their weights as arguments."""
+
+    def network(x: Any, *weights: Any) -> Any:
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x)
+
+    shapes = [(640, 2560), (2560, 640)] * 4
+    weights = [data.random(*shape, 0.1, seed) / 10 for seed, shape in enumerate(shapes)]
+    forms = {"BCOO": c.bcoo, "static": functools.partial(asarray, static=True)}
+    forms["CSC"] = functools.partial(asarray, format="csc")
+    for rows in (1, 8, 128):
+        operands = data.normal(rows, 640), *weights
+        contestants = {
+            c.OURS: c.ours(network, *operands),
+            c.UNDER_JIT: c.under_jit(network, *operands),
+        }
+        for name, convert in forms.items():
+            contestants[f"{c.UNDER_JIT}, {name}"] = c.under_jit(network, *operands, convert=convert)
+        contestants["dense XLA"] = c.with_jax(network, c.dense, *operands)
+        yield Case(
+            f"{rows} rows", contestants, np.asarray(contestants["dense XLA"]()()), {"rows": rows}
+        )
+
+
+def mini_batch() -> Iterator[Case]:
+    x, w = data.random(200_000, 10_000, 3e-3), data.normal(10_000)
+    rows, y = np.random.default_rng(0).integers(0, 200_000, 256), data.normal(256)
+    gradient = jax.grad(lambda w, x, rows, y: ((x[rows] @ w - y) ** 2).sum())
+
+    def by_scipy() -> Any:
+        batch = x[rows]
+        return 2 * (batch.T @ (batch @ w - y))
+
+    operands = w, x, rows, y
+    contestants = {
+        c.OURS: c.ours(gradient, *operands),
+        c.UNDER_JIT: c.under_jit(gradient, *operands),
+    }
+    yield Case("256 rows of 200,000", contestants | {"SciPy": lambda: by_scipy}, by_scipy())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING
+from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING, UNDER_JIT
 from .messages import EDGE_LISTS, PROGRAMS
 from .special_paths import WITHOUT
 
@@ -49,7 +49,8 @@ class Row:
         if not ratios:
             return None
         others = [
-            list(speedups(chosen, self.peers, case).values()) for case in (NEW_VALUES, NEW_PATTERN)
+            list(speedups(chosen, self.peers, case).values())
+            for case in (NEW_VALUES, NEW_PATTERN, UNDER_JIT)
         ]
         return [
             self.title, f"{geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x",
@@ -78,6 +79,7 @@ ROWS = [
         for title, peers in (("SciPy", ["SciPy"]), ("JAX's sparse", JAX_SPARSE))
     ),
     Row("spmv", "SpMV over 40k entries, against the fastest peer", SPARSE_PEERS + DENSE),
+    Row("vector", "`x @ A` for a vector, against SciPy", ["SciPy"]),
     Row("spmm", "SpMM with 16 to 256 columns, against the fastest sparse peer", SPARSE_PEERS),
     Row("spmm", "the same with 16 columns alone", SPARSE_PEERS, _has(columns=16)),
     Row("left", "`x @ W`, against the fastest sparse peer", SPARSE_PEERS),
@@ -102,9 +104,19 @@ ROWS = [
     ),
     Row("training", "a layer's training step at 90%, against dense XLA", DENSE, _has(block=1)),
     Row("training", "the same with 16 x 16 blocks", DENSE, _has(block=16)),
+    *(
+        Row(
+            "stack",
+            f"eight pruned layers, {rows} at a time, against dense XLA",
+            DENSE,
+            _has(rows=n),
+        )
+        for n, rows in ((1, "one row"), (8, "8 rows"), (128, "128 rows"))
+    ),
+    Row("batch", "the gradient of a loss on `X[rows] @ w`, against SciPy", ["SciPy"]),
     Row("scaling", "SpMV with 1M and 10M entries, against the fastest peer", SPARSE_PEERS),
     Row("tiny", "a tiny product, against a tiny dense `jax.jit` call", DENSE),
-    Row("paths", "nine special paths, against doing without", [WITHOUT]),
+    Row("paths", "the special paths, against doing without", [WITHOUT]),
 ]
 
 
@@ -116,7 +128,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def summary(parts: dict[str, list[Result]]) -> str:
     rows = [cells for row in ROWS if (cells := row.cells(parts.get(row.part, [])))]
-    return _table(["work", "speed-up", "worst", "new values", "new pattern"], rows)
+    return _table(["work", "speed-up", "worst", "new values", "new pattern", "under `jit`"], rows)
 
 
 def other_figures(parts: dict[str, list[Result]]) -> list[str]:

@@ -46,6 +46,18 @@ def _convolution(w: Any, x: Any) -> Any:
     return jax.lax.conv(x, taps, (1, 1), "SAME")
 
 
+def _gelu(a: Any) -> Any:
+    if not scipy.sparse.issparse(a):
+        return jax.nn.gelu(a)
+    return scipy.sparse.csr_array((np.asarray(jax.nn.gelu(a.data)), a.indices, a.indptr), a.shape)
+
+
+def _trace_by_a_loop(a: Any) -> Any:
+    if scipy.sparse.issparse(a):
+        return a.trace()
+    return jax.lax.fori_loop(0, len(a), lambda i, total: total + a[i, i], 0.0)
+
+
 def cases() -> Iterator[Case]:
     graph, small = random(17_000, 17_000, 8e-4), random(2700, 2700, 2e-3)
     offsets = [n + 600 * band for band in (-1, 0, 1) for n in range(-10, 10)]
@@ -61,7 +73,7 @@ def cases() -> Iterator[Case]:
     )  # fmt: skip
     yield _case(
         "an epilogue", {"EPILOGUE_EQUATIONS": 0}, lambda a, x, b: jax.nn.relu(a @ x + b),
-        graph, normal(17_000, 64), normal(64),
+        random(8000, 2000, 2e-3), normal(2000, 64), normal(64),
     )  # fmt: skip
     yield _case(
         "XLA for a full mask", {"FULL_MASK": 2}, lambda m, u, v: m * (u @ v.T),
@@ -86,4 +98,12 @@ def cases() -> Iterator[Case]:
     yield _case(
         "bands of a long vector", {"LEAST_IN_BAND": math.inf}, matmul,
         random(300_000, 300_000, 7e-5), normal(300_000),
+    )  # fmt: skip
+    yield _case(
+        "a function of an odd number of entries", {"LEAST_SHARED_LOOP": math.inf}, _gelu,
+        random(20_000, 20_000, 999_999 / 20_000**2), convert=asarray,
+    )  # fmt: skip
+    yield _case(
+        "a search for few entries", {"SEARCHED_RATIO": math.inf}, _trace_by_a_loop,
+        data.canonical(small + scipy.sparse.eye_array(2700)),
     )  # fmt: skip

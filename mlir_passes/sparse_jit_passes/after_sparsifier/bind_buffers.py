@@ -62,12 +62,14 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     )
     driver = inputs[0]
     block_rows = (driver.format.block or (1, 1))[0]
-    rows, row_loop = 0, None
-    if attributes.BY_ROWS in function.attributes:
+    rows, row_loop, parts = 0, None, _number(function, attributes.PARTS)
+    if parts or attributes.BY_ROWS in function.attributes:
         rows = driver.shape[driver.format.levels(len(driver.shape))[0].axis] // block_rows
         row_loop = _row_loop(function, rows)
 
     batches = 1
+    if parts:
+        frame.split_off_batch(result.tiles if result.is_tiled else 1)
     if driver.format.layout == Layout.STRIPS:
         strides = _strides(function)
         sink, batches = _bind_strips(function, frame, inputs, result, strides), strides.batches
@@ -92,7 +94,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
                 sink.store(op.operands[0], list(op.operands)[2:])
             op.erase()
     tiles = batches * result.tiles if result.is_tiled else sink.panels
-    reuses_a_tile = frame.has_scratch or sink.panels > 1 or batches > 1
+    reuses_a_tile = frame.has_scratch or sink.panels > 1 or batches > 1 or parts
     return {
         "rows": rows,
         "balanced": int(isinstance(sink, (group_sinks.ByGroups, strips.Strip))),
@@ -101,6 +103,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         "interleaved": int(sink.panels > 1),
         "scratch_bytes": frame.scratch_bytes,
         "zeroed_bytes": frame.zeroed_bytes,
+        "parts": parts,
     }
 
 
@@ -209,6 +212,8 @@ def _sink(
     kind, result = function.attributes[attributes.RESULT].value, site.result
     by_rows = attributes.BY_ROWS in function.attributes
     if kind == Result.DENSE:
+        if attributes.PARTS in function.attributes:
+            return dense_sinks.Scattered(site)
         if not by_rows or len(result.shape) > 1:
             return dense_sinks.InMemory(site, by_rows=by_rows)
         if result.is_tiled and not result.lanes_last:

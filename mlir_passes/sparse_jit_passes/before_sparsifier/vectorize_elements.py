@@ -37,7 +37,8 @@ def _loop_to_vectorize(function: func.FuncOp, generic: Generic) -> int | None:
     elements = [value.type.element_type for value in generic.operands]
     if any(isinstance(element, (ir.ComplexType, ir.VectorType)) for element in elements):
         return None
-    if attributes.BY_ROWS not in function.attributes or len(generic.sparse_inputs) > 1:
+    has_tasks = attributes.BY_ROWS in function.attributes or attributes.PARTS in function.attributes
+    if not has_tasks or len(generic.sparse_inputs) > 1:
         return None
     if _has_runs(function):
         return generic.indexing[0][-1]

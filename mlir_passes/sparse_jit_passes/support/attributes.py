@@ -30,6 +30,7 @@ STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of g
 SUMS = "sparse_jit.sums"  # into how many to split the sum of a row; then also on its loop
 BLOCK = "sparse_jit.block"  # terms to add up at a time in a long row; then also on its loop
 PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile
+PARTS = "sparse_jit.parts"  # of a matrix by columns; each is scattered into a result of its own
 STRIDES = "sparse_jit.strides"  # the fields of `Strides`, if the first operand is in strips
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
@@ -73,3 +74,4 @@ class LoopOptions(NamedTuple):
     sums: int = 0
     block: int = 0
     panels: int = 0
+    parts: int = 0

@@ -55,6 +55,38 @@ def tidy(positions: jax.Array, coordinates: jax.Array, width: int) -> list[jax.A
     return _call("tidy", [positions, coordinates], shapes, width=width)
 
 
+def transpose(
+    csr: Sequence[jax.Array], width: int, order: jax.Array | None, values: jax.Array | None = None
+) -> list[jax.Array]:
+    """As `compress`, from safe buffers. Any `values`, of four bytes, come in place of the order."""
+    nothing = jax.numpy.zeros(0, np.int32)
+    order, items = (nothing if x is None else x for x in (order, values))
+    results = [((width + 1,), np.int32), (csr[1].shape, np.int32), (csr[1].shape, items.dtype)]
+    return call_index_op("transpose", [*csr, order, items], results)
+
+
+def select_rows(
+    csr: Sequence[jax.Array], values: jax.Array, rows: jax.Array, width: int, capacity: int
+) -> list[jax.Array]:
+    """How many entries those `rows` of a BCSR have; then their positions, coordinates and values.
+
+    A row that is out of range is empty. The padding holds anything, and costs nothing.
+    """
+    shapes = (), (rows.size + 1,), (capacity,)
+    results = [*((shape, np.int32) for shape in shapes), ((capacity,), values.dtype)]
+    return call_index_op("select_rows", [*csr, values, rows], results, width=width)
+
+
+def search(csr: Sequence[jax.Array], rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """The place of each entry in a matrix with sorted rows, or -1."""
+    return _call("search", [*csr, rows, columns], [rows.shape])[0]
+
+
+def is_canonical(buffers: Sequence[jax.Array], extents: tuple[int, ...]) -> jax.Array:
+    """Of a BCSR's or a BCOO's indices."""
+    return call_index_op("is_canonical", buffers, [((), bool)], extents=extents)[0]
+
+
 def well_formed(buffers: Sequence[jax.Array], height: int, width: int) -> list[jax.Array]:
     """Whether a BCSR's or a BCOO's indices are in range and the rows in order, any padding last.
 

@@ -12,10 +12,11 @@ from jax.extend.core import Literal
 from . import rules
 from .costs import thresholds
 from .interface import boundary
+from .patterns import Pattern
 from .rules.table import Family, Step
 from .state import ordering, planner
 from .state.sites import Site
-from .values import Constant, Dense, Value
+from .values import Constant, Dense, Lazy, Value
 
 
 def evaluate(
@@ -79,7 +80,12 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
     results = [results] if isinstance(results, Value) else list(results)
     for result in results:
         _shorten_chain(result)
-    return results
+    return [_as_number(x) if x.support and not x.shape else x for x in results]
+
+
+def _as_number(value: Value) -> Value:
+    """One element of a sparse array. Listing it would cost as much as the whole array."""
+    return Lazy((), value.dtype, [value], build=lambda: value.at(Pattern.full(())).reshape(()))
 
 
 def _shorten_chain(value: Value) -> None:

@@ -17,10 +17,10 @@ namespace sparse_jit {
 // Calls `share(first, end)` until it has covered `count` entries, or has returned false.
 template <typename Team, typename Share>
 bool InShares(const Team& team, int64_t count, Share share) {
-  constexpr int64_t kPerTask = 1 << 12;  // they stay in level 1 for several passes
   std::atomic<bool> all{true};
-  team.Run((count + kPerTask - 1) / kPerTask, [&](int64_t task) {
-    if (all && !share(task * kPerTask, std::min((task + 1) * kPerTask, count))) all = false;
+  team.Run((count + kLargestShare - 1) / kLargestShare, [&](int64_t task) {
+    int64_t first = task * kLargestShare, end = std::min(first + kLargestShare, count);
+    if (all && !Vectorized([&] { return share(first, end); })) all = false;
   });
   return all;
 }
@@ -110,10 +110,13 @@ template <typename Team>
 void Tidy(const Team& team, const int32_t* given, const int32_t* columns, int64_t entries,
           int32_t width, Compressed out) {
   int64_t height = out.height, kept = given[height];
-  if (ArePositions(given, height, entries) && AreWithin(columns, 0, kept, width)) {
+  auto copy = [&](int64_t first, int64_t end) {
+    std::copy(columns + first, columns + end, out.coordinates + first);
+    std::iota(out.order + first, out.order + end, first);
+    return AreWithin(columns, first, end, width);
+  };
+  if (ArePositions(given, height, entries) && InShares(team, kept, copy)) {
     std::copy_n(given, height + 1, out.positions);
-    std::copy_n(columns, kept, out.coordinates);
-    std::iota(out.order, out.order + kept, 0);
     return out.ClearFrom(kept, entries);
   }
   std::vector<int32_t> rows(entries), wrapped(entries);
@@ -123,6 +126,62 @@ void Tidy(const Team& team, const int32_t* given, const int32_t* columns, int64_
     rows[e] = !Within(wrapped[e], width) ? -1 : rows[e] < 0 ? rows[e] + height : rows[e];
   }
   Compress(team, rows.data(), wrapped.data(), entries, out);
+}
+
+// Some rows of a CSR matrix as the caller gave it, in time that follows their own entries and the
+// length of `given`. `emit(n, first, count, columns)` gets stretches of the entries of row n.
+template <typename Team, typename Emit>
+void VisitRows(const Team& team, const int32_t* given, int64_t height, const int32_t* columns,
+               int64_t entries, int32_t width, const int32_t* rows, int64_t count, Emit emit) {
+  auto is_well_formed = [&] {
+    bool all = ArePositions(given, height, entries);
+    for (int64_t n = 0; all && n < count; ++n)
+      if (int32_t r = rows[n]; Within(r, height))
+        all = AreWithin(columns, given[r], given[r + 1], width);
+    return all;
+  };
+  std::vector<int32_t> positions, tidy, order;
+  if (!Vectorized(is_well_formed)) {
+    positions.resize(height + 1), tidy.resize(entries), order.resize(entries);
+    Compressed out{height, positions.data(), tidy.data(), order.data()};
+    Tidy(team, given, columns, entries, width, out);
+    given = positions.data(), columns = tidy.data();
+  }
+  for (int64_t n = 0; n < count; ++n) {
+    if (!Within(rows[n], height)) continue;
+    int64_t first = given[rows[n]], end = given[rows[n] + 1];
+    if (order.empty()) emit(n, first, end - first, columns + first);
+    else for (int64_t e = first; e < end; ++e) emit(n, order[e], 1, columns + e);
+  }
+}
+
+// The transpose of a matrix whose indices are safe to follow, with `item(e)` for each entry. Each
+// member of the team counts, and then moves, the entries of some rows.
+template <typename Team, typename Item, typename Source>
+void Transpose(const Team& team, const int32_t* given, int64_t height, const int32_t* columns,
+               int64_t width, int32_t* positions, int32_t* rows, Item* items, Source item) {
+  int64_t kept = given[height], runs = std::clamp<int64_t>(kept / (width + 1), 1, team.size);
+  auto first_row = [&](int64_t run) {
+    return run == runs ? height : std::lower_bound(given, given + height, kept * run / runs) - given;
+  };
+  std::vector<int32_t> spare((runs - 1) * width);
+  auto cursors = [&](int64_t run) { return run + 1 < runs ? &spare[run * width] : positions + 1; };
+  std::fill_n(positions, width + 1, 0);
+  team.Run(runs, [&](int64_t run) {
+    int32_t* counts = cursors(run);
+    for (int64_t e = given[first_row(run)], end = given[first_row(run + 1)]; e < end; ++e)
+      ++counts[columns[e]];
+  });
+  for (int32_t column = 0, total = 0; column < width; ++column)
+    for (int64_t run = 0; run < runs; ++run) total += std::exchange(cursors(run)[column], total);
+  team.Run(runs, [&](int64_t run) {
+    int32_t* next = cursors(run);
+    for (int64_t r = first_row(run), last = first_row(run + 1); r < last; ++r)
+      for (int64_t e = given[r], end = given[r + 1]; e < end; ++e) {
+        int32_t at = next[columns[e]]++;
+        rows[at] = r, items[at] = item(e);
+      }
+  });
 }
 
 }  // namespace sparse_jit

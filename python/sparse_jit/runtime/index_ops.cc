@@ -129,6 +129,81 @@ ffi::Error TidyCall(ffi::ThreadPool pool, In positions, In coordinates, Out tidy
   });
 }
 
+// Entries beyond the capacity are only counted. What is left of the capacity is not written.
+ffi::Error SelectRowsCall(ffi::ThreadPool pool, In given, In columns, ffi::AnyBuffer values, In rows,
+                          Out total, Out positions, Out coordinates,
+                          ffi::Result<ffi::AnyBuffer> taken, int64_t width) {
+  int64_t entries = columns.element_count(), bytes = values.size_bytes() / entries;
+  int64_t capacity = coordinates->element_count(), count = rows.element_count(), at = 0;
+  int32_t* ends = positions->typed_data() + 1;
+  auto copy = [&](int64_t n, int64_t first, int64_t length, const int32_t* own) {
+    if (int64_t kept = std::min(length, capacity - at); kept > 0) {
+      std::copy_n(own, kept, coordinates->typed_data() + at);
+      std::memcpy(static_cast<char*>(taken->untyped_data()) + at * bytes,
+                  static_cast<const char*>(values.untyped_data()) + first * bytes, kept * bytes);
+    }
+    ends[n] = std::min(at += length, capacity);
+  };
+  return Guarded([&] {
+    std::fill_n(ends - 1, count + 1, 0);
+    VisitRows(Team(pool, entries), given.typed_data(), given.element_count() - 1,
+              columns.typed_data(), entries, width, rows.typed_data(), count, copy);
+    for (int64_t n = 0; n < count; ++n) ends[n] = std::max(ends[n], ends[n - 1]);
+    *total->typed_data() = std::min<int64_t>(at, std::numeric_limits<int32_t>::max());
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error SearchCall(In positions, In coordinates, In rows, In columns, Out places) {
+  const int32_t *at = positions.typed_data(), *stored = coordinates.typed_data();
+  auto search = [&](int32_t row, int32_t column) -> int32_t {
+    if (!Within(row, positions.element_count() - 1)) return -1;
+    const int32_t* end = stored + at[row + 1];
+    const int32_t* found = std::lower_bound(stored + at[row], end, column);
+    return found != end && *found == column ? found - stored : -1;
+  };
+  std::transform(rows.typed_data(), rows.typed_data() + rows.element_count(), columns.typed_data(),
+                 places->typed_data(), search);
+  return ffi::Error::Success();
+}
+
+// Of positions and coordinates, or of pairs alone.
+ffi::Error IsCanonicalCall(ffi::RemainingArgs buffers, ffi::ResultBuffer<ffi::PRED> passed,
+                           ffi::Span<const int64_t> extents) {
+  In stored = *buffers.get<In>(buffers.size() - 1);
+  const int32_t *first = buffers.get<In>(0)->typed_data(), *index = stored.typed_data();
+  int64_t entries = stored.dimensions().front();
+  *passed->typed_data() = 0 <= Vectorized([&] {
+    if (buffers.size() == 2) return CountIfCanonical(first, extents[0], index, entries, extents[1]);
+    return CountIfCanonical(index, entries, extents.begin(), std::integral_constant<int, 2>());
+  });
+  return ffi::Error::Success();
+}
+
+// It moves items of four bytes, or with none the number of each entry. `order`, unless it is empty,
+// says which of them each place has.
+ffi::Error TransposeCall(ffi::ThreadPool pool, In given, In columns, In order, ffi::AnyBuffer items,
+                         Out positions, Out rows, ffi::Result<ffi::AnyBuffer> moved) {
+  int64_t height = given.element_count() - 1, entries = columns.element_count();
+  const int32_t *places = order.typed_data(), *source = static_cast<int32_t*>(items.untyped_data());
+  int32_t *coordinates = Fresh(rows), *target = static_cast<int32_t*>(moved->untyped_data());
+  PreferHugePages(target, moved->size_bytes());
+  auto transpose = [&](auto item) {
+    Transpose(Team(pool, entries), given.typed_data(), height, columns.typed_data(),
+              positions->element_count() - 1, Fresh(positions), coordinates, target, item);
+  };
+  bool has_order = order.element_count(), has_items = items.element_count();
+  return Guarded([&] {
+    if (has_order && has_items) transpose([=](int64_t e) { return source[places[e]]; });
+    else if (has_items) transpose([=](int64_t e) { return source[e]; });
+    else transpose([=](int64_t e) { return has_order ? places[e] : e; });
+    int64_t kept = given.typed_data()[height];
+    std::fill(coordinates + kept, coordinates + entries, 0);
+    std::fill(target + kept, target + entries, has_items ? 0 : entries);
+    return ffi::Error::Success();
+  });
+}
+
 // `given_order` is empty where the CSR has its entries in their own order, and `origins` unless the
 // groups are to be in bands.
 ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first_rows,
@@ -303,6 +378,16 @@ SPARSE_JIT_HANDLER(sparse_jit_compress, CompressCall,
 SPARSE_JIT_HANDLER(sparse_jit_tidy, TidyCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
                        .Attr<int64_t>("width"));
+SPARSE_JIT_HANDLER(sparse_jit_select_rows, SelectRowsCall,
+                   Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Arg<ffi::AnyBuffer>().Arg<In>()
+                       .Ret<In>().Ret<In>().Ret<In>().Ret<ffi::AnyBuffer>().Attr<int64_t>("width"));
+SPARSE_JIT_HANDLER(sparse_jit_is_canonical, IsCanonicalCall,
+                   RemainingArgs().Ret<ffi::Buffer<ffi::PRED>>()
+                       .Attr<ffi::Span<const int64_t>>("extents"));
+SPARSE_JIT_HANDLER(sparse_jit_search, SearchCall, Arg<In>().Arg<In>().Arg<In>().Arg<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_transpose, TransposeCall,
+                   Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Arg<In>().Arg<ffi::AnyBuffer>()
+                       .Ret<In>().Ret<In>().Ret<ffi::AnyBuffer>());
 SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
                    Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
                        .Ret<ffi::Buffer<ffi::U16>>().Ret<ffi::AnyBuffer>().Ret<In>().Ret<In>()

@@ -25,6 +25,7 @@ struct Kernel {
   int64_t band;  // rows that a task takes through all tiles at a time; 0: it has one tile
   int64_t interleaved;  // its tiles write to the same cache lines
   int64_t scratch_bytes, zeroed_bytes;
+  int64_t parts;  // if not 0: so many slabs, each with its own result and its own tiles
 
   int64_t TasksPerSlab() const { return band ? 1 : tiles; }
 };
@@ -121,7 +122,7 @@ class Worker {
     if (!scratch_.aligned) return;
     int64_t in_turn = call_.slabs_in_turn, tiles = call_.kernel.TasksPerSlab();
     int64_t slab = task / (in_turn * tiles) * in_turn + task % in_turn;
-    tile_ = task / in_turn % tiles;
+    tile_ = call_.kernel.parts ? task : task / in_turn % tiles;
     begin_ = slab == next_slab_ ? end_ : call_.FirstRow(slab);
     end_ = call_.FirstRow(next_slab_ = slab + 1);
     if (call_.kernel.band) RunBands();
@@ -167,7 +168,8 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets
     add(result);
   }
   int64_t workers = Workers(pool, threads);
-  if (workers > 1 && call.kernel.rows > 1) call.Divide(workers);
+  if (call.kernel.parts) call.slabs = call.kernel.parts;
+  else if (workers > 1 && call.kernel.rows > 1) call.Divide(workers);
   return Guarded([&] {
     RunTasks(pool, call.Tasks(), workers, [&] { return Worker(call); });
     if (call.out_of_memory) return OutOfMemory();
@@ -192,7 +194,7 @@ SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
                                            const int64_t* launch) {
   std::unique_lock lock(registry.mutex);
   registry.kernels[key] = {function,  launch[0], launch[1], launch[2],
-                           launch[3], launch[4], launch[5], launch[6]};
+                           launch[3], launch[4], launch[5], launch[6], launch[7]};
 }
 
 // The most that all arenas have held at once, since the last time that this was asked.

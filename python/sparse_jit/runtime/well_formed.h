@@ -4,10 +4,23 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
 namespace sparse_jit {
+
+// Runs `body`, compiled for AVX2 where the CPU has that. The library itself must run without.
+#ifdef __x86_64__
+template <typename Body>
+__attribute__((target("avx2"), flatten)) auto WithAvx2(Body body) { return body(); }
+
+template <typename Body>
+auto Vectorized(Body body) { return __builtin_cpu_supports("avx2") ? WithAvx2(body) : body(); }
+#else
+template <typename Body>
+auto Vectorized(Body body) { return body(); }
+#endif
 
 inline bool Within(int32_t index, int64_t extent) { return uint32_t(index) < uint64_t(extent); }
 
@@ -20,9 +33,9 @@ std::make_unsigned_t<Index> LastWithin(int64_t extent) {
 template <typename Index>
 bool AreWithin(const Index* columns, int64_t first, int64_t end, int64_t width) {
   auto last = LastWithin<Index>(width);
-  int outside = width == 0 && first < end;
-  for (int64_t e = first; e < end; ++e) outside |= decltype(last)(columns[e]) > last;
-  return !outside;
+  decltype(last) most = 0;
+  for (int64_t e = first; e < end; ++e) most = std::max<decltype(last)>(most, columns[e]);
+  return first >= end || (width > 0 && most <= last);
 }
 
 // In stretches, each without a branch.
@@ -84,18 +97,30 @@ int64_t CountIfCanonical(const Index* index, int64_t entries, const int64_t* ext
   return passed ? count : -1;
 }
 
+constexpr int64_t kLargestShare = 1 << 12;  // entries; they stay in level 1 for several passes
+
 // From (row, column) pairs to CSR, if they are in range and the rows in order. A share writes the
 // positions of the rows that begin in it, and of the empty ones before those.
 inline bool SplitPairs(const int32_t* pairs, int64_t first, int64_t end, int32_t height,
                        int32_t width, int32_t* positions, int32_t* columns) {
-  auto row = [&](int64_t e) { return pairs[2 * e]; };
-  int32_t before = first ? row(first - 1) : -1, last = row(end - 1);
-  int malformed = before < -1 || row(first) < std::max(before, 0) || last >= height;
-  for (int64_t e = first + 1; e < end; ++e) malformed |= row(e) < row(e - 1);
-  for (int64_t e = first; e < end; ++e) columns[e] = pairs[2 * e + 1];
-  if (malformed || !AreWithin(columns, first, end, width)) return false;
+  int32_t rows[kLargestShare + 1], count = end - first;
+  int32_t before = rows[0] = first ? pairs[2 * first - 2] : -1, last = pairs[2 * end - 2];
+  for (int64_t n = 0; n < count; ++n)
+    rows[n + 1] = pairs[2 * (first + n)], columns[first + n] = pairs[2 * (first + n) + 1];
+  if (before < -1 || pairs[2 * first] < 0 || last >= height || !NeverFall(rows, count + 1)) return false;
+  if (!AreWithin(columns, first, end, width)) return false;
+  auto row = [&](int64_t e) { return rows[e - first + 1]; };
   // Where some other share is out of order, two may have the same rows.
   auto set = [&](int64_t r, int32_t at) { __atomic_store_n(positions + r, at, __ATOMIC_RELAXED); };
+  if (constexpr int64_t kLongRow = 32; (int64_t(last) - before) * kLongRow < end - first) {
+    for (int64_t r = before + 1, e = first; r <= last; set(r++, e)) {
+      while (e + kLongRow <= end && row(e + kLongRow - 1) < r) e += kLongRow;
+      int32_t earlier = 0, at = std::min(e, end - kLongRow), wanted = r;
+      for (int32_t n = 0; n < kLongRow; ++n) earlier += (rows + (at - first + 1))[n] < wanted;
+      e = at + earlier;
+    }
+    return true;
+  }
   for (int64_t r = before + 1; r <= last; ++r) set(r, end);
   for (int64_t e = end - 1; e >= first && row(e) > before; --e) set(row(e), e);
   for (int32_t r = last, next = end; r > before; --r)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,9 @@ from sparse_jit_passes.support.formats import Layout
 from .. import settings
 from ..errors import ArgumentError
 from ..execution.executable import Executable
+from ..execution.inlining import as_function
 from ..execution.runner import JitOptions
-from ..execution.staging import Phase, Stages
-from ..planning.plan import CallFacts, in_clean_context, make_plan, plain
+from ..planning.plan import in_clean_context, plain
 from ..planning.rules.calls import CALL_PRIMITIVE
 from ..planning.state import indices
 from ..planning.state.jaxprs import equations
@@ -86,20 +86,6 @@ def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
         call.memo[key] = Executable(call, JitOptions(), resizes=True)
     results: list[Any] = call.memo[key](list(operands))[1]
     return results
-
-
-def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
-    """The planned program, with constant patterns converted already."""
-    plan = make_plan(call, avals, CallFacts())
-    plan.check_memory()
-    stages = Stages(plan.program, [Phase.CALL] * len(avals), len(plan.program.out_avals))
-    stage = stages.stages[Phase.CALL]
-
-    def sparse_call(*operands: Any) -> list[Any]:
-        given = dict(zip(stages.operands, operands, strict=True))
-        return stage(*(given[variable] for variable in stage.inputs))
-
-    return sparse_call
 
 
 def _lower(context: Any, *operands: Any, call: Call, **_: Any) -> Any:

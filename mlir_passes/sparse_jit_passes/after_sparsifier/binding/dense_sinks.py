@@ -37,6 +37,42 @@ class InMemory(Sink):
         self.buffer.store(value, linearize(indices, self.result.shape))
 
 
+class Scattered(Sink):
+    """Accumulates one part of a matrix's columns, in a copy of the result that is the part's own.
+
+    A tile of it is gathered in scratch, unless it is the whole result as that lies in memory.
+    """
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        result, stored = self.result, self.result.stored_type
+        whole = self.frame.next_buffer(stored.element_type)
+        self.own = whole.tail(self.frame.batch * math.prod(stored.shape))
+        self.rows = math.prod(result.shape)
+        self.is_gathered = result.is_tiled and (result.tiles > 1 or not result.lanes_last)
+        count = self.rows * result.width
+        sums = self.frame.scratch(whole.element, count) if self.is_gathered else self.own
+        self.window = Window(sums, 0, result.width)
+
+    @contextlib.contextmanager
+    def around_loops(self) -> Iterator[tuple[Index, Index]]:
+        with loop(0, self.rows) as row:
+            self.window.buffer.store(self.site.start_value(), self.window.at(row, 0))
+        yield self.frame.begin, self.frame.end
+        if self.is_gathered:
+            target = self.result.window(self.own, self.frame.tile)
+            self.result.repack(self.frame.tile, self.window, target, self.rows, to_tile=False)
+
+    def _place(self, indices: Sequence[ir.Value]) -> Index:
+        return self.window.at(linearize(indices, self.result.shape), 0)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.window.buffer.load(self._place(indices), self.result.element)
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.window.buffer.store(value, self._place(indices))
+
+
 class InRegisters(Sink):
     """Accumulates a row, or a block of rows, in registers, and writes it once."""
 

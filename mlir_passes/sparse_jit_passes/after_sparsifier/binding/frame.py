@@ -24,7 +24,7 @@ class Frame:
         self.function = func.FuncOp("kernel", ([index, index, index, self._bytes], []))
         self.block = self.function.add_entry_block()
         self.begin, self.end, self.tile = (Index(self.block.arguments[n]) for n in range(3))
-        self.tile_of_all = self.tile
+        self.tile_of_all = self.batch = self.tile
         # The first byte is a flag: the runtime fails the call if the kernel sets it.
         self.scratch_bytes = self.zeroed_bytes = CACHE_LINE
 
@@ -32,10 +32,10 @@ class Frame:
     def has_scratch(self) -> bool:
         return self.scratch_bytes > CACHE_LINE
 
-    def batch(self, tiles: int) -> Index:
+    def split_off_batch(self, tiles: int) -> None:
         """The runtime counts on through all batches. From here on, `tile` counts within one."""
         self.tile = self.tile_of_all % tiles
-        return self.tile_of_all // tiles
+        self.batch = self.tile_of_all // tiles
 
     def next_buffer(self, element: ir.Type) -> Buffer:
         return Buffer.view(self.block.add_argument(self._bytes, ir.Location.current), element)

@@ -24,7 +24,8 @@ class Product:
     def __init__(self, frame: Frame, strides: Strides, left: Argument, right: Argument) -> None:
         self.frame, self.strides, self.left, self.right = frame, strides, left, right
         self.rows = left.shape[2]
-        self.batch = frame.batch(right.tiles)
+        frame.split_off_batch(right.tiles)
+        self.batch = frame.batch
         # The last part of a sum is moved back to end with it, and skips what it then repeats.
         self.skipped = (self.batch + 1) // strides.batches * strides.overlap
 

@@ -72,7 +72,7 @@ class Schedule:
 
 def schedule(problem: Problem, machine: Machine) -> Schedule:
     """That of the first layout to suit."""
-    choices = _runs, _bands, _blocks, _as_stored, _narrow_groups, _panels, _slim_groups, _rows
+    choices = _runs, _bands, _blocks, _scattered, _as_stored, _narrow, _panels, _slim, _rows
     chosen = next(filter(None, (choose(problem, machine) for choose in choices)))
     options, size, entries = chosen.options, problem.itemsize, problem.entries
     if chosen.layout == Layout.CSR and (problem.is_vectorized or problem.columns == 1):
@@ -82,7 +82,7 @@ def schedule(problem: Problem, machine: Machine) -> Schedule:
     # A packed tile is aligned, and its rows do not compete for the same cache sets.
     is_reused = entries >= thresholds.PACK_REUSE * problem.inner
     is_cached = problem.inner * options.width * size <= 2 * machine.level_2
-    pack = is_reused and is_cached and 0 < options.width < problem.columns
+    pack = is_reused and is_cached and 0 < options.width < problem.columns and not options.parts
     work = chosen.work or (entries + 2 * problem.rows) * (1 + problem.columns / machine.lanes(size))
     return dataclasses.replace(chosen, options=options._replace(pack=pack), work=work)
 
@@ -148,6 +148,29 @@ def _blocks(problem: Problem, machine: Machine) -> Schedule | None:
     return Schedule(Layout.BSR, reason, LoopOptions(width=width), block_rows=rows)
 
 
+def _scattered(problem: Problem, machine: Machine) -> Schedule | None:
+    """By columns, each added into the result. That loads and stores a sum for every entry."""
+    if problem.stored_as != Layout.CSC or problem.are_values_reused:
+        return None
+    rows, columns, size, entries = problem.rows, problem.columns, problem.itemsize, problem.entries
+    width = min(columns, CACHE_LINE // size) if columns > 1 else 0
+    tile_count = math.ceil(columns / max(width, 1))
+    most = thresholds.SCATTERED_TILES if problem.repays_converting else thresholds.UNSORTED_TILES
+    is_cached = rows * width * size <= machine.level_2
+    if columns > 1 and not (problem.is_vectorized and tile_count <= most and is_cached):
+        return None
+    # Each part clears a result and has it added up. More of them also keep long sums short.
+    affordable = entries // max(thresholds.ENTRIES_PER_PARTIAL_SUM * rows, thresholds.LEAST_PART)
+    wanted = max(
+        machine.cores // math.gcd(machine.cores, tile_count), problem.inner // thresholds.LONG_ROW
+    )
+    unrolled = _partial_sums(entries / problem.inner, 0)
+    options = LoopOptions(width, sums=unrolled, parts=max(min(wanted, affordable), 1))
+    return Schedule(
+        Layout.CSC, "it lies by columns, and moving it would outlast the product", options
+    )
+
+
 def _as_stored(problem: Problem, machine: Machine) -> Schedule | None:
     if problem.columns > 1:
         return None
@@ -160,7 +183,7 @@ def _as_stored(problem: Problem, machine: Machine) -> Schedule | None:
     return None
 
 
-def _narrow_groups(problem: Problem, machine: Machine) -> Schedule | None:
+def _narrow(problem: Problem, machine: Machine) -> Schedule | None:
     """Several sums are under way at once, and short rows cost no mispredicted branches."""
     columns, rows = problem.columns, problem.rows
     if columns == 1:
@@ -201,7 +224,7 @@ def _panels(problem: Problem, machine: Machine) -> Schedule | None:
     return Schedule(Layout.GROUPS, reason, LoopOptions(width=width), grouping)
 
 
-def _slim_groups(problem: Problem, machine: Machine) -> Schedule | None:
+def _slim(problem: Problem, machine: Machine) -> Schedule | None:
     if not problem.repays_converting or not (width := _slim_width(problem, machine)):
         return None
     count = math.ceil(problem.columns / width)
@@ -245,7 +268,7 @@ def _streamed(problem: Problem) -> LoopOptions:
 
 
 def _rows_for_a_vector(problem: Problem) -> int:
-    return MOST_VECTORS * (1 + (problem.itemsize <= 4 and not _streamed(problem).stream))
+    return max(CACHE_LINE // max(problem.itemsize, 4), MOST_VECTORS)  # one gather fills a line
 
 
 def _narrow_width(problem: Problem, machine: Machine) -> int:

@@ -13,6 +13,7 @@ STRUCTURED_BYTES = 1 << 24  # bytes: up to so many, the likes of `eye` are simpl
 SPARSE_ENOUGH = 16  # elements per entry: listing entries beats building the array (judged)
 SAMPLE_ENOUGH = 4  # elements per entry: it does where the entries cost no extra work (judged)
 MOST_TO_INTERSECT = 64  # ratio of entries: a larger factor is sampled, and not listed (judged)
+SEARCHED_RATIO = 64  # ratio of entries: so many fewer are found by bisection, not a merge (paths)
 SPAN_PER_ENTRY = 8  # elements per entry: a dense array of positions may be so long (judged)
 LEAST_SPAN = 1 << 20  # elements: and so long whatever the entries (judged)
 MERGED_ROWS_PER_ENTRY = 4  # rows per entry: with more, a merge takes longer rows (patterns)
@@ -38,6 +39,8 @@ TERM_OPERATIONS = 48  # operations: of a term that a kernel computes (judged)
 TERM_LEAVES = 10  # arrays: that it reads, since a kernel has at most 16 buffers (limit)
 EPILOGUE_EQUATIONS = 16  # equations: after a product, that its kernel may take over (paths)
 EPILOGUE_OPERANDS = 4  # arrays: that they read, since a kernel has at most 16 buffers (limit)
+EVEN_LENGTH = 6720  # elements: up to 8 threads, and most larger teams, share it evenly (paths)
+LEAST_SHARED_LOOP = 1 << 16  # elements: XLA may cut so long a loop into shares (paths)
 
 # Any kernel
 WORK_PER_THREAD = 10_000  # cycles: for fewer, another thread costs more than it saves (spmv)
@@ -58,6 +61,12 @@ PACK_REUSE = 8  # entries per dense row: that repay copying a tile together (spm
 LEAST_REORDERED_ROW = 256  # bytes: of a dense row, beside which moving a value is cheap (spmm)
 LARGEST_BLOCK = 1024  # elements: the loops over a block are unrolled (limit)
 BLOCK_VECTORS = 3  # vectors: of the dense operand for each value of a block (training)
+
+# Its columns, scattered as they lie
+SCATTERED_TILES = 1  # cache lines of dense columns: more repay moving the values (stack)
+UNSORTED_TILES = 4  # cache lines of dense columns: more repay sorting the pattern too (stack)
+ENTRIES_PER_PARTIAL_SUM = 2  # entries: for each row of a thread's own copy of the result (stack)
+LEAST_PART = 1 << 13  # entries: that such a copy is made for (stack)
 
 # Its groups of rows. A window is the rows of one task, whose sums stay in level 1.
 NARROW_ROWS_AT_ONCE = 4  # rows: their loads outlast a multiply-add (spmm)

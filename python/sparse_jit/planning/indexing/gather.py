@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...backend import index_ops
+from ...backend.index_ops import MOST_ENTRIES
 from ..kernels import joins
-from ..patterns import Pattern, Stored
+from ..patterns import Matrix, Pattern, Stored
 from ..state import Array, indices, planner
 from ..values import Constant, Lazy, Sparse, Value, maps, zeros
-from .addressing import Addressing, reached
+from .addressing import Addressing, Group, reached
 
 
 def gather(
@@ -54,9 +55,10 @@ def gather(
         selected.support, returns_sparse=value.support.returns_sparse, sources=value.support.sources
     )
     if filler.is_zero:
+        rows = _row_reader(value, addressing, support.bound)
         return Lazy(
-            shape, value.dtype, operands, build=_builder(selected), sample=sample,
-            entries=selected.stored, factors=selected.factors, support=support,
+            shape, value.dtype, operands, build=_builder(selected), sample=sample, support=support,
+            entries=selected.stored, summands=rows, factors=None if rows else selected.factors,
         )  # fmt: skip
 
     def entries() -> Stored:
@@ -67,6 +69,42 @@ def gather(
         shape, value.dtype, operands, sample=sample, entries=entries, support=support,
         build=lambda: lax.select(in_range().dense(), _builder(selected)(), filler.dense()),
     )  # fmt: skip
+
+
+def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[], Stored] | None:
+    """For a few whole rows of a matrix, such as a mini-batch. The others are never looked at."""
+    shape, groups = addressing.shape, addressing.groups
+    if addressing.passed_through != {1: 1} or groups != [Group((0,), (0,))] or len(shape) != 2:
+        return None
+    is_few = shape[0] < value.shape[0] and shape[1] <= MOST_ENTRIES
+    is_argument = isinstance(value, Sparse) and value.dtype.kind in "fc"
+    if not (is_few and is_argument and value.summands().pattern.affords_dense(value.shape[0])):
+        return None
+
+    def summands() -> Stored:
+        stored, selection = value.summands(), addressing.selection(groups[0])
+        given, numbers = stored.pattern.entries.given, stored.values
+        if given and len(given.buffers) == 2 and stored.pattern.axes == (0, 1):
+            csr = given.buffers
+        else:
+            matrix, numbers = stored.in_rows((0,), (1,), value.dtype)
+            csr = matrix.positions, matrix.coordinates
+        rows = indices.masked(selection.coords[1], selection.valid, -1)
+
+        @functools.cache
+        def select(capacity: int) -> list[Array]:
+            return index_ops.select_rows(csr, numbers, rows, shape[1], capacity)
+
+        # Duplicates may outnumber the positions, so the shape does not bound them.
+        nse = stored.pattern.nse
+        most = bound if stored.pattern.unique else shape[0] * nse
+        likely = math.ceil(nse * shape[0] / value.shape[0])
+        capacity, check = planner().reserve(lambda n: select(n)[0], most, 2 * likely, least=nse)
+        _, positions, columns, taken = select(capacity)
+        matrix = Matrix((shape[0], shape[1]), positions + check, columns)
+        return Stored.here(Pattern.of_matrix(matrix, is_canonical=False, likely=likely), taken)
+
+    return summands
 
 
 def _builder(selected: Value) -> Callable[[], Array]:

@@ -123,7 +123,7 @@ def _capacity(
     is_exact = pattern.valid is None and not storage.n_batch
     if is_exact or not bound or not planner().can_resize:
         return bound, None
-    return planner().resizable(count, bound, bound), len(planner().resizables) - 1
+    return planner().resizable(lambda _: count, bound, bound), len(planner().resizables) - 1
 
 
 def _levels(

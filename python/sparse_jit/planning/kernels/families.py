@@ -130,6 +130,7 @@ def _intersect(a: Array, b: Array) -> Array:
 
 
 product = Family(_product, "rows, their entries, dense columns")
+product_by_columns = Family(_product, "parts, their columns, the entries, dense columns")
 grouped_product = Family(_grouped_product, "windows of rows, groups, their entries, lanes")
 product_by_strips = Family(_product, "batches, strips of rows, the sum, their rows, columns")
 product_by_runs = Family(_product_by_runs, "windows of rows, groups, their runs, lanes, the run")
@@ -228,7 +229,7 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
     shape, work = (left.shape[0], right.shape[1]), product_work(left, right)
     (counts,) = _sparse_product(arguments, [(shape[:1], _INT32)], work, result=Result.COUNT)
     _, total = index_ops.offsets(counts, 0)
-    capacity, check = planner().reserve(total, bound, left.nse + right.nse)
+    capacity, check = planner().reserve(lambda _: total, bound, left.nse + right.nse)
     positions, _ = index_ops.offsets(counts + check, capacity)
     results = [((capacity,), _INT32)]
     (unsorted,) = _sparse_product(arguments, results, work, given=[positions], result=Result.FILL)

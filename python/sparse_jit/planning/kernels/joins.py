@@ -105,8 +105,24 @@ def locate(wanted: Pattern, stored: Pattern) -> Array:
     """For each entry of `wanted`, the entry of `stored` at its coordinates, or -1."""
 
     def derive() -> Array:
-        query, table = wanted.canonical(), stored.canonical()
+        table = stored.canonical()
+        if (few := _searched(wanted, table.pattern)) is not None:
+            return indices.masked(_through(table.first, few), wanted.valid, -1)
+        query = wanted.canonical()
         found = families.locate(*_aligned(query.pattern, table.pattern))
         return indices.masked(_through(table.first, query.backward(found)), wanted.valid, -1)
 
     return wanted.entries.once(("locate", wanted.axes, stored), derive, stored.entries)
+
+
+def _searched(wanted: Pattern, table: Pattern) -> Array | None:
+    """By bisection, if so few are wanted that a merge would mostly pass over the others."""
+    rank = len(table.shape)
+    if not rank or thresholds.SEARCHED_RATIO * wanted.nse > table.nse:
+        return None
+    rows, columns = range(rank - 1), [rank - 1]
+    if not table.affords_dense(table.extent(rows)) or table.shape[-1] > index_ops.MOST_ENTRIES:
+        return None
+    matrix = table.matrix(rows, columns)
+    csr = matrix.positions, matrix.coordinates
+    return index_ops.search(csr, wanted.key(rows), wanted.key(columns))

@@ -24,10 +24,6 @@ from .families import Argument
 T = TypeVar("T")
 
 
-def arranged(stored: Stored, matrix: Matrix, dtype: Any) -> Array:
-    return stored.converted((matrix, dtype), lambda values: matrix.arranged(values.astype(dtype)))
-
-
 class Blocks(NamedTuple):
     pattern: Pattern
     shape: tuple[int, int]
@@ -146,15 +142,15 @@ class SparseSide:
             return lax.dynamic_slice_in_dim(array, self.layer * stride, length)
 
     def _argument(self, shape: Any, format: Format, matrix: Matrix, *above: Array) -> Argument:
-        values = arranged(self.stored, matrix, self.dtype)
+        values = self.stored.arranged(matrix, self.dtype)
         buffers = (*above, matrix.positions, matrix.coordinates, values)
         return Argument(Operand(shape, self.dtype, format), buffers)
 
     def in_rows(self) -> Argument:
-        matrix, height = self._matrix(), self.shape[0]
-        whole = self._argument(self.shape, Format(Layout.CSR), matrix)
-        positions = self._own_part(matrix.positions, height, height + 1)
-        return Argument(whole.operand, (positions, *whole.buffers[1:]))
+        matrix, values = self.stored.in_rows(self._all_rows, self.columns, self.dtype)
+        positions = self._own_part(matrix.positions, self.shape[0], self.shape[0] + 1)
+        operand = Operand(self.shape, self.dtype, Format(Layout.CSR))
+        return Argument(operand, (positions, matrix.coordinates, values))
 
     def in_nearby_rows(self, cached: int) -> tuple[Argument, list[Array]]:
         """With rows that share columns close together, and the buffer that says which they are."""

@@ -15,7 +15,6 @@ from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, deepest, indices, inspecting, planner
 from . import families, joins
 from .families import Argument
-from .layouts import arranged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +76,7 @@ class Product:
 
     def _arguments(self, matrices: tuple[Matrix, Matrix]) -> list[Argument]:
         pairs = zip(self.stored, matrices, strict=True)
-        return [Argument.sparse(m, arranged(stored, m, self.dtype)) for stored, m in pairs]
+        return [Argument.sparse(m, stored.arranged(m, self.dtype)) for stored, m in pairs]
 
     def entries(self, bound: int) -> Stored:
         """With the axes of the rows of `left`, and then those of the columns of `right`."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import jax.numpy as jnp
+
 from sparse_jit_passes.support.attributes import Result
 from sparse_jit_passes.support.formats import Layout
 
@@ -32,7 +34,12 @@ def multiply(
         planner().depends_on_runs |= spmm.depends_on_runs(problem, machine)
         return _emit(own, dense, problem, spmm.schedule(problem, machine))
 
-    return fast_path.checked(side.pattern, side.rows, side.columns, on, sorts=columns > 1)
+    sorts = columns > 1
+    if side.pattern.is_transposed(side.rows, side.columns):
+        problem = _problem(side, columns, inner_first, rows_first)
+        by_columns = dataclasses.replace(problem, stored_as=Layout.CSC)
+        sorts = spmm.schedule(by_columns, planner().machine).layout != Layout.CSC
+    return fast_path.checked(side.pattern, side.rows, side.columns, on, sorts=sorts)
 
 
 def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool) -> Problem:
@@ -40,8 +47,10 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
     step = -1 if transposed else 1
     runs = (None, None) if transposed is None else entries.runs[::step]
     blocks = layouts.block_pattern(side.pattern, side.rows, side.columns)
+    # The buffers of other layouts are sized by the count, so for those a guess will not do.
+    count = side.nse if side.stored.is_loop_invariant else entries.likely or side.nse
     return Problem(
-        *side.shape, columns, side.nse, side.dtype, side.stored_as,
+        *side.shape, columns, count, side.dtype, side.stored_as,
         block=blocks.shape[::step] if blocks else None, inner_first=inner_first,
         rows_first=rows_first, is_in_order=side.is_in_order, is_layer=side.layer is not None,
         is_pattern_cached=entries.cached, are_values_cached=side.stored.is_kept,
@@ -52,6 +61,7 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
 def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) -> Array:
     sparse, given = _laid_out(side, schedule)
     family = families.grouped_product if schedule.grouping else families.product
+    family = families.product_by_columns if schedule.options.parts else family
     other, parameters = Argument.dense(dense), [int(not problem.inner_first), problem.rows_first]
     if schedule.runs:
         family, parameters = families.product_by_runs, []
@@ -61,11 +71,13 @@ def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) 
         other = Argument(Operand(sparse.operand.shape[-1:], side.dtype), (origins, dense.ravel()))
     rows = problem.rows if schedule.grouping else sparse.operand.shape[0]
     shape = (rows, problem.columns)[: dense.ndim][:: 1 if problem.rows_first else -1]
+    parts = (schedule.options.parts,) * (schedule.options.parts > 1)
     (result,) = family(
-        [sparse, other], [(shape, side.dtype)], schedule.work, *parameters, given=given,
+        [sparse, other], [(parts + shape, side.dtype)], schedule.work, *parameters, given=given,
         result=Result.GROUPED if schedule.grouping else Result.DENSE, options=schedule.options,
         reason=schedule.reason,
     )  # fmt: skip
+    result = _added_up(result) if parts else result
     return result if rows == problem.rows else result[: problem.rows]
 
 
@@ -82,3 +94,12 @@ def _laid_out(side: SparseSide, schedule: Schedule) -> tuple[Argument, list[Arra
         return side.in_nearby_rows(schedule.cached_rows)
     plain = {Layout.CSC: side.in_columns, Layout.DCSR: side.in_fibers, Layout.COO: side.as_list}
     return plain.get(schedule.layout, side.in_rows)(), []
+
+
+def _added_up(parts: Array) -> Array:
+    """In halves. XLA fuses these additions with what follows, and would not fuse a reduction."""
+    while len(parts) > 1:
+        half = len(parts) // 2
+        sums = parts[:half] + parts[half : 2 * half]
+        parts = jnp.concatenate([sums, parts[-1:]]) if len(parts) % 2 else sums
+    return parts[0]

@@ -43,6 +43,14 @@ class Matrix:
     def arranged(self, values: Array) -> Array:
         return values if self.order is None else index_ops.take(values, self.order)
 
+    def transposed(self, values: Array | None = None) -> tuple[Matrix, Array]:
+        """With its order; or with `values` arranged in the same pass, and then it has none."""
+        shape, csr = (self.shape[1], self.shape[0]), (self.positions, self.coordinates)
+        positions, rows, moved = index_ops.transpose(csr, shape[0], self.order, values)
+        text = f"{self.nse:,} entries to CSR {shape[0]} x {shape[1]} (counting sort)"
+        order = moved if values is None else None
+        return Matrix(shape, remarks.conversion(positions, text), rows, order, True), moved
+
     def restored(self, values: Array, scope: Scope) -> Array:
         """The inverse of `arranged`."""
         if self.order is None:
@@ -82,6 +90,7 @@ class Entries:
     blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
     fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of a matrix, and of its transpose
+    likely: int = 0  # how many are valid, where that is expected to be far fewer than `nse`
     slots: int = 0  # the most at one position of the first axis, if that is known
     given: RawIndices | None = None
     table: Array | None = None  # int32, with `coords` as its columns; only if it is `cached`
@@ -265,11 +274,18 @@ class Pattern:
     def has_matrix(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
         return ("matrix", self._own(rows), self._own(columns)) in self.entries.memo
 
+    def lies_by_columns(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
+        """Whether only its transpose is at hand in compressed rows."""
+        is_at_hand = self.has_matrix(rows, columns) or self.in_order(rows)
+        return not is_at_hand and self.has_matrix(columns, rows) and self.extent(rows) < 2**31 - 1
+
     def matrix(self, rows: Sequence[int], columns: Sequence[int]) -> Matrix:
         """With the given axes merged into rows and into columns. Both must fit in int32."""
 
         def derive() -> Matrix:
             shape = self.extent(rows), self.extent(columns)
+            if self.lies_by_columns(rows, columns):
+                return self.matrix(columns, rows).transposed()[0]
             return self.compressed(self.key(rows), self.key(columns), shape, self.in_order(rows))
 
         return self.entries.once(("matrix", self._own(rows), self._own(columns)), derive)

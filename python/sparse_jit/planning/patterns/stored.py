@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
 from ...backend.index_ops import MOST_ENTRIES
 from ..state import Array, Scope, deepest, indices, inspecting, planner
-from .pattern import Pattern
+from .pattern import Axes, Matrix, Pattern
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,15 +51,30 @@ class Stored:
         """`pattern` is its own, or another listing of the same entries in the current scope."""
         return self if pattern == self.pattern else Stored.here(pattern, self.values)
 
-    def converted(self, key: Any, convert: Callable[[Array], Array], *scopes: Scope) -> Array:
+    def converted(self, key: Any, convert: Callable[[Array], T], *scopes: Scope) -> T:
         """`convert(values)`, made once and as far outside any loops as it can be."""
         memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
         if key not in memo:
             scope = deepest(self.scope, *scopes)
             with inspecting(scope) if self.is_argument else planner().within(scope):
                 memo[key] = convert(self.values), self.values  # holding them keeps the id theirs
-        result: Array = memo[key][0]
+        result: T = memo[key][0]
         return result
+
+    def in_rows(self, rows: Axes, columns: Axes, dtype: Any) -> tuple[Matrix, Array]:
+        """As a matrix, with its values in that order. Its own `order` may be left out."""
+        pattern = self.pattern
+        is_fleeting = not pattern.entries.cached and self.scope is pattern.scope
+        if is_fleeting and dtype.itemsize == 4 and pattern.lies_by_columns(rows, columns):
+            source = pattern.matrix(columns, rows)  # no order would be used again
+            return self.converted(
+                (source, "transposed", dtype), lambda x: source.transposed(x.astype(dtype))
+            )
+        matrix = pattern.matrix(rows, columns)
+        return matrix, self.arranged(matrix, dtype)
+
+    def arranged(self, matrix: Matrix, dtype: Any) -> Array:
+        return self.converted((matrix, dtype), lambda x: matrix.arranged(x.astype(dtype)))
 
     def canonical(self) -> Stored:
         form = self.pattern.canonical()

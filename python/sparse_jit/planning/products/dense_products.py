@@ -86,7 +86,7 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
 
     def at(own: Pattern) -> Array:
         matrix = own.matrix(row_axes, column_axes)
-        factors = layouts.arranged(stored.on(own), matrix, u.dtype) if stored else None
+        factors = stored.on(own).arranged(matrix, u.dtype) if stored else None
         return matrix.restored(families.masked_product(matrix, u, v, factors), own.scope)
 
     return fast_path.checked(pattern, row_axes, column_axes, at, sorts=True)

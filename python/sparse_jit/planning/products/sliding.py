@@ -19,7 +19,7 @@ from sparse_jit_passes.support.attributes import LoopOptions
 from ...backend.index_ops import MOST_ENTRIES
 from ...backend.kernel import Operand
 from ..costs import gemm, thresholds, tiles
-from ..kernels import families, layouts
+from ..kernels import families
 from ..kernels.families import Argument
 from ..patterns import Matrix, Pattern
 from ..state import Array, Shape, indices, planner
@@ -62,7 +62,7 @@ def convolved(
         stored, itemsize = filter.summands(), work_dtype.itemsize
         key = "sliding", stored.pattern.axes, batch, tuple(extents), gaps, in_group
         matrix = stored.pattern.entries.once(key, lambda: as_matrix(stored.pattern))
-        sparse = Argument.sparse(matrix, layouts.arranged(stored, matrix, work_dtype))
+        sparse = Argument.sparse(matrix, stored.arranged(matrix, work_dtype))
         lines = _padded(image.dense().astype(work_dtype), extents, params).swapaxes(0, 1)
         stretches = Argument(Operand((starts, line), work_dtype, values="overlapping"), (lines,))
         work = (matrix.nse + 2 * features) * (1 + line / planner().machine.lanes(itemsize))

@@ -14,7 +14,6 @@ from jax import lax
 
 from ..costs import thresholds
 from ..kernels import families
-from ..kernels.layouts import arranged
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..patterns.stored import scatter
 from ..state import Array, indices, planner
@@ -101,7 +100,7 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         return (total & 1 if value.dtype == bool else total).astype(value.dtype)
 
     def by_rows(stored: Stored, matrix: Matrix, fill: Array) -> Array:
-        total = families.reduce_rows(monoid.name, matrix, arranged(stored, matrix, dtype))
+        total = families.reduce_rows(monoid.name, matrix, stored.arranged(matrix, dtype))
         return finish(total, matrix.positions[1:] - matrix.positions[:-1], fill)
 
     def build() -> Array:

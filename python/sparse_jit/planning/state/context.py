@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -121,33 +121,35 @@ class Planner:
     def can_resize(self) -> bool:
         return self.capacities is not None and self.scope is self.root
 
-    def resizable(self, count: jax.Array, bound: int, guess: int) -> int:
-        """The capacity that earlier runs found for `count`, else `guess`. Needs `can_resize`."""
+    def resizable(self, count_for: Callable[[int], jax.Array], bound: int, guess: int) -> int:
+        """The capacity that earlier runs found for a count, else `guess`. Needs `can_resize`."""
         assert self.capacities is not None
         known = self.capacities[len(self.resizables) :]
         capacity = max(min(known[0] if known else guess, bound, index_ops.MOST_ENTRIES), 1)
-        self.resizables.append(Resizable(capacity, count, self.site))
+        self.resizables.append(Resizable(capacity, count_for(capacity), self.site))
         return capacity
 
-    def reserve(self, count: jax.Array, bound: int, given: int) -> tuple[int, jax.Array]:
-        """The capacity for `count` entries, at most `bound`, that come from `given` others.
+    def reserve(
+        self, count_for: Callable[[int], jax.Array], bound: int, given: int, least: int = 0
+    ) -> tuple[int, jax.Array]:
+        """The capacity for at most `bound` entries that come from `given` others.
 
-        Also returns a zero that fails at run time if they do not fit: add it to what must wait.
+        `count_for` takes that, and gives their number. Also returned is a zero that fails at run
+        time if they do not fit: add it to what must wait. A static capacity is at least `least`.
         """
         if self.can_resize:
-            return self.resizable(count, bound, max(given, thresholds.SMALL_CAPACITY)), count * 0
-        allowed = max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given)
-        allowed = min(allowed, index_ops.MOST_ENTRIES)
-        escape = self.escape
+            capacity = self.resizable(count_for, bound, max(given, thresholds.SMALL_CAPACITY))
+            return capacity, self.resizables[-1].count * 0
+        allowed = max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given, least)
+        allowed, escape = min(allowed, index_ops.MOST_ENTRIES), self.escape
         if escape and escape.nse is not None and escape.site is self.site:
             capacity = escape.nse
         elif escape and escape.nse is None and bound > allowed:
             raise self.needs_nse(escape.what, bound)
         else:
             capacity = max(allowed, self.nse)
-        if bound <= capacity:
-            return max(bound, 1), count * 0
-        return max(capacity, 1), count - self.require(count, capacity)
+        count = count_for(room := max(min(bound, capacity), 1))
+        return room, count * 0 if bound <= capacity else count - self.require(count, capacity)
 
     def needs_nse(self, what: str, bound: int) -> CapacityError:
         return CapacityError(

@@ -29,6 +29,7 @@ from .value import Support, Value
 _ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}
 # The operands in which the operation is linear, so that duplicates need not be merged first.
 _LINEAR = {"mul": (0, 1), "div": (0,), "neg": (0,), "conj": (0,), "real": (0,), "imag": (0,)}
+_SLOW_AS_SCALARS = ("erf", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,7 +158,7 @@ class Map(Value):
         if self.positional:
             with pattern.deriving():
                 return self.op(*vectors)
-        return self.op(*vectors)
+        return _at_entries(self.op, vectors)
 
     def _list(self) -> Stored:
         if not self.intersects:
@@ -198,6 +199,16 @@ class Map(Value):
         terms = driver.summands()
         vectors = [terms.values if x is driver else x.at(terms.pattern) for x in self.operands]
         return Stored.here(terms.pattern, self.op(*vectors))
+
+
+def _at_entries(op: Op, vectors: Sequence[Array]) -> Array:
+    """XLA vectorizes a long loop only if its threads get equal shares, so the rest goes apart."""
+    length = len(vectors[0])
+    even = length - length % thresholds.EVEN_LENGTH
+    if op.name not in _SLOW_AS_SCALARS or even == length or length < thresholds.LEAST_SHARED_LOOP:
+        return op(*vectors)
+    most = lax.optimization_barrier(op(*(vector[:even] for vector in vectors)))
+    return lax.concatenate([most, op(*(vector[even:] for vector in vectors))], 0)
 
 
 def all_equal(constants: Sequence[Any]) -> bool:

@@ -35,7 +35,7 @@ class Slices:
             if planner().can_resize and not slots and self.capacity > thresholds.SMALL_CAPACITY:
                 longest = (self.positions[size:] - self.positions[:-size]).max()
                 usual = 2 * math.ceil(pattern.nse * size / pattern.shape[0])
-                self.capacity = planner().resizable(longest, self.capacity, usual)
+                self.capacity = planner().resizable(lambda _: longest, self.capacity, usual)
 
     @classmethod
     def of(cls, pattern: Pattern, size: int = 1) -> Slices:
@@ -80,7 +80,9 @@ class Slice(Lazy):
     def _sample_whole(self, pattern: Pattern) -> Array | None:
         """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
         is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
-        return None if is_at_hand else self.window.at(pattern)
+        assert self.whole.support is not None
+        is_searched = thresholds.SEARCHED_RATIO * pattern.nse <= self.whole.support.bound
+        return None if is_at_hand and not is_searched else self.window.at(pattern)
 
     def _repays_sorting(self, whole: Pattern) -> bool:
         """If one sort serves many calls or turns. Otherwise a pass over the entries is quicker."""

@@ -1,0 +1,73 @@
+"""A call inside an outer `jit`, where nothing is known of its arguments and nothing is cached."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ..backend import index_ops
+from ..backend.custom_call import index_op_p
+from ..planning.costs import thresholds
+from ..planning.plan import CallFacts, Plan, make_plan
+from ..planning.state.index_facts import IndexFacts
+from ..planning.state.signature import Call, Storage
+from .staging import Phase, Stages
+
+
+def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
+    """The planned program, with constant patterns converted already.
+
+    One that would sort its arguments' indices is planned again for indices that are in order, as
+    most are. A look at them then chooses between the two.
+    """
+    plan = make_plan(call, avals, CallFacts())
+    general, checked = _staged(plan), _worth_checking(call, avals, plan)
+    if not checked:
+        return general
+    facts = IndexFacts(canonical=True, cached=False)
+    assumed = tuple(facts if n in checked else None for n in range(len(call.patterns)))
+    quick = _staged(make_plan(call, avals, CallFacts(assumed)))
+
+    def sparse_call(*operands: Any) -> list[Any]:
+        buffers = call.index_buffers(operands)
+        each = [index_ops.is_canonical(buffers[n], call.patterns[n].storage.shape) for n in checked]
+        return list(lax.cond(functools.reduce(lax.bitwise_and, each), quick, general, *operands))
+
+    return sparse_call
+
+
+def _worth_checking(call: Call, avals: Sequence[Any], plan: Plan) -> list[int]:
+    """The patterns of large BCOO and BCSR matrices that the plan may be sorting."""
+    if call.program.effects:
+        return []  # devices might take different branches, and then wait for each other
+    sorts = (x for x in plan.program.jaxpr.eqns if x.primitive is index_op_p)
+    sizes = {each.invars[0].aval.size for each in sorts if each.params["name"] == "rank"}
+
+    def suits(storage: Storage, buffers: Sequence[Any]) -> bool:
+        is_matrix = len(storage.shape) == 2 and storage.sparse_shape == storage.shape
+        if not (buffers and is_matrix and all(x.dtype == np.int32 for x in buffers)):
+            return False
+        nse = storage.nse(buffers)
+        return (
+            storage.container != "SparseArray" and nse in sizes and nse >= thresholds.LEAST_CHECKED
+        )
+
+    pairs = enumerate(zip(call.patterns, call.index_buffers(avals), strict=True))
+    return [n for n, (slot, buffers) in pairs if suits(slot.storage, buffers)]
+
+
+def _staged(plan: Plan) -> Callable[..., list[Any]]:
+    plan.check_memory()
+    program = plan.program
+    stages = Stages(program, [Phase.CALL] * len(program.in_avals), len(program.out_avals))
+    stage = stages.stages[Phase.CALL]
+
+    def sparse_call(*operands: Any) -> list[Any]:
+        given = dict(zip(stages.operands, operands, strict=True))
+        return stage(*(given[variable] for variable in stage.inputs))
+
+    return sparse_call
