@@ -143,7 +143,11 @@ _PATTERN_OPERATIONS = {
 
 def _pattern_case(name: str, operation: str, a: Any, b: Any) -> Case:
     function, in_graphblas = _PATTERN_OPERATIONS[operation]
-    contestants = c.our_cases(function, a, b, output_format="sparse") | {
+    contestants = c.our_cases(function, a, b, output_format="sparse")
+    if operation == "A @ B":  # its static bound is too large, so it needs a capacity
+        room = (abs(a) @ abs(b)).nnz
+        contestants[c.UNDER_JIT] = c.under_jit(function, a, b, output_format="sparse", nse=room)
+    contestants |= {
         "SciPy": lambda: lambda: _sorted(function(a, b)),
         "MKL": lambda: mkl.pattern_operation(operation, a, b),
         "GraphBLAS": c.with_graphblas(in_graphblas, a, b),

@@ -158,7 +158,15 @@ class Map(Value):
         if self.positional:
             with pattern.deriving():
                 return self.op(*vectors)
-        return _at_entries(self.op, vectors)
+        return _at_entries(self.op, vectors) if self._reads_entries_alone else self.op(*vectors)
+
+    @functools.cached_property
+    def _reads_entries_alone(self) -> bool:
+        """With a dense operand it would gather, and XLA would not vectorize it anyway."""
+        return all(
+            x._reads_entries_alone if isinstance(x, Map) else isinstance(x, (Sparse, Constant))
+            for x in self.operands
+        )
 
     def _list(self) -> Stored:
         if not self.intersects:
@@ -205,7 +213,8 @@ def _at_entries(op: Op, vectors: Sequence[Array]) -> Array:
     """XLA vectorizes a long loop only if its threads get equal shares, so the rest goes apart."""
     length = len(vectors[0])
     even = length - length % thresholds.EVEN_LENGTH
-    if op.name not in _SLOW_AS_SCALARS or even == length or length < thresholds.LEAST_SHARED_LOOP:
+    is_uneven = length >= thresholds.LEAST_SHARED_LOOP and length % planner().machine.cores
+    if op.name not in _SLOW_AS_SCALARS or not is_uneven or even == length:
         return op(*vectors)
     most = lax.optimization_barrier(op(*(vector[:even] for vector in vectors)))
     return lax.concatenate([most, op(*(vector[even:] for vector in vectors))], 0)
