@@ -137,3 +137,16 @@ def test_single_elements_in_a_loop_are_searched_for():
 def test_a_function_of_an_awkward_number_of_entries():
     a = asarray(random_csr(2000, 2000, 70_001))
     under_jit(lambda a: (jax.nn.gelu(a), jnp.exp(a).sum(0)), a)
+
+
+def test_selected_duplicates_that_outgrow_their_room_are_refused_with_a_remedy():
+    x = BCOO((jnp.ones(3000), jnp.zeros((3000, 2), "int32")), shape=(9, 4))
+    arguments = x, np.zeros(5, "int32"), normal(4)
+
+    def f(x, rows, w):
+        return x[rows] @ w
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"15000 entries.*nse="):
+        jax.jit(sparse_jit(f))(*arguments).block_until_ready()
+    under_jit(f, *arguments, nse=15_000)
+    assert_close(sparse_jit(f)(*arguments), f(*densify(arguments)), 1e-4)

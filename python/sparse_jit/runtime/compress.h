@@ -162,7 +162,8 @@ void Transpose(const Team& team, const int32_t* given, int64_t height, const int
                int64_t width, int32_t* positions, int32_t* rows, Item* items, Source item) {
   int64_t kept = given[height], runs = std::clamp<int64_t>(kept / (width + 1), 1, team.size);
   auto first_row = [&](int64_t run) {
-    return run == runs ? height : std::lower_bound(given, given + height, kept * run / runs) - given;
+    if (run == runs) return height;
+    return int64_t(std::lower_bound(given, given + height, kept * run / runs) - given);
   };
   std::vector<int32_t> spare((runs - 1) * width);
   auto cursors = [&](int64_t run) { return run + 1 < runs ? &spare[run * width] : positions + 1; };

@@ -130,8 +130,8 @@ ffi::Error TidyCall(ffi::ThreadPool pool, In positions, In coordinates, Out tidy
 }
 
 // Entries beyond the capacity are only counted. What is left of the capacity is not written.
-ffi::Error SelectRowsCall(ffi::ThreadPool pool, In given, In columns, ffi::AnyBuffer values, In rows,
-                          Out total, Out positions, Out coordinates,
+ffi::Error SelectRowsCall(ffi::ThreadPool pool, In given, In columns, ffi::AnyBuffer values,
+                          In rows, Out total, Out positions, Out coordinates,
                           ffi::Result<ffi::AnyBuffer> taken, int64_t width) {
   int64_t entries = columns.element_count(), bytes = values.size_bytes() / entries;
   int64_t capacity = coordinates->element_count(), count = rows.element_count(), at = 0;
@@ -384,7 +384,8 @@ SPARSE_JIT_HANDLER(sparse_jit_select_rows, SelectRowsCall,
 SPARSE_JIT_HANDLER(sparse_jit_is_canonical, IsCanonicalCall,
                    RemainingArgs().Ret<ffi::Buffer<ffi::PRED>>()
                        .Attr<ffi::Span<const int64_t>>("extents"));
-SPARSE_JIT_HANDLER(sparse_jit_search, SearchCall, Arg<In>().Arg<In>().Arg<In>().Arg<In>().Ret<In>());
+SPARSE_JIT_HANDLER(sparse_jit_search, SearchCall,
+                   Arg<In>().Arg<In>().Arg<In>().Arg<In>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_transpose, TransposeCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Arg<In>().Arg<ffi::AnyBuffer>()
                        .Ret<In>().Ret<In>().Ret<ffi::AnyBuffer>());

@@ -1,5 +1,5 @@
-// Repeating a direct call. `frontend/shortcut.py` says what to check and what to run, in plain tuples, so
-// that Python's collector sees every reference.
+// Repeating a direct call. `frontend/shortcut.py` says what to check and what to run, in plain
+// tuples, so that Python's collector sees every reference.
 #include "python.h"  // first, as Python asks
 
 #include <stdexcept>

@@ -107,8 +107,8 @@ inline bool SplitPairs(const int32_t* pairs, int64_t first, int64_t end, int32_t
   int32_t before = rows[0] = first ? pairs[2 * first - 2] : -1, last = pairs[2 * end - 2];
   for (int64_t n = 0; n < count; ++n)
     rows[n + 1] = pairs[2 * (first + n)], columns[first + n] = pairs[2 * (first + n) + 1];
-  if (before < -1 || pairs[2 * first] < 0 || last >= height || !NeverFall(rows, count + 1)) return false;
-  if (!AreWithin(columns, first, end, width)) return false;
+  if (before < -1 || pairs[2 * first] < 0 || last >= height) return false;
+  if (!NeverFall(rows, count + 1) || !AreWithin(columns, first, end, width)) return false;
   auto row = [&](int64_t e) { return rows[e - first + 1]; };
   // Where some other share is out of order, two may have the same rows.
   auto set = [&](int64_t r, int32_t at) { __atomic_store_n(positions + r, at, __ATOMIC_RELAXED); };

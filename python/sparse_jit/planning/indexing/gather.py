@@ -12,6 +12,7 @@ from jax import lax
 
 from ...backend import index_ops
 from ...backend.index_ops import MOST_ENTRIES
+from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Matrix, Pattern, Stored
 from ..state import Array, indices, planner
@@ -99,7 +100,9 @@ def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[]
         nse = stored.pattern.nse
         most = bound if stored.pattern.unique else shape[0] * nse
         likely = math.ceil(nse * shape[0] / value.shape[0])
-        capacity, check = planner().reserve(lambda n: select(n)[0], most, 2 * likely, least=nse)
+        static = max(2 * math.prod(shape), thresholds.SMALL_CAPACITY)
+        static = min(static, max(nse, thresholds.STATIC_CAPACITY))
+        capacity, check = planner().reserve(lambda n: select(n)[0], most, 2 * likely, static)
         _, positions, columns, taken = select(capacity)
         matrix = Matrix((shape[0], shape[1]), positions + check, columns)
         return Stored.here(Pattern.of_matrix(matrix, is_canonical=False, likely=likely), taken)

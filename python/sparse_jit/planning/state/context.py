@@ -130,17 +130,17 @@ class Planner:
         return capacity
 
     def reserve(
-        self, count_for: Callable[[int], jax.Array], bound: int, given: int, least: int = 0
+        self, count_for: Callable[[int], jax.Array], bound: int, given: int, static: int = 0
     ) -> tuple[int, jax.Array]:
         """The capacity for at most `bound` entries that come from `given` others.
 
         `count_for` takes that, and gives their number. Also returned is a zero that fails at run
-        time if they do not fit: add it to what must wait. A static capacity is at least `least`.
+        time if they do not fit: add it to what must wait. `static` replaces the usual static room.
         """
         if self.can_resize:
             capacity = self.resizable(count_for, bound, max(given, thresholds.SMALL_CAPACITY))
             return capacity, self.resizables[-1].count * 0
-        allowed = max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given, least)
+        allowed = static or max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given)
         allowed, escape = min(allowed, index_ops.MOST_ENTRIES), self.escape
         if escape and escape.nse is not None and escape.site is self.site:
             capacity = escape.nse

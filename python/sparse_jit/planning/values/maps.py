@@ -63,6 +63,11 @@ class Map(Value):
         self.intersects = False
         self._in_scope: dict[Scope, Array] = {}
         self.keep: tuple[Value, bool] | None = None  # a test of position that selects entries
+        # With a dense operand its sample gathers, which XLA does not vectorize at any length.
+        self._reads_entries_alone: bool = all(
+            x._reads_entries_alone if isinstance(x, Map) else isinstance(x, (Sparse, Constant))
+            for x in operands
+        )
         super().__init__(
             self.shape, dtype, operands, support=self._derive_support(),
             varies=frozenset().union(*(operand.varies for operand in operands)),
@@ -159,14 +164,6 @@ class Map(Value):
             with pattern.deriving():
                 return self.op(*vectors)
         return _at_entries(self.op, vectors) if self._reads_entries_alone else self.op(*vectors)
-
-    @functools.cached_property
-    def _reads_entries_alone(self) -> bool:
-        """With a dense operand it would gather, and XLA would not vectorize it anyway."""
-        return all(
-            x._reads_entries_alone if isinstance(x, Map) else isinstance(x, (Sparse, Constant))
-            for x in self.operands
-        )
 
     def _list(self) -> Stored:
         if not self.intersects:
