@@ -167,15 +167,22 @@ ffi::Error SearchCall(In positions, In coordinates, In rows, In columns, Out pla
   return ffi::Error::Success();
 }
 
+template <typename Index>
+int64_t Inspect(const Index* positions, const Index* stored, int64_t entries,
+                const int64_t* extents, int64_t rank) {
+  if (positions) return CountIfCanonical(positions, extents[0], stored, entries, extents[1]);
+  if (rank != 2) return CountIfCanonical(stored, entries, extents, rank);
+  return CountIfCanonical(stored, entries, extents, std::integral_constant<int, 2>());
+}
+
 // Of positions and coordinates, or of pairs alone.
 ffi::Error IsCanonicalCall(ffi::RemainingArgs buffers, ffi::ResultBuffer<ffi::PRED> passed,
                            ffi::Span<const int64_t> extents) {
   In stored = *buffers.get<In>(buffers.size() - 1);
-  const int32_t *first = buffers.get<In>(0)->typed_data(), *index = stored.typed_data();
+  const int32_t* positions = buffers.size() == 2 ? buffers.get<In>(0)->typed_data() : nullptr;
   int64_t entries = stored.dimensions().front();
   *passed->typed_data() = 0 <= Vectorized([&] {
-    if (buffers.size() == 2) return CountIfCanonical(first, extents[0], index, entries, extents[1]);
-    return CountIfCanonical(index, entries, extents.begin(), std::integral_constant<int, 2>());
+    return Inspect(positions, stored.typed_data(), entries, extents.begin(), extents.size());
   });
   return ffi::Error::Success();
 }
@@ -319,14 +326,6 @@ ffi::Error RequireCall(In count, Out passed, int64_t capacity, std::string_view 
   if (found == std::numeric_limits<int32_t>::max()) number = "at least " + number;
   if (size_t at = text.find(mark); at != std::string::npos) text.replace(at, mark.size(), number);
   return ffi::Error::InvalidArgument(text);
-}
-
-template <typename Index>
-int64_t Inspect(const Index* positions, const Index* stored, int64_t entries,
-                const int64_t* extents, int64_t rank) {
-  if (positions) return CountIfCanonical(positions, extents[0], stored, entries, extents[1]);
-  if (rank != 2) return CountIfCanonical(stored, entries, extents, rank);
-  return CountIfCanonical(stored, entries, extents, std::integral_constant<int, 2>());
 }
 
 template <typename Index>

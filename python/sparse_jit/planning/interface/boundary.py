@@ -135,8 +135,9 @@ class Interface:
         for n in ordering.result_order(program):
             value, aval = values[n], program.out_avals[n]
             with planner().planning(Site("the result", caller=value.site)):
-                given[n] = self.give(self.decide(self.call.outputs[n], value), value, aval)
-            given[n] = given[n]._replace(buffers=self._sharded(*given[n][:2], aval))
+                output = self.decide(self.call.outputs[n], value)
+                output, buffers, resizable = self.give(output, value, aval)
+            given[n] = Settled(output, self._sharded(output, buffers, aval), resizable)
         return [given[n] for n in range(len(values))]
 
     def decide(self, output: Output, value: Value) -> Output:

@@ -277,7 +277,8 @@ class Pattern:
     def lies_by_columns(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
         """Whether only its transpose is at hand in compressed rows."""
         is_at_hand = self.has_matrix(rows, columns) or self.in_order(rows)
-        return not is_at_hand and self.has_matrix(columns, rows) and self.extent(rows) < 2**31 - 1
+        fits = self.extent(rows) <= index_ops.MOST_ENTRIES
+        return not is_at_hand and fits and self.has_matrix(columns, rows)
 
     def matrix(self, rows: Sequence[int], columns: Sequence[int]) -> Matrix:
         """With the given axes merged into rows and into columns. Both must fit in int32."""
