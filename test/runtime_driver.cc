@@ -7,13 +7,13 @@
 #include <random>
 
 #include "arena.h"
-#include "compress.h"
-#include "indices.h"
-#include "row_groups.h"
-#include "row_order.h"
-#include "runs.h"
+#include "indices/compress.h"
+#include "indices/sorting.h"
+#include "indices/row_groups.h"
+#include "indices/row_order.h"
+#include "indices/runs.h"
 #include "tasks.h"
-#include "well_formed.h"
+#include "indices/well_formed.h"
 
 using namespace sparse_jit;
 using Ints = std::vector<int32_t>;

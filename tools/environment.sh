@@ -14,7 +14,7 @@ set_up() {
     fi
     "$python" -m venv "$venv"
   fi
-  sources=$(cd "$root" && pwd && cat pyproject.toml CMakeLists.txt python/sparse_jit/runtime/*.{h,cc} | cksum)
+  sources=$(cd "$root" && pwd && cat pyproject.toml CMakeLists.txt $(find python -name "*.h" -o -name "*.cc" | sort) | cksum)
   if [ "$(cat "$stamp" 2>/dev/null)" != "$sources" ]; then
     echo "Installing into $venv. The first time, this takes a few minutes." >&2
     "$venv/bin/pip" install --quiet --disable-pip-version-check --editable "$root${1:+[$1]}" >&2

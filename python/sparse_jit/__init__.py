@@ -5,5 +5,6 @@ from .arrays.sparse_array import SparseArray
 from .errors import SparseJitError
 from .frontend.api import sparse_jit
 from .frontend.convert import asarray
+from .frontend.preparing import prepare
 
-__all__ = ["SparseArray", "SparseJitError", "asarray", "sparse_jit"]
+__all__ = ["SparseArray", "SparseJitError", "asarray", "prepare", "sparse_jit"]

@@ -19,6 +19,7 @@ PARTS = {
     "messages": messages.message_passing,
     "training": programs.training_step,
     "stack": programs.stack,
+    "decoding": programs.decoding,
     "batch": programs.mini_batch,
     "paths": special_paths.cases,
 }

@@ -15,7 +15,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 from jax.example_libraries import stax
 
-from sparse_jit import asarray, sparse_jit
+from sparse_jit import asarray, prepare, sparse_jit
 
 from . import contestants as c
 from . import data
@@ -192,28 +192,55 @@ def training_step() -> Iterator[Case]:
         )
 
 
+def _network(x: Any, *weights: Any) -> Any:
+    return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x)
+
+
 def stack() -> Iterator[Case]:
     """Layers of 640 x 2560 and 2560 x 640 at 90%, with their weights as arguments."""
-
-    def network(x: Any, *weights: Any) -> Any:
-        return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x)
-
     shapes = [(640, 2560), (2560, 640)] * 4
     weights = [data.random(*shape, 0.1, seed) / 10 for seed, shape in enumerate(shapes)]
     forms = {"BCOO": c.bcoo, "static": functools.partial(asarray, static=True)}
     forms["CSC"] = functools.partial(asarray, format="csc")
     for rows in (1, 8, 128):
         operands = data.normal(rows, 640), *weights
+        forms["prepared"] = functools.partial(prepare, batch=rows)
         contestants = {
-            c.OURS: c.ours(network, *operands),
-            c.UNDER_JIT: c.under_jit(network, *operands),
+            c.OURS: c.ours(_network, *operands),
+            c.UNDER_JIT: c.under_jit(_network, *operands),
         }
         for name, convert in forms.items():
-            contestants[f"{c.UNDER_JIT}, {name}"] = c.under_jit(network, *operands, convert=convert)
-        contestants["dense XLA"] = c.with_jax(network, c.dense, *operands)
+            contestants[f"{c.UNDER_JIT}, {name}"] = c.under_jit(_network, *operands, convert=convert)
+        contestants["dense XLA"] = c.with_jax(_network, c.dense, *operands)
         yield Case(
             f"{rows} rows", contestants, np.asarray(contestants["dense XLA"]()()), {"rows": rows}
         )
+
+
+def decoding() -> Iterator[Case]:
+    """200 MB of half-pruned weights, which no cache holds."""
+
+    def quantized(x: Any, *weights: Any) -> Any:
+        return _network(x, *(w.astype(np.float32) * jnp.full(w.shape[1], 2**-11) for w in weights))
+
+    shapes = [(1280, 5120), (5120, 1280)] * 4
+    whole = [np.round(30 * data.normal(*shape, seed=n)).clip(-127, 127) for n, shape in enumerate(shapes)]
+    for sparsity, rows, dtype in (
+        *((sparsity, rows, "float32") for sparsity in (0.5, 0.7) for rows in (1, 8, 128)),
+        *((0.5, 1, narrow) for narrow in ("bfloat16", "int8")),
+    ):
+        network, scale = (quantized, 1) if dtype == "int8" else (_network, 2**-11)
+        rng, x = np.random.default_rng(0), jnp.asarray(data.normal(rows, 1280))
+        dense = [jnp.asarray(w * scale * (rng.random(w.shape) > sparsity), dtype) for w in whole]
+        sparse = [asarray(w, "csc") for w in dense]
+        contestants = {
+            c.OURS: c.ours(network, x, *sparse),
+            c.UNDER_JIT: c.under_jit(network, x, *prepare(sparse, batch=rows)),
+            "dense XLA": c.with_jax(network, c.dense, x, *dense),
+        }
+        facts = {"sparsity": sparsity, "rows": rows, "dtype": dtype}
+        name = f"{sparsity:.0%} pruned, {dtype}, {rows} rows"
+        yield Case(name, contestants, np.asarray(contestants["dense XLA"]()()), facts)
 
 
 def mini_batch() -> Iterator[Case]:

@@ -113,6 +113,13 @@ ROWS = [
         )
         for n, rows in ((1, "one row"), (8, "8 rows"), (128, "128 rows"))
     ),
+    *(
+        Row("decoding", f"{name}, against dense XLA", DENSE, _has(name=name))
+        for name in (
+            *(f"{share}% pruned, float32, {n} rows" for share in (50, 70) for n in (1, 8, 128)),
+            *(f"50% pruned, {dtype}, 1 rows" for dtype in ("bfloat16", "int8")),
+        )
+    ),
     Row("batch", "the gradient of a loss on `X[rows] @ w`, against SciPy", ["SciPy"]),
     Row("scaling", "SpMV with 1M and 10M entries, against the fastest peer", SPARSE_PEERS),
     Row("tiny", "a tiny product, against a tiny dense `jax.jit` call", DENSE),

@@ -20,7 +20,7 @@ from ..support import attributes, irtools, machine, tuning
 from ..support.attributes import Result
 from ..support.diagnostics import PassError
 from ..support.formats import Layout, Strides
-from .binding import dense_sinks, group_sinks, operands, prefetch, sparse_sinks, strips
+from .binding import bitmap, dense_sinks, group_sinks, operands, prefetch, sparse_sinks, strips
 from .binding.builders import Buffer, Index
 from .binding.frame import Frame
 from .binding.operands import Argument
@@ -73,6 +73,10 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     if driver.format.layout == Layout.STRIPS:
         strides = _strides(function)
         sink, batches = _bind_strips(function, frame, inputs, result, strides), strides.batches
+    elif driver.format.layout == Layout.BITMAP:
+        matrix, elements = bitmap.Bitmap(frame, driver), frame.next_buffer(inputs[1].element)
+        site = _site(function, frame, result, matrix.starts, 1, None)
+        sink = bitmap.Passes(site, matrix, inputs[1], elements)
     else:
         sink = _bind_entries(function, frame, inputs, result, block_rows)
     for op in result.accesses("linalg.fill"):
@@ -97,7 +101,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     reuses_a_tile = frame.has_scratch or sink.panels > 1 or batches > 1 or parts
     return {
         "rows": rows,
-        "balanced": int(isinstance(sink, (group_sinks.ByGroups, strips.Strip))),
+        "balanced": int(isinstance(sink, (group_sinks.ByGroups, strips.Strip, bitmap.Passes))),
         "tiles": tiles,
         "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not reuses_a_tile else 0,
         "interleaved": int(sink.panels > 1),
@@ -135,6 +139,8 @@ def _bind_entries(
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
     site = _site(function, frame, result, positions, block_rows, factors)
     sink = _sink(function, site, inputs, marks)
+    if attributes.GUARDED in function.attributes and isinstance(sink, group_sinks.ByGroups):
+        sink.guard(buffers[1], buffers[2], driver.shape[4])
     for op in marks:
         op.erase()
     return sink

@@ -40,7 +40,7 @@ def _loop_to_vectorize(function: func.FuncOp, generic: Generic) -> int | None:
     has_tasks = attributes.BY_ROWS in function.attributes or attributes.PARTS in function.attributes
     if not has_tasks or len(generic.sparse_inputs) > 1:
         return None
-    if _has_runs(function):
+    if _has_vector_entries(function):
         return generic.indexing[0][-1]
     dense = [loop for loop in range(generic.loop_count) if loop not in generic.indexing[0]]
     kind = function.attributes[attributes.RESULT].value
@@ -54,15 +54,16 @@ def _loop_to_vectorize(function: func.FuncOp, generic: Generic) -> int | None:
     return loop if at_an_end else None
 
 
-def _has_runs(function: func.FuncOp) -> bool:
-    return Format.parse(irtools.argument_attributes(function)[0][attributes.FORMAT].value).has_runs
+def _has_vector_entries(function: func.FuncOp) -> bool:
+    spelled = irtools.argument_attributes(function)[0][attributes.FORMAT].value
+    return Format.parse(spelled).has_vector_entries
 
 
 def _width(function: func.FuncOp, generic: Generic, loop: int) -> int:
     extent, size = generic.extent(loop), irtools.itemsize(generic.operands[-1].type.element_type)
     if loop in generic.reduction_loops:
         return tuning.reduction_width(machine.host(), extent, size)
-    if function.attributes[attributes.RESULT].value == Result.SAMPLED or _has_runs(function):
+    if function.attributes[attributes.RESULT].value == Result.SAMPLED or _has_vector_entries(function):
         return extent
     if attributes.WIDTH in function.attributes:
         return min(function.attributes[attributes.WIDTH].value, extent)

@@ -31,6 +31,7 @@ SUMS = "sparse_jit.sums"  # into how many to split the sum of a row; then also o
 BLOCK = "sparse_jit.block"  # terms to add up at a time in a long row; then also on its loop
 PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile
 PARTS = "sparse_jit.parts"  # of a matrix by columns; each is scattered into a result of its own
+GUARDED = "sparse_jit.guarded"  # nothing has checked the indices of its groups, so it clamps them
 STRIDES = "sparse_jit.strides"  # the fields of `Strides`, if the first operand is in strips
 INITIAL = "sparse_jit.initial"  # the value that the result starts from
 LANES_REDUCE = "sparse_jit.lanes_reduce"  # the lanes of a result element are added up
@@ -75,3 +76,4 @@ class LoopOptions(NamedTuple):
     block: int = 0
     panels: int = 0
     parts: int = 0
+    guarded: bool = False

@@ -7,9 +7,13 @@ import enum
 import re
 from typing import NamedTuple
 
-RUN_LENGTH = 8  # as in runtime/runs.h
-BAND_WIDTH, ROW_ALIGNMENT = 1 << 16, 16  # as in runtime/row_groups.h
-_SPELLING = re.compile(r"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(16|32))?")
+RUN_LENGTH = 8  # as in runtime/indices/runs.h
+BAND_WIDTH, ROW_ALIGNMENT = 1 << 16, 16  # as in runtime/indices/row_groups.h
+STRIP_ROWS = 16  # as in runtime/indices/bitmap.h
+NARROW_VALUES = ("bfloat16", "float16", "int8", "uint8")  # that a kernel widens as it loads them
+_SPELLING = re.compile(
+    rf"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(16|32))?(?::({'|'.join(NARROW_VALUES)}))?"
+)
 
 
 class Layout(enum.StrEnum):
@@ -19,8 +23,9 @@ class Layout(enum.StrEnum):
     DCSR = "dcsr"
     CSF = "csf"
     BSR = "bsr"
-    # Those that only the planner makes. `Format` describes them.
+    # Those that the planner and `prepare` make. `Format` describes them.
     GROUPS = "groups"
+    BITMAP = "bitmap"
     BANDS = "bands"
     RUNS = "runs"
     DIAGONALS = "diagonals"
@@ -59,7 +64,7 @@ class Strides(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """Spelled as `csr`, `csr:u16` (narrow coordinates), `bsr(4,8)` or `bsr(4,8,columns)`.
+    """Spelled as `csr`, `bsr(4,8)`, `bsr(4,8,columns)`, or `csr:u16:int8` with narrow buffers.
 
     `groups` is a matrix as [window, group, step, lane, column]. A group's lanes are pieces of rows,
     all of one length, and each has one entry at each step. In `bands`, the columns of a group
@@ -71,12 +76,17 @@ class Format:
 
     `strips` is a dense matrix as [strip, column, row of the strip], read in place by its `Strides`.
     The last strip is moved back to end where the matrix does.
+
+    `bitmap` is a matrix as [strip, pass, column, row of the strip], the same in every pass. Its
+    buffers are where each strip's values start, a word for each strip and column with a bit for
+    each of the `STRIP_ROWS`, and the values of the bits that are set.
     """
 
     layout: Layout
     block: tuple[int, int] | None = None
     block_by_columns: bool = False
     coordinate_bits: int = 32
+    narrow_values: str | None = None
 
     def __post_init__(self) -> None:
         if (self.layout == Layout.BSR) != (self.block is not None) or min(self.block or (1,)) < 1:
@@ -87,15 +97,16 @@ class Format:
         match = _SPELLING.fullmatch(text)
         if match is None or match[1] not in list(Layout):
             raise ValueError(f"unknown format '{text}'; use one of {', '.join(NAMES)}")
-        name, rows, columns, by_columns, bits = match.groups()
+        name, rows, columns, by_columns, bits, narrow = match.groups()
         block = (int(rows), int(columns)) if rows else None
-        return cls(Layout(name), block, bool(by_columns), int(bits or 32))
+        return cls(Layout(name), block, bool(by_columns), int(bits or 32), narrow)
 
     def __str__(self) -> str:
         text = str(self.layout)
         if self.block:
             text += f"({self.block[0]},{self.block[1]}{',columns' * self.block_by_columns})"
-        return text if self.coordinate_bits == 32 else f"{text}:u{self.coordinate_bits}"
+        bits = None if self.coordinate_bits == 32 else f"u{self.coordinate_bits}"
+        return ":".join(filter(None, (text, bits, self.narrow_values)))
 
     @property
     def has_groups(self) -> bool:
@@ -104,6 +115,11 @@ class Format:
     @property
     def has_runs(self) -> bool:
         return self.layout in _IN_RUNS
+
+    @property
+    def has_vector_entries(self) -> bool:
+        """Whether its last axis becomes the lanes of a vector."""
+        return self.has_runs or self.layout == Layout.BITMAP
 
     def levels(self, rank: int) -> tuple[Level, ...]:
         last = rank - 1
@@ -116,9 +132,9 @@ class Format:
             column = Level("compressed", 4, implied="positions")
             run = (Level("dense", axis) for axis in range(5, rank))
             return Level("dense", 0), *counted, Level("dense", 3), column, *run
-        if self.layout == Layout.STRIPS:
-            if rank != 3:
-                raise ValueError(f"strips has 3 dimensions, not {rank}")
+        if self.layout in (Layout.STRIPS, Layout.BITMAP):
+            if rank not in (3, own := 3 + self.has_vector_entries):
+                raise ValueError(f"{self.layout} has {own} dimensions, not {rank}")
             return tuple(Level("dense", axis) for axis in range(rank))
         if self.block:
             # Upstream aborts on `floordiv 1` and `mod 1`, so such an axis is left whole.

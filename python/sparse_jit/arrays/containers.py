@@ -9,10 +9,11 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
-from sparse_jit_passes.support.formats import Layout
+from sparse_jit_passes.support.formats import STRIP_ROWS, Layout
 
 from .. import settings
 from ..errors import ArgumentError
+from ..planning.patterns import prepared
 from ..planning.state.signature import Storage
 from .sparse_array import SparseArray
 
@@ -83,14 +84,14 @@ def _contradiction(storage: Storage, data: Any, index: Sequence[Any]) -> str:
         return f"its indices have shape {index[-1].shape}"
     if index[-1].ndim <= storage.n_batch:
         return f"its indices have shape {index[-1].shape}"
-    nse, last = (
-        storage.nse(index),
-        (len(storage.sparse_shape),) if storage.format == Layout.COO else (),
-    )
-    wanted = [
-        (nse, *storage.entry_shape),
-        *((length, *last) for length in storage.index_lengths(nse)),
-    ]
+    nse, last = storage.nse(index), (len(storage.sparse_shape),) * (storage.format == Layout.COO)
+    shapes = [(length, *last) for length in storage.index_lengths(nse)]
+    if storage.is_prepared:
+        types = prepared.index_types(storage, index)
+        shapes, dtypes = [shape for shape, _ in types], [dtype for _, dtype in types]
+        if [buffer.dtype for buffer in index] != dtypes or nse < STRIP_ROWS or 0 in shapes[-2]:
+            return f"its indices are {', '.join(x.str_short() for x in index)}"
+    wanted = [(nse, *storage.entry_shape), *shapes]
     for what, buffer, own in zip(
         ["data", *["index buffer"] * len(index)], [data, *index], wanted, strict=True
     ):

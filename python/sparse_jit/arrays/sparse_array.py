@@ -1,4 +1,4 @@
-"""`SparseArray`: a sparse array that is sorted and free of duplicates."""
+"""`SparseArray`: a sparse array that is free of duplicates, and sorted unless it is prepared."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
-from sparse_jit_passes.support.formats import Layout
+from sparse_jit_passes.support.formats import NAMES, Layout
 
 from .. import transforms
 from ..errors import ArgumentError, OptionError
+from ..planning.patterns import prepared
 from ..planning.state.signature import DENSE, Call, Input, PatternSlot, Storage
 
 
@@ -48,19 +49,21 @@ class _Layout:
     shape: tuple[int, ...]  # without the batch axes, which the buffers tell
     block: tuple[int, int] | None
     static: _StaticIndices | None
+    by_columns: bool = False  # it is prepared, as its transpose
 
     @property
     def data_key(self) -> str:
         """A checkpoint stores no static pattern. By this name it refuses another one's values."""
+        side = "_by_columns" * self.by_columns
         if self.static is None:
-            return "data"
+            return f"data{side}"
         sizes = [int(size) for size in (*self.shape, *(self.block or ()))]
-        described = f"{self.format}{sizes}".encode() + self.static._digest
+        described = f"{self.format}{side}{sizes}".encode() + self.static._digest
         return f"data_of_pattern_{hashlib.sha256(described).hexdigest()[:16]}"
 
 
 class SparseArray:
-    """A sparse array in one of the formats of `asarray`, which makes them.
+    """A sparse array in one of the formats of `asarray` and `prepare`, which make them.
 
     It is a pytree. Leading batch axes follow its buffers, so `vmap`, `scan` and `shard_map` can
     slice it. With `static=True`, `data` is its only leaf.
@@ -85,9 +88,8 @@ class SparseArray:
     @classmethod
     def _of(cls, storage: Storage, buffers: Sequence[Any], *, static: bool = False) -> SparseArray:
         constants = _StaticIndices(buffers[1:]) if static else None
-        layout = _Layout(
-            str(storage.format), storage.shape[storage.n_batch :], storage.block, constants
-        )
+        shape = storage.shape[storage.n_batch :]
+        layout = _Layout(str(storage.format), shape, storage.block, constants, storage.by_columns)
         return cls._assemble(layout, buffers)
 
     @property
@@ -101,10 +103,12 @@ class SparseArray:
                 f"a {self.format} SparseArray cannot have data of shape {self.data.shape}; "
                 "only its batch axes can be sliced"
             )
-        block, is_static = self._layout.block, self._layout.static is not None
+        layout = self._layout
         return Storage(
-            Layout(self.format), self.shape, self._n_batch, block=block, is_static=is_static
-        )
+            Layout(self.format), self.shape, self._n_batch, block=layout.block,
+            is_static=layout.static is not None, by_columns=layout.by_columns,
+            capacity=0 if self.format in NAMES else self.nse,
+        )  # fmt: skip
 
     @property
     def _index_buffers(self) -> tuple[Any, ...]:
@@ -150,16 +154,16 @@ class SparseArray:
         storage, buffers = self._storage, self._index_buffers
         if self.format == "coo":
             return tuple(jnp.unstack(buffers[0], axis=-1))
+        if storage.is_prepared:
+            found = prepared.coordinates(storage, buffers, _parents)
+            return tuple(found[:: -1 if storage.is_transposed else 1])
         coords = (
             []
             if self.format in ("dcsr", "csf")
             else [jnp.arange(buffers[0].shape[-1] - 1, dtype=np.int32)]
         )
         for positions, own in zip(buffers[::2], buffers[1::2], strict=True):
-            entries = jnp.arange(own.shape[-1], dtype=np.int32)
-            parents = jnp.vectorize(
-                lambda p, e=entries: jnp.searchsorted(p, e, "right") - 1, signature="(p)->(e)"
-            )(positions)
+            parents = _parents(positions, own.shape[-1])
             coords = [
                 jnp.take_along_axis(
                     jnp.broadcast_to(c, (*parents.shape[:-1], c.shape[-1])),
@@ -170,7 +174,7 @@ class SparseArray:
                 for c in coords
             ]
             coords.append(own)
-        is_stored = entries < buffers[-2][..., -1:]
+        is_stored = jnp.arange(self.nse) < buffers[-2][..., -1:]
         coords = coords[::-1] if self.format == "csc" else coords
         return tuple(
             jnp.where(is_stored, c, n) for c, n in zip(coords, storage.sparse_shape, strict=True)
@@ -204,7 +208,7 @@ class SparseArray:
                 for c, n, w in zip(coords, block, within, strict=True)
             )
             data = data.reshape(*data.shape[:-3], count)
-        is_sorted = self.format != "csc" and (block or (1,))[0] == 1
+        is_sorted = self.format in ("coo", "csr", "dcsr", "csf", "bsr") and (block or (1,))[0] == 1
         return BCOO(
             (data, jnp.stack(coords, -1)),
             shape=self.shape,
@@ -237,6 +241,12 @@ class SparseArray:
             return f"SparseArray({self.format}, data={self.data!r})"
         static = ", static" if self._layout.static else ""
         return f"SparseArray({self.dtype}{list(self.shape)}, {self.format}, nse={self.nse}{static})"
+
+
+def _parents(positions: jax.Array, count: int) -> jax.Array:
+    search = jnp.vectorize(functools.partial(jnp.searchsorted, side="right"), signature="(p),(e)->(e)")
+    found: jax.Array = search(positions, jnp.arange(count, dtype=np.int32)) - 1
+    return found
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from sparse_jit_passes.support.formats import RUN_LENGTH
+from sparse_jit_passes.support.formats import RUN_LENGTH, STRIP_ROWS
 
 from .custom_call import Results, call_index_op
 
 MOST_ENTRIES = 2**31 - 2  # a count of INT32_MAX stands for any larger one
-LONGEST_PIECE = 128  # as in runtime/row_groups.h
+LONGEST_PIECE = 128  # as in runtime/indices/row_groups.h
 
 
 def _call(
@@ -107,7 +107,7 @@ def group_rows(
     layers: int,
     **settings: int,
 ) -> list[jax.Array]:
-    """The buffers of `RowGroups` in runtime/row_groups.h, with the columns before the order.
+    """The buffers of `RowGroups` in runtime/indices/row_groups.h, with the columns before the order.
 
     `csr` is positions, coordinates, and an order, which may be empty. `bands` is the most that a
     window can have, or 0. Each of the `layers` has `windows` of its own.
@@ -124,6 +124,16 @@ def group_rows(
     return call_index_op("group_rows", csr, results, lanes=lanes, layers=layers, **settings)
 
 
+def pack_bits(csr: Sequence[jax.Array], width: int) -> list[jax.Array]:
+    """The starts, words and order of a `bitmap`. `csr` is as for `group_rows`, with no duplicates.
+
+    The order has a strip's worth of padding, so that a whole vector can be loaded at any entry.
+    """
+    strips, length = math.ceil((csr[0].size - 1) / STRIP_ROWS), csr[1].size + STRIP_ROWS
+    results = [((strips,), np.int32), ((strips, width), np.uint16), ((length,), np.int32)]
+    return call_index_op("pack_bits", csr, results)
+
+
 def order_rows(csr: Sequence[jax.Array], width: int, cached: int) -> list[jax.Array]:
     """The rows in an order that suits a cache of `cached` dense rows, and the place of each."""
     return _call("order_rows", csr, [(csr[0].size - 1,)] * 2, width=width, cached=cached)
@@ -132,7 +142,7 @@ def order_rows(csr: Sequence[jax.Array], width: int, cached: int) -> list[jax.Ar
 def find_runs(
     csr: Sequence[jax.Array], width: int, capacity: int, *, diagonal: bool
 ) -> list[jax.Array]:
-    """The buffers of `Runs` in runtime/runs.h, from canonical positions and coordinates."""
+    """The buffers of `Runs` in runtime/indices/runs.h, from canonical positions and coordinates."""
     rows = math.ceil((csr[0].size - 1) / (RUN_LENGTH if diagonal else 1))
     shapes = [(rows + 1,), (capacity,), (capacity, RUN_LENGTH)]
     return _call("find_runs", csr, shapes, width=width, diagonal=diagonal)

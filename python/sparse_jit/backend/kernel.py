@@ -55,7 +55,8 @@ class Kernel:
             Layout.BSR,
             Layout.STRIPS,
         )
-        return (is_by_rows and is_in_registers) or self.result == Result.GROUPED
+        is_bitmap = sparse.format.layout == Layout.BITMAP
+        return (is_by_rows and is_in_registers) or is_bitmap or self.result == Result.GROUPED
 
     def __repr__(self) -> str:
         formats = ",".join(str(operand.format or "dense") for operand in self.operands)

@@ -24,7 +24,8 @@ def bucket(count: int, existing: Collection[int] = ()) -> int:
 
 def can_pad(storage: Storage) -> bool:
     # Batches and blocks would multiply the padding; without a sparse axis none can be marked.
-    return bool(storage.sparse_shape) and not storage.n_batch and not storage.n_dense
+    is_plain = not (storage.n_batch or storage.n_dense or storage.is_prepared)
+    return is_plain and bool(storage.sparse_shape)
 
 
 def _devices_of(source: Any) -> Any:

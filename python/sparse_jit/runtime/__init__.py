@@ -20,6 +20,7 @@ Buffers = Sequence[np.ndarray[Any, Any]]
 _HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows"]
 _HANDLERS += ["check_rows", "split_pairs", "order_rows", "find_runs", "take", "require", "blank"]
 _HANDLERS += ["weigh", "stack_panels", "transpose", "select_rows", "is_canonical", "search"]
+_HANDLERS += ["pack_bits"]
 _FILE = "libsparse_jit_runtime.so"
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []

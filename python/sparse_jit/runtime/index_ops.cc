@@ -5,14 +5,15 @@
 #include <string_view>
 
 #include "arena.h"
-#include "compress.h"
 #include "exports.h"
-#include "indices.h"
-#include "row_groups.h"
-#include "row_order.h"
-#include "runs.h"
+#include "indices/bitmap.h"
+#include "indices/compress.h"
+#include "indices/row_groups.h"
+#include "indices/row_order.h"
+#include "indices/runs.h"
+#include "indices/sorting.h"
+#include "indices/well_formed.h"
 #include "tasks.h"
-#include "well_formed.h"
 
 namespace sparse_jit {
 namespace {
@@ -242,6 +243,24 @@ ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first
   });
 }
 
+ffi::Error PackBitsCall(In positions, In coordinates, In given_order, Out starts,
+                        ffi::ResultBuffer<ffi::U16> words, Out order) {
+  const int32_t* at = positions.typed_data();
+  int64_t height = positions.element_count() - 1, width = words->dimensions().back();
+  int32_t *places = Fresh(order), *end = places + order->element_count();
+  std::fill(places, end, 0);
+  return Guarded([&] {
+    for (int64_t strip = 0, row = 0; row < height; ++strip, row += kStripRows) {
+      starts->typed_data()[strip] = at[row];
+      PackStrip(at + row, std::min(kStripRows, height - row), coordinates.typed_data(), width,
+                words->typed_data() + strip * width, places + at[row]);
+    }
+    if (given_order.element_count())
+      std::transform(places, end, places, [&](int32_t e) { return given_order.typed_data()[e]; });
+    return ffi::Error::Success();
+  });
+}
+
 ffi::Error OrderRowsCall(In positions, In coordinates, Out rows, Out places, int64_t width,
                          int64_t cached) {
   int32_t *order = Fresh(rows), *inverse = Fresh(places);
@@ -395,6 +414,8 @@ SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
                        .Attr<int64_t>("layers")
                        .Attr<int64_t>("panels")
                        .Attr<int64_t>("row_cost"));
+SPARSE_JIT_HANDLER(sparse_jit_pack_bits, PackBitsCall,
+                   Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<ffi::Buffer<ffi::U16>>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_order_rows, OrderRowsCall,
                    Arg<In>().Arg<In>().Ret<In>().Ret<In>()
                        .Attr<int64_t>("width")

@@ -63,7 +63,7 @@ def _abstract_eval(*avals: Any, call: Call, **_: Any) -> tuple[list[Any], Any]:
 
 def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
     shapes = [(*storage.batch_shape, length) for length in storage.index_lengths(nse)]
-    extents = storage.sparse_shape[:: -1 if storage.format == Layout.CSC else 1]
+    extents = storage.extents
     if storage.format == Layout.COO:
         dtype = indices.index_dtype(max(extents, default=0) + 1)
         return [storage.typed_like(like, (*shapes[0], len(extents)), dtype)]

@@ -163,6 +163,15 @@ class Buffer:
     def index(self, at: IndexLike = 0) -> Index:
         return Index(self.load(at))
 
+    def extremes(self, begin: Index, end: Index) -> tuple[Index, Index]:
+        """The least and the most of those elements, as unsigned. LLVM vectorizes the loop."""
+        starts = [irtools.constant(self.element, start) for start in (-1, 0)]
+        op = scf.ForOp(begin.value, end.value, Index(1).value, starts)
+        with ir.InsertionPoint(op.body):
+            (least, most), element = op.inner_iter_args, self.load(op.induction_variable)
+            scf.yield_([arith.minui(least, element), arith.maxui(most, element)])
+        return Index(op.results[0]), Index(op.results[1])
+
     def fill(self, value: ir.Value, begin: IndexLike, end: IndexLike) -> None:
         with loop(begin, end) as at:
             self.store(value, at)

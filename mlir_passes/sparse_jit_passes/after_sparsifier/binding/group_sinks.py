@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -30,11 +31,35 @@ class ByGroups(Sink):
         self.targets = self.frame.next_buffer(ir.IntegerType.get_signless(16))
         self.buffer = self.final_buffer()
         self.partial = self.buffer.reinterpreted(self.buffer.element)
-        _, most_rows, self.lanes = self.result.shape
+        _, self.most_rows, self.lanes = self.result.shape
+        self.guarded: tuple[Buffer, Buffer, int] | None = None
         self.group_loop, self.totals = group_loop, Buffer.local(self.result.element, self.lanes)
         self.strip, (self.width, is_gathered) = None, self._shape_rows()
         if is_gathered:
-            self.strip = self.frame.scratch(self.buffer.element, most_rows * self.width)
+            self.strip = self.frame.scratch(self.buffer.element, self.most_rows * self.width)
+
+    def guard(self, steps: Buffer, columns: Buffer, width: int) -> None:
+        """Keep to the buffers, whatever their indices are."""
+        self.guarded = steps, columns, width
+
+    def _keep_within_buffers(self) -> None:
+        """A window with an index out of range does nothing. Looking also fetches its columns."""
+        assert self.guarded is not None
+        (steps, columns, width), groups = self.guarded, self.group_loop
+        height = self.buffer.length() // (self.result.columns if self.result.is_tiled else 1)
+        end = (self.first + self.rows).at_most(height)
+        self.first = self.first.at_most(end)
+        self.rows, self.height = (end - self.first).at_most(self.most_rows), height
+        with ir.InsertionPoint(groups):
+            last = Index(groups.upperBound).at_most(steps.length() - 1)
+            first = Index(groups.lowerBound).at_most(last)
+            least, most = steps.extremes(first, last + 1)
+            room = columns.length() // self.lanes
+            entries = (x.at_most(room) * self.lanes for x in (least, most))
+            tests = [most.below(room + 1), columns.extremes(*entries)[1].below(width)]
+            is_safe = functools.reduce(arith.andi, tests, Index(0).below(self.rows))
+            groups.operands[0] = first.value
+            groups.operands[1] = arith.select(is_safe, last.value, first.value)
 
     def _shape_rows(self) -> tuple[int, bool]:
         """The width of a window's rows, and whether they are gathered in scratch."""
@@ -53,6 +78,9 @@ class ByGroups(Sink):
     def start_row(self, row: Index) -> None:
         self.first = self.first_rows.index(row)
         self.rows = self.first_rows.index(row + 1) - self.first
+        self.height = self.first_rows.index(self.result.shape[0])
+        if self.guarded:
+            self._keep_within_buffers()
         self.window = self._window()
         self._clear_window()
         with ir.InsertionPoint.at_block_begin(self.group_loop.body):
@@ -73,8 +101,7 @@ class ByGroups(Sink):
                 prefetch.fetch_lines(sums, ahead, self.width, level=1)
 
     def _target(self) -> Window:
-        height = self.first_rows.index(self.result.shape[0])
-        return self.result.window(self.buffer, self.frame.tile, self.first, height)
+        return self.result.window(self.buffer, self.frame.tile, self.first, self.height)
 
     def _fetch_target(self) -> None:
         """A row with each of the first groups. The hardware does not follow so long a stride."""
@@ -111,6 +138,7 @@ class ByGroups(Sink):
                     self._add(lane, target)
 
     def _add(self, lane: int, target: Index) -> None:
+        target = target.at_most(self.rows - 1) if self.guarded else target
         sums, at, total = self.window.buffer, self.window.at(target, 0), self.totals.load(lane)
         total = self._row(total)
         sums.store(irtools.add(sums.load(at, total.type), total), at)

@@ -11,7 +11,7 @@ from mlir.dialects import arith, vector
 
 from ...support import attributes, irtools
 from ...support.formats import RUN_LENGTH, Format, Layout
-from . import prefetch, repack
+from . import narrow_values, prefetch, repack
 from .builders import Buffer, Index, IndexLike, Window, linearize, when
 from .frame import Frame
 
@@ -141,7 +141,8 @@ def bind_sparse(frame: Frame, argument: Argument, *, gathers: bool = False) -> l
         else:
             _read_as_counting(op.result)
     has_values = argument.implied_values in (None, "factors")
-    values = [frame.next_buffer(argument.element)] if has_values else []
+    stored = narrow_values.stored_type(argument.format.narrow_values, argument.element)
+    values = [frame.next_buffer(stored)] if has_values else []
     replace_loads(value_loads(argument), _value_reader(argument, *values))
     return [*buffers.values(), *values]
 
@@ -186,7 +187,8 @@ def value_loads(argument: Argument) -> list[ir.Operation]:
 
 def _value_reader(argument: Argument, values: Buffer | None = None) -> Read:
     if values is not None and argument.implied_values is None:
-        return lambda indices: values.load(indices[0])
+        narrow = argument.format.narrow_values
+        return lambda indices: narrow_values.widened(values.load(indices[0]), narrow)
     if argument.implied_values != "numbers":
         return lambda _: irtools.constant(argument.element, 1)
     return lambda indices: (Index(indices[0]) + 1).cast(argument.element)

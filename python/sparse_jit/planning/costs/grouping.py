@@ -27,6 +27,11 @@ class Grouping:
         most_rows = math.ceil(total / windows / row_cost) + ROW_ALIGNMENT + 1
         return cls(lanes, panel, windows, row_cost, most_rows)
 
+    @classmethod
+    def of_prepared(cls, rows: int, lanes: int, windows: int) -> Grouping:
+        """A row costs there as much as its entries on average, which bounds a window's height."""
+        return cls(lanes, 0, windows, 0, 2 * math.ceil(rows / windows) + ROW_ALIGNMENT + 1)
+
 
 def most_bands(width: int) -> int:
     """In a window, whose bands may begin at any column."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 from sparse_jit_passes.support.attributes import LoopOptions
-from sparse_jit_passes.support.formats import RUN_LENGTH, Layout
+from sparse_jit_passes.support.formats import RUN_LENGTH, STRIP_ROWS, Layout
 from sparse_jit_passes.support.machine import CACHE_LINE, Machine
 from sparse_jit_passes.support.tuning import MOST_VECTORS
 
@@ -35,6 +36,8 @@ class Problem:
     is_loop_invariant: bool = False
     runs: Runs | None = None
     transposed_runs: Runs | None = None
+    is_unique: bool = False  # it has no duplicates
+    grouping: Grouping | None = None  # that it is stored in
 
     @property
     def itemsize(self) -> int:
@@ -66,14 +69,17 @@ class Schedule:
     grouping: Grouping | None = None
     runs: Runs | None = None
     block_rows: int = 0  # of each slice that a block is cut into
+    passes: int = 0  # over each strip of a bitmap, each with an equal share of the dense columns
     cached_rows: int = 0  # of the dense operand, for which the sparse rows are reordered
     work: float = 0  # in cycles, roughly
 
 
 def schedule(problem: Problem, machine: Machine) -> Schedule:
     """That of the first layout to suit."""
-    choices = _runs, _bands, _blocks, _scattered, _as_stored, _narrow, _panels, _slim, _rows
-    chosen = next(filter(None, (choose(problem, machine) for choose in choices)))
+    chosen = _first(
+        problem, machine, _prepared, _blocks, _bitmap, _runs, _bands, _scattered, _as_stored,
+        _narrow, _panels, _slim, _rows,
+    )  # fmt: skip
     options, size, entries = chosen.options, problem.itemsize, problem.entries
     if chosen.layout == Layout.CSR and (problem.is_vectorized or problem.columns == 1):
         is_long = problem.dtype.kind in "fc" and min(problem.inner, entries) > thresholds.LONG_ROW
@@ -87,11 +93,59 @@ def schedule(problem: Problem, machine: Machine) -> Schedule:
     return dataclasses.replace(chosen, options=options._replace(pack=pack), work=work)
 
 
+def to_prepare(problem: Problem, machine: Machine) -> Schedule:
+    """In one of the layouts that an array can have as its own."""
+    reused = dataclasses.replace(problem, is_pattern_cached=True, are_values_cached=True)
+    return _first(reused, machine, _bitmap, _narrow, _panels, _in_one_panel)
+
+
+def _first(problem: Problem, machine: Machine, *choices: Callable[..., Any]) -> Schedule:
+    found: Schedule = next(filter(None, (choose(problem, machine) for choose in choices)))
+    return found
+
+
 def depends_on_runs(problem: Problem, machine: Machine) -> bool:
     """Whether a pattern that differs in its runs alone might get another schedule."""
     extremes = (None, Runs(True, RUN_LENGTH))
     others = (dataclasses.replace(problem, runs=x, transposed_runs=x) for x in extremes)
     return len({schedule(other, machine) for other in others}) > 1
+
+
+def _prepared(problem: Problem, machine: Machine) -> Schedule | None:
+    """It may have been prepared for another number of dense columns, or on another CPU."""
+    reason, own = "it was prepared so", problem.grouping
+    if problem.stored_as == Layout.BITMAP:
+        return _in_passes(problem, machine, reason)
+    if own is None:
+        return None
+    usual = to_prepare(problem, machine)
+    options = usual.options
+    if problem.columns > 1 and not (usual.grouping and usual.grouping.lanes == own.lanes):
+        width = tiles.tile_width(machine, problem.columns, problem.itemsize, own.lanes)
+        options = LoopOptions(width)
+    return Schedule(Layout.GROUPS, reason, options._replace(guarded=True), own)
+
+
+def _bitmap(problem: Problem, machine: Machine) -> Schedule | None:
+    """Its time follows the positions. But no index is read, and no dense element is gathered."""
+    is_few = problem.columns <= thresholds.FEW_COLUMNS
+    least = thresholds.BITMAP_DENSITY if is_few else thresholds.BITMAP_DENSITY_FOR_MANY
+    suits = problem.is_unique and problem.dtype == "float32" and not problem.is_layer
+    is_large = min(problem.rows, problem.inner) >= thresholds.LEAST_BITMAP_SIDE
+    if not (suits and is_large and problem.are_values_reused and machine.masks_loads):
+        return None
+    if problem.entries < least * problem.rows * problem.inner:
+        return None
+    if not problem.repays_converting or problem.inner > thresholds.LONG_ROW:
+        return None
+    return _in_passes(problem, machine, "it is so full that a bit for each position beats an index")
+
+
+def _in_passes(problem: Problem, machine: Machine, reason: str) -> Schedule:
+    at_once = min(tiles.rows_in_registers(machine, STRIP_ROWS, problem.itemsize), MOST_VECTORS)
+    vectors = problem.rows * problem.inner / machine.lanes(problem.itemsize)
+    passes = math.ceil(problem.columns / at_once)
+    return Schedule(Layout.BITMAP, reason, passes=passes, work=vectors * (3 + problem.columns / 2))
 
 
 def _runs(problem: Problem, machine: Machine) -> Schedule | None:
@@ -123,7 +177,7 @@ def _bands(problem: Problem, machine: Machine) -> Schedule | None:
     """With tall windows, so that even scattered entries share a band's part of the vector."""
     entries, rows, bands = problem.entries, problem.rows, most_bands(problem.inner)
     suits = problem.columns == 1 and problem.are_values_reused and problem.repays_converting
-    if not suits or bands <= most_bands(1) or problem.block or problem.is_layer:
+    if not suits or bands <= most_bands(1) or problem.is_layer:
         return None
     row_cost = max(entries // rows, thresholds.ROW_COST)
     even_share = (entries + row_cost * rows) // (thresholds.TALL_WINDOWS_PER_CORE * machine.cores)
@@ -225,10 +279,15 @@ def _panels(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _slim(problem: Problem, machine: Machine) -> Schedule | None:
-    if not problem.repays_converting or not (width := _slim_width(problem, machine)):
-        return None
-    count = math.ceil(problem.columns / width)
-    grouping = _one_panel(problem, machine, thresholds.NARROW_ROWS_AT_ONCE, 0, count)
+    is_slim = problem.repays_converting and _slim_width(problem, machine)
+    return _in_one_panel(problem, machine) if is_slim else None
+
+
+def _in_one_panel(problem: Problem, machine: Machine) -> Schedule:
+    lanes = thresholds.NARROW_ROWS_AT_ONCE
+    width = _slim_width(problem, machine)
+    width = width or tiles.tile_width(machine, problem.columns, problem.itemsize, lanes)
+    grouping = _one_panel(problem, machine, lanes, 0, math.ceil(problem.columns / width))
     reason = "the dense operand is long and must be transposed, so its tiles are narrow"
     return Schedule(Layout.GROUPS, reason, LoopOptions(width=width), grouping)
 

@@ -86,6 +86,12 @@ TALLEST_WINDOW = 65000  # rows: their numbers have 16 bits (limit)
 TALL_WINDOWS_PER_CORE = 16  # windows: so many give threads even shares (scaling)
 LEAST_IN_BAND = 6144  # entries of a window: fewer hardly ever meet a cache line twice (paths)
 
+# Its bitmap
+BITMAP_DENSITY = 0.22  # density: beyond it, a bit for each position beats an index (decoding)
+BITMAP_DENSITY_FOR_MANY = 0.45  # density: the same, for many dense columns (decoding)
+FEW_COLUMNS = 8  # dense columns: up to so many, the matrix's bytes set the time (decoding)
+LEAST_BITMAP_SIDE = 32  # rows or columns: fewer leave a strip or a loop nearly empty (judged)
+
 # Its panels of columns, for many dense columns
 PANEL_BYTES = 32 << 10  # bytes: a larger level 1 needs the rest for sums and a sibling (spmm)
 PANEL_SUMS_BYTES = 64 << 10  # bytes: of the sums that each panel adds to (spmm)

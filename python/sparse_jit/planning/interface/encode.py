@@ -54,7 +54,7 @@ def entries_of(value: Value, nse: int | None) -> Stored:
 
 def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
     order = list(range(len(storage.shape)))
-    if storage.format == Layout.CSC:
+    if storage.is_transposed:
         order[-2:] = order[-1], order[-2]
     flat = stored.moved(stored.pattern.project(order))
     if storage.block:
@@ -130,7 +130,7 @@ def _levels(
     storage: Storage, pattern: Pattern, coords: list[Array], valid: Array, counts: Array
 ) -> list[Array]:
     """The index buffers, each with one batch axis."""
-    extents = storage.sparse_shape[:: -1 if storage.format == Layout.CSC else 1]
+    extents = storage.extents
     if storage.format == Layout.COO:
         dtype = indices.index_dtype(max(extents, default=0) + 1)
         padded = [

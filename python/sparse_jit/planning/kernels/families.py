@@ -94,6 +94,10 @@ def _product_by_runs(a: Array, neighbours: Array) -> Array:
     return lax.dot_general(a, at_each_step, (((2, 4), (0, 1)), ((5,), (2,))))
 
 
+def _product_by_bitmap(a: Array, x: Array) -> Array:
+    return lax.dot_general(a, x, (((2,), (1,)), ((1,), (0,))))
+
+
 def _masked_product(mask: Array, u: Array, v: Array) -> Array:
     return lax.mul(mask, lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH)))
 
@@ -134,6 +138,7 @@ product_by_columns = Family(_product, "parts, their columns, the entries, dense 
 grouped_product = Family(_grouped_product, "windows of rows, groups, their entries, lanes")
 product_by_strips = Family(_product, "batches, strips of rows, the sum, their rows, columns")
 product_by_runs = Family(_product_by_runs, "windows of rows, groups, their runs, lanes, the run")
+product_by_bitmap = Family(_product_by_bitmap, "strips of rows, passes, the sum, dense columns")
 _sparse_product = Family(
     _product,
     "rows, their entries, the right operand's rows",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparse_jit_passes.support.formats import BAND_WIDTH, RUN_LENGTH, Format, Layout
+from sparse_jit_passes.support.formats import BAND_WIDTH, NARROW_VALUES, RUN_LENGTH, STRIP_ROWS, Format, Layout
 
 from ...backend import index_ops
 from ...backend.kernel import Operand
@@ -19,6 +19,7 @@ from ..costs import thresholds
 from ..costs.grouping import Grouping, Runs, most_bands
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, indices, inspecting, planner, remarks
+from ..state.signature import Storage
 from .families import Argument
 
 T = TypeVar("T")
@@ -67,13 +68,17 @@ def _grouped_shape(grouping: Grouping, width: int) -> tuple[int, ...]:
     return grouping.windows, grouping.most_rows, index_ops.LONGEST_PIECE, grouping.lanes, width
 
 
+def _with_order(matrix: Matrix) -> list[Array]:
+    order = jnp.zeros(0, np.int32) if matrix.order is None else matrix.order
+    return [matrix.positions, matrix.coordinates, order]
+
+
 def _group(
     grouping: Grouping, source: Matrix, panels: int, format: Format, text: str, layers: int = 1
 ) -> Grouped:
-    given = jnp.zeros(0, np.int32) if source.order is None else source.order
     bands = most_bands(source.shape[1]) if format.layout == Layout.BANDS else 0
     rows, groups, steps, targets, columns, order, origins = index_ops.group_rows(
-        [source.positions, source.coordinates, given], f"uint{format.coordinate_bits}",
+        _with_order(source), f"uint{format.coordinate_bits}",
         grouping.windows, grouping.lanes, bands, layers, panels=panels, row_cost=grouping.row_cost,
     )  # fmt: skip
     text += f"rows grouped by length, {grouping.lanes} at a time"
@@ -116,12 +121,31 @@ class SparseSide:
     def stored_as(self) -> Layout:
         """The layout that needs no sort."""
         pattern = self.pattern
+        if self.prepared:
+            return self.prepared[0].format
         if pattern.has_matrix(self.rows, self.columns) or self.layer is not None:
             return Layout.CSR
         if pattern.has_matrix(self.columns, self.rows):
             return Layout.CSC
         has_fibers = pattern.entries.fibers and indices.pick(pattern.axes, self.rows) == (0,)
         return Layout.DCSR if has_fibers else Layout.COO
+
+    @property
+    def prepared(self) -> tuple[Storage, Sequence[Array]] | None:
+        """If it is, for a product like this one."""
+        found, layers = self.pattern.entries.prepared, [(0,)] * (self.layer is not None)
+        if found is None or not self.pattern.is_prepared_as(*layers, self.rows, self.columns):
+            return None
+        is_whole = all(x.shape[: len(layers)] == found[0].batch_shape for x in found[1])
+        is_float = self.dtype == np.float32 if found[0].format == Layout.BITMAP else True
+        return found if is_whole and is_float and self.dtype.kind == "f" else None
+
+    @property
+    def grouping(self) -> Grouping | None:
+        if not self.prepared or self.stored_as != Layout.GROUPS:
+            return None
+        first_rows, _, _, targets, _ = self.prepared[1]
+        return Grouping.of_prepared(self.shape[0], targets.shape[-1], first_rows.shape[-1] - 1)
 
     @property
     def _all_rows(self) -> Axes:
@@ -213,6 +237,13 @@ class SparseSide:
     def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """Rows of one length side by side, and the buffers that say which rows they are."""
         format = _narrowest(Layout.GROUPS, self.shape[1])
+        shape = _grouped_shape(grouping, self.shape[1])
+        if self.prepared:
+            *small, columns = self.prepared[1]
+            first_rows, first_groups, steps, targets = map(self._own_layer, small)
+            steps = self._among_layers(steps, columns.shape[-1] // grouping.lanes)
+            sparse = self._as_narrow(shape, format, [first_groups, steps, columns])
+            return sparse, [first_rows, targets]
 
         def derive() -> Grouped:
             return _group(grouping, *self._by_panels(grouping.panel), format, "", self.layers)
@@ -221,10 +252,47 @@ class SparseSide:
         ends = grouping.windows + 1
         first_groups = self._own_part(first_groups, ends, ends)
         first_rows = self._own_part(first_rows, ends, ends)
-        sparse = self._argument(
-            _grouped_shape(grouping, self.shape[1]), format, steps, first_groups
-        )
-        return sparse, [first_rows, targets]
+        return self._argument(shape, format, steps, first_groups), [first_rows, targets]
+
+    def in_bitmap(self, passes: int) -> Argument:
+        height, width = self.shape
+        shape = math.ceil(height / STRIP_ROWS), passes, width, STRIP_ROWS
+        if self.prepared:
+            starts, words = map(self._own_layer, self.prepared[1])
+            starts = self._among_layers(starts, self.prepared[0].capacity)
+            return self._as_narrow(shape, Format(Layout.BITMAP), [starts, words])
+
+        def derive() -> list[Array]:
+            starts, *rest = index_ops.pack_bits(_with_order(self._matrix()), width)
+            return [remarks.conversion(starts, f"{self.nse:,} entries to a bitmap"), *rest]
+
+        *buffers, order = self._once(Layout.BITMAP, derive)
+        return self._as_narrow(shape, Format(Layout.BITMAP), buffers, order)
+
+    def _own_layer(self, stack: Array) -> Array:
+        return self._own_part(stack, 1, 1)
+
+    def _among_layers(self, positions: Array, length: int) -> Array:
+        """So that the buffers which they point into need no copy."""
+        return positions if self.layer is None else positions + self.layer * length
+
+    def _as_narrow(
+        self, shape: Any, format: Format, buffers: list[Array], order: Array | None = None
+    ) -> Argument:
+        """With its values in as few bits as they came in."""
+        stored = self.stored
+        if stored.narrow is not None:
+            stored = dataclasses.replace(stored, values=stored.narrow)
+        name = stored.values.dtype.name
+        is_narrow = name in NARROW_VALUES and self.dtype == np.float32
+
+        def arranged(values: Array) -> Array:
+            values = values if is_narrow else values.astype(self.dtype)
+            return values if order is None else index_ops.take(values, order)
+
+        format = dataclasses.replace(format, narrow_values=name if is_narrow else None)
+        values = stored.converted((format, id(order), self.dtype), arranged)
+        return Argument(Operand(shape, self.dtype, format), (*buffers, values))
 
     def in_bands(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
         """As `in_groups`, with one more buffer: the first column of each group's band."""

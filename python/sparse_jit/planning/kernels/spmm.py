@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 
@@ -55,10 +56,13 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
         rows_first=rows_first, is_in_order=side.is_in_order, is_layer=side.layer is not None,
         is_pattern_cached=entries.cached, are_values_cached=side.stored.is_kept,
         is_loop_invariant=side.stored.is_loop_invariant, runs=runs[0], transposed_runs=runs[1],
+        is_unique=side.pattern.unique, grouping=side.grouping,
     )  # fmt: skip
 
 
 def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) -> Array:
+    if schedule.layout == Layout.BITMAP:
+        return _by_bitmap(side, dense, problem, schedule)
     sparse, given = _laid_out(side, schedule)
     family = families.grouped_product if schedule.grouping else families.product
     family = families.product_by_columns if schedule.options.parts else family
@@ -79,6 +83,19 @@ def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) 
     )  # fmt: skip
     result = _added_up(result) if parts else result
     return result if rows == problem.rows else result[: problem.rows]
+
+
+def _by_bitmap(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) -> Array:
+    """Its kernel has both dense arrays as in `x @ W`, and fills the last strip up."""
+    sparse, passes = side.in_bitmap(schedule.passes), schedule.passes
+    strips, _, inner, lanes = sparse.operand.shape
+    shares = Operand((passes, inner, math.ceil(problem.columns / passes)), side.dtype)
+    other = Argument(shares, (dense.T if problem.inner_first else dense,))
+    results = [((problem.columns,) * (dense.ndim - 1) + (strips * lanes,), side.dtype)]
+    family = families.product_by_bitmap
+    (result,) = family([sparse, other], results, schedule.work, reason=schedule.reason)
+    result = result[..., : problem.rows]
+    return result.T if problem.rows_first else result
 
 
 def _laid_out(side: SparseSide, schedule: Schedule) -> tuple[Argument, list[Array]]:

@@ -16,6 +16,7 @@ from ...backend import index_ops
 from ..state import Array, Scope, indices, inspecting
 from ..state.index_facts import IndexFacts
 from ..state.signature import Storage
+from . import prepared
 from .pattern import Matrix, Pattern, RawIndices
 from .stored import Stored
 
@@ -58,6 +59,8 @@ def _own_matrix(
 
 def _raw_coords(storage: Storage, buffers: Sequence[Array]) -> list[Array]:
     """In the order of the levels, each shaped as the batch and then the entries."""
+    if storage.is_prepared:
+        return prepared.coordinates(storage, buffers, _parents)
     if storage.format == Layout.COO:
         return [buffers[0][..., axis] for axis in range(buffers[0].shape[-1])]
     if storage.format not in (Layout.DCSR, Layout.CSF):
@@ -82,7 +85,7 @@ def decode_pattern(
     uniform: bool = False,
 ) -> Pattern:
     """`found` is given where the buffers are known."""
-    nse, extents = storage.nse(buffers), storage.sparse_shape
+    nse, extents = storage.nse(buffers), storage.extents
     total = math.prod(storage.data_shape(nse))
     indices.check_count(total, "a sparse array")
     if not total or not math.prod(storage.shape):
@@ -96,9 +99,9 @@ def decode_pattern(
         "runs": known.runs,
         "slots": math.prod(storage.batch_shape[1:]) * nse if storage.n_batch else 0,
     }
-    is_transposed = storage.format == Layout.CSC
-    extents = extents[::-1] if is_transposed else extents
     is_matrix = len(extents) == 2 and not storage.n_batch and max(extents) < index_ops.MOST_ENTRIES
+    if storage.is_prepared:
+        facts["prepared"], is_canonical, is_matrix = (storage, buffers), False, False
     is_plain = storage.format in (Layout.COO, Layout.CSR, Layout.CSC) and not storage.entry_shape
     is_unknown = not known.canonical and not facts["cached"]
     if is_matrix and is_plain and is_unknown and all(x.dtype == np.int32 for x in buffers):
@@ -133,7 +136,7 @@ def decode_pattern(
         )  # fmt: skip
         if is_matrix and len(buffers) == 2:
             pattern.adopt(_own_matrix(storage, buffers, extents, known))
-        if is_transposed:
+        if storage.is_transposed:
             pattern = pattern.project(
                 [*range(storage.n_batch), storage.n_batch + 1, storage.n_batch]
             )

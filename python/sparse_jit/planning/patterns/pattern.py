@@ -16,6 +16,7 @@ from ...backend import index_ops
 from ..costs.grouping import Runs
 from ..state import Array, Scope, Shape, deepest, indices, inspecting, planner, remarks
 from ..state.indices import pick
+from ..state.signature import Storage
 
 T = TypeVar("T")
 Axes = tuple[int, ...]
@@ -93,6 +94,7 @@ class Entries:
     likely: int = 0  # how many are valid, where that is expected to be far fewer than `nse`
     slots: int = 0  # the most at one position of the first axis, if that is known
     given: RawIndices | None = None
+    prepared: tuple[Storage, Sequence[Array]] | None = None  # the buffers that it is listed from
     table: Array | None = None  # int32, with `coords` as its columns; only if it is `cached`
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
@@ -201,6 +203,11 @@ class Pattern:
         """None unless these are the first two axes of its entries."""
         own = pick(self.axes, rows), pick(self.axes, columns)
         return own[0] == (1,) if own in (((0,), (1,)), ((1,), (0,))) else None
+
+    def is_prepared_as(self, *groups: Axes) -> bool:
+        """Whether it is prepared, and has one level for each of these groups of axes."""
+        levels = [(n,) for n in range(len(self.entries.extents))]
+        return self.entries.prepared is not None and list(map(self._own, groups)) == levels
 
     def project(self, axes: Sequence[int | None]) -> Pattern:
         return Pattern(self.entries, tuple(None if n is None else self.axes[n] for n in axes))

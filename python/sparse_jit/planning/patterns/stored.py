@@ -24,6 +24,7 @@ class Stored:
     scope: Scope
     is_argument: bool = False  # they are an argument's own, so a conversion of them may be kept
     cached: bool = False  # and will be
+    narrow: Array | None = None  # the same numbers in fewer bits, if they were cast from those
 
     @classmethod
     def here(cls, pattern: Pattern, values: Array) -> Stored:
@@ -79,13 +80,14 @@ class Stored:
     def canonical(self) -> Stored:
         form = self.pattern.canonical()
         values = self.converted(("canonical", self.pattern.axes), form.forward)
-        return dataclasses.replace(self, pattern=form.pattern, values=values)
+        return dataclasses.replace(self, pattern=form.pattern, values=values, narrow=None)
 
     def cast(self, dtype: Any) -> Stored:
         """As a conversion, which may be kept."""
         own = self.distinct()
         values = own.converted(("cast", dtype), lambda values: values.astype(dtype))
-        return dataclasses.replace(own, values=values)
+        is_exact = own.values.dtype.itemsize < values.dtype.itemsize
+        return dataclasses.replace(own, values=values, narrow=own.values if is_exact else None)
 
     def distinct(self) -> Stored:
         return self if self.pattern.unique else self.canonical()

@@ -22,7 +22,10 @@ def _is_dense_enough(product: Product) -> bool:
     is_full = density >= thresholds.FULL_ENOUGH
     is_thin = _kernel_cycles(product) < _xla_cycles(product) / 2
     suits = is_matmul and is_full and not is_thin and product.terms > thresholds.LEAST_CHOSEN
-    return suits and left.fits and left.summands().pattern.entries.blocks is None
+    if not suits or not left.fits:
+        return False
+    side = _sparse_side(product)
+    return not (side.pattern.entries.blocks or side.prepared)
 
 
 def sparse_times_dense(product: Product) -> Value:
@@ -59,12 +62,14 @@ def _spmm(product: Product) -> Array:
     inner_first, rows_first = (is_vector or x[: len(free)] != free for x in (own, product.labels))
     groups = [inner + free] if is_vector else [inner, free] if inner_first else [free, inner]
     dense = product.merged(product.right.dense(), own, *groups)
-    side = _sparse_side(product, *(axes_of(product.left_labels, x) for x in (rows, inner)))
+    side = _sparse_side(product)
     result = spmm.multiply(side, dense, inner_first=inner_first, rows_first=rows_first)
     return product.finished(result, rows + free if rows_first else free + rows)
 
 
-def _sparse_side(product: Product, rows: Axes, columns: Axes) -> layouts.SparseSide:
+def _sparse_side(product: Product) -> layouts.SparseSide:
+    groups = product.left_free, product.summed
+    rows, columns = (axes_of(product.left_labels, product.batch + x) for x in groups)
     if layer := slices.as_layer(product.left, product.dtype):
         own_rows, own_columns = (tuple(n + 1 for n in axes) for axes in (rows, columns))
         pattern = layer.stack.pattern

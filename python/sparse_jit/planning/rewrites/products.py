@@ -188,7 +188,7 @@ def _split_fill(product: Product) -> Value | None:
     "move-scale", Product, "x @ (W * s) -> (x @ W) * s, or (x * s) @ W",
     legal="W holds integers or float16, or s is a moderate constant. Another scale may be what "
     "keeps the product in range.",
-    pays="The layout of W is kept from call to call, and there are few elements to scale instead.",
+    pays="W is prepared or its layout is kept from call to call, and there are few elements to scale instead.",
 )  # fmt: skip
 def _move_scale(product: Product) -> Value | None:
     result = scaling.moved_out(product)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
-from ..patterns import Axes, Pattern
+from ..patterns import Axes, Pattern, Stored
 from ..products.contraction import contract
 from ..products.product import Product, axes_of
 from ..state import Array, indices, inspecting, planner
@@ -78,11 +78,12 @@ def _is_quantized(sparse: Value) -> bool:
     return source is not None and (source == np.float16 or not jnp.issubdtype(source, jnp.floating))
 
 
-def _is_reused(sparse: Value, dtype: Any) -> bool:
+def _entries(sparse: Value, dtype: Any) -> Stored | None:
+    """Its own, or those of the stack that it is a layer of."""
     if sparse.support is None or not sparse.support.is_cheap_to_list:
-        return False
+        return None
     layer = slices.as_layer(sparse, dtype)
-    return (layer.stack if layer else sparse.summands()).is_reused
+    return layer.stack if layer else sparse.summands()
 
 
 def moved_out(product: Product) -> Value | None:
@@ -104,12 +105,16 @@ def moved_out(product: Product) -> Value | None:
     is_worth_it &= product.terms > thresholds.LEAST_CHOSEN
     # Another scale may be there to bring huge or tiny entries into range.
     is_safe = _is_moderate(scale) or _is_quantized(_unscaled(sparse))
-    if not (suited and is_worth_it and is_safe and _is_reused(_unscaled(sparse), dtype)):
+    stored = _entries(_unscaled(sparse), dtype) if suited and is_worth_it and is_safe else None
+    if stored is None or not (stored.is_reused or stored.pattern.entries.prepared):
         return None
-    each: Value = Constant(scale.constant(), (), dtype)
-    if not _is_moderate(scale):  # unstored zeros absorb the infinite one of a node without edges
+    each = without_repeats(scale, axes)
+    if _is_moderate(scale):
+        each = Constant(scale.constant(), (), dtype)
+    elif not stored.pattern.entries.prepared:
+        # Unstored zeros absorb the infinite scale of a node without edges.
         in_use = _lines_in_use(sparse, axes, dtype)
-        each = maps.where(in_use, without_repeats(scale, axes), Constant(1, in_use.shape, dtype))
+        each = maps.where(in_use, each, Constant(1, in_use.shape, dtype))
 
     def scaled(target: Value, labels: tuple[int, ...]) -> Value:
         return maps.apply(

@@ -25,10 +25,10 @@ class IndexFacts:
 
 
 def inspect_indices(storage: Storage, buffers: Sequence[Any], *, cached: bool = True) -> IndexFacts:
-    is_plain = storage.format not in (Layout.DCSR, Layout.CSF) and not storage.n_batch
-    if not is_plain or not storage.sparse_shape or not math.prod(storage.sparse_shape):
+    is_plain = storage.format in (Layout.COO, Layout.CSR, Layout.CSC, Layout.BSR)
+    if not is_plain or storage.n_batch or not storage.sparse_shape or not math.prod(storage.sparse_shape):
         return IndexFacts(cached=cached)
-    extents = storage.sparse_shape[:: -1 if storage.format == Layout.CSC else 1]
+    extents = storage.extents
     arrays = list(map(indices.on_host, buffers))
     count, nse = runtime.count_if_canonical(arrays, extents), storage.nse(buffers)
     found = IndexFacts(count >= 0, count == nse, cached)

@@ -31,6 +31,21 @@ class Storage:
     block: tuple[int, int] | None = None
     container: str = "SparseArray"  # or "BCOO", or "BCSR". Only a SparseArray is surely canonical.
     is_static: bool = False  # its pattern is part of a model, and no leaf
+    by_columns: bool = False  # it is prepared, as its transpose
+    capacity: int = 0  # its `nse`, if it is prepared
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.format in (Layout.GROUPS, Layout.BITMAP)
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.by_columns or self.format == Layout.CSC
+
+    @property
+    def extents(self) -> Shape:
+        """`sparse_shape`, in the order of the levels."""
+        return self.sparse_shape[:: -1 if self.is_transposed else 1]
 
     @property
     def batch_shape(self) -> Shape:
@@ -51,10 +66,10 @@ class Storage:
     def index_count(self) -> int:
         if self.format in (Layout.DCSR, Layout.CSF):
             return 2 * len(self.sparse_shape)
-        return 1 if self.format == Layout.COO else 2
+        return {Layout.COO: 1, Layout.GROUPS: 5}.get(self.format, 2)
 
     def nse(self, index_buffers: Sequence[Any]) -> int:
-        return int(index_buffers[-1].shape[self.n_batch])
+        return self.capacity or int(index_buffers[-1].shape[self.n_batch])
 
     def data_shape(self, nse: int) -> Shape:
         return (*self.batch_shape, nse, *self.entry_shape)
@@ -64,7 +79,7 @@ class Storage:
         if self.format == Layout.COO:
             return [nse]
         if self.format not in (Layout.DCSR, Layout.CSF):
-            return [self.sparse_shape[self.format == Layout.CSC] + 1, nse]
+            return [self.extents[0] + 1, nse]
         lengths, nodes = [], 1
         for level in range(len(self.sparse_shape)):
             is_last = level == len(self.sparse_shape) - 1

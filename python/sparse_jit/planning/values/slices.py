@@ -106,7 +106,7 @@ class Slice(Lazy):
         if not is_fixed:
             return Stored.here(pattern, indices.take(whole.values, places))
         values = whole.converted(pattern, lambda all_values: indices.take(all_values, places))
-        return dataclasses.replace(whole, pattern=pattern, values=values)
+        return dataclasses.replace(whole, pattern=pattern, values=values, narrow=None)
 
 
 def window(value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
