@@ -140,6 +140,7 @@ def attention_loss(A, u):
 IDIOMS = [
     lambda A, u: (A + jnp.eye(len(u), k=1)) @ u,
     lambda A, u: (A + jnp.where(u > 0, 0.0, 0.0)) @ u,
+    lambda A, u: (jnp.diag(u) - A) @ u,
     lambda A, u: (A @ A).sum(1),
     lambda A, u: jnp.where(A != 0, A, u).sum(1),
     jax.grad(attention_loss, 1),
@@ -175,6 +176,7 @@ PATTERNS = {
     "few rows in use": (scattered(9000, 300, 1000), lambda x: asarray(x, "dcsr"), [1]),
     "graph": (scattered(5000, 5000, 60_000), bcsr, [1, 3, 8]),
     "layer": (scattered(500, 2000, 200_000), asarray, [128, 197]),
+    "half-pruned": (scattered(300, 400, 70_000), asarray, [1, 5]),
     "wide": (scattered(3000, 70_000, 1_500_000), bcsr, [1]),
     "tall": (scattered(40_000, 40_000, 200_000), bcsr, [128]),
     "stencil": (lambda choose: mesh(choose, [-70, -9, 0, 9, 70]), asarray, [1]),
@@ -200,7 +202,7 @@ def check_layout(choose, kind=None):
     matrix.data[matrix.data == 0] = 1
     n, turned = choose.choice(columns), not is_plain and choose.random() < 0.4
     x = spread_out(choose, rng, (matrix.shape[not turned], n), "f4")[:, slice(None) if n > 1 else 0]
-    if kind != "blocks":  # those store zeros
+    if kind not in ("blocks", "half-pruned"):  # those multiply zeros
         x[choose.randrange(len(x))] = np.inf
     function = sparse_jit((lambda a, x: (x.T @ a).T) if turned else jnp.matmul)
     arguments = form(matrix), jnp.asarray(x)
@@ -221,7 +223,7 @@ def check_any_operations(choose):
 def everything():
     """The names of the rewrites and layouts that this machine can reach."""
     names = {"csr", "csc", "coo", "dcsr", "bsr", "groups", "bands", "reordered"}
-    names |= {"runs", "diagonals"} if machine.host().masks_loads else set()
+    names |= {"runs", "diagonals", "bitmap"} if machine.host().masks_loads else set()
     names |= {"strips"} if jax.device_count() == 1 else set()
     return names | {rewrite.name for rewrite in REWRITES}
 

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "arena.h"
+#include "indices/bitmap.h"
 #include "indices/compress.h"
 #include "indices/sorting.h"
 #include "indices/row_groups.h"
@@ -337,6 +338,20 @@ void CheckSuccession() {
   ExpectNextCall(Patience{0});
 }
 
+void CheckPackStrip() {
+  int rows = 1 + rng() % kStripRows, width = 1 + rng() % 50;
+  Ints positions{0}, columns;
+  std::map<std::pair<int, int>, int> places;
+  for (int row = 0; row < rows; positions.push_back(columns.size()), ++row)
+    for (int column = width - 1; column >= 0; --column)
+      if (rng() % 2) places[{column, row}] = columns.size(), columns.push_back(column);
+  std::vector<uint16_t> words(width);
+  Ints order(columns.size());
+  PackStrip(positions.data(), rows, columns.data(), width, words.data(), order.data());
+  int n = 0;
+  for (auto [at, place] : places) CHECK(order[n++] == place && words[at.first] >> at.second & 1);
+}
+
 int main() {
   CheckSuccession();
   CheckRecall();
@@ -347,7 +362,7 @@ int main() {
   for (int round = 0; round < 300; ++round) CheckRuns();
   for (int round = 0; round < 100; ++round) CheckLayers();
   for (int round = 0; round < 100; ++round) CheckRowOrder(round % 2);
-  for (int round = 0; round < 500; ++round) CheckSortRow();
+  for (int round = 0; round < 500; ++round) CheckSortRow(), CheckPackStrip();
   {
     Pool pool;
     std::vector<std::thread> callers;

@@ -8,6 +8,7 @@ import conjugate_gradients
 import cp_decomposition
 import finetune
 import finite_elements
+import gpt2
 import graph_networks
 import graphs
 import mnist
@@ -74,3 +75,8 @@ def test_graph_networks(model):
 def test_vision_transformer():
     dense, sparse = vision_transformer.main(["--layers", "1"])
     assert_close(sparse, dense, 1e-4)
+
+
+def test_gpt2():
+    dense, sparse = gpt2.main(["--tiny", "--sparsity", "0.5", "--tokens", "6"])
+    assert sparse == dense

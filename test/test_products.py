@@ -243,7 +243,8 @@ def test_a_dense_product_is_turned_the_way_that_xla_is_fastest(function):
 
 @pytest.mark.parametrize("columns", [1, 8, 64])
 def test_an_infinity_reaches_only_the_rows_that_store_its_column(columns):
-    w, x = sp.csr_array(pruned(203, 700, density=0.25)), normal(700, columns)
+    """In groups. A fuller matrix becomes a bitmap, which multiplies zeros as dense code does."""
+    w, x = sp.csr_array(pruned(203, 700, density=0.2)), normal(700, columns)
     x[0] = np.inf
     assert_close(sparse_jit(jnp.matmul)(bcsr(w), x), w @ x)
 

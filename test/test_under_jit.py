@@ -64,7 +64,41 @@ def test_other_dtypes(dtype, rows):
 def test_a_few_rows_need_no_sort():
     for rows in (1, 8):
         assert "sparse_jit_transpose" not in plan_of(jnp.matmul, normal(rows, 700), bcsr(W))
-    assert "sparse_jit_transpose" in plan_of(jnp.matmul, normal(256, 700), bcsr(W))
+        assert plan_of(jnp.matmul, normal(rows, 700), bcoo(W)).count("@sparse_jit_") == 1
+    assert "sparse_jit_transpose" in plan_of(jnp.matmul, normal(300, 700), bcsr(W))
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("rows", [1, 20])
+def test_pairs_that_wrap_repeat_or_are_out_of_range(rows):
+    w = bcoo(W)
+    odd = [[-1, -500], [700, 0], [0, 500], [-701, 3], [2**31 - 1, -(2**31)], [5, 5], [5, 5]]
+    w.indices = w.indices.at[jnp.arange(7) * 999].set(jnp.array(odd))
+    under_jit(jnp.matmul, normal(rows, 700), w)
+
+
+@pytest.mark.parametrize("form", [bcsr, bcoo, asarray])
+def test_a_diagonal_is_not_merged_and_still_cancels_exactly(form):
+    def f(a, x):
+        return (a - 2.0**30 * jnp.eye(700)) @ x, x.T @ (jnp.diag(a.max(1)) - a)
+
+    a = random_csr(700, 700, 40_000).tolil()
+    a.setdiag(2.0**30)
+    under_jit(f, form(a.tocsr()), normal(700, 2))
+    assert str(sparse_jit(f).explain(form(a.tocsr()), normal(700, 2))).count("split-diagonal")
+
+
+def test_unrolled_updates_become_one():
+    def f(a, x):
+        for n in range(40):
+            a = a.at[n % 7, 3 * n % 5].set(x[n])
+        halfway = a.sum(0)
+        for n in range(20):
+            a = a.at[n // 2].add(n * x[:500])
+        return halfway, a.at[0, 0].set(0).at[1, 3].set(0), a.at[900, 1].set(7).at[2, 1].set(8)
+
+    under_jit(f, bcsr(W), normal(700))
+    assert plan_of(f, asarray(W), normal(700)).count("@sparse_jit_kernel") < 20
 
 
 @pytest.mark.parametrize("how", SPOILED)

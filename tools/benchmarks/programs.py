@@ -210,7 +210,9 @@ def stack() -> Iterator[Case]:
             c.UNDER_JIT: c.under_jit(_network, *operands),
         }
         for name, convert in forms.items():
-            contestants[f"{c.UNDER_JIT}, {name}"] = c.under_jit(_network, *operands, convert=convert)
+            contestants[f"{c.UNDER_JIT}, {name}"] = c.under_jit(
+                _network, *operands, convert=convert
+            )
         contestants["dense XLA"] = c.with_jax(_network, c.dense, *operands)
         yield Case(
             f"{rows} rows", contestants, np.asarray(contestants["dense XLA"]()()), {"rows": rows}
@@ -224,7 +226,9 @@ def decoding() -> Iterator[Case]:
         return _network(x, *(w.astype(np.float32) * jnp.full(w.shape[1], 2**-11) for w in weights))
 
     shapes = [(1280, 5120), (5120, 1280)] * 4
-    whole = [np.round(30 * data.normal(*shape, seed=n)).clip(-127, 127) for n, shape in enumerate(shapes)]
+    whole = [
+        np.round(30 * data.normal(*shape, seed=n)).clip(-127, 127) for n, shape in enumerate(shapes)
+    ]
     for sparsity, rows, dtype in (
         *((sparsity, rows, "float32") for sparsity in (0.5, 0.7) for rows in (1, 8, 128)),
         *((0.5, 1, narrow) for narrow in ("bfloat16", "int8")),

@@ -27,6 +27,7 @@ from .binding.operands import Argument
 from .binding.sink import Sink, Site
 
 _TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
+_BALANCED = (Layout.STRIPS, Layout.BITMAP, Layout.PAIRS)  # all turns of the row loop cost alike
 _MARK = "sparse_jit.entry"
 _GATHERED_TYPES = ("f32", "f64", "i32", "i64")  # the scalars that a gather instruction loads
 # Threads that write tiles of the same rows take cache lines from each other.
@@ -101,7 +102,7 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
     reuses_a_tile = frame.has_scratch or sink.panels > 1 or batches > 1 or parts
     return {
         "rows": rows,
-        "balanced": int(isinstance(sink, (group_sinks.ByGroups, strips.Strip, bitmap.Passes))),
+        "balanced": int(driver.format.has_groups or driver.format.layout in _BALANCED),
         "tiles": tiles,
         "band": _BAND if tiles > 1 and rows >= _ROWS_FOR_BANDS and not reuses_a_tile else 0,
         "interleaved": int(sink.panels > 1),
@@ -120,7 +121,10 @@ def _bind_entries(
         for mark in marks if name in function.attributes else ():
             mark.parent.attributes[name] = function.attributes[name]
     gathers = machine.host().gathers and str(result.element) in _GATHERED_TYPES
-    buffers = operands.bind_sparse(frame, driver, gathers=gathers)
+    if driver.format.layout == Layout.PAIRS:
+        buffers = operands.bind_pairs(frame, driver, irtools.walk(function, "scf.for")[1].opview)
+    else:
+        buffers = operands.bind_sparse(frame, driver, gathers=gathers)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
     pack, ahead = attributes.PACK in function.attributes, _number(function, attributes.PREFETCH)
     if (stream := _number(function, attributes.STREAM)) and driver.format.has_groups:

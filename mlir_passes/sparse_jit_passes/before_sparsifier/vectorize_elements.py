@@ -63,7 +63,9 @@ def _width(function: func.FuncOp, generic: Generic, loop: int) -> int:
     extent, size = generic.extent(loop), irtools.itemsize(generic.operands[-1].type.element_type)
     if loop in generic.reduction_loops:
         return tuning.reduction_width(machine.host(), extent, size)
-    if function.attributes[attributes.RESULT].value == Result.SAMPLED or _has_vector_entries(function):
+    if function.attributes[attributes.RESULT].value == Result.SAMPLED or _has_vector_entries(
+        function
+    ):
         return extent
     if attributes.WIDTH in function.attributes:
         return min(function.attributes[attributes.WIDTH].value, extent)

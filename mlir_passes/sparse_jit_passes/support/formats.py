@@ -30,6 +30,7 @@ class Layout(enum.StrEnum):
     RUNS = "runs"
     DIAGONALS = "diagonals"
     STRIPS = "strips"
+    PAIRS = "pairs"
 
 
 NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")  # that users may give
@@ -76,6 +77,9 @@ class Format:
 
     `strips` is a dense matrix as [strip, column, row of the strip], read in place by its `Strides`.
     The last strip is moved back to end where the matrix does.
+
+    `pairs` is a matrix as [part, entry, row, column], read in place from a BCOO's indices. It has
+    the positions of its parts, and then the pairs, which may hold anything.
 
     `bitmap` is a matrix as [strip, pass, column, row of the strip], the same in every pass. Its
     buffers are where each strip's values start, a word for each strip and column with a bit for
@@ -132,6 +136,11 @@ class Format:
             column = Level("compressed", 4, implied="positions")
             run = (Level("dense", axis) for axis in range(5, rank))
             return Level("dense", 0), *counted, Level("dense", 3), column, *run
+        if self.layout == Layout.PAIRS:
+            if rank != 4:
+                raise ValueError(f"pairs has 4 dimensions, not {rank}")
+            pair = (Level("compressed", axis, implied="positions") for axis in (2, 3))
+            return Level("dense", 0), Level("compressed", 1, implied="coordinates"), *pair
         if self.layout in (Layout.STRIPS, Layout.BITMAP):
             if rank not in (3, own := 3 + self.has_vector_entries):
                 raise ValueError(f"{self.layout} has {own} dimensions, not {rank}")

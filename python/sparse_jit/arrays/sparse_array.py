@@ -244,7 +244,9 @@ class SparseArray:
 
 
 def _parents(positions: jax.Array, count: int) -> jax.Array:
-    search = jnp.vectorize(functools.partial(jnp.searchsorted, side="right"), signature="(p),(e)->(e)")
+    search = jnp.vectorize(
+        functools.partial(jnp.searchsorted, side="right"), signature="(p),(e)->(e)"
+    )
     found: jax.Array = search(positions, jnp.arange(count, dtype=np.int32)) - 1
     return found
 

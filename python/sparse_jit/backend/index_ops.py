@@ -107,7 +107,7 @@ def group_rows(
     layers: int,
     **settings: int,
 ) -> list[jax.Array]:
-    """The buffers of `RowGroups` in runtime/indices/row_groups.h, with the columns before the order.
+    """The buffers of `RowGroups` in runtime/indices/row_groups.h, the columns before the order.
 
     `csr` is positions, coordinates, and an order, which may be empty. `bands` is the most that a
     window can have, or 0. Each of the `layers` has `windows` of its own.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_jit_passes.support import machine
-from sparse_jit_passes.support.formats import BAND_WIDTH, STRIP_ROWS, Layout
+from sparse_jit_passes.support.formats import BAND_WIDTH, STRIP_ROWS
 
 from .. import settings
 from ..arrays import containers
@@ -47,7 +47,9 @@ def prepare(weights: T, use: str = "x @ W", *, batch: int = 1, static: bool | No
     check_count("batch", batch)
     leaves, tree = jax.tree.flatten(weights, containers.is_sparse)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(leaves)):
-        raise ArgumentError("prepare needs arrays that are known now. Call it outside the transform.")
+        raise ArgumentError(
+            "prepare needs arrays that are known now. Call it outside the transform."
+        )
     chosen = [containers.is_sparse(leaf) or leaf is weights for leaf in leaves]
     if not any(chosen):
         raise ArgumentError("prepare found no sparse array. Convert the pruned ones with asarray.")
@@ -102,7 +104,7 @@ def _in_groups(csr: list[Any], width: int, grouping: Grouping) -> Buffers:
     if panels > 1:
         rows = index_ops.expand(csr[0], nse)
         stacked = index_ops.stack_panels(rows, csr[1], height, grouping.panel)
-        csr = index_ops.compress(np.where(np.less(rows, height), stacked, -1), csr[1], panels * height)
+        csr = index_ops.compress(jnp.where(rows < height, stacked, -1), csr[1], panels * height)
     first_rows, first_groups, steps, targets, columns, order, _ = map(
         np.array,
         index_ops.group_rows(
@@ -123,5 +125,7 @@ def _in_groups(csr: list[Any], width: int, grouping: Grouping) -> Buffers:
 def _stacked(layers: tuple[np.ndarray[Any, Any], ...], batch_shape: tuple[int, ...]) -> jax.Array:
     """A shorter one repeats its last element, which adds no entries."""
     length = max(map(len, layers))
-    padded = [x[np.minimum(np.arange(length), len(x) - 1)] if len(x) < length else x for x in layers]
+    padded = [
+        x[np.minimum(np.arange(length), len(x) - 1)] if len(x) < length else x for x in layers
+    ]
     return jnp.asarray(np.stack(padded).reshape(*batch_shape, *padded[0].shape))

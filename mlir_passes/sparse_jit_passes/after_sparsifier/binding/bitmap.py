@@ -87,7 +87,9 @@ class Bitmap:
         halves = [raw.load(start * size, _vector(length, 8)) for start in starts]
         packed = vector.shuffle(*halves, [n % (2 * length) for n in range(32)])
         sources = _byte_sources(self.frame.function, size).load(bits * 32, packed.type)
-        lanes = llvm.bitcast(_vector(_HALF, 32), _intrinsic("llvm.x86.avx2.pshuf.b", packed, sources))
+        lanes = llvm.bitcast(
+            _vector(_HALF, 32), _intrinsic("llvm.x86.avx2.pshuf.b", packed, sources)
+        )
         lanes = lanes if size == 4 else arith.trunci(_vector(_HALF, 8 * size), lanes)
         stored = arith.bitcast(ir.VectorType.get([_HALF], self.values.element), lanes)
         return narrow_values.widened(stored, self.narrow)

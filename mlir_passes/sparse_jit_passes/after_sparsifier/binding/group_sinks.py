@@ -25,6 +25,9 @@ class ByGroups(Sink):
     The window of a tile, or of a transposed result, is gathered in scratch.
     """
 
+    first: Index  # of the window's rows
+    rows: Index
+
     def __init__(self, site: Site, group_loop: ir.OpView) -> None:
         super().__init__(site)
         self.first_rows = self.frame.next_buffer(ir.IntegerType.get_signless(32))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 from mlir import ir
-from mlir.dialects import arith, vector
+from mlir.dialects import arith, llvm, scf, vector
 
 from ...support import attributes, irtools
 from ...support.formats import RUN_LENGTH, Format, Layout
@@ -145,6 +146,48 @@ def bind_sparse(frame: Frame, argument: Argument, *, gathers: bool = False) -> l
     values = [frame.next_buffer(stored)] if has_values else []
     replace_loads(value_loads(argument), _value_reader(argument, *values))
     return [*buffers.values(), *values]
+
+
+def bind_pairs(frame: Frame, argument: Argument, entries: scf.ForOp) -> list[Buffer]:
+    """As `bind_sparse`. A negative index wraps once, and an entry out of range is skipped."""
+    positions, pairs = (frame.next_buffer(ir.IntegerType.get_signless(32)) for _ in range(2))
+    values, body = frame.next_buffer(argument.element), list(entries.body.operations)[:-1]
+    with ir.InsertionPoint.at_block_begin(entries.body):
+        given = [pairs.load(Index(entries.induction_variable) * 2 + axis) for axis in range(2)]
+        extents = [irtools.constant(pairs.element, extent) for extent in argument.shape[2:]]
+
+        def are_within(coords: Sequence[ir.Value]) -> ir.Value:
+            below = functools.partial(arith.cmpi, arith.CmpIPredicate.ult)
+            return arith.andi(*map(below, coords, extents))
+
+        passed = are_within(given)
+        choice = scf.IfOp(
+            llvm.intr_expect(passed, irtools.constant(passed.type, 1)),
+            [*[pairs.element] * 2, passed.type],
+            has_else=True,
+        )
+        with ir.InsertionPoint(choice.then_block):
+            scf.yield_([*given, passed])
+        with ir.InsertionPoint(choice.else_block):
+            wrapped = [
+                arith.minui(x, arith.addi(x, n)) for x, n in zip(given, extents, strict=True)
+            ]
+            scf.yield_([*wrapped, are_within(wrapped)])
+        with when(choice.results[2]):
+            for op in body:
+                ir.InsertionPoint.current.block.append(op)
+    for op in argument.accesses("sparse_tensor.positions", "sparse_tensor.coordinates"):
+        level = op.attributes["level"].value
+        if op.name.endswith("positions") == (level > 1):
+            _read_as_counting(op.result)
+        elif level == 1:
+            op.result.replace_all_uses_with(positions.memory)
+        else:
+            for load in irtools.users(op.result):
+                load.result.replace_all_uses_with(choice.results[level - 2])
+                load.erase()
+    replace_loads(value_loads(argument), _value_reader(argument, values))
+    return [positions, pairs, values]
 
 
 def _read_by_words(array: ir.Value, buffer: Buffer, lanes: int) -> None:

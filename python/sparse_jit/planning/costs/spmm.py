@@ -204,7 +204,7 @@ def _blocks(problem: Problem, machine: Machine) -> Schedule | None:
 
 def _scattered(problem: Problem, machine: Machine) -> Schedule | None:
     """By columns, each added into the result. That loads and stores a sum for every entry."""
-    if problem.stored_as != Layout.CSC or problem.are_values_reused:
+    if problem.stored_as not in (Layout.CSC, Layout.PAIRS) or problem.are_values_reused:
         return None
     rows, columns, size, entries = problem.rows, problem.columns, problem.itemsize, problem.entries
     width = min(columns, CACHE_LINE // size) if columns > 1 else 0
@@ -218,11 +218,10 @@ def _scattered(problem: Problem, machine: Machine) -> Schedule | None:
     wanted = max(
         machine.cores // math.gcd(machine.cores, tile_count), problem.inner // thresholds.LONG_ROW
     )
-    unrolled = _partial_sums(entries / problem.inner, 0)
+    unrolled = _partial_sums(entries / problem.inner, 0) * (problem.stored_as == Layout.CSC)
     options = LoopOptions(width, sums=unrolled, parts=max(min(wanted, affordable), 1))
-    return Schedule(
-        Layout.CSC, "it lies by columns, and moving it would outlast the product", options
-    )
+    reason = "it lies by columns or in no order, and moving it would outlast the product"
+    return Schedule(problem.stored_as, reason, options)
 
 
 def _as_stored(problem: Problem, machine: Machine) -> Schedule | None:
@@ -231,7 +230,8 @@ def _as_stored(problem: Problem, machine: Machine) -> Schedule | None:
     if not problem.repays_converting:
         is_small = problem.entries < thresholds.LEAST_CONVERTED
         why = "it is small" if is_small else "its pattern serves one product"
-        return Schedule(problem.stored_as, f"{why}, so no conversion would pay")
+        layout = Layout.COO if problem.stored_as == Layout.PAIRS else problem.stored_as
+        return Schedule(layout, f"{why}, so no conversion would pay")
     if not problem.are_values_reused and problem.is_in_order:
         return Schedule(Layout.CSR, "its values are new, and moving them outlasts the product")
     return None

@@ -64,7 +64,7 @@ BLOCK_VECTORS = 3  # vectors: of the dense operand for each value of a block (tr
 
 # Its columns, scattered as they lie
 SCATTERED_TILES = 1  # cache lines of dense columns: more repay moving the values (stack)
-UNSORTED_TILES = 4  # cache lines of dense columns: more repay sorting the pattern too (stack)
+UNSORTED_TILES = 16  # cache lines of dense columns: more repay sorting the pattern too (stack)
 ENTRIES_PER_PARTIAL_SUM = 2  # entries: for each row of a thread's own copy of the result (stack)
 LEAST_PART = 1 << 13  # entries: that such a copy is made for (stack)
 

@@ -94,6 +94,14 @@ def _product_by_runs(a: Array, neighbours: Array) -> Array:
     return lax.dot_general(a, at_each_step, (((2, 4), (0, 1)), ((5,), (2,))))
 
 
+def _product_by_pairs(a: Array, x: Array, summed: int, rows_first: bool) -> Array:
+    """The pairs are (column, row): a matrix that is listed by rows has quicker kernels."""
+    at_each_entry, axes = lax.broadcast(x, a.shape[:2]), (0, 1, 2 + summed)
+    if rows_first:
+        return lax.dot_general(a, at_each_entry, (((0, 1, 2), axes), _NO_BATCH))
+    return lax.dot_general(at_each_entry, a, ((axes, (0, 1, 2)), _NO_BATCH))
+
+
 def _product_by_bitmap(a: Array, x: Array) -> Array:
     return lax.dot_general(a, x, (((2,), (1,)), ((1,), (0,))))
 
@@ -135,6 +143,7 @@ def _intersect(a: Array, b: Array) -> Array:
 
 product = Family(_product, "rows, their entries, dense columns")
 product_by_columns = Family(_product, "parts, their columns, the entries, dense columns")
+product_by_pairs = Family(_product_by_pairs, "parts, their entries, dense columns")
 grouped_product = Family(_grouped_product, "windows of rows, groups, their entries, lanes")
 product_by_strips = Family(_product, "batches, strips of rows, the sum, their rows, columns")
 product_by_runs = Family(_product_by_runs, "windows of rows, groups, their runs, lanes, the run")

@@ -11,7 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparse_jit_passes.support.formats import BAND_WIDTH, NARROW_VALUES, RUN_LENGTH, STRIP_ROWS, Format, Layout
+from sparse_jit_passes.support.formats import (
+    BAND_WIDTH,
+    NARROW_VALUES,
+    RUN_LENGTH,
+    STRIP_ROWS,
+    Format,
+    Layout,
+)
 
 from ...backend import index_ops
 from ...backend.kernel import Operand
@@ -127,6 +134,9 @@ class SparseSide:
             return Layout.CSR
         if pattern.has_matrix(self.columns, self.rows):
             return Layout.CSC
+        given = pattern.entries.given
+        if given and pattern.is_transposed(self.rows, self.columns) and pattern.nse > 1:
+            return Layout.PAIRS
         has_fibers = pattern.entries.fibers and indices.pick(pattern.axes, self.rows) == (0,)
         return Layout.DCSR if has_fibers else Layout.COO
 
@@ -195,6 +205,14 @@ class SparseSide:
         matrix = self.pattern.matrix(self.columns, self.rows)
         return self._argument(self.shape, Format(Layout.CSC), matrix)
 
+    def in_pairs(self, parts: int) -> Argument:
+        assert self.pattern.entries.given is not None
+        shape = max(parts, 2), self.pattern.nse, *self.shape[::-1]  # the sparsifier drops a 1
+        positions = np.linspace(0, self.pattern.nse, shape[0] + 1).astype(np.int32)
+        values = self.stored.values.astype(self.dtype)
+        buffers = jnp.asarray(positions), *self.pattern.entries.given.buffers, values
+        return Argument(Operand(shape, self.dtype, Format(Layout.PAIRS)), buffers)
+
     def in_fibers(self) -> Argument:
         pattern, shape = self.pattern, self.shape
         assert pattern.entries.fibers is not None
@@ -240,9 +258,9 @@ class SparseSide:
         shape = _grouped_shape(grouping, self.shape[1])
         if self.prepared:
             *small, columns = self.prepared[1]
-            first_rows, first_groups, steps, targets = map(self._own_layer, small)
-            steps = self._among_layers(steps, columns.shape[-1] // grouping.lanes)
-            sparse = self._as_narrow(shape, format, [first_groups, steps, columns])
+            first_rows, first_groups, starts, targets = map(self._own_layer, small)
+            starts = self._among_layers(starts, columns.shape[-1] // grouping.lanes)
+            sparse = self._as_narrow(shape, format, [first_groups, starts, columns])
             return sparse, [first_rows, targets]
 
         def derive() -> Grouped:

@@ -35,11 +35,12 @@ def multiply(
         planner().depends_on_runs |= spmm.depends_on_runs(problem, machine)
         return _emit(own, dense, problem, spmm.schedule(problem, machine))
 
-    sorts = columns > 1
-    if side.pattern.is_transposed(side.rows, side.columns):
-        problem = _problem(side, columns, inner_first, rows_first)
-        by_columns = dataclasses.replace(problem, stored_as=Layout.CSC)
-        sorts = spmm.schedule(by_columns, planner().machine).layout != Layout.CSC
+    problem = _problem(side, columns, inner_first, rows_first)
+    layout = spmm.schedule(problem, planner().machine).layout
+    if layout == Layout.PAIRS:  # its kernel checks the indices
+        return on(side.pattern)
+    is_transposed = side.pattern.is_transposed(side.rows, side.columns)
+    sorts = layout != Layout.CSC if is_transposed else columns > 1
     return fast_path.checked(side.pattern, side.rows, side.columns, on, sorts=sorts)
 
 
@@ -67,13 +68,15 @@ def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) 
     family = families.grouped_product if schedule.grouping else families.product
     family = families.product_by_columns if schedule.options.parts else family
     other, parameters = Argument.dense(dense), [int(not problem.inner_first), problem.rows_first]
-    if schedule.runs:
+    if schedule.layout == Layout.PAIRS:
+        family = families.product_by_pairs
+    elif schedule.runs:
         family, parameters = families.product_by_runs, []
         other = Argument(Operand(sparse.operand.shape[-2:], side.dtype), (dense,))
     elif schedule.layout == Layout.BANDS:  # a group sees the vector from its band's origin on
         *given, origins = given
         other = Argument(Operand(sparse.operand.shape[-1:], side.dtype), (origins, dense.ravel()))
-    rows = problem.rows if schedule.grouping else sparse.operand.shape[0]
+    rows = sparse.operand.shape[0] if schedule.layout == Layout.COO else problem.rows
     shape = (rows, problem.columns)[: dense.ndim][:: 1 if problem.rows_first else -1]
     parts = (schedule.options.parts,) * (schedule.options.parts > 1)
     (result,) = family(
@@ -107,6 +110,8 @@ def _laid_out(side: SparseSide, schedule: Schedule) -> tuple[Argument, list[Arra
         return convert(schedule.grouping)
     if schedule.layout == Layout.BSR:
         return side.in_blocks(schedule.block_rows), []
+    if schedule.layout == Layout.PAIRS:
+        return side.in_pairs(schedule.options.parts), []
     if schedule.options.reordered:
         return side.in_nearby_rows(schedule.cached_rows)
     plain = {Layout.CSC: side.in_columns, Layout.DCSR: side.in_fibers, Layout.COO: side.as_list}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..costs import gemm, thresholds
 from ..kernels import layouts, spgemm, spmm
-from ..patterns import Axes, Pattern, Stored
+from ..patterns import Pattern, Stored
 from ..reductions import monoids
 from ..state import Array, planner, remarks
 from ..values import Support, Value, slices, zeros

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 from jax import lax
 
-from ..patterns import Pattern, Stored
+from ..kernels import joins
+from ..patterns import CANONICAL, Pattern, Stored
+from ..state import planner
 from ..state.rewriting import rewrite
 from ..values import Broadcast, Constant, Lazy, Support, Value, zeros
 from ..values.broadcasts import Iota
@@ -90,3 +94,34 @@ def is_diagonal(value: Value) -> bool:
     if isinstance(value, Map):
         return (any if value.intersects else all)(map(is_diagonal, value.drivers))
     return isinstance(value, _MainDiagonal)
+
+
+def _main_diagonal(square: Value) -> Pattern:
+    key = "diagonal", square.shape, planner().root
+    if key not in planner().memo:
+        line = Pattern.full(square.shape[:1])
+        with line.deriving():
+            planner().memo[key] = line.renamed(line.coords * 2, square.shape, None, **CANONICAL)
+    pattern: Pattern = planner().memo[key]
+    return pattern
+
+
+def diagonal_of(square: Value) -> Value:
+    return Lazy(
+        square.shape[:1], square.dtype, [square], build=lambda: square.at(_main_diagonal(square))
+    )
+
+
+def without_diagonal(square: Value) -> Value:
+    """On the same pattern, and as a conversion of its values, so that their layout may be kept."""
+
+    def entries() -> Stored:
+        stored = square.stored()
+        places = joins.locate(_main_diagonal(square), stored.pattern)
+        cleared = stored.converted(
+            ("off the diagonal", stored.pattern.axes),
+            lambda values: values.at[places].set(0, mode="drop", wrap_negative_indices=False),
+        )
+        return dataclasses.replace(stored, values=cleared, narrow=None)
+
+    return Lazy(square.shape, square.dtype, [square], entries=entries, support=square.support)

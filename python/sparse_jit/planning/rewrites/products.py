@@ -11,14 +11,13 @@ import math
 from collections.abc import Sequence
 
 from ..costs import thresholds
-from ..patterns import Pattern
 from ..products.contraction import as_product, contract
 from ..products.product import Product, axes_of
-from ..state import Array, indices, planner
+from ..state import indices, planner
 from ..state.rewriting import rewrite
-from ..values import Broadcast, Dense, Factors, Lazy, Value, View, broadcast, maps, zeros
+from ..values import Broadcast, Dense, Factors, Value, View, broadcast, maps, zeros
 from . import fills, scaling
-from .elementwise import is_diagonal
+from .elementwise import diagonal_of, is_diagonal, without_diagonal
 from .factoring import virtual_factors, without_repeats
 
 
@@ -33,16 +32,9 @@ def _scale_by_diagonal(product: Product) -> Value | None:
         return None
     if not (square.is_large and square.has_zero_fill and is_diagonal(square)):
         return None
-
-    def build() -> Array:
-        line = Pattern.full(square.shape[:1])
-        with line.deriving():
-            diagonal = line.renamed(line.coords * 2, square.shape, unique=True, ordered=True)
-        return square.at(diagonal).astype(dtype)
-
     (free,) = axes_of(product.labels, product.left_free)
     axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
-    scale = broadcast(Lazy(square.shape[:1], dtype, [square], build=build), [free], product.shape)
+    scale = broadcast(maps.convert(diagonal_of(square), dtype), [free], product.shape)
     scaled = maps.multiply(scale, broadcast(maps.convert(other, dtype), axes, product.shape))
     return as_product(maps.convert(scaled, product.dtype))
 
@@ -151,6 +143,36 @@ def _terms_of(value: Value) -> tuple[maps.Op, list[Value]] | None:
 
 
 @rewrite(
+    "split-diagonal", Product, "(A + diag(v)) @ x -> off_diagonal(A) @ x + (diag(A) + v) * x",
+    legal="All have one floating dtype. The terms are the dense program's, in another order.",
+    pays="The sum would serve one product, which takes less time than merging its values.",
+)  # fmt: skip
+def _split_diagonal(product: Product) -> Value | None:
+    value, other, dtype = product.left, product.right, product.dtype
+    is_plain = value.dtype == other.dtype == dtype == product.work_dtype and dtype.kind in "fc"
+    is_matrix = len(product.left_free) == len(product.summed) == 1 and value.ndim == 2
+    is_hoisted = planner().scope.is_loop and value.scope is not planner().scope
+    if not (is_plain and is_matrix) or other.support or is_hoisted or not value.has_zero_fill:
+        return None
+    op, terms = _terms_of(value) or (None, [])
+    rest = [term for term in terms if not is_diagonal(term)]
+    if op is None or len(rest) != 1 or not rest[0].has_zero_fill or not rest[0].comes_from_sparse:
+        return None
+    assert rest[0].support is not None
+    if rest[0].support.expected or rest[0].support.bound < thresholds.LEAST_CONVERTED:
+        return None
+    apart = contract(dataclasses.replace(product, left=without_diagonal(rest[0])), dtype)
+    (free,) = axes_of(product.labels, product.left_free)
+    axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
+    line = broadcast(maps.apply(op, list(map(diagonal_of, terms)), dtype), [free], product.shape)
+    along = maps.multiply(line, broadcast(other, axes, product.shape))
+    is_negated = op.name == "sub" and rest[0] is terms[1]
+    return _still(
+        product, maps.apply(op, [along, apart], dtype) if is_negated else maps.add(apart, along)
+    )
+
+
+@rewrite(
     "split-fill", Product, "S @ X -> (S - fill) @ X + fill @ X",
     legal="Always: where a check at run time finds that terms may cancel, the gaps are summed.",
     pays="The fill is a broadcast or a product. With any other fill but zero, S is made dense.",
@@ -188,7 +210,7 @@ def _split_fill(product: Product) -> Value | None:
     "move-scale", Product, "x @ (W * s) -> (x @ W) * s, or (x * s) @ W",
     legal="W holds integers or float16, or s is a moderate constant. Another scale may be what "
     "keeps the product in range.",
-    pays="W is prepared or its layout is kept from call to call, and there are few elements to scale instead.",
+    pays="W is prepared or its layout is kept, and there are few elements to scale instead.",
 )  # fmt: skip
 def _move_scale(product: Product) -> Value | None:
     result = scaling.moved_out(product)

@@ -7,8 +7,8 @@ from jax import lax
 from ..indexing.addressing import Addressing, Coordinate
 from ..indexing.gather import gather
 from ..indexing.scatter import scatter
-from ..state import Shape, indices
-from ..values import Value, broadcast, broadcasts, maps, rearrange
+from ..state import Shape, indices, planner
+from ..values import Dense, Value, broadcast, broadcasts, maps, rearrange, zeros
 from .table import Family, Step, rule
 
 
@@ -22,8 +22,10 @@ def _components(vectors: Value) -> list[Value]:
 
 
 def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addressing:
+    """`vectors` and `shape` may have a leading axis more than in the step."""
     # Gather and scatter list the same five things, in the same order.
     window_axes, collapsed, indexed, target_batch, own_batch = step.params["dimension_numbers"]
+    window_axes = [n + vectors.ndim - step.equation.invars[1].aval.ndim for n in window_axes]
     batch_axes = indices.others(len(shape), window_axes)
     offsets = dict(
         zip(indices.others(len(target), collapsed, target_batch), window_axes, strict=True)
@@ -66,11 +68,36 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
         return None
     if step.name == "scatter" and step.params.get("update_jaxpr") is not None:
         return None  # .at[].apply
-    addressing = _addressing(step, operand.shape, vectors, updates.shape)
-    subtracts = step.name == "scatter-sub"
-    signed = maps.apply(maps.Op(lax.neg_p), [updates], updates.dtype) if subtracts else updates
-    result = scatter(operand, signed, addressing, adds=step.name != "scatter")
+    if vectors.ndim == 1 and operand.comes_from_sparse and not updates.comes_from_sparse:
+        return _one_of_many(step, operand, vectors, updates)
+    result = _updated(step, operand, vectors, updates)
     return step.dense_unless_sampled([operand, vectors, updates], result)
+
+
+def _updated(step: Step, operand: Value, vectors: Value, updates: Value) -> Value:
+    addressing = _addressing(step, operand.shape, vectors, updates.shape)
+    if step.name == "scatter-sub":
+        updates = maps.apply(maps.Op(lax.neg_p), [updates], updates.dtype)
+    return scatter(operand, updates, addressing, adds=step.name != "scatter")
+
+
+def _one_of_many(step: Step, operand: Value, vector: Value, update: Value) -> Value:
+    """Updates at one index each that follow each other, as from a Python loop, become one."""
+    memo, params = planner().memo, step.params
+    how = step.name, params["dimension_numbers"], params["mode"], planner().scope
+    kind = *how, vector.dtype, update.shape, update.is_zero
+    lists = [rearrange.reshape(x, (1, *x.shape)) for x in (vector, update)]
+    if earlier := memo.get((kind, operand)):
+        operand, *before = earlier
+        lists = [
+            zeros((x.shape[0] + 1, *y.shape[1:]), y.dtype)
+            if x.is_zero and y.is_zero
+            else Dense(lax.concatenate([x.dense(), y.dense()], 0))
+            for x, y in zip(before, lists, strict=True)
+        ]
+    result = _updated(step, operand, *(lists if earlier else (vector, update)))
+    memo[kind, result] = operand, *lists
+    return result
 
 
 @rule(Family.INDEXING, "dynamic_update_slice")

@@ -26,7 +26,12 @@ class IndexFacts:
 
 def inspect_indices(storage: Storage, buffers: Sequence[Any], *, cached: bool = True) -> IndexFacts:
     is_plain = storage.format in (Layout.COO, Layout.CSR, Layout.CSC, Layout.BSR)
-    if not is_plain or storage.n_batch or not storage.sparse_shape or not math.prod(storage.sparse_shape):
+    if (
+        not is_plain
+        or storage.n_batch
+        or not storage.sparse_shape
+        or not math.prod(storage.sparse_shape)
+    ):
         return IndexFacts(cached=cached)
     extents = storage.extents
     arrays = list(map(indices.on_host, buffers))
