@@ -15,6 +15,11 @@ from jax.extend import linear_util
 T = TypeVar("T")
 
 _config: Any = jax.config  # its options are attributes that appear at run time
+_GUARDS = (
+    jax.transfer_guard_host_to_device,
+    jax.transfer_guard_device_to_device,
+    jax.transfer_guard_device_to_host,
+)
 
 
 def is_x64() -> bool:
@@ -35,7 +40,8 @@ def per_trace_context(make: Callable[[], T]) -> Callable[[], T]:
 
 def own_transfers() -> contextlib.AbstractContextManager[None]:
     """For copies through the host that we make on purpose. A transfer guard is for accidents."""
-    return jax.transfer_guard("allow")
+    is_guarded = any(guard.value not in (None, "allow") for guard in _GUARDS)
+    return jax.transfer_guard("allow") if is_guarded else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

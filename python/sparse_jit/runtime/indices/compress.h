@@ -83,6 +83,21 @@ void CountingSort(const Team& team, const int32_t* rows, const int32_t* columns,
   out.positions[0] = 0;
 }
 
+// Leaves out the entries whose row is out of range, without a branch, if the others are in order.
+// Each row's position is then where it ends, or zero if it is empty.
+inline bool Filter(const int32_t* rows, const int32_t* columns, int64_t entries, Compressed out) {
+  int32_t kept = 0, last = 0, falls = 0;
+  for (int64_t first = 0; first < entries && !falls; first += kLargestShare)
+    for (int64_t e = first, end = std::min(first + kLargestShare, entries); e < end; ++e) {
+      int32_t stays = Within(rows[e], out.height), row = last ^ ((last ^ rows[e]) & -stays);
+      falls |= row < std::exchange(last, row);
+      out.coordinates[kept] = columns[e], out.order[kept] = e;
+      out.positions[row + 1] = kept += stays;
+    }
+  if (falls) std::fill_n(out.positions, out.height + 1, 0);
+  return !falls;
+}
+
 // A stable sort by row. Entries whose row is out of range are left out.
 template <typename Team>
 void Compress(const Team& team, const int32_t* rows, const int32_t* columns, int64_t entries,
@@ -91,16 +106,21 @@ void Compress(const Team& team, const int32_t* rows, const int32_t* columns, int
   while (kept > 0 && !Within(rows[kept - 1], out.height)) --kept;
   int32_t* positions = out.positions;
   std::fill_n(positions, out.height + 1, 0);
-  if (kept > 0 && (rows[0] < 0 || !NeverFall(rows, kept))) {
-    CountingSort(team, rows, columns, kept, out);
-  } else {
+  auto fill_gaps = [&] {
+    for (int32_t r = 1, end = 0; r <= out.height; ++r)
+      positions[r] = end = std::max(positions[r], end);
+  };
+  if (kept == 0 || (rows[0] >= 0 && NeverFall(rows, kept))) {
     team.Run(3, [&](int64_t task) {
       if (task == 1) return void(std::copy_n(columns, kept, out.coordinates));
       if (task == 2) return std::iota(out.order, out.order + kept, 0);
       for (int64_t e = 0; e < kept; ++e) positions[rows[e] + 1] = e + 1;
-      for (int32_t r = 1, end = 0; r <= out.height; ++r)
-        positions[r] = end = std::max(positions[r], end);
+      fill_gaps();
     });
+  } else if (Filter(rows, columns, kept, out)) {
+    fill_gaps();
+  } else {
+    CountingSort(team, rows, columns, kept, out);
   }
   out.ClearFrom(positions[out.height], entries);
 }
