@@ -13,10 +13,12 @@ import jax
 from .. import settings
 from ..arrays import containers
 from ..backend import compiler
-from ..errors import ArgumentError, OptionError
+from ..errors import ArgumentError, OptionError, SparseJitError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
-from ..planning.rules.control import mentions_sparse
+from ..planning.costs import thresholds
+from ..planning.plan import CallFacts, make_plan
+from ..planning.rules.control import may_make_structure, mentions_sparse
 from ..planning.state import sharding
 from ..planning.state.jaxprs import named_axes
 from ..transforms.primitive import wrong_platform
@@ -132,19 +134,20 @@ class SparseJit(Generic[P, R]):
         return _remember(self._cache().by_signature, arguments.key, found) if is_direct else found
 
     def _trace(self, arguments: Arguments, slots: dict[int, Any]) -> _Specialization:
-        if not slots and not self._options.asks_for_sparse:
+        is_all_dense = not slots and not self._options.asks_for_sparse
+        if is_all_dense:
             args, kwargs = restore(arguments.tree, arguments.static, arguments.leaves)
             with tracing.inside_sparse_jit():
                 dense = self._dense.trace(*args, **kwargs)
-            has_objects = any(
-                map(containers.is_sparse, jax.tree.leaves(dense.out_info, containers.is_sparse))
-            )
-            if not mentions_sparse(dense.jaxpr.jaxpr) and not (
-                has_objects and self._options.output_format
-            ):
+            results = jax.tree.leaves(dense.out_info, containers.is_sparse)
+            converts = self._options.output_format and any(map(containers.is_sparse, results))
+            is_all_dense = not (mentions_sparse(dense.jaxpr.jaxpr) or converts)
+            if is_all_dense and not may_make_structure(dense.jaxpr.jaxpr):
                 return _Specialization(None)
-        compiler.prepare()
         traced = tracing.trace(self._function, self._options, arguments, slots)
+        if is_all_dense and not _gains_by_structure(traced, arguments):
+            return _Specialization(None)
+        compiler.prepare()
         has_refs = any(isinstance(leaf, jax.Ref) for leaf in arguments.leaves)
         if traced.closure or has_refs:
             return _Specialization(traced)
@@ -211,6 +214,19 @@ class SparseJit(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"sparse_jit({self._function!r})"
+
+
+def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
+    """Of a function without sparse arrays. What `jax.jit` could run is never refused."""
+    operands = [*traced.closure, *arguments.operands]
+    if any(isinstance(x, jax.Ref) for x in operands) or jax.default_backend() != "cpu":
+        return False
+    try:
+        plan = make_plan(traced.call, list(map(jax.typeof, operands)), CallFacts(capacities=()))
+    except SparseJitError:
+        return False
+    refused = [array.nbytes for array in plan.dense_arrays if array.refusal]
+    return plan.lists_entries and (not refused or max(refused) > thresholds.HOPELESS_BYTES)
 
 
 def _remember(

@@ -59,6 +59,7 @@ class Plan:
     depends_on_runs: bool  # those that the inspector found
     dense_arrays: list[memory.DenseArray]
     rewrites: list[tuple[str, Site]]  # that fired
+    lists_entries: bool  # or else it is the dense program
 
     def check_memory(self) -> None:
         for array in self.dense_arrays:
@@ -123,7 +124,6 @@ def trace_values(
 
 
 def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
-    compiler.prepare()
     rounds: list[tuple[Planner, list[Settled]]] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
@@ -139,6 +139,8 @@ def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
     program, (planner, given) = without_dead_code(traced), rounds[-1]
     fused = epilogues.fused(program)
     program = program if fused is program else without_dead_code(fused)
+    if planner.lists_entries:
+        compiler.prepare()
     return Plan(
         program,
         tuple(each.output for each in given),
@@ -148,6 +150,7 @@ def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
         planner.depends_on_runs,
         memory.dense_arrays(program, call, planner.sparse_shapes),
         [(name, site) for name, site, _ in planner.fired],
+        planner.lists_entries,
     )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -53,6 +53,20 @@ class Addressing:
     @property
     def operands(self) -> list[Value]:
         return [each.start for each in self.coordinates if each.start]
+
+    @property
+    def varies(self) -> frozenset[int]:
+        return frozenset().union(*(each.varies(self.shape) for each in self.coordinates))
+
+    @property
+    def has_sparse_starts(self) -> bool:
+        return any(start.is_sparse for start in self.operands)
+
+    def with_starts(
+        self, change: Callable[[Value], Value], shape: Shape | None = None
+    ) -> Addressing:
+        own = [dataclasses.replace(x, start=x.start and change(x.start)) for x in self.coordinates]
+        return dataclasses.replace(self, shape=shape or self.shape, coordinates=own)
 
     def resolve(self, pattern: Pattern, targets: Sequence[int]) -> tuple[list[Array], Array | None]:
         """Where the entries of `pattern` point along `targets`, and which of them are in range."""

@@ -16,7 +16,8 @@ from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Matrix, Pattern, Stored
 from ..state import Array, indices, planner
-from ..values import Constant, Lazy, Sparse, Value, maps, zeros
+from ..values import Constant, Lazy, Sparse, Support, Value, known, layers, maps, zeros
+from ..values.rearrange import reshape
 from .addressing import Addressing, Group, reached
 
 
@@ -32,7 +33,14 @@ def gather(
         return indices.masked(value.at(source), inside, filler.constant())
 
     if not value.comes_from_sparse or not value.is_sparse:
-        return Lazy(shape, value.dtype, operands, build=build, sample=sample, picks_from=value)
+        if addressing.has_sparse_starts:
+            return _looked_up(value, addressing, outside, sample)
+        return Lazy(
+            shape, value.dtype, operands, build=build, sample=sample, picks_from=value,
+            varies=addressing.varies,
+        )  # fmt: skip
+    if addressing.has_sparse_starts and (chosen := _chosen_layer(value, addressing)):
+        return chosen
     assert value.support is not None
     if not addressing.groups:
         return addressing.through_selections(value)
@@ -70,6 +78,53 @@ def gather(
         shape, value.dtype, operands, sample=sample, entries=entries, support=support,
         build=lambda: lax.select(in_range().dense(), _builder(selected)(), filler.dense()),
     )  # fmt: skip
+
+
+def _by_elements(value: Value, addressing: Addressing, outside: object) -> Value:
+    """A gather for which there is no operation of the user's."""
+    shape = addressing.shape
+    result: Value = gather(
+        value, addressing, outside, lambda: result.at(Pattern.full(shape)).reshape(shape)
+    )
+    return result
+
+
+def _looked_up(
+    table: Value, addressing: Addressing, outside: object, sample: Callable[[Pattern], Array]
+) -> Value:
+    """A table at sparse indices is one more elementwise function of those."""
+    starts = [start for start in addressing.operands if start.support]
+    fill = _by_elements(table, addressing.with_starts(lambda start: start.fill), outside)
+    support = Support.joint(fill, [start.support for start in starts if start.support])
+
+    def entries() -> Stored:
+        pattern = joins.union([start.stored().pattern for start in starts])
+        return Stored.here(pattern, sample(pattern))
+
+    operands = [table, *addressing.operands]
+    return Lazy(
+        fill.shape, fill.dtype, operands, sample=sample, entries=entries, support=support,
+        varies=addressing.varies,
+    )  # fmt: skip
+
+
+def _chosen_layer(stack: Value, addressing: Addressing) -> Value | None:
+    """As in `jnp.choose`: sparse indices pick among a few layers, place for place."""
+    first, *rest = addressing.coordinates
+    is_aligned = stack.shape[1:] == addressing.shape and all(
+        x.offset_axis == n
+        if x.start is None
+        else x.offset_axis is None and known.is_iota(x.start, n)
+        for n, x in enumerate(rest)
+    )
+    is_short = stack.shape[0] <= thresholds.SHORT_AXIS
+    if not (is_aligned and is_short) or first.start is None or addressing.drops:
+        return None
+    chosen, *others = (reshape(x, addressing.shape) for x in layers.along(stack, 0))
+    for n, layer in enumerate(others, 1):
+        is_reached = maps.binary(lax.ge, first.start, Constant(n, (), first.start.dtype))
+        chosen = maps.where(is_reached, layer, chosen)
+    return chosen
 
 
 def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[], Stored] | None:
@@ -166,15 +221,13 @@ def _gather_with_fill(
         Stored.here(stored.pattern, jnp.ones(stored.pattern.nse, bool)), value.support.sources
     )
 
-    def everywhere(of: Value) -> Value:
-        result: Value = gather(
-            of, addressing, outside, lambda: result.at(Pattern.full(shape)).reshape(shape)
-        )
-        return result
-
     constant = value.fill.constant()
     is_plain = constant is not None and not addressing.drops
-    fill = Constant(constant, shape, value.dtype) if is_plain else everywhere(value.fill)
+    fill = (
+        Constant(constant, shape, value.dtype)
+        if is_plain
+        else _by_elements(value.fill, addressing, outside)
+    )
     values = Sparse(stored, value.support.sources)
     unreachable = functools.partial(jnp.zeros, shape)
     picked = [gather(x, addressing, 0, unreachable) for x in (masks, values)]

@@ -37,10 +37,7 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
         starts = [size - 1 if n in unused else 0 for n, size in enumerate(updates.shape)]
         last = functools.partial(window, starts=starts, shape=shape, steps=[1] * updates.ndim)
         once = last(updates) if last_wins else contraction.total(updates, unused)
-        own = [
-            dataclasses.replace(x, start=x.start and last(x.start)) for x in addressing.coordinates
-        ]
-        addressing = dataclasses.replace(addressing, shape=tuple(shape), coordinates=own)
+        addressing = addressing.with_starts(last, tuple(shape))
         updates = reshape(once, shape)
     is_sparse = updates.is_sparse and updates.has_zero_fill
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from sparse_jit_passes.support.formats import Layout
 
+from ...backend import index_ops
 from ...backend.index_ops import MOST_ENTRIES
 from ...errors import TooDenseError
 from ..costs import thresholds
@@ -38,6 +39,10 @@ def entries_of(value: Value, nse: int | None) -> Stored:
     if value.has_zero_fill:
         with planner().escaping(Escape("a sparse result", value.site, nse)):
             return value.stored()
+    is_huge = value.size > MOST_ENTRIES or not value.fits
+    if is_huge and value.support and value.fill.is_broadcast and value.fill.constant() is None:
+        with planner().escaping(Escape("a sparse result", value.site, nse)):
+            return _if_the_rest_is_zero(value)
     if value.size > MOST_ENTRIES:
         remedy = (
             "Keep them, as in where(A != 0, f(A), 0)" if value.support else "Take a slice first"
@@ -50,6 +55,16 @@ def entries_of(value: Value, nse: int | None) -> Stored:
         raise planner().needs_nse("a sparse result", value.size)
     values = value.dense().reshape(-1)
     return Stored.here(Pattern.full(value.shape).selected(values != 0, cached=False), values)
+
+
+def _if_the_rest_is_zero(value: Value) -> Stored:
+    message = (
+        f"sparse_jit: {value.site.call} is not zero where nothing is stored, so it is no sparse "
+        "result. Keep the zeros, as in where(A != 0, f(A), 0)."
+    )
+    stored, others = value.stored(), (value.fill.compact() != 0).any().astype(np.int32)
+    passed = index_ops.require(others, 0, message) == 0
+    return Stored.here(stored.pattern, indices.masked(stored.values, passed))
 
 
 def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:

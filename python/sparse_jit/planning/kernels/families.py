@@ -17,10 +17,10 @@ from sparse_jit_passes.support.formats import Format, Layout
 from ...backend import index_ops
 from ...backend.custom_call import Results, call_kernel
 from ...backend.kernel import Kernel, Operand
-from ..costs import sddmm, thresholds
+from ..costs import sddmm, thresholds, tiles
 from ..costs.gemm import Extents
 from ..patterns import Matrix
-from ..state import Array, planner
+from ..state import Array, indices, planner
 
 CSR = Format(Layout.CSR)
 _INT32 = np.dtype(np.int32)
@@ -178,6 +178,25 @@ def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
     results = [(matrix.shape[:1], values.dtype)]
     options = LoopOptions(block=block_of_reduction(operation, values.dtype))
     return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True, options=options)[0]
+
+
+def reduce_vectors(operation: str, matrix: Matrix, vectors: Array) -> Array:
+    """As `reduce_rows`, with a row of `vectors` for each entry, in the order of the pattern."""
+    (nse, length), dtype, machine = vectors.shape, vectors.dtype, planner().machine
+    if length == 1 or nse == 1:
+        columns = [reduce_rows(operation, matrix, matrix.arranged(x)) for x in vectors.T]
+        return jnp.stack(columns, 1)
+    entries = indices.count_up(nse) if matrix.order is None else matrix.order
+    ones = Argument.pattern(Matrix((matrix.shape[0], nse), matrix.positions, entries), dtype)
+    options = LoopOptions(
+        tiles.tile_width(machine, length, dtype.itemsize, 2),
+        prefetch=tiles.prefetch_distance(machine, vectors.size * dtype.itemsize),
+        block=block_of_reduction(operation, dtype),
+    )
+    return terms_by_rows(
+        [ones, Argument.dense(vectors)], [((matrix.shape[0], length), dtype)], vectors.size,
+        ((0, 1), (1, 2)), operation, 1, stored_only=True, options=options,
+    )[0]  # fmt: skip
 
 
 def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:

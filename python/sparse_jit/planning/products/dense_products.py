@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from ..costs import sddmm, tiles
@@ -20,13 +19,14 @@ class DenseProduct(Lazy):
         super().__init__(
             product.shape, product.dtype, [product.left, product.right],
             build=build or product.by_xla, sample=self._by_kernel, factors=lambda: product,
+            vectors=product.vectors_at,
         )  # fmt: skip
         self.product, self._was_fused = product, False
 
     def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
         product = self.product
-        if _has_a_line_for_each_element(product, pattern):
-            return None if factor else product.elementwise().at(pattern)
+        if _has_a_vector_for_each_element(product, pattern):
+            return None if factor else product.vectors_at(pattern, ())
         itemsize = product.work_dtype.itemsize
         if self.fits and sddmm.prefers_xla(product.size, pattern.nse, itemsize, planner().machine):
             return None
@@ -47,13 +47,13 @@ class DenseProduct(Lazy):
             return self._by_kernel(pattern, other)
 
 
-def _has_a_line_for_each_element(product: Product, pattern: Pattern) -> bool:
-    """Whether it is a lazy array times a vector, and the pattern leaves most of that array out."""
-    is_matrix = sum(size > 1 for size in product.shape) > 1
-    if not is_matrix or math.prod(product.shape) <= 2 * pattern.nse:
-        return False
-    return product.extent(product.summed) > 1 and any(
-        side.left.is_large and not side.left.is_built and side.extent(side.right_free) == 1
+def _has_a_vector_for_each_element(product: Product, pattern: Pattern) -> bool:
+    """Whether a lazy operand has more lines than the pattern has entries."""
+    return any(
+        side.left.is_large
+        and not side.left.is_built
+        and sum(size > 1 for size in side.extents(side.batch + side.left_free)) > 1
+        and side.extent(side.batch + side.left_free) > 2 * pattern.nse
         for side in (product, product.swapped())
     )
 

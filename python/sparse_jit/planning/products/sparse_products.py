@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import jax.numpy as jnp
+
 from ..costs import gemm, thresholds
 from ..kernels import layouts, spgemm, spmm
 from ..patterns import Pattern, Stored
 from ..reductions import monoids
 from ..state import Array, planner, remarks
-from ..values import Support, Value, slices, zeros
+from ..values import Sparse, Support, Value, slices, zeros
 from .product import Product, axes_of
 
 
@@ -45,13 +47,26 @@ def sparse_times_dense(product: Product) -> Value:
     def entries() -> Stored:
         return product.elementwise().stored()
 
+    def sample(pattern: Pattern) -> Array | None:
+        """Only the terms that meet the pattern, as for the gradient of `diag(v) @ A`."""
+        is_few = thresholds.SPARSE_ENOUGH * pattern.nse <= math.prod(product.shape)
+        is_costly = right.is_large and not right.is_built
+        is_avoidable = pattern.nse <= max(product.shape) and is_costly
+        if support or not is_few or not pattern.unique or (result.fits and not is_avoidable):
+            return None
+        marks = Sparse(
+            Stored.here(pattern, jnp.ones(pattern.nse, product.work_dtype)), ["selection"]
+        )
+        return product.elementwise(marks).at(pattern)
+
     fill, sparse_axes = zeros(product.shape, product.dtype), len(product.batch + product.left_free)
     support = None
     if sparse_axes + len(product.right_free) > 1 and product.elementwise().support:
         support = monoids.nearly_empty_support(
             product.shape, fill, bound, left.support, sparse_axes
         )
-    return product.lazy(build=build, entries=entries, support=support)
+    result = product.lazy(build=build, sample=sample, entries=entries, support=support)
+    return result
 
 
 def _spmm(product: Product) -> Array:

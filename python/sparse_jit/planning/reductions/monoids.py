@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,8 +19,9 @@ from ..patterns import Axes, Matrix, Pattern, Stored
 from ..patterns.stored import scatter
 from ..state import Array, indices, planner
 from ..state.indices import pick
-from ..values import Constant, Lazy, Support, Value, maps, zeros
+from ..values import Constant, Lazy, Support, Value, maps, vectors
 from . import fused
+from .lines import Lines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +34,23 @@ class Monoid:
         result: Array = getattr(lax, self.name)(array, tuple(axes))
         return result
 
+    @property
+    def is_idempotent(self) -> bool:
+        return self.repeat is _once
+
+    def with_copies(self, total: Array, element: Array, count: Array) -> Array:
+        return jnp.where(count > 0, self.combine(total, self.repeat(element, count)), total)
+
     def identity(self, dtype: Any) -> Any:
         if self.name in ("reduce_max", "reduce_min"):
             limits = None if dtype.kind == "f" else np.iinfo(dtype)
             low, high = (limits.min, limits.max) if limits else (-np.inf, np.inf)
             return np.array(low if self.name == "reduce_max" else high, dtype)
         return np.array({"reduce_prod": 1, "reduce_and": -1}.get(self.name, 0)).astype(dtype)
+
+
+def _once(x: Array, count: Array) -> Array:
+    return x
 
 
 def _times(x: Array, count: Array) -> Array:
@@ -57,10 +70,10 @@ MONOIDS = {
     for monoid in (
         Monoid("reduce_sum", lax.add, _times),
         Monoid("reduce_prod", lax.mul, _power),
-        Monoid("reduce_max", lax.max, lambda x, _: x),
-        Monoid("reduce_min", lax.min, lambda x, _: x),
-        Monoid("reduce_or", lax.bitwise_or, lambda x, _: x),
-        Monoid("reduce_and", lax.bitwise_and, lambda x, _: x),
+        Monoid("reduce_max", lax.max, _once),
+        Monoid("reduce_min", lax.min, _once),
+        Monoid("reduce_or", lax.bitwise_or, _once),
+        Monoid("reduce_and", lax.bitwise_and, _once),
         Monoid("reduce_xor", lax.bitwise_xor, lambda x, count: _times(x, count & 1)),
     )
 }
@@ -109,6 +122,8 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
             return finish(*totals, fill).reshape(shape)
         if not fill_matters and (sums := fused.summed_lanes(value, axes)):
             return scatter(sums.pattern, sums.values, fill.reshape(shape))
+        if outline and value.dtype.kind == "f":
+            return finish(*_over_vectors(monoid, value, outline, axes), fill).reshape(shape)
         stored = operand()
         if math.prod(shape) > 1:
             return by_rows(stored, stored.pattern.lines(kept), fill).reshape(shape)
@@ -118,28 +133,64 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         total = monoid.reduce(values, [0])[None]
         return finish(total, stored.pattern.count()[None], fill).reshape(shape)
 
+    outline = vectors.Outline.of(value)
+    within = outline if outline and set(axes) <= set(outline.lanes) else None
+
+    def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
+        return _vectors_reduced(monoid, value, axes, pattern, lanes) if within else None
+
+    def outlines() -> list[Value] | None:
+        places = [kept.index(n) if n in kept else None for n in range(value.ndim)]
+        return within.carried(places, shape) if within else None
+
     def sample(pattern: Pattern) -> Array | None:
-        return fused.summed_at(value, axes, pattern) if monoid is SUM else None
+        sums = fused.summed_at(value, axes, pattern) if monoid is SUM else None
+        return vectors_at(pattern, ()) if sums is None else sums
 
     def entries() -> Stored:
         if not fill_matters and (sums := fused.summed_lanes(value, axes)):
             return sums
+        if found := outlines():
+            return vectors.listed(result, found)
         stored = operand()
         form = stored.pattern.project(kept).canonical()
         with stored.pattern.deriving():
             nse = stored.pattern.nse
             rows = indices.count_up(nse) if form.group is None else form.group
             matrix = stored.pattern.compressed(rows, rows, (nse, nse))
-        return Stored.here(form.pattern, by_rows(stored, matrix, jnp.zeros(nse, dtype)))
+        return Stored.here(form.pattern, by_rows(stored, matrix, jnp.full(nse, constant, dtype)))
 
-    support = None
-    if value.has_zero_fill and monoid.name != "reduce_xor":
-        support = nearly_empty_support(
-            shape, zeros(shape, value.dtype), value.support.bound, value.support, len(kept)
+    support, constant = None, value.fill.constant()
+    if constant is not None and (constant == 0 or monoid.is_idempotent):
+        own = Constant(constant, shape, value.dtype)
+        bound = value.support.bound // (length if within else 1)
+        support = nearly_empty_support(shape, own, bound, value.support, len(kept))
+    result = Lazy(
+        shape, value.dtype, [value], build=build, sample=sample, entries=entries, support=support,
+        vectors=vectors_at, outlines=outlines,
+    )  # fmt: skip
+    return result
+
+
+def _over_vectors(
+    monoid: Monoid, value: Value, outline: vectors.Outline, axes: Axes
+) -> fused.Totals:
+    """First along the lanes, by XLA, and then over the entries of each line."""
+    pattern, lanes, dtype = outline.pattern, outline.lanes, indices.arithmetic_dtype(value.dtype)
+    inner, rows = [n for n in lanes if n in axes], indices.others(value.ndim, axes, lanes)
+    each = vectors.at(value, pattern, lanes).astype(dtype)
+    each = monoid.reduce(each, [1 + lanes.index(n) for n in inner]).reshape(pattern.nse, -1)
+    if pattern.extent(rows) > 1:
+        matrix = pattern.lines(rows)
+        totals, counts = (
+            families.reduce_vectors(monoid.name, matrix, each),
+            jnp.diff(matrix.positions),
         )
-    return Lazy(
-        shape, value.dtype, [value], build=build, sample=sample, entries=entries, support=support
-    )
+    else:
+        each = jnp.where(pattern.mask()[:, None], each, monoid.identity(dtype))
+        totals, counts = monoid.reduce(each, [0])[None], pattern.count()[None]
+    counts = jnp.broadcast_to(counts[:, None] * math.prod(pick(value.shape, inner)), totals.shape)
+    return fused.Totals(totals.ravel(), counts.ravel())
 
 
 def _with_gaps(monoid: Monoid, total: Array, fill: Array, counts: Array, length: int) -> Array:
@@ -152,7 +203,7 @@ def _with_gaps(monoid: Monoid, total: Array, fill: Array, counts: Array, length:
         with jax.enable_x64(True):
             gaps = np.int64(length % (1 << 62) + (1 << 62)) - counts.astype(np.int64)
             return monoid.combine(total, monoid.repeat(fill, gaps))
-    return jnp.where(gaps > 0, monoid.combine(total, monoid.repeat(fill, gaps)), total)
+    return monoid.with_copies(total, fill, gaps)
 
 
 def sum_over(value: Value, axes: Sequence[int]) -> Value:
@@ -180,34 +231,27 @@ def sum_over(value: Value, axes: Sequence[int]) -> Value:
 def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:
     """Of a dense value. Under a sparse mask, only the lines that it keeps are evaluated."""
     kept = indices.others(value.ndim, axes)
-    shape, extents = pick(value.shape, kept), pick(value.shape, axes)
+    shape = pick(value.shape, kept)
+    vectors_at = functools.partial(_vectors_reduced, monoid, value, axes)
 
     def sample(pattern: Pattern) -> Array | None:
         if monoid is SUM and (sums := fused.summed_at(value, axes, pattern)) is not None:
             return sums
-        grid = pattern.nse, math.prod(extents)
-        if (
-            value.is_built
-            or thresholds.SPARSE_ENOUGH * pattern.nse > math.prod(shape)
-            or math.prod(grid) >= 2**31 - 1
-        ):
-            return None
-        with pattern.deriving():
-            along = dict(zip(axes, Pattern.full(extents).coords, strict=True))
-            across = dict(zip(kept, pattern.coords, strict=True))
-            coords = [
-                jnp.broadcast_to(along[n] if n in along else across[n][:, None], grid).reshape(-1)
-                for n in range(value.ndim)
-            ]
-            every = Pattern.listing(
-                coords, value.shape, None, unique=pattern.unique and pattern.valid is None
-            )
-        return monoid.reduce(value.at(every).reshape(grid), [1])
+        is_few = thresholds.SPARSE_ENOUGH * pattern.nse <= math.prod(shape)
+        can_list = pattern.nse * math.prod(pick(value.shape, axes)) < 2**31 - 1
+        return vectors_at(pattern, ()) if is_few and can_list and not value.is_built else None
 
     def build() -> Array:
         return monoid.reduce(value.dense(), axes)
 
-    return Lazy(shape, value.dtype, [value], build=build, sample=sample)
+    return Lazy(shape, value.dtype, [value], build=build, sample=sample, vectors=vectors_at)
+
+
+def _vectors_reduced(monoid: Monoid, value: Value, axes: Axes, at: Pattern, lanes: Axes) -> Array:
+    kept = indices.others(value.ndim, axes)
+    pattern = at.project([kept.index(n) if n in kept else None for n in range(value.ndim)])
+    own = tuple(sorted(axes + pick(kept, lanes)))
+    return monoid.reduce(vectors.at(value, pattern, own), [1 + own.index(n) for n in axes])
 
 
 def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Value:
@@ -220,22 +264,20 @@ def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Val
         return (candidates == best) | (candidates != candidates)
 
     def build() -> Array:
-        stored, best = value.stored(), best_of.dense().reshape(-1)
-        stored = stored.moved(stored.pattern.project([*kept, axis])).canonical()
-        pattern, leading = stored.pattern, tuple(range(len(kept)))
-        matrix, row, at = pattern.lines(leading), pattern.key(leading), pattern.coords[-1]
+        lines, best = Lines([value], axis), best_of.dense().reshape(-1)
+        matrix, row, at = lines.matrix, lines.rows, lines.columns
 
         def first(where: Array, place: Array) -> Array:
             return families.reduce_rows("reduce_min", matrix, indices.masked(place, where, length))
 
-        first_stored = first(is_best(stored.values, indices.take(best, row)), at)
+        first_stored = first(is_best(lines.values[0], indices.take(best, row)), at)
         # In a sorted row, the first gap is where an entry's place in the row falls behind.
-        place = indices.count_up(pattern.nse) - indices.take(matrix.positions, row)
+        place = indices.count_up(len(row)) - indices.take(matrix.positions, row)
         place = place.astype(at.dtype)
         counts = matrix.positions[1:] - matrix.positions[:-1]
         first_gap = jnp.minimum(first(place != at, place), counts)
-        fill = jnp.broadcast_to(lax.squeeze(value.fill.compact(), [axis]), shape).reshape(-1)
-        found = jnp.minimum(first_stored, jnp.where(is_best(fill, best), first_gap, length))
+        is_gap_best = is_best(lines.fills[0], best)
+        found = jnp.minimum(first_stored, jnp.where(is_gap_best, first_gap, length))
         return found.astype(index_dtype).reshape(shape)
 
     return Lazy(shape, np.dtype(index_dtype), [value], build=build)

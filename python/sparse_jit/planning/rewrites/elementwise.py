@@ -7,13 +7,17 @@ import dataclasses
 import numpy as np
 from jax import lax
 
+from ...backend import index_ops
+from ...errors import ArgumentError
 from ..kernels import joins
 from ..patterns import CANONICAL, Pattern, Stored
-from ..state import planner
+from ..state import indices, planner
 from ..state.rewriting import rewrite
-from ..values import Broadcast, Constant, Lazy, Support, Value, zeros
+from ..values import Broadcast, Constant, Lazy, Support, Value, maps, wide, zeros
 from ..values.broadcasts import Iota
 from ..values.maps import Map, all_equal
+from . import fills
+from .factoring import factors_of
 
 
 @rewrite(
@@ -40,6 +44,54 @@ def _select_of_equals(value: Map) -> Value | None:
         return None
     constants = [case.constant() if isinstance(case, Constant) else None for case in cases]
     return cases[-1] if all_equal(constants) else None
+
+
+@rewrite(
+    "count-in-64-bits", Map, "count // n -> the same in int64",
+    legal="The count is of more positions than int32 can number, so the dense program cannot run.",
+    pays="Always: `jnp.nonzero` then has the right coordinates.",
+)  # fmt: skip
+def _count_in_64_bits(value: Map) -> Value | None:
+    counts = next((x for x in value.operands if isinstance(x, wide.WideCounts)), None)
+    if counts is None or value.dtype not in (counts.dtype, bool):
+        return None
+    divisor = value.operands[-1].constant() if value.op.name == "div" else None
+    if divisor and counts.total % int(divisor):  # the stride of `nonzero` has itself wrapped
+        raise ArgumentError(
+            f"{value.site.call} counts {counts.total:,} positions, which {counts.dtype} cannot "
+            "number. Set jax_enable_x64."
+        )
+    return wide.computed(value.op, value.operands, value.dtype)
+
+
+@rewrite(
+    "drop-masked-fill", Map, "where(keep, softmax(masked), 0) -> the same at the mask's entries",
+    legal="A check at run time finds the softmax zero elsewhere, and raises an error if it is not.",
+    pays="It is too large to build, and its partner is neither a broadcast nor a product.",
+)  # fmt: skip
+def _drop_masked_fill(value: Map) -> Value | None:
+    if value.op.name not in ("mul", "select_n") or value.fits or value.fill.is_broadcast:
+        return None
+    weights = next((x for x in value.operands if x.support and x.fill.is_broadcast), None)
+    if weights is None or weights.support is None or not fills.is_masked_out(weights.fill):
+        return None
+    if factors_of(value.fill) is not None:
+        return None
+    message = (
+        f"sparse_jit: {value.site.call} needs the whole of a softmax that has a line with nothing "
+        "but masked scores. Write softmax(scores, where=mask), which gives such a line zeros."
+    )
+
+    def entries() -> Stored:
+        others = (weights.fill.compact() != 0).any().astype(np.int32)
+        stored, passed = weights.stored(), index_ops.require(others, 0, message) == 0
+        return Stored.here(stored.pattern, indices.masked(stored.values, passed))
+
+    support = dataclasses.replace(weights.support, fill=zeros(value.shape, weights.dtype))
+    checked = Lazy(value.shape, weights.dtype, [weights], entries=entries, support=support)
+    return maps.apply(
+        value.op, [checked if x is weights else x for x in value.operands], value.dtype
+    )
 
 
 @rewrite(
@@ -72,7 +124,10 @@ def _list_diagonal(test: Map) -> Value | None:
         return Stored.here(pattern, lax.full((pattern.nse,), True))
 
     support = Support(
-        zeros(shape, test.dtype), int(np.prod(grid, dtype=object)), returns_sparse=False
+        zeros(shape, test.dtype),
+        int(np.prod(grid, dtype=object)),
+        returns_sparse=False,
+        is_fixed=True,
     )
     is_main = not shift and shape == (end, end)
     return (_MainDiagonal if is_main else Lazy)(

@@ -11,11 +11,23 @@ import math
 from collections.abc import Sequence
 
 from ..costs import thresholds
-from ..products.contraction import as_product, contract
+from ..products.contraction import as_product, contract, total
 from ..products.product import Product, axes_of
 from ..state import indices, planner
 from ..state.rewriting import rewrite
-from ..values import Broadcast, Dense, Factors, Value, View, broadcast, maps, zeros
+from ..values import (
+    Broadcast,
+    Dense,
+    Factors,
+    Lazy,
+    Support,
+    Value,
+    View,
+    broadcast,
+    maps,
+    vectors,
+    zeros,
+)
 from . import fills, scaling
 from .elementwise import diagonal_of, is_diagonal, without_diagonal
 from .factoring import virtual_factors, without_repeats
@@ -106,6 +118,44 @@ def _times_one_copy(product: Product, one: Value, kept: Sequence[int]) -> Value:
     one, right = (maps.convert(x, dtype) for x in (one, product.right))
     result = contract(Factors(one, own, right, product.right_labels, present), dtype)
     return broadcast(result, axes_of(product.labels, present), product.shape)
+
+
+@rewrite(
+    "multiply-vectors", Product, "(A[:, :, None] * E) @ W -> a matmul of entries by features",
+    legal="Always. The terms that are left out are products with unstored zeros.",
+    pays="The other operand is a weight, or has a vector for each entry too, as in a gradient.",
+)  # fmt: skip
+def _multiply_vectors(product: Product) -> Value | None:
+    value, other = product.left, product.right
+    outline = vectors.Outline.of(value) if value.is_sparse and value.has_zero_fill else None
+    if outline is None or value.support is None or product.dtype.kind not in "fc":
+        return None
+    across = [n for n in indices.others(value.ndim, outline.lanes) if value.shape[n] > 1]
+    places = {product.left_labels[n]: n for n in across}
+    is_weight = places.keys().isdisjoint(product.right_labels) and not other.is_sparse
+    if not is_weight and not places.keys() <= set(product.right_labels):
+        return None
+    if places.keys().isdisjoint(product.labels):
+        return product.lazy(
+            build=lambda: product.by_entries(outline.pattern, places, product.labels)
+        )
+    if summed := tuple(label for label in places if label not in product.labels):
+        kept = (*places, *(label for label in product.labels if label not in places))
+        each = contract(dataclasses.replace(product, labels=kept), product.dtype)
+        rest = [label for label in kept if label not in summed]
+        return broadcast(
+            total(each, axes_of(kept, summed)), axes_of(product.labels, rest), product.shape
+        )
+    axes = [product.labels.index(n) if n in places else None for n in product.left_labels]
+    outlines = outline.carried(axes, product.shape)
+    supports = [x.support for x in outlines if x.support]
+    support = Support.joint(zeros(product.shape, product.dtype), supports)
+    result: Value = Lazy(
+        product.shape, product.dtype, [value, other], vectors=product.vectors_at,
+        outlines=lambda: outlines, entries=lambda: vectors.listed(result, outlines),
+        support=dataclasses.replace(support, returns_sparse=False),
+    )  # fmt: skip
+    return result
 
 
 @rewrite(

@@ -5,14 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from ..costs import thresholds
+from ..kernels import families
+from ..patterns import Pattern
 from ..products.contraction import Sum, contract, total
+from ..products.product import axes_of
 from ..reductions import gaps, monoids
 from ..reductions.gaps import Factor
-from ..state import Array, indices
+from ..state import Array, indices, planner
 from ..state.rewriting import rewrite
-from ..values import Constant, Factors, Value, maps, terms
+from ..values import Constant, Factors, Lazy, Sparse, Value, maps, terms
 from . import fills
 from .factoring import factors_of, has_few_entries, virtual_factors
 
@@ -63,6 +70,63 @@ def _sum_masked_softmax(operation: Sum) -> Value | None:
         return gaps.sum_over_gaps(weights.stored().pattern, own, [*every, along_sum], kept, shape)
 
     return fills.linear_in(weights, lambda x: total(maps.multiply(x, other), axes), over_gaps)
+
+
+@rewrite(
+    "sum-of-squares", Sum, "((X - U @ V.T) ** 2).sum() -> at the entries, and by Gram matrices",
+    legal="The entries' share is subtracted in float64. Where that is the program's own dtype and "
+    "the terms may cancel, the gaps are summed.",
+    pays="The matrix is large, and has few entries.",
+)  # fmt: skip
+def _sum_of_squares(operation: Sum) -> Value | None:
+    value, axes = operation.value, operation.axes
+    if not isinstance(value, maps.Map) or value.ndim != 2 or value.dtype.kind != "f":
+        return None
+    name, base = value.op.name, value.operands[0]
+    is_square = name == "square" or (name == "mul" and base is value.operands[1])
+    if not is_square and (name != "integer_pow" or dict(value.op.params)["y"] != 2):
+        return None
+    if value.support is None or (value.fits and not has_few_entries(value)):
+        return None
+    if base.fill.is_broadcast or virtual_factors(base.fill) is None:
+        return None
+    row, sources = 1 - axes[-1], value.support.sources
+    factors = sorted(fills.factors_of_fill(base.fill, (0, 1), 2), key=lambda x: row not in x.labels)
+    if [{0, 1}.intersection(x.labels) for x in factors] != [{row}, {1 - row}]:
+        return None
+
+    def build() -> Array:
+        stored = value.stored()
+        entries = monoids.sum_over(Sparse(stored, sources), [1 - row]).dense()
+        return entries + _squares_in_gaps(stored.pattern, row, factors).astype(value.dtype)
+
+    lines = Lazy([value.shape[row]], value.dtype, [value], build=build)
+    return total(lines, [0] if len(axes) == 2 else [])
+
+
+def _squares_in_gaps(pattern: Pattern, row: int, factors: list[Factor]) -> Array:
+    """Of a product of two matrices, in each line of the pattern."""
+    shared = sorted(set(factors[0].labels) - {0, 1})
+    u, v = (
+        x.value.dense().transpose(axes_of(x.labels, [own, *shared])).reshape(pattern.shape[own], -1)
+        for x, own in zip(factors, (row, 1 - row), strict=True)
+    )
+    matrix, is_widened = pattern.matrix([row], [1 - row]), u.dtype != np.float64
+    with jax.enable_x64(True):
+        u, v = u.astype(np.float64), v.astype(np.float64)
+        whole = (u @ (v.T @ v) * u).sum(1)
+        squares = families.masked_product(matrix, u, v, None) ** 2
+        rest = jnp.maximum(whole - families.reduce_rows("reduce_sum", matrix, squares), 0)
+        if is_widened:
+            return rest.astype(np.float32)
+
+    def exactly() -> Array:
+        again = [Factor(x, tuple(n if n < 2 else -n for n in labels)) for x, labels in factors]
+        with planner().nested(is_loop=False):
+            return gaps.sum_over_gaps(pattern, (0, 1), factors + again, (row,), [len(u)])
+
+    chosen: Array = lax.cond((thresholds.MOST_HIDDEN * rest >= whole).all(), lambda: rest, exactly)
+    return chosen
 
 
 @rewrite(

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
@@ -36,13 +37,30 @@ def mentions_sparse(jaxpr: Any) -> bool:
     )
 
 
+def may_make_structure(jaxpr: Any) -> bool:
+    """Whether it has a large array, and an operation that could make that sparse."""
+    steps = [(each, x.aval) for each in equations(jaxpr) for x in each.outvars[:1]]
+    steps = [(each, aval) for each, aval in steps if len(getattr(aval, "shape", ())) > 1]
+
+    def may_be_source(equation: Any, aval: Any) -> bool:
+        if equation.primitive.name in ("lt", "le", "gt", "ge", "eq", "ne"):
+            return sum(size > 1 for size in aval.shape) > 1 and jnp.issubdtype(
+                equation.invars[0].aval.dtype, np.integer
+            )
+        is_large = aval.size >= thresholds.LEAST_STRUCTURED
+        return is_large and equation.primitive.name.startswith(("scatter", "gather"))
+
+    is_large = any(aval.size >= thresholds.LEAST_STRUCTURED for _, aval in steps)
+    return is_large and any(may_be_source(*each) for each in steps)
+
+
 def needs_planning(step: Step, operands: Sequence[Value]) -> bool:
-    if any(
-        x.comes_from_sparse or (x.dtype is not None and not x.is_built and not x.fits and x.varies)
-        for x in operands
-    ):
+    def is_avoidable(x: Value) -> bool:
+        return x.dtype is not None and not x.is_built and not x.fits and bool(x.varies)
+
+    if any(x.comes_from_sparse or x.is_sparse or is_avoidable(x) for x in operands):
         return True
-    return any(map(mentions_sparse, jaxprs_in_params(step.params)))
+    return any(mentions_sparse(x) or may_make_structure(x) for x in jaxprs_in_params(step.params))
 
 
 def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[Value]:

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 from jax import lax
 
+from ..costs import thresholds
+from ..indexing import combining, counting, windows
 from ..indexing.addressing import Addressing, Coordinate
 from ..indexing.gather import gather
 from ..indexing.scatter import scatter
+from ..reductions import monoids
 from ..state import Shape, indices, planner
-from ..values import Dense, Value, broadcast, broadcasts, maps, rearrange, zeros
+from ..values import Dense, Lazy, Value, broadcast, broadcasts, layers, maps, rearrange, zeros
 from .table import Family, Step, rule
+
+_COMBINING = {
+    "scatter-mul": "reduce_prod",
+    "scatter-max": "reduce_max",
+    "scatter-min": "reduce_min",
+}
 
 
 def _components(vectors: Value) -> list[Value]:
     """Along the last axis. Seeing through `concatenate` shows which axes each varies along."""
     if isinstance(vectors, rearrange.Concatenation) and vectors.axis == vectors.ndim - 1:
         return [component for part in vectors.parts for component in _components(part)]
+    if vectors.is_sparse:
+        return layers.along(vectors, vectors.ndim - 1)
     return [
         rearrange.slice_along(vectors, vectors.ndim - 1, n, 1) for n in range(vectors.shape[-1])
     ]
@@ -49,7 +63,8 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
 
 @rule(Family.INDEXING, "gather")
 def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
-    if operand.is_built and not operand.comes_from_sparse and step.aval.size <= operand.size:
+    is_dense = operand.is_built and not operand.comes_from_sparse and not vectors.is_sparse
+    if is_dense and step.aval.size <= operand.size:
         return None
     addressing = _addressing(step, operand.shape, vectors, step.aval.shape)
     return gather(operand, addressing, step.params["fill_value"], step.builder([operand, vectors]))
@@ -64,6 +79,11 @@ def _is_worth_a_rule(operand: Value, updates: Value) -> bool:
 def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Value | None:
     if not updates.size:
         return operand
+    has_structure = vectors.is_sparse or vectors.prefers_sampling
+    if step.name == "scatter-add" and has_structure and operand.size and operand.fits:
+        addressing = _addressing(step, operand.shape, vectors, updates.shape)
+        if not operand.is_sparse and (total := counting.added(operand, updates, addressing)):
+            return total
     if not operand.size or not _is_worth_a_rule(operand, updates):
         return None
     if step.name == "scatter" and step.params.get("update_jaxpr") is not None:
@@ -98,6 +118,51 @@ def _one_of_many(step: Step, operand: Value, vector: Value, update: Value) -> Va
     result = _updated(step, operand, *(lists if earlier else (vector, update)))
     memo[kind, result] = operand, *lists
     return result
+
+
+@rule(Family.INDEXING, *_COMBINING)
+def _combine(step: Step, operand: Value, vectors: Value, updates: Value) -> Value | None:
+    monoid = monoids.MONOIDS[_COMBINING[step.name]]
+    has_order = operand.dtype.kind != "c" or not monoid.is_idempotent
+    if not _is_worth_a_rule(operand, updates) or operand.dtype == bool or not has_order:
+        return None
+    addressing = _addressing(step, operand.shape, vectors, updates.shape)
+    if (landed := combining.scattered(monoid, updates, addressing)) is None:
+        return None
+    result = maps.binary(monoid.combine, operand, landed)
+    return step.dense_unless_sampled([operand, vectors, updates], result)
+
+
+def _windows(step: Step, shape: Shape) -> windows.Windows:
+    params, ones = step.params, [1] * len(shape)
+    return windows.Windows(
+        shape, params["window_dimensions"], params["window_strides"],
+        [low for low, _ in params["padding"]], params.get("base_dilation", ones),
+        params.get("window_dilation", ones),
+    )  # fmt: skip
+
+
+def _is_worth_pooling(operand: Value) -> bool:
+    is_real = operand.dtype.kind != "c" and operand.dtype != bool
+    return is_real and (operand.is_sparse or not (operand.fits or operand.is_built))
+
+
+@rule(Family.REDUCTIONS, "reduce_window_sum", "reduce_window_max", "reduce_window_min")
+def _pool(step: Step, operand: Value) -> Value | None:
+    if not _is_worth_pooling(operand):
+        return None
+    monoid, own = monoids.MONOIDS[step.name.replace("_window", "")], _windows(step, operand.shape)
+    return windows.pooled(monoid, operand, own, step.aval.shape, step.builder([operand]))
+
+
+@rule(Family.REDUCTIONS, "select_and_scatter_add")
+def _unpool(step: Step, source: Value, operand: Value) -> Value | None:
+    own = _windows(step, operand.shape)
+    if not _is_worth_pooling(operand) or math.prod(own.sizes) > thresholds.MOST_TAPS:
+        return None
+    sample = functools.partial(windows.routed, source, operand, own, step.params["select_prim"])
+    operands = [source, operand]
+    return Lazy(operand.shape, source.dtype, operands, build=step.builder(operands), sample=sample)
 
 
 @rule(Family.INDEXING, "dynamic_update_slice")

@@ -18,6 +18,7 @@ from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Pattern
 from ..patterns.demands import Demands
+from ..reductions import monoids
 from ..state import Array, indices, planner
 from ..state.signature import split
 from ..values import (
@@ -77,13 +78,14 @@ def _settle(
 
 def _is_stable(kind: Convention, result: Description | None, constant: Description | None) -> bool:
     if constant is not None:
-        return result is not None and not result.sources and result.fill == constant.fill
+        is_constant = result is not None and not result.sources and result.fill is not None
+        return is_constant and result is not None and result.fill == constant.fill
     if not isinstance(kind, (AsValues, AsEntries)):
         return True
     old = kind.description
     if (
         result is None
-        or result.fill != old.fill
+        or not old.admits(result)
         or result.sources - old.sources
         or result.returns_sparse < old.returns_sparse
     ):
@@ -130,7 +132,8 @@ def _while(step: Step, *operands: Value) -> list[Value]:
     def run(kinds: list[Convention]) -> list[Any]:
         def goes_on(packed: Any) -> Array:
             with planner().nested(is_loop=True):
-                return jnp.any(test(conventions.unpack(kinds, packed)).dense())
+                running = test(conventions.unpack(kinds, packed))
+                return monoids.sum_over(running, range(running.ndim)).dense()
 
         def turn(packed: Any) -> Any:
             with planner().nested(is_loop=True):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
+from jax import lax
 
 from ...errors import ArgumentError
 from ..products import contraction
 from ..reductions import monoids
-from ..values import Value
+from ..values import Constant, Value, layers, maps, rearrange
+from ..values.broadcasts import broadcast_to
 from .table import Family, Step, rule
 
 
@@ -16,6 +20,10 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     monoid, axes = monoids.MONOIDS[step.name], tuple(step.params["axes"])
     if not axes:
         return operand
+    if len(axes) == 1 and not operand.has_zero_fill and layers.are_better(operand, axes[0]):
+        combine = functools.partial(maps.binary, monoid.combine)
+        total = functools.reduce(combine, layers.along(operand, axes[0]))
+        return contraction.as_product(rearrange.reshape(total, step.aval.shape))
     if monoid is monoids.SUM and (operand.is_sparse or not operand.fits):
         return contraction.total(operand, axes)
     has_no_order = operand.dtype.kind == "c" and step.name in ("reduce_max", "reduce_min")
@@ -33,6 +41,32 @@ def _arg_extreme(step: Step, operand: Value) -> Value | None:
             f"{step.site.call} looks at {operand.shape[axes[0]]:,} positions, which "
             f"{step.aval.dtype} cannot number. Set jax_enable_x64, or take it along one axis."
         )
+    if operand.dtype.kind != "c" and layers.are_better(operand, axes[0]):
+        return _among_layers(step, layers.along(operand, axes[0]))
     if operand.dtype.kind == "c" or not monoids.can_reduce(operand, axes):
         return None
     return monoids.arg_extreme(operand, axes[0], step.name == "argmax", step.aval.dtype)
+
+
+def _among_layers(step: Step, candidates: list[Value]) -> Value:
+    best, place = candidates[0], Constant(0, (), step.aval.dtype)
+    found: Value = broadcast_to(place, best.shape)
+    for n, candidate in enumerate(candidates[1:], 1):
+        # The first of equals wins, and so does a NaN, which fails every comparison.
+        stays = maps.binary(lax.ge if step.name == "argmax" else lax.le, best, candidate)
+        stays = maps.add(stays, maps.binary(lax.ne, best, best))
+        found = maps.where(stays, found, Constant(n, (), found.dtype))
+        best = maps.where(stays, best, candidate)
+    return contraction.as_product(rearrange.reshape(found, step.aval.shape))
+
+
+@rule(Family.REDUCTIONS, "reduce")
+def _reduce_with(step: Step, operand: Value, *others: Value) -> Value | None:
+    """`lax.reduce`, if its function is one operation that has a reduction of its own."""
+    body, axes = step.params["jaxpr"].jaxpr, tuple(step.params["dimensions"])
+    names = [each.primitive.name for each in body.eqns if each.invars == body.invars]
+    name = {"add": "sum", "mul": "prod"}.get(names[0], names[0]) if names else ""
+    monoid = monoids.MONOIDS.get(f"reduce_{name}") if len(body.eqns) == len(others) == 1 else None
+    if monoid is None or operand.dtype.kind == "c" or not monoids.can_reduce(operand, axes):
+        return None
+    return maps.binary(monoid.combine, monoids.reduce(monoid, operand, axes), others[0])

@@ -22,6 +22,7 @@ class Family(enum.StrEnum):
 
     ELEMENTWISE = "Elementwise"
     REDUCTIONS = "Reductions"
+    ORDER = "Order along an axis"
     PRODUCTS = "Products"
     STRUCTURE = "Structure"
     INDEXING = "Indexing"
@@ -96,6 +97,6 @@ class Step:
         support = lazy.support if has_few_entries else None
         return Lazy(
             lazy.shape, lazy.dtype, operands, build=self.builder(operands), sample=lazy.at,
-            entries=lazy.stored, varies=lazy.varies,
+            entries=lazy.stored, summands=lazy.summands, varies=lazy.varies,
             support=support and dataclasses.replace(support, returns_sparse=False),
         )  # fmt: skip

@@ -17,6 +17,7 @@ from sparse_jit_passes.support import machine
 from ...backend import index_ops
 from ...errors import CapacityError
 from ..costs import thresholds
+from . import indices
 from .sites import Site
 
 # Ops under this name scope convert layouts. Staging may run them once and keep their results.
@@ -60,6 +61,7 @@ class Planner:
         self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
         self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
         self.machine, self.depends_on_runs = machine.host(), False
+        self.lists_entries = False
         self.resizables: list[Resizable] = []
         self.root = self.scope = Scope(_current_trace())
         self.site = self.consumer = Site("an argument")
@@ -180,7 +182,5 @@ def _current_trace() -> Any:
 @contextlib.contextmanager
 def inspecting(scope: Scope, *extents: int) -> Iterator[None]:
     """For work on indices and layouts. It has 64-bit integers where `extents` need them."""
-    is_wide = max(extents, default=0) > index_ops.MOST_ENTRIES
-    widths = jax.enable_x64(True) if is_wide else contextlib.nullcontext()
-    with planner().within(scope), jax.named_scope(INSPECT), widths:
+    with planner().within(scope), jax.named_scope(INSPECT), indices.wide_enough(*extents):
         yield

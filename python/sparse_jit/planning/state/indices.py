@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -27,6 +28,12 @@ def index_dtype(extent: int) -> np.dtype[Any]:
 def on_host(buffer: Any) -> np.ndarray[Any, Any]:
     """As a program will see it: without `jax_enable_x64`, NumPy's 64 bits become 32."""
     return np.asarray(buffer).astype(jax.dtypes.canonicalize_dtype(buffer.dtype), copy=False)
+
+
+def wide_enough(*extents: int) -> contextlib.AbstractContextManager[None]:
+    """Allows 64-bit integers, if coordinates along these need them."""
+    is_wide = max(extents, default=0) > MOST_ENTRIES
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def check_count(count: int, what: object) -> None:

@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..kernels import joins
 from ..patterns import CANONICAL, Pattern, Stored
 from ..state import Array, Shape, indices, planner
 from ..state.context import Escape
 from . import rearrange
+from .broadcasts import broadcast_to
 from .kinds import Constant, Dense, Lazy, Sparse
 from .value import Value
 
@@ -30,35 +32,42 @@ class Description:
 
     shape: Shape
     dtype: Any
-    fill: Any
+    fill: Any  # None if it is known only at run time
     sources: frozenset[str]
     returns_sparse: bool
     nse: int
     pattern: Pattern | None  # if it exists outside that scope
+    fill_varies: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, value: Value, outer_depth: int) -> Description | None:
         """None for a value that must cross as a dense array. A constant has no entries."""
-        fill = value.fill.constant() if value.size and value.shape else None
-        if fill is None:
+        if not value.size or not value.shape or not isinstance(value.dtype, np.dtype):
             return None
-        if value.support is None or not value.comes_from_sparse:
-            constant = cls(value.shape, value.dtype, fill, frozenset(), True, 0, None)
-            return None if value.support else constant
+        fill, varies, support = value.fill.constant(), value.fill.varies, value.support
+        if fill is None and not (value.is_large and value.fill.is_broadcast):
+            return None
+        if support is None:
+            return cls(value.shape, value.dtype, fill, frozenset(), True, 0, None, varies)
         if not value.is_sparse:
             return None
         with planner().escaping(
             Escape("what crosses a loop or a branch", value.site, planner().nse or None)
         ):
             pattern = value.stored().pattern
-        lasts = pattern.scope.depth <= outer_depth
-        support = value.support
-        origin = support.sources, support.returns_sparse
-        return cls(value.shape, value.dtype, fill, *origin, pattern.nse, pattern if lasts else None)
+        lasting = pattern if pattern.scope.depth <= outer_depth else None
+        sources = support.sources or frozenset(["structure"])
+        origin = sources, support.returns_sparse and value.comes_from_sparse
+        return cls(value.shape, value.dtype, fill, *origin, pattern.nse, lasting, varies)
 
-    def value(self, pattern: Pattern, values: Array) -> Value:
-        fill = Constant(self.fill, self.shape, self.dtype)
-        return Sparse(Stored.here(pattern, values), self.sources, fill, self.returns_sparse)
+    def admits(self, other: Description) -> bool:
+        """Whether the fill of `other` can be carried as its own is."""
+        return other.fill_varies <= self.fill_varies and self.fill in (None, other.fill)
+
+    def value(self, pattern: Pattern, values: Array, fill: Array | None = None) -> Value:
+        own = Constant(self.fill, (), self.dtype) if fill is None else Dense(fill)
+        whole = broadcast_to(own, self.shape)
+        return Sparse(Stored.here(pattern, values), self.sources, whole, self.returns_sparse)
 
 
 class Convention(abc.ABC):
@@ -85,10 +94,14 @@ class AsValues(Convention):
     pattern: Pattern
 
     def pack(self, value: Value) -> Any:
-        return value.at(self.pattern)
+        own = self.description
+        if own.fill is not None:
+            return [value.at(self.pattern)]
+        shape = [size if n in own.fill_varies else 1 for n, size in enumerate(own.shape)]
+        return [value.at(self.pattern), jnp.broadcast_to(value.fill.compact(), shape)]
 
     def unpack(self, packed: Any) -> Value:
-        return self.description.value(self.pattern, packed)
+        return self.description.value(self.pattern, *packed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,14 +160,19 @@ def convention_for(descriptions: Sequence[Description | None]) -> Convention:
     """One that suits each of the described values."""
     known = [each for each in descriptions if each is not None]
     sparse = [each for each in known if each.sources]
-    if len(known) < len(descriptions) or not sparse or any(x.fill != known[0].fill for x in known):
+    if len(known) < len(descriptions) or not sparse:
         return AsDense()
     joint = dataclasses.replace(
         sparse[0],
         sources=frozenset().union(*(each.sources for each in sparse)),
         returns_sparse=all(each.returns_sparse for each in sparse),
+        fill=sparse[0].fill if all(each.fill == sparse[0].fill for each in known) else None,
+        fill_varies=frozenset().union(*(each.fill_varies for each in known)),
     )
     patterns = [each.pattern for each in sparse if each.pattern is not None]
+    is_fill_small = len(joint.fill_varies) < sum(size > 1 for size in joint.shape)
+    if joint.fill is None and not (is_fill_small and len(patterns) == len(sparse)):
+        return AsDense()
     if len(patterns) == len(sparse):
         return AsValues(joint, joins.union(patterns))
     return AsEntries(joint, min(max(each.nse for each in sparse), math.prod(joint.shape)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ..patterns import Pattern, Stored
+from ..patterns import Axes, Pattern, Stored
 from ..state import Array, deepest, inspecting, planner, remarks, sharding
 from .value import Factors, Support, Value
 
@@ -95,6 +95,8 @@ class Lazy(Value):
         entries: Callable[[], Stored] | None = None,
         summands: Callable[[], Stored] | None = None,
         factors: Callable[[], Factors | None] | None = None,
+        vectors: Callable[[Pattern, Axes], Array | None] | None = None,
+        outlines: Callable[[], list[Value] | None] | None = None,
         picks_from: Value | None = None,
         **facts: Any,
     ) -> None:
@@ -105,6 +107,13 @@ class Lazy(Value):
         super().__init__(shape, dtype, operands, **facts)
         self._builder, self._sampler, self._factors = build, sample, factors
         self._lister, self._summer, self._picks_from = entries, summands, picks_from
+        self._vectors, self._outlines = vectors, outlines
+
+    def outlines(self) -> list[Value] | None:
+        return self._outlines() if self._outlines and self.support else None
+
+    def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
+        return self._vectors(pattern, lanes) if self._vectors else None
 
     def _build(self) -> Array:
         picks_few = self._picks_from is not None and self._picks_from.is_too_large_for(self)

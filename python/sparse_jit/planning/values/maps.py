@@ -82,10 +82,37 @@ class Map(Value):
             absorbing = []  # 0 / 0 is NaN, which is how programs mark what is missing
         if zeroed := [operand for operand in absorbing if operand.has_zero_fill]:
             return self._intersection(zeroed, zeros(self.shape, self.dtype))
+        if self.op.name in ("add", "sub") and (support := self._unbounded()):
+            return support
         if self.op.name == "select_n" and (support := self._selection()):
             return support
         fill = apply(self.op, [operand.fill for operand in self.operands], self.dtype)
         return self._union(self.operands, fill)
+
+    def _unbounded(self) -> Support | None:
+        """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by."""
+        size = math.prod(self.shape)
+        is_huge = size >= thresholds.LEAST_STRUCTURED
+        if not jnp.issubdtype(self.dtype, jnp.floating) or not (
+            is_huge or size * self.dtype.itemsize > planner().max_dense_bytes
+        ):
+            return None
+        lowest = thresholds.ABSORBING_SCORE * float(np.finfo("f4").eps / jnp.finfo(self.dtype).eps)
+        lowest = min(lowest, thresholds.ABSORBING_SCORE)
+        fills = {}
+        for sign, operand in zip(
+            (1, -1 if self.op.name == "sub" else 1), self.operands, strict=True
+        ):
+            if operand.is_sparse and (fill := operand.fill.constant()) is not None:
+                fills[operand] = sign * float(fill)
+        absorbing = [x for x, fill in fills.items() if fill == np.inf or fill <= lowest]
+        others = [x.fill for x in self.operands if x not in absorbing]
+        if not absorbing or self.operands[0] is self.operands[1]:
+            return None
+        fill = fills[absorbing[0]]
+        if others[0].constant() is not None if others else fill + fills[absorbing[1]] != fill:
+            return None
+        return self._intersection(absorbing, Constant(fill, self.shape, self.dtype))
 
     def _union(self, operands: Sequence[Value], fill: Value) -> Support:
         self.drivers = [operand for operand in dict.fromkeys(operands) if operand.support]
@@ -110,7 +137,13 @@ class Map(Value):
         returns_sparse = any(support.returns_sparse for support in supports.values())
         first = supports[self.drivers[0]]
         expected = first.expected if first.sources or not every.sources else 0
-        return Support(fill, first.bound, expected, returns_sparse, every.sources, first.share)
+        return dataclasses.replace(
+            first,
+            fill=fill,
+            expected=expected,
+            returns_sparse=returns_sparse,
+            sources=every.sources,
+        )
 
     def _selection(self) -> Support | None:
         test, *cases = self.operands
@@ -253,17 +286,17 @@ def binary_op(function: Any, left: Value, right: Value) -> tuple[Op, Any]:
     return Op(equation.primitive, tuple(equation.params.items())), result.dtype
 
 
-def _binary(function: Any, left: Value, right: Value) -> Value:
+def binary(function: Any, left: Value, right: Value) -> Value:
     op, dtype = binary_op(function, left, right)
     return apply(op, [left, right], dtype)
 
 
 def add(left: Value, right: Value) -> Value:
-    return _binary(lax.bitwise_or if left.dtype == bool else lax.add, left, right)
+    return binary(lax.bitwise_or if left.dtype == bool else lax.add, left, right)
 
 
 def multiply(left: Value, right: Value) -> Value:
-    return _binary(lax.bitwise_and if left.dtype == bool else lax.mul, left, right)
+    return binary(lax.bitwise_and if left.dtype == bool else lax.mul, left, right)
 
 
 def absolute(value: Value) -> Value:

@@ -14,8 +14,9 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
-from ..patterns import CANONICAL, Pattern, Stored
+from ..patterns import CANONICAL, Axes, Pattern, Stored
 from ..state import Array, Shape, deepest, indices, inspecting, planner
+from . import vectors
 from .broadcasts import broadcast
 from .kinds import Constant, Dense, Lazy
 from .value import Support, Value
@@ -37,6 +38,8 @@ class Renaming:
     outside: Value | None = None  # a scalar, for the positions that come from nowhere
     operands: Sequence[Value] = ()  # that the renaming depends on
     span: int = 0  # the largest number that it computes with
+    leading: int = 0  # so many axes stay as they are; `on_vectors` does the rest
+    on_vectors: Callable[[Array, int], Array] | None = None  # with so many axes merged into one
 
     def _renamed(
         self, pattern: Pattern, rename: Rename, shape: Shape
@@ -77,6 +80,20 @@ class Renaming:
         def push(stored: Stored) -> Stored:
             return stored.moved(self._renamed(stored.pattern, self.forward, self.shape)[0])
 
+        def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
+            first = len(self.shape) - len(lanes)
+            if not self.on_vectors or first > self.leading or lanes[:1] not in ((first,), ()):
+                return None
+            source = pattern.project([*range(first), *[None] * (value.ndim - first)])
+            return self.on_vectors(
+                vectors.at(value, source, tuple(range(first, value.ndim))), first
+            )
+
+        def outlines() -> list[Value] | None:
+            outline = vectors.Outline.of(value)
+            is_kept = outline and outline.lanes[0] <= self.leading
+            return outline.carried(range(value.ndim), self.shape) if outline and is_kept else None
+
         support = value.support
         if support is not None:
             fill = self(value.fill)
@@ -91,6 +108,7 @@ class Renaming:
             build=None if builds_sparsely else lambda: self.dense(value.dense()),
             entries=lambda: _trimmed(push(value.stored())), summands=lambda: push(value.summands()),
             varies=self.varies(value.varies), picks_from=None if builds_sparsely else value,
+            vectors=vectors_at, outlines=outlines,
         )  # fmt: skip
 
 
@@ -141,7 +159,13 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
         shape, lambda array: array.reshape(shape), lambda c: regroup(c, 0), lambda c: regroup(c, 1),
         lambda axes: frozenset(n for old, new in groups if axes & set(old) for n in new),
         span=max(math.prod(indices.pick(shape, new)) for _, new in groups),
+        leading=_in_common(value.shape, shape),
+        on_vectors=lambda array, n: array.reshape(-1, *shape[n:]),
     )(value)  # fmt: skip
+
+
+def _in_common(old: Shape, new: Shape) -> int:
+    return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), 0)
 
 
 def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
@@ -196,9 +220,15 @@ def window(
         start + (size - 1) * step + 1
         for start, size, step in zip(starts, shape, steps, strict=True)
     ]
+
+    def sliced(array: Array, n: int) -> Array:
+        return lax.slice(array, [0, *starts[n:]], [len(array), *limits[n:]], [1, *steps[n:]])
+
     return Renaming(
         shape, lambda array: lax.slice(array, starts, limits, steps),
         _inward(starts, steps, shape, value.shape), _outward(starts, steps, value.shape, False),
+        leading=_in_common(value.shape, shape),
+        on_vectors=sliced,
     )(value)  # fmt: skip
 
 
@@ -259,7 +289,8 @@ def pad(value: Value, outside: Value, config: Sequence[tuple[int, int, int]]) ->
     return Renaming(
         shape, lambda array: lax.pad(array, outside.dense(), config),
         _outward(starts, steps, shape, crops), _inward(starts, steps, value.shape, shape),
-        lambda axes: axes | padded, outside=outside,
+        lambda axes: axes | padded, outside=outside, leading=min(padded),
+        on_vectors=lambda array, n: lax.pad(array, outside.dense(), [(0, 0, 0), *config[n:]]),
     )(value)  # fmt: skip
 
 
@@ -284,6 +315,19 @@ class Concatenation(Lazy):
             shape, parts[0].dtype, parts, build=self._join_arrays, sample=self._sample_parts,
             entries=self._join_entries, support=self._derive_support(shape), varies=varies,
         )  # fmt: skip
+
+    def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
+        if self.axis not in lanes:
+            return None
+        parts = [vectors.at(part, pattern, lanes) for part in self.parts]
+        return lax.concatenate(parts, 1 + lanes.index(self.axis))
+
+    def outlines(self) -> list[Value] | None:
+        found = [vectors.Outline.of(part) for part in self.parts if part.support]
+        suited = [x for x in found if x and self.axis in x.lanes]
+        if self.whole or len(suited) < len(found):
+            return None
+        return [x for each in suited for x in each.carried(range(self.ndim), self.shape)]
 
     def _derive_support(self, shape: Shape) -> Support | None:
         supports = [part.support for part in self.parts if part.support]

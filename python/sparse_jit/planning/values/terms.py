@@ -34,30 +34,33 @@ class Unsuitable(Exception):
         self.axes = axes
 
 
-def _parts(value: Value) -> tuple[Map, list[Value]] | None:
+def parts_of(value: Value) -> tuple[Map, list[Value]] | None:
     """Its operation, and the operands of that with the value's own axes."""
     inner, axes = (value.operand, value.axes) if isinstance(value, Broadcast) else (value, None)
     if isinstance(inner, View):
-        return _parts(inner.inner if axes is None else broadcast(inner.inner, axes, value.shape))
+        return parts_of(inner.inner if axes is None else broadcast(inner.inner, axes, value.shape))
     if not isinstance(inner, Map):
         return None
     return inner, [x if axes is None else broadcast(x, axes, value.shape) for x in inner.operands]
 
 
-def _identity(value: Value) -> Hashable:
-    """`_parts` makes a broadcast anew each time."""
+def identity(value: Value) -> Hashable:
+    """`parts_of` makes a broadcast anew each time."""
     return (value.operand, value.axes, value.shape) if isinstance(value, Broadcast) else value
 
 
 def drivers(value: Value, known: dict[Hashable, list[Value]]) -> list[Value]:
     """Values that have all of its entries between them, and vary along as few axes as can be."""
-    if (parts := _parts(value)) is None or not parts[0].support:
-        return [value]
-    if (key := _identity(value)) not in known:
-        inner, operands = parts
-        own = inner.drivers[:1] if inner.intersects else inner.drivers
-        places = map(inner.operands.index, own)
-        found = {_identity(x): x for n in places for x in drivers(operands[n], known)}
+    if (parts := parts_of(value)) is None or not parts[0].support:
+        if isinstance(value, Broadcast):
+            return [broadcast(x, value.axes, value.shape) for x in drivers(value.operand, known)]
+        inner = value.inner if isinstance(value, View) and value.inner.support else None
+        return drivers(inner, known) if inner else value.outlines() or [value]
+    if (key := identity(value)) not in known:
+        mapped, operands = parts
+        own = mapped.drivers[:1] if mapped.intersects else mapped.drivers
+        places = map(mapped.operands.index, own)
+        found = {identity(x): x for n in places for x in drivers(operands[n], known)}
         varies = frozenset().union(*(x.varies for x in found.values()))
         known[key] = [value] if varies == value.varies else list(found.values())
     return known[key]
@@ -75,7 +78,7 @@ def narrowed(value: Value, axes: Collection[int]) -> Value:
     if isinstance(value, Broadcast):
         inner = narrowed(value.operand, [n for n, axis in enumerate(value.axes) if axis in axes])
         return broadcast(inner, value.axes, shape)
-    if (parts := _parts(value)) is None:
+    if (parts := parts_of(value)) is None:
         raise Unsuitable
     memo, key = planner().memo, ("narrowed", value, shape, planner().scope)
     if key not in memo:
@@ -118,7 +121,7 @@ class Term:
         return Arithmetic(self.value.dtype, tuple(operations))
 
     def _visit(self, value: Value) -> _Node:
-        if (key := _identity(value)) not in self._nodes:
+        if (key := identity(value)) not in self._nodes:
             self._visits += 1
             is_known = value.dtype in (self.value.dtype, bool)
             if not is_known or self._visits > 2 * thresholds.TERM_OPERATIONS:
@@ -143,7 +146,7 @@ class Term:
         return _Node(self._add(Operation(lax.ne_p, (), (place, (0.0).hex()))) if is_bool else place)
 
     def _inner(self, value: Value) -> _Node:
-        if (parts := _parts(value)) is None:
+        if (parts := parts_of(value)) is None:
             raise Unsuitable(value.varies)
         op, operands = parts[0].op, parts[1]
         if op.name == "square" or (op.name == "integer_pow" and dict(op.params)["y"] == 2):
@@ -179,7 +182,7 @@ def _may_be_merged(name: str, operands: list[Value]) -> bool:
     """Whether a compiler may round otherwise: by an FMA, a reciprocal, or folded constants."""
     if name not in (*_PRODUCTS, *_SUMS):
         return False
-    for inner, own in filter(None, map(_parts, operands)):
+    for inner, own in filter(None, map(parts_of, operands)):
         is_product, has_scalar = inner.op.name in _PRODUCTS, any(not x.varies for x in own)
         if inner.op.name == "neg" and _may_be_merged(name, own):
             return True

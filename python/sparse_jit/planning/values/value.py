@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from ...backend.index_ops import MOST_ENTRIES
 from ..costs import thresholds
 from ..kernels import joins
-from ..patterns import Pattern, Stored
+from ..patterns import Axes, Pattern, Stored
 from ..patterns.stored import scatter
 from ..state import Array, Scope, Shape, deepest, indices, planner, remarks
 
@@ -36,6 +36,7 @@ class Support:
     returns_sparse: bool = True  # as a result it is sparse, provided that its fill is zero
     sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
     share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
+    is_fixed: bool = False  # its pattern follows from positions alone
 
     @property
     def likely(self) -> float:
@@ -56,6 +57,7 @@ class Support:
             all(part.returns_sparse for part in parts),
             frozenset().union(*(part.sources for part in parts)),
             min(sum(part.bound * part.share for part in parts) / max(bound, 1), 1),
+            all(part.is_fixed for part in parts),
         )
 
 
@@ -94,6 +96,10 @@ class Value:
         along = range(len(self.shape)) if varies is None else varies
         self.varies = frozenset(axis for axis in along if self.shape[axis] != 1)
         self.positional = positional  # it follows from the coordinates alone
+        # It is dense only on paper: a few elements cost far less than the array, even if that fits.
+        self.prefers_sampling: bool = any(
+            x.prefers_sampling and x.size <= self.size and not x.is_built for x in operands
+        )
         self.depth: int = max((operand.depth + 1 for operand in operands), default=0)
         self.scope: Scope = planner().scope
         # Sparse work and vectors leave a loop if they can. Other dense work stays where it stood.
@@ -127,6 +133,14 @@ class Value:
         return None
 
     def factors(self) -> Factors | None:
+        return None
+
+    def outlines(self) -> list[Value] | None:
+        """Broadcasts that have all of its entries between them, if it has a vector for each."""
+        return None
+
+    def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
+        """As `vectors.at`, where it has a way of its own."""
         return None
 
     def times_at(self, other: Value, pattern: Pattern) -> Array | None:
@@ -192,7 +206,9 @@ class Value:
         if self.support is None or self.support.is_cheap_to_list:
             return self.support is not None
         if not self.support.sources:  # dense code that happens to have structure, such as `eye`
-            return self.nbytes > max(planner().max_dense_bytes, thresholds.STRUCTURED_BYTES)
+            least = thresholds.FIXED_SPARSITY if self.support.is_fixed else thresholds.MADE_SPARSITY
+            pays = least * self.support.likely <= self.size and not self.is_built
+            return self.size >= thresholds.LEAST_STRUCTURED and (pays or not self.fits)
         if self.support.returns_sparse:
             return True
         has_few_entries = (
@@ -202,7 +218,8 @@ class Value:
 
     def is_too_large_for(self, part: Value) -> bool:
         """Whether it had better not be built for the sake of `part`."""
-        is_avoidable = self.is_large and not (self.is_built or self.fits or self.positional)
+        is_cheap = self.is_built or self.positional or (self.fits and not self.prefers_sampling)
+        is_avoidable = self.is_large and not is_cheap
         is_few = thresholds.SPARSE_ENOUGH * part.size <= self.size and part.size <= MOST_ENTRIES
         return is_avoidable and is_few
 
@@ -241,6 +258,7 @@ class Value:
         if self._stored is None:
             with self._working():
                 self._stored = self._list().distinct()
+            planner().lists_entries = True
             self.depth = 0
         return self._stored
 
@@ -249,6 +267,7 @@ class Value:
         if self._summands is None:
             with self._working():
                 self._summands = self._list_summands()
+            planner().lists_entries = True
         return self._summands
 
     def every_element(self) -> Stored:

@@ -1,0 +1,82 @@
+"""Scatters that combine by any monoid. Their unstored updates count too."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..kernels import families
+from ..patterns import Pattern, Stored
+from ..reductions.monoids import SUM, Monoid
+from ..state import Array, indices
+from ..values import Constant, Dense, Lazy, Support, Value
+from ..values.broadcasts import broadcast_to
+from .addressing import Addressing
+
+UPDATES = {"reduce_sum": "add", "reduce_prod": "multiply", "reduce_max": "max", "reduce_min": "min"}
+
+
+def combined(
+    monoid: Monoid, terms: Stored, fill: Any, arrivals: Callable[[Pattern], Array] | None
+) -> Stored:
+    """Duplicates meet, and so do copies of `fill`, until as many have met as `arrivals` says."""
+    form, nse = terms.pattern.canonical(), terms.pattern.nse
+    with terms.pattern.deriving():
+        rows = indices.count_up(nse) if form.group is None else form.group
+        matrix = terms.pattern.compressed(rows, rows, (nse, nse))
+    dtype = indices.arithmetic_dtype(terms.values.dtype)
+    total = families.reduce_rows(monoid.name, matrix, terms.arranged(matrix, dtype))
+    if arrivals is not None:
+        gaps = arrivals(form.pattern) - jnp.diff(matrix.positions)
+        total = monoid.with_copies(total, jnp.full_like(total, fill), gaps)
+    return Stored.here(form.pattern, total.astype(terms.values.dtype))
+
+
+def _landed(monoid: Monoid, updates: Value, addressing: Addressing) -> Value:
+    """Dense, but for the axes that are taken whole and that the updates do not vary along."""
+    passed = {t: n for t, n in addressing.passed_through.items() if n not in updates.varies}
+    shape = tuple(1 if n in passed.values() else size for n, size in enumerate(updates.shape))
+    target = tuple(1 if n in passed else size for n, size in enumerate(addressing.target))
+    grid, dtype = Pattern.full(shape), indices.arithmetic_dtype(updates.dtype)
+    with grid.deriving(shape=updates.shape):
+        grid = grid.renamed(grid.coords, updates.shape)
+    pattern, _ = addressing.pointed_at(grid)
+    flat = indices.linearize(pattern.coords, target, pattern.nse)
+    blank = jnp.full(math.prod(target), monoid.identity(dtype))
+    places = blank.at[indices.masked(flat, pattern.valid, blank.size)]
+    landed = getattr(places, UPDATES[monoid.name])(updates.at(grid).astype(dtype), mode="drop")
+    return broadcast_to(Dense(landed.astype(updates.dtype).reshape(target)), addressing.target)
+
+
+def scattered(monoid: Monoid, updates: Value, addressing: Addressing) -> Value | None:
+    """The monoid's identity, combined with the updates. None unless it has few entries."""
+    target, dtype, fill = addressing.target, updates.dtype, updates.fill.constant()
+    identity = monoid.identity(indices.arithmetic_dtype(dtype))
+    indexed = math.prod(n for t, n in enumerate(target) if t not in addressing.passed_through)
+    points = updates.size // math.prod(indices.pick(target, list(addressing.passed_through)))
+    has_few_targets = indexed <= indices.affordable_span(points)
+    is_repeated = updates.varies.isdisjoint(addressing.passed_through.values())
+    if is_repeated and has_few_targets and not updates.is_sparse:
+        return _landed(monoid, updates, addressing)
+    is_sparse = updates.is_sparse and fill is not None and (fill == identity or has_few_targets)
+    if not is_sparse and updates.size > indices.affordable_span(points):
+        return None
+    counts: Value | None = None
+    rest: Value = Constant(identity, target, dtype)
+    if is_sparse and fill != identity:
+        counts = _landed(SUM, Constant(1, updates.shape, np.dtype(np.int32)), addressing)
+        rest = _landed(monoid, updates.fill, addressing)
+
+    def entries() -> Stored:
+        stored = updates.stored() if is_sparse else updates.every_element()
+        moved = stored.moved(addressing.pointed_at(stored.pattern)[0])
+        return combined(monoid, moved, fill, counts.at if counts else None)
+
+    given = updates.support if is_sparse and updates.support else Support(updates, updates.size)
+    support = dataclasses.replace(given, fill=rest, returns_sparse=True)
+    return Lazy(target, dtype, [updates, *addressing.operands], entries=entries, support=support)

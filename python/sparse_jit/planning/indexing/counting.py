@@ -1,0 +1,76 @@
+"""Adding updates at sparse indices, as `bincount`, `histogram` and `nonzero` do.
+
+Most of the indices are equal. One of them stands for all, with its update times their number.
+"""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...backend.index_ops import MOST_ENTRIES
+from ..kernels import joins
+from ..patterns import Pattern
+from ..reductions.prefixes import Cumulative
+from ..state import Array, indices
+from ..values import Broadcast, Dense, Value, maps
+from ..values.wide import WideCounts
+from .addressing import Addressing
+
+
+def _steps_of(value: Value) -> set[Cumulative | None]:
+    """The stepwise vectors that it is a function of. None stands for anything else that varies."""
+    if isinstance(value, Broadcast) and value.repeats == 1:
+        return _steps_of(value.operand)
+    if isinstance(value, maps.Map):
+        return set().union(*map(_steps_of, dict.fromkeys(value.operands)))
+    is_stepwise = isinstance(value, Cumulative) and value.is_stepwise and not value.is_built
+    return (
+        {value if isinstance(value, Cumulative) and is_stepwise else None}
+        if value.varies
+        else set()
+    )
+
+
+def _stretches(steps: Cumulative) -> tuple[Pattern, Array]:
+    """The first position of each stretch between two entries, and its length."""
+    listed, length = steps.lines.pattern, steps.size
+    with listed.deriving():
+        starts = jnp.pad(indices.masked(steps.lines.columns, listed.valid, length), (1, 0))
+        lengths = jnp.diff(starts, append=np.array([length], starts.dtype))
+        return Pattern.listing([starts], steps.shape, lengths > 0), lengths
+
+
+def added(operand: Value, updates: Value, addressing: Addressing) -> Value | None:
+    """Of a dense operand. None unless few of the indices and updates differ from the rest."""
+    inputs, size = [updates, *addressing.operands], updates.size
+    if any(each.offset_axis is not None for each in addressing.coordinates):
+        return None
+    steps = set().union(*map(_steps_of, inputs))
+    dtype = indices.arithmetic_dtype(operand.dtype)
+    is_wide = size > MOST_ENTRIES + 1 and dtype == np.int32
+    dtype = np.dtype(np.int64) if is_wide else dtype
+    if addressing.has_sparse_starts and not any(x.fill.varies for x in inputs):
+        listed = joins.union([x.stored().pattern for x in inputs if x.support])
+        first = Pattern.full([1] * updates.ndim)
+        with first.deriving(shape=updates.shape):
+            first = first.renamed(first.coords, updates.shape)
+        with indices.wide_enough(size):
+            gaps = (size - listed.count().astype(indices.index_dtype(size)))[None]
+        rest = updates.fill, addressing.with_starts(lambda start: start.fill), first, gaps
+        parts = [(updates, addressing, listed, None), rest]
+    elif len(steps) == 1 and (stepwise := steps.pop()) and updates.shape == stepwise.shape:
+        parts = [(updates, addressing, *_stretches(stepwise))]
+    else:
+        return None
+    total = operand.dense().reshape(-1)
+    for values, where, pattern, counts in parts:
+        numbers, (target, _) = values.at(pattern), where.pointed_at(pattern)
+        place = indices.masked(target.key(range(operand.ndim)), target.valid, operand.size)
+        with indices.wide_enough(size):
+            numbers = numbers.astype(dtype)
+            if counts is not None:
+                numbers = jnp.where(counts > 0, numbers * counts.astype(dtype), 0)
+            total = total.astype(dtype).at[place].add(numbers, mode="drop")
+    total = total.reshape(operand.shape)
+    return WideCounts(total, operand.dtype, size) if is_wide else Dense(total.astype(operand.dtype))

@@ -1,0 +1,132 @@
+"""Pooling. Each entry goes to the windows that have it, and meets the others there."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..costs import thresholds
+from ..patterns import Pattern, Stored
+from ..reductions.monoids import Monoid
+from ..state import Array, Shape, indices
+from ..values import Constant, Lazy, Support, Value
+from .combining import combined
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """Those of `lax.reduce_window`, over an operand of that `shape`."""
+
+    shape: Shape
+    sizes: Sequence[int]
+    strides: Sequence[int]
+    before: Sequence[int]  # padding
+    spacing: Sequence[int]  # of the operand's elements
+    dilation: Sequence[int]  # of the window's
+
+    def _each(self) -> Any:
+        fields = self.shape, self.sizes, self.strides, self.before, self.spacing, self.dilation
+        return zip(*fields, strict=True)
+
+    def taps(self, pattern: Pattern) -> Pattern:
+        """The elements of the window at each entry, one tap after the other."""
+        with pattern.deriving(shape=self.shape):
+            coords, valid = [], pattern.mask()[None]
+            grid = np.indices(self.sizes, np.int32).reshape(len(self.sizes), -1, 1)
+            for coord, tap, each in zip(pattern.coords, grid, self._each(), strict=True):
+                length, _, stride, before, spacing, dilation = each
+                index, rest = jnp.divmod(coord[None] * stride + tap * dilation - before, spacing)
+                valid = valid & (rest == 0) & (index >= 0) & (index < length)
+                coords.append(index.ravel())
+            return Pattern.listing(coords, self.shape, valid.ravel(), cached=pattern.entries.cached)
+
+    @property
+    def overlaps(self) -> list[int]:
+        """Along each axis: the most windows that span one element."""
+        return [(size - 1) * gap // stride + 1 for _, size, stride, _, _, gap in self._each()]
+
+    def covering(self, pattern: Pattern, result: Shape) -> tuple[Pattern, Array]:
+        """The windows that have each entry, one copy after the other; and which tap it is."""
+        with pattern.deriving(shape=result):
+            coords, taps, valid = [], [], pattern.mask()[None]
+            grid = np.indices(self.overlaps, np.int32).reshape(len(result), -1, 1)
+            for coord, n, count, each in zip(
+                pattern.coords, grid, result, self._each(), strict=True
+            ):
+                _, size, stride, before, spacing, dilation = each
+                place = coord[None] * spacing + before
+                window = place // stride - n
+                tap, rest = jnp.divmod(place - window * stride, dilation)
+                valid = valid & (rest == 0) & (tap < size) & (window >= 0) & (window < count)
+                coords.append(window.ravel())
+                taps.append(tap.ravel())
+            found = Pattern.listing(coords, result, valid.ravel(), cached=pattern.entries.cached)
+            return found, indices.linearize(taps, self.sizes, found.nse)
+
+    def elements_in(self, pattern: Pattern) -> Array:
+        """How many the window at each entry has, padding aside."""
+        count = jnp.ones(pattern.nse, np.int32)
+        for coord, (length, size, stride, before, *_) in zip(
+            pattern.coords, self._each(), strict=True
+        ):
+            start = coord * stride - before
+            count *= jnp.minimum(start + size, length) - jnp.maximum(start, 0)
+        return count
+
+    def are_plain(self, result: Shape) -> bool:
+        """Whether each is a stretch of one or more of the operand's elements."""
+        return all(
+            spacing == dilation == 1 and before < size and (count - 1) * stride - before < length
+            for count, (length, size, stride, before, spacing, dilation) in zip(
+                result, self._each(), strict=True
+            )
+        )
+
+
+def pooled(
+    monoid: Monoid, value: Value, windows: Windows, shape: Shape, build: Callable[[], Array]
+) -> Value:
+    dtype, fill = indices.arithmetic_dtype(value.dtype), value.fill.constant()
+    identity, support = monoid.identity(dtype), None
+    counts_gaps = fill != identity and monoid.is_idempotent and windows.are_plain(shape)
+
+    def sample(pattern: Pattern) -> Array | None:
+        if math.prod(windows.sizes) > thresholds.MOST_TAPS or support or value.is_built:
+            return None
+        taps = windows.taps(pattern)
+        elements = indices.masked(value.at(taps).astype(dtype), taps.valid, identity)
+        return monoid.reduce(elements.reshape(-1, pattern.nse), [0]).astype(value.dtype)
+
+    def entries() -> Stored:
+        stored = value.stored()
+        pattern, _ = windows.covering(stored.pattern, shape)
+        copies = Stored.here(pattern, jnp.tile(stored.values, pattern.nse // stored.pattern.nse))
+        return combined(monoid, copies, fill, windows.elements_in if counts_gaps else None)
+
+    if value.support and value.is_sparse and fill is not None and (fill == identity or counts_gaps):
+        bound = value.support.bound * math.prod(windows.overlaps)
+        if bound < value.size or not value.fits:
+            support = Support.joint(Constant(fill, shape, value.dtype), [value.support], bound)
+            support = dataclasses.replace(support, returns_sparse=False)
+    return Lazy(
+        shape, value.dtype, [value], build=None if support else build, sample=sample,
+        entries=entries, support=support,
+    )  # fmt: skip
+
+
+def routed(source: Value, value: Value, windows: Windows, select: Any, pattern: Pattern) -> Array:
+    """The gradient of a pooled maximum at `pattern`. Each window's goes to the tap it picks."""
+    covering, own_tap = windows.covering(pattern, source.shape)
+    taps = windows.taps(covering)
+    elements, valid = (x.reshape(-1, covering.nse) for x in (value.at(taps), taps.mask()))
+    best, tap = elements[0], jnp.where(valid[0], 0, -1)
+    for n in range(1, len(elements)):
+        wins = valid[n] & ((tap < 0) | ~select.bind(best, elements[n]))
+        best, tap = jnp.where(wins, elements[n], best), jnp.where(wins, n, tap)
+    shares = indices.masked(source.at(covering), covering.mask() & (tap == own_tap))
+    return shares.reshape(-1, pattern.nse).sum(0)

@@ -1,0 +1,68 @@
+"""The entries of each line along one axis, in order, for the operations that depend on that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..kernels import joins
+from ..patterns import Pattern
+from ..state import Array, indices
+from ..values import Lazy, Value
+
+
+class Lines:
+    """Of values of one shape, whose fills do not vary along the axis."""
+
+    def __init__(self, values: Sequence[Value], axis: int) -> None:
+        self.axis, self.length = axis, values[0].shape[axis]
+        self.kept = indices.others(values[0].ndim, [axis])
+        order, shape = [*self.kept, axis], indices.pick(values[0].shape, self.kept)
+        own = joins.union([value.stored().pattern for value in values if value.support])
+        form = own.project(order).canonical()
+        self.pattern, leading = form.pattern, tuple(range(len(shape)))
+        self.matrix, self.rows = self.pattern.lines(leading), self.pattern.key(leading)
+        self.columns = self.pattern.coords[-1]
+        self.values = [form.forward(value.at(own)) for value in values]
+        self.fills = [
+            jnp.broadcast_to(lax.squeeze(value.fill.compact(), [axis]), shape).reshape(-1)
+            for value in values
+        ]
+
+    def locate(self, pattern: Pattern) -> tuple[Array, Array]:
+        """The line of each of its entries, and the place in that."""
+        return pattern.key(self.kept), pattern.coords[self.axis]
+
+
+def bisect(positions: Array, rows: Array, holds: Callable[[Array, Array], Array]) -> Array:
+    """For how many of each row's first entries it `holds`, given each one and its place there."""
+    first = indices.take(positions, rows)
+
+    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        passes = (low < high) & holds(first + middle, middle)
+        return jnp.where(passes, middle + 1, low), jnp.where(passes, high, middle)
+
+    bounds = jnp.zeros_like(first), indices.take(positions, rows + 1) - first
+    count: Array = lax.while_loop(lambda x: (x[0] < x[1]).any(), halve, bounds)[0]
+    return count
+
+
+class ReadInPlaces(Lazy):
+    """It is dense, but a few of its elements cost only what its operands store."""
+
+    def __init__(self, like: Value, operands: Sequence[Value], **forms: Any) -> None:
+        super().__init__(like.shape, like.dtype, operands, **forms)
+        self.prefers_sampling = True
+
+
+def first_places(value: Value, axis: int, count: int) -> Array:
+    shape = indices.replaced(value.shape, axis, count)
+    grid = Pattern.full(shape)
+    with grid.deriving(shape=value.shape):
+        grid = grid.renamed(grid.coords, value.shape, unique=True, ordered=True)
+    return value.at(grid).reshape(shape)

@@ -1,0 +1,59 @@
+"""Cumulative sums and their kin. Each element is a prefix of a line's entries, and of its gaps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..patterns import Pattern
+from ..state import Array, indices, planner
+from ..values import Value
+from .lines import Lines, ReadInPlaces, bisect
+from .monoids import SUM, Monoid
+
+
+class Cumulative(ReadInPlaces):
+    def __init__(self, monoid: Monoid, value: Value, axis: int, build: Callable[[], Array]) -> None:
+        super().__init__(value, [value], build=build, sample=self._prefixes_at)
+        self.monoid, self.operand, self.axis = monoid, value, axis
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether it is a vector that changes only at its operand's entries."""
+        return self.ndim == 1 and self.monoid is SUM and self.operand.has_zero_fill
+
+    @functools.cached_property
+    def lines(self) -> Lines:
+        with planner().within(self.scope):
+            return Lines([self.operand], self.axis)
+
+    @functools.cached_property
+    def _prefixes(self) -> Array:
+        """At each entry. The reach doubles in each pass, so that rounding errors stay small."""
+        lines, dtype = self.lines, indices.arithmetic_dtype(self.dtype)
+
+        def double(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            totals, reach = state
+            joined = self.monoid.combine(jnp.roll(totals, reach), totals)
+            return jnp.where(place >= reach, joined, totals), 2 * reach
+
+        with planner().within(self.scope):
+            first = indices.take(lines.matrix.positions, lines.rows)
+            place = indices.masked(indices.count_up(len(first)) - first, lines.pattern.valid)
+            start = lines.values[0].astype(dtype), jnp.ones((), place.dtype)
+            last = place.max()
+            totals: Array = lax.while_loop(lambda x: (x[1] > 0) & (x[1] <= last), double, start)[0]
+            return totals
+
+    def _prefixes_at(self, pattern: Pattern) -> Array:
+        lines, monoid, prefixes = self.lines, self.monoid, self._prefixes
+        with indices.wide_enough(*self.shape):
+            (row, place), positions = lines.locate(pattern), lines.matrix.positions
+            count = bisect(positions, row, lambda at, _: indices.take(lines.columns, at) <= place)
+            total = indices.take(prefixes, indices.take(positions, row) + count - 1)
+            total = indices.masked(total, count > 0, monoid.identity(total.dtype))
+            fill = indices.take(lines.fills[0], row).astype(total.dtype)
+            return monoid.with_copies(total, fill, place + 1 - count).astype(self.dtype)

@@ -1,0 +1,117 @@
+"""Sorting along an axis. A sorted line is the entries below its fill, the gaps, and the rest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...backend import index_ops
+from ..kernels import families
+from ..patterns import Pattern
+from ..state import Array, indices, planner
+from ..values import Value
+from .lines import Lines, ReadInPlaces, bisect
+
+# From numbers to unsigned integers, which sort as the numbers are to.
+Key = Callable[[Array], Array]
+
+
+def total_order(x: Array) -> Array:
+    """As in `top_k`, where a zero and a NaN count with their signs."""
+    x = x.astype(np.uint8) if x.dtype == bool else x
+    bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
+    sign = np.array(1 << (8 * x.dtype.itemsize - 1), bits.dtype)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.where(bits >= sign, ~bits, bits | sign)
+    return bits ^ sign if x.dtype.kind == "i" else bits
+
+
+def sort_order(x: Array) -> Array:
+    """As in `sort`, where zeros are equal and every NaN comes last."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x = jnp.where(x == 0, 0, jnp.where(x != x, jnp.nan, x))
+    return total_order(x)
+
+
+class _Order:
+    """An entry that equals the fill counts as a gap, so that ties keep their order."""
+
+    def __init__(self, keys: Sequence[Value], axis: int, key: Key) -> None:
+        self.lines = lines = Lines(keys, axis)
+        is_below, is_tied, digits = jnp.bool_(False), jnp.bool_(True), []
+        for values, fill in zip(lines.values, lines.fills, strict=True):
+            own, pivot = key(values), indices.take(key(fill), lines.rows)
+            is_below, is_tied = is_below | is_tied & (own < pivot), is_tied & (own == pivot)
+            shifts = range(0, 8 * own.dtype.itemsize, 16)[::-1]
+            digits += [(own >> shift).astype(np.uint16).astype(np.int32) for shift in shifts]
+        stays, (height, _), nse = lines.pattern.mask() & ~is_tied, lines.matrix.shape, len(own)
+        # Equal keys keep the order of the entries, which is that of their columns.
+        self.sorted = index_ops.rank(
+            [lines.rows, *digits, indices.count_up(nse)],
+            [height, *[1 << 16] * len(digits), nse],
+            stays,
+        )[1]
+        rows = indices.masked(lines.rows, stays, -1)
+        self.positions, _, self.unsorted = index_ops.compress(rows, rows, height)
+        self.below = families.reduce_rows("reduce_sum", lines.matrix, is_below.astype(np.int32))
+
+    def _place(self, pattern: Pattern) -> tuple[Array, Array, Array, Array]:
+        """The line; whether the place has a gap; which gap if so; and which entry if not."""
+        row, place = self.lines.locate(pattern)
+        first, end, below = (
+            indices.take(x, row).astype(place.dtype)
+            for x in (self.positions, self.positions[1:], self.below)
+        )
+        gaps, gap = self.lines.length - (end - first), place - below
+        entry = indices.take(self.sorted, first + jnp.where(gap < 0, place, place - gaps))
+        return row, (gap >= 0) & (gap < gaps), gap, entry
+
+    def key_at(self, n: int, pattern: Pattern) -> Array:
+        row, is_gap, _, entry = self._place(pattern)
+        fill, stored = self.lines.fills[n], self.lines.values[n]
+        return jnp.where(is_gap, indices.take(fill, row), indices.take(stored, entry))
+
+    def origin(self, pattern: Pattern) -> Pattern:
+        """Where the elements at `pattern` were before."""
+        (row, is_gap, gap, entry), columns = self._place(pattern), self.lines.columns
+        unsorted = indices.take(columns, self.unsorted)
+        passed = bisect(self.positions, row, lambda at, n: indices.take(unsorted, at) - n <= gap)
+        column = jnp.where(is_gap, gap + passed, indices.take(columns, entry))
+        coords = [column if n == self.lines.axis else x for n, x in enumerate(pattern.coords)]
+        return pattern.renamed(coords, pattern.shape, cached=False)
+
+
+def sort(
+    operands: Sequence[Value],
+    axis: int,
+    key_count: int,
+    key: Key,
+    build: Callable[[int], Array] | None,
+) -> list[Value]:
+    """Stably, by the first operands. `build` gives each result whole, if that may be asked for."""
+    scope = planner().scope
+
+    @functools.cache
+    def order() -> _Order:
+        with planner().within(scope), indices.wide_enough(*operands[0].shape):
+            return _Order(operands[:key_count], axis, key)
+
+    def sample(n: int, pattern: Pattern) -> Array:
+        with indices.wide_enough(*pattern.shape):
+            if n < key_count:
+                return order().key_at(n, pattern)
+            return operands[n].at(order().origin(pattern))
+
+    return [
+        ReadInPlaces(
+            x,
+            operands,
+            build=build and functools.partial(build, n),
+            sample=functools.partial(sample, n),
+        )
+        for n, x in enumerate(operands)
+    ]

@@ -1,0 +1,187 @@
+"""Rewrites that find the entries of what the function makes: masks, one-hot rows and pairs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..costs import thresholds
+from ..patterns import Matrix, Pattern, Stored
+from ..products import sparse_products
+from ..products.product import Product
+from ..state import Array, deepest, indices, inspecting, planner
+from ..state.rewriting import rewrite
+from ..values import Constant, Dense, Lazy, Support, Value, broadcast, cells, terms, zeros
+from ..values.broadcasts import Iota, broadcast_to
+from ..values.maps import Map
+
+_MASKING = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "select_n", "mul", "sub")
+
+
+def _is_matrix(value: Value) -> bool:
+    return len(value.varies) == 2 and max(value.shape) < 2**31 - 1
+
+
+@rewrite(
+    "list-mask", Map, "abs(i[:, None] - i) < w -> the entries of a band, or of any other shape",
+    legal="Interval arithmetic on the positions shows it to be one constant everywhere else.",
+    pays="It is large, and the entries are few.",
+)  # fmt: skip
+def _list_mask(value: Map) -> Value | None:
+    shape = indices.pick(value.shape, sorted(value.varies))
+    is_new = value.support is None or (value.positional and value.dtype == bool)
+    is_large = (
+        max(value.size, thresholds.COARSEST_CELLS * math.prod(shape)) >= thresholds.LEAST_STRUCTURED
+    )
+    if not (value.op.name in _MASKING and is_new and is_large and _is_matrix(value)):
+        return None
+    if value.is_broadcast:
+        with contextlib.suppress(terms.Unsuitable):
+            one = terms.narrowed(value, indices.others(value.ndim, list(value.varies)))
+            return broadcast_to(one, value.shape) if one.support else None
+        return None
+    if (found := cells.search(value)) is None:
+        return None
+    (fill, covering), (height, width) = found, shape
+    if not (count := sum(each.area((height, width)) for each in covering)):
+        return None
+
+    def entries() -> Stored:
+        indices.check_count(count, value.site.call)
+        positions, columns = map(Dense.of_constant, cells.compressed(covering, (height, width)))
+        with inspecting(planner().root):
+            matrix = Matrix((height, width), positions.dense(), columns.dense())
+            pattern = Pattern.of_matrix(matrix, is_full=True, cached=True, uniform=True)
+        return Stored.here(pattern, sample(pattern))
+
+    def sample(pattern: Pattern) -> Array:
+        return value.at(pattern.project(places))
+
+    axes = sorted(value.varies)
+    places = [axes.index(n) if n in axes else None for n in range(value.ndim)]
+    support = Support(
+        Constant(fill, shape, value.dtype), count, returns_sparse=False, is_fixed=True
+    )
+    mask = cells.Mask(
+        shape, value.dtype, value.operands, build=lambda: value.dense().reshape(shape), sample=sample,
+        entries=entries, support=support, positional=value.positional,
+    )  # fmt: skip
+    mask.formula = broadcast(value, places, shape)
+    return broadcast(mask, axes, value.shape)
+
+
+@rewrite(
+    "list-one-hot", Map, "labels[:, None] == arange(n) -> one entry for each label",
+    legal="The iota is of integers that cannot overflow.",
+    pays="Always: it is listed only for a sparse partner, or where it is large.",
+)  # fmt: skip
+def _list_one_hot(test: Map) -> Value | None:
+    labels, iota = sorted((test.operands[0], test.operands[-1]), key=_is_iota)
+    if test.op.name != "eq" or test.support or not _is_iota(iota) or not test.is_large:
+        return None
+    (axis,), shape = iota.varies, test.shape
+    if axis in labels.varies or not labels.varies or shape[axis] <= thresholds.SHORT_AXIS:
+        return None
+
+    def entries() -> Stored:
+        grid = Pattern.full(indices.replaced(shape, axis, 1))
+        with grid.deriving(labels.scope, shape=shape):
+            own = labels.at(grid.renamed(grid.coords, shape))
+            coords = [own if n == axis else coord for n, coord in enumerate(grid.coords)]
+            keep, is_last = (own >= 0) & (own <= shape[axis] - 1), axis == test.ndim - 1
+            pattern = grid.renamed(coords, shape, keep, unique=True, ordered=is_last, cached=False)
+        return Stored.here(pattern, jnp.ones(pattern.nse, bool))
+
+    support = Support(zeros(shape, test.dtype), test.size // shape[axis], returns_sparse=False)
+    return Lazy(
+        shape, test.dtype, [labels], build=test.dense, sample=test.at, entries=entries,
+        support=support, varies=test.varies,
+    )  # fmt: skip
+
+
+def _is_iota(value: Value) -> bool:
+    if not isinstance(value, Iota) or value.dtype.kind not in "iu" or not value.varies:
+        return False
+    return not value.offset and value.shape[value.axis] - 1 <= np.iinfo(value.dtype).max
+
+
+@rewrite(
+    "join-patterns", Map, "A[:, :, None] * B[None] -> the pairs of entries that meet",
+    legal="Always: each operand's fill absorbs the other.",
+    pays="Either operand is repeated so often that listing it would cost far more, as in `kron`.",
+)  # fmt: skip
+def _join_patterns(value: Map) -> Value | None:
+    if not value.intersects or len(value.drivers) != 2 or value.support is None:
+        return None
+    one, other = value.drivers
+    is_crossed = one.varies - other.varies and other.varies - one.varies
+    if not is_crossed or value.support.bound <= thresholds.SMALL_CAPACITY:
+        return None
+    with contextlib.suppress(terms.Unsuitable):
+        axes = tuple(sorted(one.varies | other.varies))
+        product = Product(*_marks(one), *_marks(other), axes, np.dtype(np.int32))
+        pairs = (
+            sparse_products.sparse_times_sparse(product) if product.batch else _every_pair(product)
+        )
+        pairs = broadcast(pairs, axes, value.shape)
+        assert pairs.support is not None
+        if thresholds.SAMPLE_ENOUGH * pairs.support.likely > value.support.likely:
+            return None
+
+        def entries() -> Stored:
+            pattern = pairs.stored().pattern
+            return Stored.here(pattern, value.at(pattern))
+
+        support = dataclasses.replace(
+            value.support, bound=pairs.support.bound, expected=pairs.support.expected, share=1
+        )
+        build = None if value.comes_from_sparse else value.dense
+        return Lazy(
+            value.shape, value.dtype, value.operands, build=build, sample=value.at,
+            entries=entries, support=support, varies=value.varies,
+        )  # fmt: skip
+    return None
+
+
+def _marks(value: Value) -> tuple[Value, tuple[int, ...]]:
+    """One at each entry, with only the axes that it varies along; and those axes."""
+    axes, dtype = tuple(sorted(value.varies)), np.dtype(np.int32)
+    narrow, shape = (
+        terms.narrowed(value, indices.others(value.ndim, axes)),
+        indices.pick(value.shape, axes),
+    )
+
+    def entries() -> Stored:
+        pattern = narrow.stored().pattern.project(axes)
+        return Stored.here(pattern, jnp.ones(pattern.nse, dtype))
+
+    assert narrow.support is not None
+    support = dataclasses.replace(narrow.support, fill=zeros(shape, dtype))
+    return Lazy(shape, dtype, [narrow], entries=entries, support=support), axes
+
+
+def _every_pair(product: Product) -> Value:
+    supports = [x.support for x in (product.left, product.right) if x.support]
+
+    def entries() -> Stored:
+        left, right = (x.stored().pattern for x in (product.left, product.right))
+        indices.check_count(left.nse * right.nse, planner().site.call)
+        with inspecting(deepest(left.scope, right.scope), *product.shape):
+            *first, valid = (jnp.repeat(x, right.nse) for x in (*left.coords, left.mask()))
+            *second, also = (jnp.tile(x, left.nse) for x in (*right.coords, right.mask()))
+            coords = dict(
+                zip(product.left_labels + product.right_labels, first + second, strict=True)
+            )
+            pattern = Pattern.listing(
+                [coords[n] for n in product.labels], product.shape, valid & also, unique=True,
+                cached=left.entries.cached and right.entries.cached,
+            )  # fmt: skip
+        return Stored.here(pattern, jnp.ones(pattern.nse, product.dtype))
+
+    bound = math.prod(support.bound for support in supports)
+    support = Support.joint(zeros(product.shape, product.dtype), supports, bound)
+    return product.lazy(entries=entries, support=dataclasses.replace(support, share=1))

@@ -1,0 +1,79 @@
+"""Sorting, the largest few, and cumulative sums. Unstored positions count as any others do."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from jax import lax
+
+from ..products import contraction
+from ..reductions import monoids, sorting
+from ..reductions.lines import ReadInPlaces, first_places
+from ..reductions.prefixes import Cumulative
+from ..state import Array, indices
+from ..values import Value, layers, maps, rearrange, wide
+from ..values.broadcasts import Iota
+from .table import Family, Step, rule
+
+_CUMULATIVE = {f"cum{x}": monoids.MONOIDS[f"reduce_{x}"] for x in ("sum", "prod", "max", "min")}
+
+
+def _has_lines(values: Sequence[Value], axis: int) -> bool:
+    """Whether each line along the axis has one fill, and there are not too many of them."""
+    bound = sum(value.support.bound for value in values if value.support)
+    lines = values[0].size // values[0].shape[axis]
+    has_one_fill = all(axis not in x.fill.varies and x.dtype.kind != "c" for x in values)
+    is_sparse = any(value.is_sparse for value in values)
+    return is_sparse and has_one_fill and lines <= indices.affordable_span(bound)
+
+
+@rule(Family.ORDER, "sort")
+def _sort(step: Step, *operands: Value) -> list[Value] | None:
+    axis, count = step.params["dimension"], step.params["num_keys"]
+    if not _has_lines(operands[:count], axis):
+        return None
+    whole = functools.cache(lambda: step.run_dense(operands))
+    return sorting.sort(operands, axis, count, sorting.sort_order, lambda n: whole()[n].dense())
+
+
+@rule(Family.ORDER, "top_k", "approx_top_k")
+def _top_k(step: Step, operand: Value) -> list[Value] | None:
+    params = step.params
+    axis = params.get("reduction_dimension", params.get("axis", -1)) % operand.ndim
+    if not _has_lines([operand], axis):
+        return None
+
+    def key(x: Array) -> Array:
+        return ~sorting.total_order(x) if params.get("is_max_k", True) else sorting.total_order(x)
+
+    def first(value: Value) -> Value:
+        build = functools.partial(first_places, value, axis, step.aval.shape[axis])
+        places = rearrange.slice_along(value, axis, 0, step.aval.shape[axis])
+        return ReadInPlaces(places, [value], build=build, sample=places.at)
+
+    operands = [operand, Iota(operand.shape, step.avals[1].dtype, axis)]
+    return list(map(first, sorting.sort(operands, axis, 1, key, None)))
+
+
+@rule(Family.ORDER, *_CUMULATIVE)
+def _cumulative(step: Step, operand: Value) -> Value | None:
+    monoid, axis = _CUMULATIVE[step.name], step.params["axis"]
+    if isinstance(operand, wide.WideCounts):
+        bound = functools.partial(step.equation.primitive.bind, **step.params)
+        return wide.computed(bound, [operand], operand.dtype)
+    order = slice(None, None, -1 if step.params["reverse"] else 1)
+    if layers.are_better(operand, axis):
+        combine = functools.partial(maps.binary, monoid.combine)
+        totals = list(itertools.accumulate(layers.along(operand, axis)[order], combine))
+        return contraction.as_product(rearrange.concatenate(totals[order], axis))
+    if not _has_lines([operand], axis):
+        return None
+    build = step.builder([operand])
+    if not step.params["reverse"]:
+        return Cumulative(monoid, operand, axis, build)
+    backwards = rearrange.reverse(operand, [axis])
+    return rearrange.reverse(
+        Cumulative(monoid, backwards, axis, lambda: lax.rev(build(), [axis])), [axis]
+    )

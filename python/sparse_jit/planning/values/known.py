@@ -1,0 +1,46 @@
+"""Values that are known while compiling: those made of coordinates and of constants."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ... import settings
+from ..state import planner
+from .broadcasts import Broadcast, Iota
+from .kinds import Dense
+from .maps import Map
+from .value import Value
+
+
+def line(value: Value) -> np.ndarray[Any, Any] | None:
+    """Its elements along the one axis that it varies along, or its only one. None if unknown."""
+    key = "known", value
+    if key not in planner().memo:
+        planner().memo[key] = _evaluated(value) if len(value.varies) <= 1 else None
+    found: np.ndarray[Any, Any] | None = planner().memo[key]
+    return found
+
+
+def _evaluated(value: Value) -> np.ndarray[Any, Any] | None:
+    if (constant := value.constant()) is not None:
+        return np.reshape(constant, 1)
+    if isinstance(value, Iota):
+        return (np.arange(value.shape[value.axis]) + value.offset).astype(value.dtype)
+    if isinstance(value, Broadcast):
+        return line(value.operand)
+    if isinstance(value, Dense) and value.known is not None:
+        return np.asarray(value.known, value.dtype).reshape(-1)
+    if not isinstance(value, Map):
+        return None
+    operands = [found for found in map(line, value.operands) if found is not None]
+    if len(operands) < len(value.operands):
+        return None
+    with settings.eagerly():
+        return np.asarray(value.op(*np.broadcast_arrays(*operands)))
+
+
+def is_iota(value: Value, axis: int) -> bool:
+    found = line(value) if value.varies <= {axis} else None
+    return found is not None and np.array_equal(found, np.arange(value.shape[axis]))

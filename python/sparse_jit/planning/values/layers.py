@@ -1,0 +1,47 @@
+"""A value as its layers along a short axis, such as the stack of conditions in `jnp.select`.
+
+What is done along that axis is then elementwise, and so keeps the entries of the other axes.
+"""
+
+from __future__ import annotations
+
+from ..costs import thresholds
+from ..state import indices, planner
+from . import maps, rearrange
+from .broadcasts import Broadcast, broadcast
+from .kinds import View
+from .value import Value
+
+
+def are_better(value: Value, axis: int) -> bool:
+    """Whether it has few layers, and each is too large to be dense."""
+    if value.support is None or not value.is_sparse or value.shape[axis] > thresholds.SHORT_AXIS:
+        return False
+    size = value.size // value.shape[axis]
+    is_large = size * value.dtype.itemsize > planner().max_dense_bytes
+    return is_large or size > indices.affordable_span(value.support.bound)
+
+
+def along(value: Value, axis: int) -> list[Value]:
+    """Each keeps that axis, with length one. Sparse ones keep their patterns and constant fills."""
+    key = "layers", value, axis, planner().scope
+    if key not in planner().memo:
+        planner().memo[key] = [value] if value.shape[axis] == 1 else _split(value, axis)
+    layers: list[Value] = planner().memo[key]
+    return layers
+
+
+def _split(value: Value, axis: int) -> list[Value]:
+    if isinstance(value, View):
+        return along(value.inner, axis)
+    length, shape = value.shape[axis], indices.replaced(value.shape, axis, 1)
+    if isinstance(value, rearrange.Concatenation) and value.axis == axis:
+        return [layer for part in value.parts for layer in along(part, axis)]
+    if isinstance(value, maps.Map):
+        each = zip(*(along(operand, axis) for operand in value.operands), strict=True)
+        return [maps.apply(value.op, operands, value.dtype) for operands in each]
+    if isinstance(value, Broadcast):
+        source = value.sources[axis]
+        parts = [value.operand] * length if source is None else along(value.operand, source)
+        return [broadcast(part, value.axes, shape) for part in parts]
+    return [rearrange.slice_along(value, axis, n, 1) for n in range(length)]

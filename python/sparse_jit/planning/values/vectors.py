@@ -1,0 +1,114 @@
+"""A vector for each entry: a sample at a pattern that keeps some dense axes, its *lanes*.
+
+`mlp(h[:, None] - h[None])` under an adjacency is then what a list of edges would make of it: rows
+gathered into an array of entries by features, and ordinary operations on that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..costs import thresholds
+from ..kernels import joins
+from ..patterns import Axes, Pattern, Stored
+from ..state import Array, indices, planner
+from ..state.indices import pick
+from . import terms
+from .broadcasts import Broadcast, broadcast
+from .kinds import View
+from .maps import Map
+from .value import Value
+
+
+class Outline(NamedTuple):
+    """Of a sparse value that repeats one pattern along its lanes."""
+
+    drivers: list[Value]  # of length one along those
+    lanes: Axes
+
+    @classmethod
+    def of(cls, value: Value) -> Outline | None:
+        """None unless it has lanes, after all its other axes."""
+        if value.support is None or value.ndim < 3 or value.is_listed:
+            return None
+        drivers = terms.drivers(value, {})
+        last = max((axis for driver in drivers for axis in driver.varies), default=value.ndim)
+        lanes = tuple(range(last + 1, value.ndim))
+        if math.prod(pick(value.shape, lanes)) >= thresholds.LEAST_VECTOR:
+            with contextlib.suppress(terms.Unsuitable):
+                return cls([terms.narrowed(driver, lanes) for driver in drivers], lanes)
+        return None
+
+    @property
+    def pattern(self) -> Pattern:
+        return joins.union([driver.stored().pattern for driver in self.drivers])
+
+    def carried(self, axes: Sequence[int | None], shape: Sequence[int]) -> list[Value]:
+        """For a value of that shape, in which its own axes are `axes`."""
+        return [broadcast(driver, axes, shape) for driver in self.drivers]
+
+
+def at(value: Value, pattern: Pattern, lanes: Axes) -> Array:
+    """`[entries, *lanes]`. The pattern has the value's rank, and length one along the lanes."""
+    memo, key = planner().memo, ("vectors", value, pattern, lanes, planner().scope)
+    if key not in memo:
+        with planner().within(planner().scope, value.site):
+            found = _computed(value, pattern, lanes)
+        memo[key] = jnp.broadcast_to(found, (pattern.nse, *pick(value.shape, lanes)))
+    result: Array = memo[key]
+    return result
+
+
+def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:
+    across = sorted(value.varies.difference(lanes))
+    if value.varies.isdisjoint(lanes):
+        with contextlib.suppress(terms.Unsuitable):
+            return terms.narrowed(value, lanes).at(pattern).reshape(-1, *[1] * len(lanes))
+    if isinstance(value, Broadcast):
+        own = {axis: n for n, axis in enumerate(value.axes) if axis in lanes}
+        inner = at(value.operand, pattern.project(value.axes), tuple(own.values()))
+        inner = inner.transpose(0, *(1 + list(own).index(axis) for axis in sorted(own)))
+        return lax.expand_dims(inner, [1 + n for n, axis in enumerate(lanes) if axis not in own])
+    has_few_rows = pattern.extent(across) <= pattern.nse and not value.is_sparse
+    if has_few_rows or (value.is_built and not value.comes_from_sparse):
+        array = value.compact().transpose(*indices.others(value.ndim, lanes), *lanes)
+        rows = array.reshape(-1, *array.shape[value.ndim - len(lanes) :])
+        return indices.take(rows, pattern.key(across)) if across else rows
+    if isinstance(value, Map):
+        return value.op(*(at(operand, pattern, lanes) for operand in value.operands))
+    if isinstance(value, View):
+        return at(value.inner, pattern, lanes)
+    if (own_way := value.vectors_at(pattern, lanes)) is not None:
+        return own_way
+    return value.at(spread(pattern, lanes, value.shape)).reshape(-1, *pick(value.shape, lanes))
+
+
+def spread(pattern: Pattern, lanes: Axes, shape: Sequence[int]) -> Pattern:
+    """With an entry for each element of each vector."""
+    grid = pattern.nse, math.prod(pick(shape, lanes))
+    indices.check_count(math.prod(grid), planner().site.call)
+
+    def derive() -> Pattern:
+        along = dict(zip(lanes, Pattern.full(pick(shape, lanes)).coords, strict=True))
+        coords = [along.get(n, coord[:, None]) for n, coord in enumerate(pattern.coords)]
+        *flat, valid = (
+            jnp.broadcast_to(x, grid).ravel() for x in (*coords, pattern.mask()[:, None])
+        )
+        return Pattern.listing(
+            flat, shape, valid, unique=pattern.unique, cached=pattern.entries.cached
+        )
+
+    return pattern.entries.once(("with lanes", pattern.axes, lanes, tuple(shape)), derive)
+
+
+def listed(value: Value, outlines: Sequence[Value]) -> Stored:
+    """Its entries one by one, for a use that knows nothing of vectors."""
+    lanes = indices.others(value.ndim, *(list(x.varies) for x in outlines))
+    pattern = joins.union([terms.narrowed(x, lanes).stored().pattern for x in outlines])
+    return Stored.here(spread(pattern, lanes, value.shape), at(value, pattern, lanes).ravel())
