@@ -125,6 +125,7 @@ MOST_IN_BATCH = 1 << 26  # multiplications: XLA shares a larger product among it
 COLLIDING_PITCH = 256  # elements: rows so far apart compete for the same cache sets (vit)
 ONE_THREADS_RESULT = 1 << 12  # elements: XLA gives so small a result to one thread (sweep)
 SLIDING_COST = 2  # multiplications: for each of a filter that slides, being unaligned (paths)
+FILTER_SPARSITY = 12  # elements per entry: its gradient is then found at those alone (paths)
 PATCH_COST = 24  # multiplications: for copying an element into the patches (paths)
 
 # Direct calls

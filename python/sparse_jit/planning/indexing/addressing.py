@@ -9,17 +9,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from ..costs import thresholds
 from ..patterns import Axes, Pattern, Stored
 from ..products import contraction
 from ..state import Array, Shape, indices, planner
 from ..state.indices import pick
-from ..values import Dense, Factors, Sparse, Value, View, broadcast, maps
+from ..values import Constant, Dense, Factors, Sparse, Value, View, broadcast, known, maps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +64,24 @@ class Addressing:
     @property
     def has_sparse_starts(self) -> bool:
         return any(start.is_sparse for start in self.operands)
+
+    @property
+    def layer(self) -> Value | None:
+        """As in `jnp.choose`: sparse indices that pick among a few layers, place for place."""
+        first, *rest = self.coordinates
+        is_short = self.target[0] <= thresholds.SHORT_AXIS and self.target[1:] == self.shape
+        if (
+            not (is_short and first.start and first.start.is_sparse)
+            or first.offset_axis is not None
+        ):
+            return None
+        is_aligned = all(
+            known.is_iota(x.start, n) and x.offset_axis is None if x.start else x.offset_axis == n
+            for n, x in enumerate(rest)
+        )
+        ends = (Constant(end, (), first.start.dtype) for end in (0, first.most))
+        clamped = maps.binary(lax.min, maps.binary(lax.max, first.start, next(ends)), next(ends))
+        return (first.start if self.drops else clamped) if is_aligned else None
 
     def with_starts(
         self, change: Callable[[Value], Value], shape: Shape | None = None
@@ -133,6 +154,24 @@ class Addressing:
             coords = [*pick(grid.coords, group.axes), *coords]
             return grid.renamed(coords, shape, inside, unique=True, ordered=True, cached=False)
 
+    def _ones(self, group: Group, dtype: Any) -> Value:
+        pattern = self.selection(group)
+        with planner().within(pattern.scope):
+            return Sparse(Stored.here(pattern, jnp.ones(pattern.nse, dtype)), ["selection"])
+
+    def as_product(self, value: Value, *, scatters: bool) -> Factors | None:
+        """Where whole matrices are picked again and again, as the weights of experts are."""
+        is_repeated = math.prod(self.shape) > thresholds.REASSOCIATION_GAIN * math.prod(self.target)
+        if len(self.groups) != 1 or len(self.passed_through) < 2 or self.unused_axes:
+            return None
+        if not is_repeated or value.dtype.kind not in "fc":
+            return None
+        rank, (group,) = len(self.shape), self.groups
+        target = tuple(self.passed_through.get(n, rank + n) for n in range(len(self.target)))
+        source, result = (tuple(range(rank)), target)[:: 1 if scatters else -1]
+        own = group.axes + pick(target, group.targets)
+        return Factors(self._ones(group, value.dtype), own, value, source, result)
+
     def through_selections(self, value: Value) -> Value:
         """The gather of `value`, with each group's targets contracted away."""
         rank = len(self.shape)
@@ -140,11 +179,7 @@ class Addressing:
         labels, every = target_labels, (*range(rank), *target_labels)
         result = maps.convert(value, np.dtype(np.int32)) if value.dtype == bool else value
         for group in self.groups:
-            pattern = self.selection(group)
-            with planner().within(pattern.scope):
-                ones = Sparse(
-                    Stored.here(pattern, jnp.ones(pattern.nse, result.dtype)), ["selection"]
-                )
+            ones = self._ones(group, result.dtype)
             own = group.axes + pick(target_labels, group.targets)
             after = tuple(n for n in dict.fromkeys(every) if (n in own) != (n in labels))
             result = contraction.contract(Factors(ones, own, result, labels, after), result.dtype)

@@ -13,7 +13,7 @@ import numpy as np
 from ..kernels import families
 from ..patterns import Pattern, Stored
 from ..reductions.monoids import SUM, Monoid
-from ..state import Array, indices
+from ..state import Array, indices, planner
 from ..values import Constant, Dense, Lazy, Support, Value
 from ..values.broadcasts import broadcast_to
 from .addressing import Addressing
@@ -60,6 +60,7 @@ def scattered(monoid: Monoid, updates: Value, addressing: Addressing) -> Value |
     indexed = math.prod(n for t, n in enumerate(target) if t not in addressing.passed_through)
     points = updates.size // math.prod(indices.pick(target, list(addressing.passed_through)))
     has_few_targets = indexed <= indices.affordable_span(points)
+    has_few_targets &= indexed <= points or indexed * dtype.itemsize <= planner().max_dense_bytes
     is_repeated = updates.varies.isdisjoint(addressing.passed_through.values())
     if is_repeated and has_few_targets and not updates.is_sparse:
         return _landed(monoid, updates, addressing)

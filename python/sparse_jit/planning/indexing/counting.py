@@ -10,10 +10,11 @@ import numpy as np
 
 from ...backend.index_ops import MOST_ENTRIES
 from ..kernels import joins
-from ..patterns import Pattern
+from ..patterns import Pattern, Stored
+from ..products import contraction
 from ..reductions.prefixes import Cumulative
 from ..state import Array, indices
-from ..values import Broadcast, Dense, Value, maps
+from ..values import Broadcast, Dense, Sparse, Value, maps, zeros
 from ..values.wide import WideCounts
 from .addressing import Addressing
 
@@ -44,28 +45,40 @@ def _stretches(steps: Cumulative) -> tuple[Pattern, Array]:
 def added(operand: Value, updates: Value, addressing: Addressing) -> Value | None:
     """Of a dense operand. None unless few of the indices and updates differ from the rest."""
     inputs, size = [updates, *addressing.operands], updates.size
-    if any(each.offset_axis is not None for each in addressing.coordinates):
+    if any(
+        x.offset_axis is not None and updates.shape[x.offset_axis] > 1
+        for x in addressing.coordinates
+    ):
         return None
     steps = set().union(*map(_steps_of, inputs))
     dtype = indices.arithmetic_dtype(operand.dtype)
     is_wide = size > MOST_ENTRIES + 1 and dtype == np.int32
     dtype = np.dtype(np.int64) if is_wide else dtype
-    if addressing.has_sparse_starts and not any(x.fill.varies for x in inputs):
+    parts: list[tuple[Array, Addressing, Pattern, Array | None]]
+    if addressing.has_sparse_starts and not any(x.fill.varies for x in addressing.operands):
         listed = joins.union([x.stored().pattern for x in inputs if x.support])
         first = Pattern.full([1] * updates.ndim)
         with first.deriving(shape=updates.shape):
             first = first.renamed(first.coords, updates.shape)
-        with indices.wide_enough(size):
-            gaps = (size - listed.count().astype(indices.index_dtype(size)))[None]
-        rest = updates.fill, addressing.with_starts(lambda start: start.fill), first, gaps
-        parts = [(updates, addressing, listed, None), rest]
+        fills = addressing.with_starts(lambda start: start.fill)
+        parts = [(updates.at(listed), addressing, listed, None)]
+        if updates.fill.varies:
+            marks = Sparse(Stored.here(listed, jnp.ones(listed.nse, bool)), ["selection"])
+            others = maps.where(marks, zeros((), updates.dtype), updates)
+            rest = contraction.total(others, range(updates.ndim)).dense()
+            parts.append((jnp.reshape(rest, 1), fills, first, None))
+        else:
+            with indices.wide_enough(size):
+                gaps = size - listed.count().astype(indices.index_dtype(size))[None]
+            parts.append((updates.fill.at(first), fills, first, gaps))
     elif len(steps) == 1 and (stepwise := steps.pop()) and updates.shape == stepwise.shape:
-        parts = [(updates, addressing, *_stretches(stepwise))]
+        starts, lengths = _stretches(stepwise)
+        parts = [(updates.at(starts), addressing, starts, lengths)]
     else:
         return None
     total = operand.dense().reshape(-1)
-    for values, where, pattern, counts in parts:
-        numbers, (target, _) = values.at(pattern), where.pointed_at(pattern)
+    for numbers, where, pattern, counts in parts:
+        target, _ = where.pointed_at(pattern)
         place = indices.masked(target.key(range(operand.ndim)), target.valid, operand.size)
         with indices.wide_enough(size):
             numbers = numbers.astype(dtype)

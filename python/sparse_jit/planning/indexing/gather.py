@@ -16,7 +16,7 @@ from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Matrix, Pattern, Stored
 from ..state import Array, indices, planner
-from ..values import Constant, Lazy, Sparse, Support, Value, known, layers, maps, zeros
+from ..values import Constant, Lazy, Sparse, Support, Value, layers, maps, zeros
 from ..values.rearrange import reshape
 from .addressing import Addressing, Group, reached
 
@@ -33,13 +33,19 @@ def gather(
         return indices.masked(value.at(source), inside, filler.constant())
 
     if not value.comes_from_sparse or not value.is_sparse:
+        factors = functools.partial(addressing.as_product, value, scatters=False)
         if addressing.has_sparse_starts:
             return _looked_up(value, addressing, outside, sample)
         return Lazy(
             shape, value.dtype, operands, build=build, sample=sample, picks_from=value,
-            varies=addressing.varies,
+            varies=addressing.varies, factors=None if addressing.drops else factors,
         )  # fmt: skip
-    if addressing.has_sparse_starts and (chosen := _chosen_layer(value, addressing)):
+    if layer := addressing.layer:
+        chosen = reshape((options := layers.along(value, 0))[0], shape)
+        chosen = filler if addressing.drops else chosen
+        for n, option in enumerate(options):
+            is_chosen = maps.binary(lax.eq, layer, Constant(n, (), layer.dtype))
+            chosen = maps.where(is_chosen, reshape(option, shape), chosen)
         return chosen
     assert value.support is not None
     if not addressing.groups:
@@ -83,9 +89,13 @@ def gather(
 def _by_elements(value: Value, addressing: Addressing, outside: object) -> Value:
     """A gather for which there is no operation of the user's."""
     shape = addressing.shape
-    result: Value = gather(
-        value, addressing, outside, lambda: result.at(Pattern.full(shape)).reshape(shape)
-    )
+
+    def build() -> Array:
+        if result.is_broadcast:
+            return jnp.broadcast_to(result.compact(), shape)
+        return result.at(Pattern.full(shape)).reshape(shape)
+
+    result = gather(value, addressing, outside, build)
     return result
 
 
@@ -106,25 +116,6 @@ def _looked_up(
         fill.shape, fill.dtype, operands, sample=sample, entries=entries, support=support,
         varies=addressing.varies,
     )  # fmt: skip
-
-
-def _chosen_layer(stack: Value, addressing: Addressing) -> Value | None:
-    """As in `jnp.choose`: sparse indices pick among a few layers, place for place."""
-    first, *rest = addressing.coordinates
-    is_aligned = stack.shape[1:] == addressing.shape and all(
-        x.offset_axis == n
-        if x.start is None
-        else x.offset_axis is None and known.is_iota(x.start, n)
-        for n, x in enumerate(rest)
-    )
-    is_short = stack.shape[0] <= thresholds.SHORT_AXIS
-    if not (is_aligned and is_short) or first.start is None or addressing.drops:
-        return None
-    chosen, *others = (reshape(x, addressing.shape) for x in layers.along(stack, 0))
-    for n, layer in enumerate(others, 1):
-        is_reached = maps.binary(lax.ge, first.start, Constant(n, (), first.start.dtype))
-        chosen = maps.where(is_reached, layer, chosen)
-    return chosen
 
 
 def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[], Stored] | None:

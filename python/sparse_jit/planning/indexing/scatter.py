@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ..patterns import Pattern, Stored
 from ..products import contraction
+from ..rewrites.factoring import virtual_factors
 from ..state import Array, indices
 from ..values import Constant, Lazy, Sparse, Support, Value, maps, zeros
-from ..values.rearrange import reshape, window
+from ..values.rearrange import concatenate, reshape, window
 from .addressing import Addressing, reached
 from .gather import gather
 
@@ -32,6 +34,14 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
     """Zero, but for the updates."""
     if updates.is_zero:
         return zeros(addressing.target, updates.dtype)
+    if layer := addressing.layer:
+        numbers = (Constant(n, (), layer.dtype) for n in range(addressing.target[0]))
+        nothing = zeros((), updates.dtype)
+        each = (maps.where(maps.binary(lax.eq, layer, n), updates, nothing) for n in numbers)
+        return concatenate([reshape(x, (1, *x.shape)) for x in each], 0)
+    is_product = not last_wins and not updates.is_sparse and virtual_factors(updates)
+    if is_product and (factors := addressing.as_product(updates, scatters=True)):
+        return contraction.contract(factors, updates.dtype)
     if unused := addressing.unused_axes:
         shape = [1 if n in unused else size for n, size in enumerate(updates.shape)]
         starts = [size - 1 if n in unused else 0 for n, size in enumerate(updates.shape)]

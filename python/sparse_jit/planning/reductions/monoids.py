@@ -84,12 +84,13 @@ def nearly_empty_support(
     shape: Sequence[int], fill: Value, bound: int, source: Support, sparse_axes: int
 ) -> Support | None:
     """For a reduction or a product that is dense by the contract, but nearly empty."""
-    has_few_entries = thresholds.SPARSE_ENOUGH * bound < math.prod(shape) and fill.is_large
+    likely = bound * source.likely / source.bound if source.expected else bound
+    has_few_entries = thresholds.SPARSE_ENOUGH * likely < math.prod(shape) and fill.is_large
     if not has_few_entries or (
         sparse_axes < 2 and fill.nbytes <= max(thresholds.HUGE_BYTES, planner().max_dense_bytes)
     ):
         return None
-    return Support(fill, bound, bound, False, source.sources)
+    return Support(fill, min(bound, fill.size), likely, False, source.sources)
 
 
 def can_reduce(value: Value, axes: Axes) -> bool:

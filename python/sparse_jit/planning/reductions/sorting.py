@@ -13,7 +13,7 @@ from ...backend import index_ops
 from ..kernels import families
 from ..patterns import Pattern
 from ..state import Array, indices, planner
-from ..values import Value
+from ..values import Value, maps
 from .lines import Lines, ReadInPlaces, bisect
 
 # From numbers to unsigned integers, which sort as the numbers are to.
@@ -85,6 +85,29 @@ class _Order:
         return pattern.renamed(coords, pattern.shape, cached=False)
 
 
+class _Sorted(ReadInPlaces):
+    unsorted: Value
+    order: tuple[int, object]  # the axis, and what tells one sort from another
+
+
+def before_sorting(value: Value, axes: Sequence[int]) -> Value:
+    """What has the same elements along those axes, if it is an elementwise function of one sort."""
+    orders: set[object] = set()
+
+    @functools.cache
+    def unsorted(part: Value) -> Value:
+        if isinstance(part, maps.Map) and part.prefers_sampling:
+            return maps.apply(part.op, list(map(unsorted, part.operands)), part.dtype)
+        if isinstance(part, _Sorted) and part.order[0] in axes:
+            orders.add(part.order)
+            return part.unsorted
+        orders.update([part, None] if part.varies.intersection(axes) else [])
+        return part
+
+    result = unsorted(value)
+    return result if len(orders) == 1 else value
+
+
 def sort(
     operands: Sequence[Value],
     axis: int,
@@ -106,12 +129,10 @@ def sort(
                 return order().key_at(n, pattern)
             return operands[n].at(order().origin(pattern))
 
-    return [
-        ReadInPlaces(
-            x,
-            operands,
-            build=build and functools.partial(build, n),
-            sample=functools.partial(sample, n),
-        )
-        for n, x in enumerate(operands)
-    ]
+    results: list[Value] = []
+    for n, x in enumerate(operands):
+        whole = build and functools.partial(build, n)
+        result = _Sorted(x, operands, build=whole, sample=functools.partial(sample, n))
+        result.unsorted, result.order = x, (axis, order)
+        results.append(result)
+    return results

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jax import lax
 
 from ..costs import thresholds
 from ..state import indices, planner
-from ..values import Broadcast, Factors, Lazy, Value, broadcast, maps
+from ..values import Broadcast, Factors, Lazy, Value, broadcast, maps, zeros
+from ..values.broadcasts import transpose
 from ..values.maps import Map, Op
+from ..values.rearrange import concatenate
 
 
 def factors_of(value: Value) -> Factors | None:
@@ -29,11 +31,23 @@ def factors_of(value: Value) -> Factors | None:
         return dataclasses.replace(inner, left=negated)
     if name == "add" and (first.is_zero or last.is_zero):
         return factors_of(last if first.is_zero else first)
+    if name == "add":
+        return _side_by_side(factors_of(first), factors_of(last)) if value.ndim == 2 else None
+
+    def applied(*operands: Value) -> Value:
+        return maps.apply(value.op, operands, value.dtype)
+
     if name == "div":
-        return _scaled(value.op, first, last)
+        return _scaled(applied, first, last)
     if name == "mul":
-        scaled = _scaled(value.op, first, last) or _scaled(value.op, last, first)
+        scaled = _scaled(applied, first, last) or _scaled(applied, last, first)
         return scaled or _outer(first, last)
+    if name == "select_n" and len(value.operands) == 3:
+        nothing, middle = zeros((), value.dtype), value.operands[1]
+        if middle.is_zero:
+            return _scaled(lambda x, test: applied(test, nothing, x), last, first)
+        if last.is_zero:
+            return _scaled(lambda x, test: applied(test, x, nothing), middle, first)
     return None
 
 
@@ -47,17 +61,34 @@ def _is_broadcast(value: Value) -> bool:
     return not value.is_sparse and value.is_broadcast
 
 
-def _scaled(op: Op, product: Value, scale: Value) -> Factors | None:
+def _scaled(apply: Callable[[Value, Value], Value], product: Value, scale: Value) -> Factors | None:
     inner = factors_of(product) if _is_broadcast(scale) else None
     if inner is None:
         return None
     along = indices.pick(inner.labels, sorted(scale.varies))
     for side in (inner, inner.swapped()):
-        if set(along) <= set(side.left_labels) and side.left.dtype == scale.dtype:
+        if set(along) <= set(side.left_labels) and side.left.dtype == product.dtype:
             axes = [side.left_labels.index(label) for label in along]
             each = broadcast(without_repeats(scale), axes, side.left.shape)
-            return dataclasses.replace(side, left=maps.apply(op, [side.left, each], scale.dtype))
+            return dataclasses.replace(side, left=apply(side.left, each))
     return None
+
+
+def _side_by_side(one: Factors | None, other: Factors | None) -> Factors | None:
+    """The sum of two products of matrices, as one with a longer sum."""
+    sides: list[list[Value]] = [[], []]
+    for factors in (one, other):
+        if factors is None or factors.left.support or factors.right.support:
+            return None
+        own = factors if factors.labels[0] in factors.left_labels else factors.swapped()
+        halves = (own.left, own.left_labels), (own.right, own.right_labels)
+        for side, label, (part, labels) in zip(sides, own.labels, halves, strict=True):
+            if len(labels) != 2 or set(labels) & set(own.labels) != {label}:
+                return None
+            side.append(part if labels[0] == label else transpose(part, (1, 0)))
+    if len({part.dtype for side in sides for part in side}) > 1:
+        return None
+    return Factors(concatenate(sides[0], 1), (0, 2), concatenate(sides[1], 1), (1, 2), (0, 1))
 
 
 def _outer(one: Value, other: Value) -> Factors | None:

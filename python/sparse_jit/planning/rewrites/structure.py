@@ -16,7 +16,7 @@ from ..products.product import Product
 from ..state import Array, deepest, indices, inspecting, planner
 from ..state.rewriting import rewrite
 from ..values import Constant, Dense, Lazy, Support, Value, broadcast, cells, terms, zeros
-from ..values.broadcasts import Iota, broadcast_to
+from ..values.broadcasts import Iota
 from ..values.maps import Map
 
 _MASKING = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "select_n", "mul", "sub")
@@ -34,15 +34,9 @@ def _is_matrix(value: Value) -> bool:
 def _list_mask(value: Map) -> Value | None:
     shape = indices.pick(value.shape, sorted(value.varies))
     is_new = value.support is None or (value.positional and value.dtype == bool)
-    is_large = (
-        max(value.size, thresholds.COARSEST_CELLS * math.prod(shape)) >= thresholds.LEAST_STRUCTURED
-    )
+    is_large = math.prod(shape) * thresholds.SHORT_AXIS >= thresholds.LEAST_STRUCTURED  # with heads
+    is_large |= not value.fits
     if not (value.op.name in _MASKING and is_new and is_large and _is_matrix(value)):
-        return None
-    if value.is_broadcast:
-        with contextlib.suppress(terms.Unsuitable):
-            one = terms.narrowed(value, indices.others(value.ndim, list(value.varies)))
-            return broadcast_to(one, value.shape) if one.support else None
         return None
     if (found := cells.search(value)) is None:
         return None
@@ -59,7 +53,11 @@ def _list_mask(value: Map) -> Value | None:
         return Stored.here(pattern, sample(pattern))
 
     def sample(pattern: Pattern) -> Array:
-        return value.at(pattern.project(places))
+        own = pattern.project(places)
+        if value.is_broadcast:
+            with own.deriving(shape=value.shape):
+                own = own.renamed(own.coords, value.shape, unique=pattern.unique)
+        return value.at(own)
 
     axes = sorted(value.varies)
     places = [axes.index(n) if n in axes else None for n in range(value.ndim)]
@@ -67,8 +65,8 @@ def _list_mask(value: Map) -> Value | None:
         Constant(fill, shape, value.dtype), count, returns_sparse=False, is_fixed=True
     )
     mask = cells.Mask(
-        shape, value.dtype, value.operands, build=lambda: value.dense().reshape(shape), sample=sample,
-        entries=entries, support=support, positional=value.positional,
+        shape, value.dtype, value.operands, build=lambda: value.compact().reshape(shape),
+        sample=sample, entries=entries, support=support, positional=value.positional,
     )  # fmt: skip
     mask.formula = broadcast(value, places, shape)
     return broadcast(mask, axes, value.shape)
@@ -119,7 +117,7 @@ def _join_patterns(value: Map) -> Value | None:
         return None
     one, other = value.drivers
     is_crossed = one.varies - other.varies and other.varies - one.varies
-    if not is_crossed or value.support.bound <= thresholds.SMALL_CAPACITY:
+    if not is_crossed or (value.fits and value.support.bound <= thresholds.SMALL_CAPACITY):
         return None
     with contextlib.suppress(terms.Unsuitable):
         axes = tuple(sorted(one.varies | other.varies))

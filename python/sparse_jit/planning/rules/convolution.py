@@ -4,32 +4,58 @@ from __future__ import annotations
 
 import math
 
+from ..costs import thresholds
+from ..patterns import Pattern
 from ..products import contraction, sliding
 from ..products.product import axes_of
-from ..values import Constant, Factors, Value, broadcast, broadcasts, rearrange
+from ..state import Array, Shape, planner
+from ..values import Constant, Factors, Lazy, Value, broadcast, broadcasts, rearrange
 from .table import Family, Step, rule
 
 
-def _patches(image: Value, step: Step, taps: tuple[int, ...], sizes: tuple[int, ...]) -> Value:
-    """`[batch, channel, *space]` to `[*taps, batch, channel, *sizes]`."""
+def _patches(image: Value, step: Step, taps: Shape, sizes: Shape) -> Value:
+    """`[batch, channel, *space]` to `[*taps, batch, channel, *sizes]`.
+
+    A filter's gradient has few results and many taps. The patches are then cut by results.
+    """
     params, rank = step.params, len(taps)
+    strides, gaps = params["window_strides"], params["rhs_dilation"]
+    is_turned = math.prod(taps) > max(math.prod(sizes), thresholds.SHORT_AXIS)
+    if is_turned:
+        taps, sizes, strides, gaps = sizes, taps, gaps, strides
     edges = [
         (*ends, gap - 1)
         for ends, gap in zip(params["padding"], params["lhs_dilation"], strict=True)
     ]
     image = rearrange.pad(image, Constant(0, (), image.dtype), [(0, 0, 0)] * 2 + edges)
     for n in reversed(range(rank)):
-        axis, stride = image.ndim - rank + n, params["window_strides"][n]
-        starts = (tap * params["rhs_dilation"][n] for tap in range(taps[n]))
+        axis, stride = image.ndim - rank + n, strides[n]
+        starts = (tap * gaps[n] for tap in range(taps[n]))
         shifted = [rearrange.slice_along(image, axis, start, sizes[n], stride) for start in starts]
         image = rearrange.concatenate([rearrange.reshape(x, (1, *x.shape)) for x in shifted], 0)
-    return image
+    order = *range(rank + 2, image.ndim), rank, rank + 1, *range(rank)
+    return broadcasts.transpose(image, order) if is_turned else image
 
 
 @rule(Family.PRODUCTS, "conv_general_dilated")
 def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
-    if not image.is_sparse and not filter.is_sparse:
+    if image.is_sparse or filter.is_sparse:
+        return _as_product(step, image, filter)
+    if tuple(sorted(step.aval.shape)) not in planner().sparse_extents:
         return None
+
+    def sample(pattern: Pattern) -> Array | None:
+        """The gradient of a sparse filter, most likely."""
+        is_few = thresholds.FILTER_SPARSITY * pattern.nse <= step.aval.size
+        return _as_product(step, image, filter).at(pattern) if is_few else None
+
+    operands = [image, filter]
+    return Lazy(
+        step.aval.shape, step.aval.dtype, operands, build=step.builder(operands), sample=sample
+    )
+
+
+def _as_product(step: Step, image: Value, filter: Value) -> Value:
     image_axes, filter_axes, result_axes = step.params["dimension_numbers"]
     image = broadcasts.transpose(image, image_axes)
     filter = broadcasts.transpose(filter, filter_axes)

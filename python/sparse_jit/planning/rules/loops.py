@@ -28,11 +28,20 @@ from ..values import (
     Value,
     broadcast,
     conventions,
+    layers,
     maps,
     rearrange,
     slices,
 )
-from ..values.conventions import AsDense, AsEntries, AsSample, AsValues, Convention, Description
+from ..values.conventions import (
+    AsDense,
+    AsEntries,
+    AsItWas,
+    AsSample,
+    AsValues,
+    Convention,
+    Description,
+)
 from .control import needs_planning, resampled
 from .table import Family, Step, rule
 
@@ -163,6 +172,12 @@ class _Scan:
             counts = [step.params["num_consts"], step.params["num_carry"], len(operands)]
         self.constants, self.initial, self.sequences = split(operands, counts)
         self.kinds: list[Convention] = [AsDense()] * len(self.initial)
+        body = step.params["jaxpr"].jaxpr
+        ends = zip(self.initial, body.invars[len(self.constants) :], body.outvars, strict=False)
+        # Such as the cotangent of a matrix that each turn adds to. It need not be built.
+        self.unchanged = {
+            n: x for n, (x, before, after) in enumerate(ends) if before is after and not x.is_built
+        }
 
     @functools.cached_property
     def readers(self) -> list[Callable[[Array], Value] | None]:
@@ -180,58 +195,69 @@ class _Scan:
         ]
         return self.step.evaluate(self.step.params["jaxpr"], [*self.constants, *carries, *parts])
 
+    def unrolled(self) -> list[Value]:
+        """As the program asks. No value then needs to cross a loop."""
+        order = slice(None, None, -1 if self.step.params["reverse"] else 1)
+        each = [
+            [rearrange.reshape(x, x.shape[1:]) for x in layers.along(s, 0)] for s in self.sequences
+        ]
+        carries, stacked = list(self.initial), []
+        for turn in range(self.length)[order]:
+            operands = [*self.constants, *carries, *(parts[turn] for parts in each)]
+            results = self.step.evaluate(self.step.params["jaxpr"], operands)
+            carries = results[: len(carries)]
+            stacked.append([rearrange.reshape(x, (1, *x.shape)) for x in results[len(carries) :]])
+        return carries + [rearrange.concatenate(x, 0) for x in zip(*stacked[order], strict=True)]
+
     def settle(self) -> None:
         index, rows = jax.tree.map(lambda array: array[0], self.scanned())
         count = len(self.initial)
-        self.kinds = _settle(self.initial, lambda x: self.body(x, index, rows)[:count], self.length)
+        moving = [n for n in range(count) if n not in self.unchanged]
 
-    def run(self, kinds: list[Convention], collect: Callable[[list[Value], Array], Any]) -> Any:
-        def turn(packed: Any, scanned: Any) -> Any:
-            with planner().nested(is_loop=True):
-                results = self.body(conventions.unpack(kinds, packed), *scanned)
-                return conventions.pack(kinds, results[: len(kinds)]), collect(
-                    results[len(kinds) :], scanned[0]
-                )
+        def body(carries: list[Value]) -> Sequence[Value]:
+            every = dict(zip(moving, carries, strict=True)) | self.unchanged
+            return indices.pick(self.body([every[n] for n in range(count)], index, rows), moving)
 
-        options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
-        return lax.scan(turn, conventions.pack(kinds, self.initial), self.scanned(), **options)
+        kinds = iter(_settle(indices.pick(self.initial, moving), body, self.length))
+        self.kinds = [next(kinds) if n in moving else AsDense() for n in range(count)]
 
     def results(self, wanted: Mapping[int, Pattern]) -> list[Value]:
         """Those that are `wanted` at a pattern are known there alone."""
         count = len(self.kinds)
-        stacked_as: list[Convention] = []
         kinds = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(self.kinds)]
+        kinds = [
+            AsItWas(self.unchanged[n]) if n in self.unchanged else x for n, x in enumerate(kinds)
+        ]
+        stacks = {n: slices.LayerByLayer(pattern) for n, pattern in wanted.items() if n >= count}
+        stacked_as: dict[int, Convention] = {}
 
-        def collect(values: list[Value], index: Array) -> Any:
-            stacked_as[:] = [
-                AsSample(slices.Slices.of(wanted[n]).layer(index))
-                if n in wanted
-                else conventions.convention_for([Description.of(value, -1)])
-                for n, value in enumerate(values, count)
-            ]
-            return conventions.pack(stacked_as, values)
+        def turn(carried: Any, scanned: Any) -> Any:
+            with planner().nested(is_loop=True):
+                results = self.body(conventions.unpack(kinds, carried[0]), *scanned)
+                for n in set(range(count, len(results))) - set(stacks):
+                    stacked_as[n] = conventions.convention_for([Description.of(results[n], -1)])
+                samples = {
+                    n: x.with_layer(carried[1][n], scanned[0], results[n])
+                    for n, x in stacks.items()
+                }
+                rows = {n: kind.pack(results[n]) for n, kind in stacked_as.items()}
+                return (conventions.pack(kinds, results[:count]), samples), rows
 
-        carried, stacked = self.run(kinds, collect)
+        options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
+        blanks = {n: stack.blank(self.step.avals[n].dtype) for n, stack in stacks.items()}
+        start = conventions.pack(kinds, self.initial), blanks
+        (carried, samples), stacked = lax.scan(turn, start, self.scanned(), **options)
         results = conventions.unpack(kinds, carried)
-        for n, (kind, packed) in enumerate(zip(stacked_as, stacked, strict=True), count):
-            if n in wanted:
-                joined = slices.Slices.of(wanted[n]).joined(packed)
-                results.append(AsSample(wanted[n]).unpack(joined))
-            elif isinstance(kind, AsEntries):
-                coords, valid, values = packed
-                turn = lax.broadcasted_iota(np.int32, valid.shape, 0)
-                shape = self.step.avals[n].shape
-                results.append(kind.unpack_many(([turn, *coords], valid, values), shape))
+        for n, aval in enumerate(self.step.avals[count:], count):
+            if n in stacks:
+                results.append(AsSample(wanted[n]).unpack(stacks[n].finished(samples[n])))
+            elif isinstance(kind := stacked_as[n], AsEntries):
+                coords, valid, values = stacked[n]
+                turns = lax.broadcasted_iota(np.int32, valid.shape, 0)
+                results.append(kind.unpack_many(([turns, *coords], valid, values), aval.shape))
             else:
-                results.append(Dense(packed))
+                results.append(Dense(stacked[n]))
         return results
-
-    def repays(self, n: int, pattern: Pattern) -> bool:
-        """Not where each turn would need room for the entries of all."""
-        if n < len(self.kinds):
-            return True
-        capacity = slices.Slices.of(pattern).capacity
-        return thresholds.SAMPLE_ENOUGH * capacity <= math.prod(pattern.shape[1:])
 
     def resample(self, n: int, pattern: Pattern) -> Array:
         return self.results({n: pattern})[n].at(pattern)
@@ -260,7 +286,10 @@ def _scan(step: Step, *operands: Value) -> list[Value]:
     if not scan.length:
         stacked = step.avals[len(scan.initial) :]
         return [*scan.initial, *(Dense(jnp.zeros(x.shape, x.dtype)) for x in stacked)]
-    is_planned = needs_planning(step, operands)
+    is_planned, unroll = needs_planning(step, operands), step.params["unroll"]
+    are_plain = all(isinstance(x.dtype, np.dtype) and x.size for x in (*operands, *step.avals))
+    if is_planned and are_plain and 1 < scan.length <= unroll:
+        return scan.unrolled()
     if is_planned:
         scan.settle()
 
@@ -269,8 +298,7 @@ def _scan(step: Step, *operands: Value) -> list[Value]:
         results = scan.results({}) if is_planned else step.run_dense(operands)
         return resampled(step, results, scan.resample)
 
-    demanded = Demands.current().wanted(step.equation)
-    if wanted := {n: pattern for n, pattern in demanded.items() if scan.repays(n, pattern)}:
+    if wanted := Demands.current().wanted(step.equation):
         with contextlib.suppress(conventions.NeedsWholeArray):
             results = resampled(step, scan.results(wanted), scan.resample)
             return [_or_else(x, in_full, n) if n in wanted else x for n, x in enumerate(results)]

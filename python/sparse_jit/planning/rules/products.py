@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
+from ..patterns import Pattern, Stored
 from ..products import contraction, thin_products
 from ..products.orientation import reoriented
 from ..products.product import Product
-from ..state import Array, indices
-from ..values import Factors, Value
+from ..state import Array, indices, planner
+from ..values import Factors, Sparse, Value
 from .table import Family, Step, rule
 
 
@@ -37,3 +39,30 @@ def _dot_general(step: Step, left: Value, right: Value) -> Value:
         return step.builder([left, right])()
 
     return contraction.as_product(contraction.contract(factors, step.aval.dtype, build))
+
+
+@rule(Family.PRODUCTS, "ragged_dot_general")
+def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | None:
+    """The rows of `left` are spread out by their groups, and that is a sparse matrix."""
+    numbers = step.params["ragged_dot_dimension_numbers"]
+    (ragged,), is_plain = numbers.lhs_ragged_dimensions, sizes.ndim == 1
+    factors = factors_of(left, right, numbers.dot_dimension_numbers)
+    is_gradient = tuple(sorted(step.aval.shape)) in planner().sparse_extents
+    if not (right.is_sparse or is_gradient) or not is_plain or step.params["group_offset"]:
+        return None
+    if numbers.dot_dimension_numbers[1][0]:
+        return None
+    group, labels = left.ndim + right.ndim, factors.labels
+    for axis in numbers.rhs_group_dimensions:
+        group = factors.right_labels[axis]
+    labels = tuple(n for n in labels if n != group) if group in labels else (group, *labels)
+    rows, shape = indices.count_up(left.shape[ragged]), (left.shape[ragged], sizes.size)
+    own = jnp.searchsorted(jnp.cumsum(sizes.dense()), rows, "right", method="compare_all")
+    pattern = Pattern.listing([rows, own], shape, own < sizes.size, unique=True, ordered=True)
+    ones = Sparse(Stored.here(pattern, jnp.ones(len(rows), left.dtype)), ["selection"])
+    spread = (ragged, group, *indices.others(left.ndim, [ragged]))
+    each = contraction.contract(
+        Factors(ones, (ragged, group), left, factors.left_labels, spread), left.dtype
+    )
+    whole = Factors(each, spread, right, factors.right_labels, labels)
+    return contraction.as_product(contraction.contract(whole, step.aval.dtype))

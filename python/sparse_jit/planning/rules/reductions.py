@@ -9,7 +9,7 @@ from jax import lax
 
 from ...errors import ArgumentError
 from ..products import contraction
-from ..reductions import monoids
+from ..reductions import monoids, sorting
 from ..values import Constant, Value, layers, maps, rearrange
 from ..values.broadcasts import broadcast_to
 from .table import Family, Step, rule
@@ -20,6 +20,7 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     monoid, axes = monoids.MONOIDS[step.name], tuple(step.params["axes"])
     if not axes:
         return operand
+    operand = sorting.before_sorting(operand, axes) if operand.prefers_sampling else operand
     if len(axes) == 1 and not operand.has_zero_fill and layers.are_better(operand, axes[0]):
         combine = functools.partial(maps.binary, monoid.combine)
         total = functools.reduce(combine, layers.along(operand, axes[0]))

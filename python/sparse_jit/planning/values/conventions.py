@@ -87,6 +87,19 @@ class AsDense(Convention):
 
 
 @dataclasses.dataclass(frozen=True)
+class AsItWas(Convention):
+    """For a carry that no turn changes."""
+
+    value: Value
+
+    def pack(self, value: Value) -> Any:
+        return ()
+
+    def unpack(self, packed: Any) -> Value:
+        return self.value
+
+
+@dataclasses.dataclass(frozen=True)
 class AsValues(Convention):
     """The pattern stays outside, and with it all its conversions."""
 

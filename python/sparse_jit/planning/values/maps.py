@@ -90,29 +90,32 @@ class Map(Value):
         return self._union(self.operands, fill)
 
     def _unbounded(self) -> Support | None:
-        """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by."""
-        size = math.prod(self.shape)
-        is_huge = size >= thresholds.LEAST_STRUCTURED
-        if not jnp.issubdtype(self.dtype, jnp.floating) or not (
-            is_huge or size * self.dtype.itemsize > planner().max_dense_bytes
+        """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by.
+
+        So does a masking score that is added to a product, which is less than its last bit.
+        """
+        size, (first, second) = math.prod(self.shape), self.operands
+        fits = size * self.dtype.itemsize <= planner().max_dense_bytes
+        is_float = jnp.issubdtype(self.dtype, jnp.floating)
+        if not is_float or (fits and size < thresholds.LEAST_STRUCTURED) or first is second:
+            return None
+        finer = max(float(np.finfo("f4").eps / jnp.finfo(self.dtype).eps), 1)
+        for own, other, sign in (
+            (first, second, 1),
+            (second, first, 1 if self.op.name == "add" else -1),
         ):
-            return None
-        lowest = thresholds.ABSORBING_SCORE * float(np.finfo("f4").eps / jnp.finfo(self.dtype).eps)
-        lowest = min(lowest, thresholds.ABSORBING_SCORE)
-        fills = {}
-        for sign, operand in zip(
-            (1, -1 if self.op.name == "sub" else 1), self.operands, strict=True
-        ):
-            if operand.is_sparse and (fill := operand.fill.constant()) is not None:
-                fills[operand] = sign * float(fill)
-        absorbing = [x for x, fill in fills.items() if fill == np.inf or fill <= lowest]
-        others = [x.fill for x in self.operands if x not in absorbing]
-        if not absorbing or self.operands[0] is self.operands[1]:
-            return None
-        fill = fills[absorbing[0]]
-        if others[0].constant() is not None if others else fill + fills[absorbing[1]] != fill:
-            return None
-        return self._intersection(absorbing, Constant(fill, self.shape, self.dtype))
+            if not own.is_sparse or (constant := own.fill.constant()) is None:
+                continue
+            fill = Constant(sign * constant, self.shape, self.dtype)
+            if sign * constant <= thresholds.ABSORBING_SCORE * finer and _is_scaled_product(other):
+                return self._intersection([own], fill)
+            # A softmax subtracts its maximum, which may be that infinity.
+            if np.isinf(constant) and self.op.name == "add":
+                if other.fill.constant() is None:
+                    return self._intersection([own], fill)
+                if other.is_sparse and other.fill.constant() == constant:
+                    return self._intersection([own, other], fill)
+        return None
 
     def _union(self, operands: Sequence[Value], fill: Value) -> Support:
         self.drivers = [operand for operand in dict.fromkeys(operands) if operand.support]
@@ -237,6 +240,13 @@ class Map(Value):
         terms = driver.summands()
         vectors = [terms.values if x is driver else x.at(terms.pattern) for x in self.operands]
         return Stored.here(terms.pattern, self.op(*vectors))
+
+
+def _is_scaled_product(value: Value) -> bool:
+    if isinstance(value, Map) and value.op.name in ("mul", "div", "tanh", "convert_element_type"):
+        varying = [operand for operand in value.operands if operand.varies]
+        return len(varying) == 1 and _is_scaled_product(varying[0])
+    return value.factors() is not None
 
 
 def _at_entries(op: Op, vectors: Sequence[Array]) -> Array:

@@ -94,7 +94,9 @@ class Renaming:
             is_kept = outline and outline.lanes[0] <= self.leading
             return outline.carried(range(value.ndim), self.shape) if outline and is_kept else None
 
-        support = value.support
+        support, margin = value.support, self.outside and self.outside.constant()
+        if support is None and margin is not None and _is_mostly_margin(self.shape, value):
+            return self(_with_every_element(value, margin))
         if support is not None:
             fill = self(value.fill)
             bound = min(support.bound, fill.size)
@@ -110,6 +112,21 @@ class Renaming:
             varies=self.varies(value.varies), picks_from=None if builds_sparsely else value,
             vectors=vectors_at, outlines=outlines,
         )  # fmt: skip
+
+
+def _is_mostly_margin(shape: Shape, *parts: Value) -> bool:
+    size, inside = math.prod(shape), sum(part.size for part in parts)
+    is_huge = size >= thresholds.LEAST_STRUCTURED or size > planner().max_dense_bytes / 4
+    return is_huge and 0 < thresholds.SPARSE_ENOUGH * inside <= size and len(shape) > 1
+
+
+def _with_every_element(value: Value, fill: Any) -> Value:
+    """As an entry, so that what is put around it can be a fill."""
+    support = Support(Constant(fill, value.shape, value.dtype), value.size, returns_sparse=False)
+    return Lazy(
+        value.shape, value.dtype, [value], build=value.dense, sample=value.at,
+        entries=value.every_element, support=support,
+    )  # fmt: skip
 
 
 class Renamed(Lazy):
@@ -389,4 +406,9 @@ class Concatenation(Lazy):
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     parts = [part for part in parts if part.shape[axis]]
+    margins = [x.constant() for x in parts if x.constant() is not None]
+    inside = [x for x in parts if x.constant() is None]
+    shape = indices.replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    if margins and not any(x.support for x in inside) and _is_mostly_margin(tuple(shape), *inside):
+        parts = [_with_every_element(x, margins[0]) if x in inside else x for x in parts]
     return parts[0] if len(parts) == 1 else Concatenation(parts, axis)

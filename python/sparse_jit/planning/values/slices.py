@@ -12,6 +12,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ..costs import thresholds
 from ..patterns import CANONICAL, Pattern, Stored
@@ -49,16 +50,42 @@ class Slices:
         coords[0] -= start
         return Pattern.listing(coords, self.shape, places < end, cached=cached, **CANONICAL), places
 
-    def layer(self, index: Array) -> Pattern:
-        """A slice of size one, without that axis."""
-        return self.at(index)[0].project(range(1, len(self.shape)))
 
-    def joined(self, stacked: Array) -> Array:
-        """Values for the original pattern, from those of each slice of size one."""
-        with self.pattern.deriving():
-            first = self.pattern.coords[0]
-            within = indices.count_up(self.pattern.nse) - indices.take(self.positions, first)
-        return self.form.backward(stacked.at[first, within].get(mode="clip"))
+class LayerByLayer:
+    """A sample of a stack, of which each turn of a loop has one layer.
+
+    How many entries a layer has may be unknown, so they are taken a usual layer's worth at a time.
+    """
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.form = pattern.canonical()
+        self.positions = self.form.pattern.lines((0,)).positions
+        self.at_once = pattern.slots or math.ceil(1.1 * pattern.nse / pattern.shape[0])
+
+    def blank(self, dtype: Any) -> Array:
+        return jnp.zeros(self.form.pattern.nse + self.at_once, dtype)
+
+    def with_layer(self, sample: Array, index: Array, layer: Value) -> Array:
+        first, end = self.positions[index], self.positions[index + 1]
+
+        def add(turn: Array, sample: Array) -> Array:
+            start = first + turn * self.at_once
+            with planner().nested(is_loop=False):
+                places = start + indices.count_up(self.at_once)
+                coords = [indices.take(coord, places) for coord in self.form.pattern.coords[1:]]
+                values = layer.at(Pattern.listing(coords, layer.shape, places < end, **CANONICAL))
+            before = lax.dynamic_slice_in_dim(sample, start, self.at_once)
+            return lax.dynamic_update_slice(
+                sample, jnp.where(places < end, values, before), [start]
+            )
+
+        result: Array = lax.fori_loop(
+            np.int32(0), (end - first - 1) // self.at_once + 1, add, sample
+        )
+        return result
+
+    def finished(self, sample: Array) -> Array:
+        return self.form.backward(sample[: -self.at_once])
 
 
 class Slice(Lazy):

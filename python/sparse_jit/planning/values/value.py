@@ -208,7 +208,9 @@ class Value:
         if not self.support.sources:  # dense code that happens to have structure, such as `eye`
             least = thresholds.FIXED_SPARSITY if self.support.is_fixed else thresholds.MADE_SPARSITY
             pays = least * self.support.likely <= self.size and not self.is_built
-            return self.size >= thresholds.LEAST_STRUCTURED and (pays or not self.fits)
+            return (pays and self.size >= thresholds.LEAST_STRUCTURED) or (
+                not self.fits and self.support.bound < self.size
+            )
         if self.support.returns_sparse:
             return True
         has_few_entries = (
