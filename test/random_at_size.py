@@ -144,6 +144,19 @@ IDIOMS = [
     lambda A, u: (A @ A).sum(1),
     lambda A, u: jnp.where(A != 0, A, u).sum(1),
     jax.grad(attention_loss, 1),
+    lambda A, u: jnp.where(abs(jnp.arange(600)[:, None] - jnp.arange(600)) < 9, u, A) @ u,
+    lambda A, u: jax.nn.one_hot((u * 99).astype(int), 600).T @ (A @ u),
+    lambda A, u: jnp.kron(A[:40, :40], A[:50, :50]).max(1),
+    lambda A, u: ((A - jnp.outer(u, u)) ** 2).sum(1),
+    lambda A, u: (A[:, :, None] * u[:8] @ u[:64].reshape(8, 8)).max(1),
+    lambda A, u: (
+        jnp.where(
+            jax.random.bernoulli(jax.random.key(0), 0.8, A.shape),
+            jax.nn.softmax(jnp.where(A != 0, u[:, None] * u, -1e9)),
+            0,
+        )
+        @ u
+    ),
 ]
 
 
@@ -225,7 +238,8 @@ def everything():
     names = {"csr", "csc", "coo", "dcsr", "bsr", "groups", "bands", "reordered"}
     names |= {"runs", "diagonals", "bitmap"} if machine.host().masks_loads else set()
     names |= {"strips"} if jax.device_count() == 1 else set()
-    return names | {rewrite.name for rewrite in REWRITES}
+    # No oracle can count past int32. `test_made_inside` has that case.
+    return names | {rewrite.name for rewrite in REWRITES} - {"count-in-64-bits"}
 
 
 @contextlib.contextmanager

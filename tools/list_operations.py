@@ -15,7 +15,7 @@ _OPERATIONS = """\
 
 These are the JAX primitives that have a rule. Any `jax.numpy`, flax or optax code that comes down
 to them costs what the sparse operands store. `jax.make_jaxpr` shows what a function comes down to.
-Any other primitive, such as `sort`, `cumsum`, `fft` or `lu`, gets its operand dense, and
+Any other primitive, such as `fft`, `qr` or `eigh`, gets its operand dense, and
 [`explain`](explain.md) says so. Some names exist in later versions of JAX only.
 """
 
@@ -34,12 +34,14 @@ _FAMILIES = {
     Family.ELEMENTWISE: "With sparse, dense or scalar operands, broadcast from either side. They "
     "need not keep zeros: `exp(A)` and `A == 0` are carried as entries and one value for the rest.",
     Family.REDUCTIONS: "Over any axes, with unstored zeros counted. `mean`, `var`, "
-    "`count_nonzero`, the norms and `softmax` are made of these.",
+    "`count_nonzero`, the norms and `softmax` are made of these. Pooling too.",
+    Family.ORDER: "The result is dense, but a few of its elements cost only what is stored: "
+    "`sort(A)[:, -1]`, `median`, `quantile` and their NaN forms, and `nonzero` with a size.",
     Family.PRODUCTS: "`matmul`, `einsum`, `outer` and convolution, with either or both operands "
     "sparse. Under a sparse mask a product is computed at the mask's entries alone.",
     Family.STRUCTURE: "`tril`, `triu`, `eye`, `diag` and iteration come down to these.",
     Family.INDEXING: "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, "
-    "`.at[].set` and `.at[].add`.",
+    "`.at[]`, the `segment_` functions, `bincount` and `histogram`.",
     Family.RANDOM: "`bernoulli`, `uniform` and `normal` with the default generator draw the "
     "dense program's numbers at a sparse array's entries alone, as for dropout.",
     Family.CONTROL: "With sparse operands, carries and results. `fori_loop` and `switch` too.",

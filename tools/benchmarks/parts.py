@@ -1,6 +1,6 @@
 """The parts of the benchmark, by name."""
 
-from . import kernels, messages, programs, special_paths
+from . import kernels, messages, programs, special_paths, structure
 
 PARTS = {
     "spmv": kernels.matrix_vector,
@@ -17,6 +17,7 @@ PARTS = {
     "solvers": programs.solvers,
     "gcn": programs.gcn,
     "messages": messages.message_passing,
+    "structure": structure.cases,
     "training": programs.training_step,
     "stack": programs.stack,
     "decoding": programs.decoding,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from . import structure
 from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING, UNDER_JIT
 from .messages import EDGE_LISTS, PROGRAMS
 from .special_paths import WITHOUT
@@ -101,6 +102,10 @@ ROWS = [
         Row("messages", f"{name}, against {peer}", [peer], _has(program=name))
         for name in PROGRAMS
         for peer in (EDGE_LISTS, "torch")
+    ),
+    *(
+        Row("structure", name, [structure.BY_HAND, "SciPy"], _has(name=name))
+        for name in structure.NAMES
     ),
     Row("training", "a layer's training step at 90%, against dense XLA", DENSE, _has(block=1)),
     Row("training", "the same with 16 x 16 blocks", DENSE, _has(block=16)),
