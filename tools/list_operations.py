@@ -39,6 +39,7 @@ _FAMILIES = {
     "`sort(A)[:, -1]`, `median`, `quantile` and their NaN forms, and `nonzero` with a size.",
     Family.PRODUCTS: "`matmul`, `einsum`, `outer` and convolution, with either or both operands "
     "sparse. Under a sparse mask a product is computed at the mask's entries alone.",
+    Family.SOLVES: "See [direct solves](solves.md).",
     Family.STRUCTURE: "`tril`, `triu`, `eye`, `diag` and iteration come down to these.",
     Family.INDEXING: "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, "
     "`.at[]`, the `segment_` functions, `bincount` and `histogram`.",

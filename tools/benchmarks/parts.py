@@ -1,6 +1,6 @@
 """The parts of the benchmark, by name."""
 
-from . import kernels, messages, programs, special_paths, structure
+from . import kernels, messages, programs, solves, special_paths, structure
 
 PARTS = {
     "spmv": kernels.matrix_vector,
@@ -15,6 +15,7 @@ PARTS = {
     "vit": programs.vit,
     "mnist": programs.mnist,
     "solvers": programs.solvers,
+    "direct": solves.cases,
     "gcn": programs.gcn,
     "messages": messages.message_passing,
     "structure": structure.cases,

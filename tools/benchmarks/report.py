@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import structure
+from . import solves, structure
 from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING, UNDER_JIT
 from .messages import EDGE_LISTS, PROGRAMS
 from .special_paths import WITHOUT
@@ -96,6 +96,15 @@ ROWS = [
     Row("mnist", "MNIST times a dense layer, against dense XLA", DENSE, _has(program="product")),
     Row("mnist", "the whole stax program, against dense XLA", DENSE, _has(program="whole")),
     Row("solvers", "CG and PageRank, against SciPy", ["SciPy"]),
+    *(
+        Row("direct", f"a direct solve, {title}, against {peer}", [peer], ours=ours)
+        for title, ours in (
+            ("known pattern", solves.KNOWN),
+            ("positive definite", solves.POSITIVE),
+            ("new pattern", solves.NEW),
+        )
+        for peer in ("SciPy", "pypardiso", "sparsax")
+    ),
     Row("gcn", "a GCN training step, against JAX's sparse", JAX_SPARSE),
     Row("gcn", "a GCN training step, against `torch.sparse`", ["torch"]),
     *(

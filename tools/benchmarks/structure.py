@@ -90,7 +90,8 @@ def cases() -> Iterator[Case]:
         "an edge network": (_network, [h, w, a], _network_by_edges, [h, w, *edges]),
         "a GINE layer": (_gine, [h, w, a], _gine_by_edges, [h, w, *edges]),
         "pruned experts": (
-            _experts, [tokens, asarray(weights), experts], _experts_by_sorting, [tokens, weights, experts],
+            _experts, [tokens, asarray(weights), experts],
+            _experts_by_sorting, [tokens, weights, experts],
         ),
     }  # fmt: skip
     for name, (ours, operands, theirs, their_operands) in programs.items():

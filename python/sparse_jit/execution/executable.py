@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from ..planning.plan import CallFacts
 from ..planning.state import indices
 from ..planning.state.index_facts import inspect_indices
 from ..planning.state.signature import Call, Output, split
+from ..runtime.solves import release_factors
 from . import resize
 from .identity import ByIdentity
 from .inspection import Inspection
@@ -150,7 +152,13 @@ class Executable:
             counts = runner.counts(operands + arrays)
             if not self._refit(runner, counts, exact=True):
                 break
-        return Inspection(runner, arrays, counts)
+        inspection = Inspection(runner, arrays, counts)
+        if runner.factors:
+            buffers = [*operands[self._first_index :], *arrays]
+            shards = (shard.data for buffer in buffers for shard in buffer.addressable_shards)
+            addresses = [shard.unsafe_buffer_pointer() for shard in shards]
+            weakref.finalize(inspection, release_factors, addresses)
+        return inspection
 
     def _run_once(self, operands: list[Any]) -> Results:
         padded = self._padded(operands)

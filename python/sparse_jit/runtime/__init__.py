@@ -21,20 +21,31 @@ _HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "r
 _HANDLERS += ["check_rows", "split_pairs", "order_rows", "find_runs", "take", "require", "blank"]
 _HANDLERS += ["weigh", "stack_panels", "transpose", "select_rows", "is_canonical", "search"]
 _HANDLERS += ["pack_bits"]
-_FILE = "libsparse_jit_runtime.so"
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []
 
 
-def _path() -> pathlib.Path:
-    if other_build := os.environ.get("SPARSE_JIT_RUNTIME"):
-        return pathlib.Path(other_build)
-    beside = pathlib.Path(__file__).with_name(_FILE)
+def _path(file: str) -> pathlib.Path:
+    beside = pathlib.Path(__file__).with_name(file)
     if beside.exists():
         return beside
     # An editable install keeps the library in site-packages, apart from the sources.
     installed = importlib.metadata.distribution("sparse-jit")
-    return pathlib.Path(str(installed.locate_file(f"sparse_jit/runtime/{_FILE}")))
+    return pathlib.Path(str(installed.locate_file(f"sparse_jit/runtime/{file}")))
+
+
+def load(file: str, names: Sequence[str], other_build: str | None = None) -> ctypes.CDLL:
+    """One of our libraries, with its handlers registered."""
+    try:
+        loaded = ctypes.CDLL(other_build or str(_path(file)))
+        handlers = {name: loaded[f"sparse_jit_{name}"] for name in names}
+    except (OSError, AttributeError, importlib.metadata.PackageNotFoundError) as error:
+        message = f"the runtime library did not load ({error}). Reinstall sparse-jit."
+        raise CompileError(message) from error
+    for name, handler in handlers.items():
+        capsule = jax.ffi.pycapsule(handler)
+        jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
+    return loaded
 
 
 def _keep_freed_memory() -> None:
@@ -49,15 +60,8 @@ def _keep_freed_memory() -> None:
 def library() -> ctypes.CDLL:
     with _lock:
         if not _loaded:
-            try:
-                loaded = ctypes.CDLL(str(_path()))
-                handlers = {name: loaded[f"sparse_jit_{name}"] for name in _HANDLERS}
-            except (OSError, AttributeError, importlib.metadata.PackageNotFoundError) as error:
-                message = f"the runtime library did not load ({error}). Reinstall sparse-jit."
-                raise CompileError(message) from error
-            for name, handler in handlers.items():
-                capsule = jax.ffi.pycapsule(handler)
-                jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
+            other_build = os.environ.get("SPARSE_JIT_RUNTIME")
+            loaded = load("libsparse_jit_runtime.so", _HANDLERS, other_build)
             _keep_freed_memory()
             for name in ("arena_peak", "count_if_canonical"):
                 getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64

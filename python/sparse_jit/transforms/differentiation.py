@@ -15,6 +15,7 @@ from jax.interpreters import ad
 from ..planning.state.signature import DENSE, Call, Input, Kind, Output, PatternSlot
 from . import residuals
 from .primitive import bind, call_p
+from .solves import with_whole_solves
 
 
 def _replaced(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -38,7 +39,7 @@ class _Linearized:
 
 
 def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Linearized:
-    program, run = call.program, _as_function(call.program)
+    program, run = call.program, _as_function(with_whole_solves(call.program))
     inexact = [
         n for n, aval in enumerate(program.out_avals) if jnp.issubdtype(aval.dtype, jnp.inexact)
     ]

@@ -32,7 +32,7 @@ def gather(
         source, inside = addressing.pointed_at(pattern)
         return indices.masked(value.at(source), inside, filler.constant())
 
-    if not value.comes_from_sparse or not value.is_sparse:
+    if not value.is_sparse or not (value.comes_from_sparse or value.has_zero_fill):
         factors = functools.partial(addressing.as_product, value, scatters=False)
         if addressing.has_sparse_starts:
             return _looked_up(value, addressing, outside, sample)
@@ -69,10 +69,11 @@ def gather(
     support = dataclasses.replace(
         selected.support, returns_sparse=value.support.returns_sparse, sources=value.support.sources
     )
+    build = _builder(selected) if value.comes_from_sparse else build
     if filler.is_zero:
         rows = _row_reader(value, addressing, support.bound)
         return Lazy(
-            shape, value.dtype, operands, build=_builder(selected), sample=sample, support=support,
+            shape, value.dtype, operands, build=build, sample=sample, support=support,
             entries=selected.stored, summands=rows, factors=None if rows else selected.factors,
         )  # fmt: skip
 

@@ -20,8 +20,7 @@ from ..state.sites import Site
 # XLA computes these where they are read, so by themselves they build no array.
 _FUSED = {"broadcast_in_dim", "iota", "squeeze", "transpose", "rev", "pad"}
 _FUSED |= {"slice", "dynamic_slice", "gather", "concatenate", remarks.remark_p.name}
-_SOLVERS = {"solve", "solve_triangular", "lu_factor", "lu_solve", "cho_factor", "cho_solve", "inv"}
-_FACTORIZATIONS = {"lu", "cholesky", "qr", "svd", "eig", "eigh", "triangular_solve", "schur"}
+_FACTORIZATIONS = {"qr", "svd", "eig", "eigh", "schur"}
 _FOR_A_RESULT = {
     Cause.ENTRIES: "Pass output_format='sparse' if it is a result with few entries. ",
     Cause.FILL: "Its zeros were lost. Keep them, as in where(A != 0, f(A), 0). ",
@@ -103,15 +102,17 @@ def _explained(remark: remarks.Remark, aval: Any) -> DenseArray:
 
 def _remedy(why: remarks.Densified) -> str:
     consumer, cause = why.consumer, why.cause
+    if why.reader.operation in ("lu", "cholesky"):
+        return (
+            "Its sparse factors are those of a reordered matrix, so they serve only for whole "
+            "solves and log-determinants: lu_solve, cho_solve, log(diag(L)).sum(). "
+        )
     if why.is_result:
         return _FOR_A_RESULT[cause]
     if consumer.source_info is None or cause is Cause.OTHER:
         return ""
-    if consumer.function in _SOLVERS:
-        return (
-            f"{consumer.function} has no sparse form. Solve by iteration, as in "
-            "jax.scipy.sparse.linalg.gmres(lambda v: A @ v, b). "
-        )
+    if consumer.function == "inv":
+        return "An inverse is dense. Use jnp.linalg.solve. "
     if consumer.operation in _FACTORIZATIONS:
         return f"{consumer.function} has no sparse form. "
     if consumer.operation in RULES and cause is Cause.FILL:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 
 from ...backend.index_ops import MOST_ENTRIES
 from ..state import Array, Scope, deepest, indices, inspecting, planner
-from .pattern import Axes, Matrix, Pattern
+from .pattern import CANONICAL, Axes, Matrix, Pattern
 
 T = TypeVar("T")
 
@@ -81,6 +82,18 @@ class Stored:
         form = self.pattern.canonical()
         values = self.converted(("canonical", self.pattern.axes), form.forward)
         return dataclasses.replace(self, pattern=form.pattern, values=values, narrow=None)
+
+    def shortened(self, capacity: int, check: Array | int = 0) -> Stored:
+        """Canonical, in `capacity` places. What does not fit is dropped: `check` the count."""
+        stored = self.canonical()
+        pattern, resized = stored.pattern, functools.partial(indices.resized, length=capacity)
+        if pattern.nse == capacity:
+            return stored
+        with pattern.deriving():
+            coords = [resized(coord) for coord in pattern.coords]
+            valid, cached = resized(pattern.mask()) & (check == 0), pattern.entries.cached
+            short = Pattern.listing(coords, pattern.shape, valid, cached=cached, **CANONICAL)
+        return Stored.here(short, resized(stored.values))
 
     def cast(self, dtype: Any) -> Stored:
         """As a conversion, which may be kept."""

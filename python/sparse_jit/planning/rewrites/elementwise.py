@@ -35,13 +35,18 @@ def _offset_iota(value: Map) -> Value | None:
 
 @rewrite(
     "select-of-equals", Map, "where(test, c, c) -> c",
-    legal="The constants are equal, and the test is not sparse: its pattern would be the result's.",
+    legal="The cases are the same, or the test is constant. The test is not sparse, since its "
+    "pattern would be the result's.",
     pays="Always: a fill that is chosen by a test stays a constant.",
 )  # fmt: skip
 def _select_of_equals(value: Map) -> Value | None:
     test, *cases = value.operands
     if value.op.name != "select_n" or test.comes_from_sparse:
         return None
+    if len(set(cases)) == 1:
+        return cases[0]
+    if (choice := test.constant()) is not None and not any(case.support for case in cases):
+        return cases[min(max(int(choice), 0), len(cases) - 1)]
     constants = [case.constant() if isinstance(case, Constant) else None for case in cases]
     return cases[-1] if all_equal(constants) else None
 

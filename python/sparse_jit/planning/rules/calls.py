@@ -10,15 +10,19 @@ from ..interface.boundary import Interface
 from ..state import ordering
 from ..state.signature import Kind, split
 from ..values import Dense, Value
+from .solves import log_determinant
 from .table import Family, Step, rule
 
 CALL_PRIMITIVE = "sparse_call"
 _CALLS = "jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"
+_OF_EQUINOX = ["linear_solve", "nonbatchable", "nondifferentiable", "nondifferentiable_backward"]
+_OF_EQUINOX += ["select_if_vmap", "maybe_set"]
 
 
 @rule(Family.CALLS, *_CALLS, takes_anything=True)
 def _inline(step: Step, *operands: Value) -> list[Value]:
-    return step.evaluate(step.params.get("jaxpr", step.params.get("call_jaxpr")), operands)
+    body = step.params.get("jaxpr", step.params.get("call_jaxpr"))
+    return log_determinant(step, body, operands) or step.evaluate(body, operands)
 
 
 @rule(Family.CALLS, "call_hi_primitive", takes_anything=True)
@@ -47,3 +51,13 @@ def _own_call(step: Step, *operands: Value) -> list[Value]:
             given = interface.give(call.outputs[n], values[n], call.program.out_avals[n])
             results[n] = list(map(Dense, given.buffers))
     return [buffer for buffers in results for buffer in buffers]
+
+
+@rule(Family.CALLS, *_OF_EQUINOX, takes_anything=True)
+def _by_implementation(step: Step, *operands: Value) -> list[Value] | None:
+    """Equinox and lineax wrap ordinary JAX code in these, for the sake of their transforms."""
+    if all(x.is_built for x in operands):
+        return None
+    implementation = functools.partial(step.equation.primitive.impl, **step.params)
+    avals = (atom.aval for atom in step.equation.invars)
+    return step.evaluate(jax.make_jaxpr(lambda *xs: implementation(*xs))(*avals), operands)

@@ -15,6 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from ..costs import thresholds
 from ..patterns import Pattern
 from ..patterns.demands import Demands
+from ..solves import parts
 from ..state import Array, planner
 from ..state.jaxprs import equations, has_effects
 from ..values import Dense, Lazy, Value, conventions
@@ -60,7 +61,9 @@ def needs_planning(step: Step, operands: Sequence[Value]) -> bool:
 
     if any(x.comes_from_sparse or x.is_sparse or is_avoidable(x) for x in operands):
         return True
-    return any(mentions_sparse(x) or may_make_structure(x) for x in jaxprs_in_params(step.params))
+    return parts.may_be_among(*operands) or any(
+        mentions_sparse(x) or may_make_structure(x) for x in jaxprs_in_params(step.params)
+    )
 
 
 def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[Value]:

@@ -13,8 +13,20 @@ from ..indexing.addressing import Addressing, Coordinate
 from ..indexing.gather import gather
 from ..indexing.scatter import scatter
 from ..reductions import monoids
+from ..solves import parts
 from ..state import Shape, indices, planner
-from ..values import Dense, Lazy, Value, broadcast, broadcasts, layers, maps, rearrange, zeros
+from ..values import (
+    Dense,
+    Lazy,
+    Value,
+    broadcast,
+    broadcasts,
+    layers,
+    maps,
+    rearrange,
+    terms,
+    zeros,
+)
 from .table import Family, Step, rule
 
 _COMBINING = {
@@ -28,6 +40,8 @@ def _components(vectors: Value) -> list[Value]:
     """Along the last axis. Seeing through `concatenate` shows which axes each varies along."""
     if isinstance(vectors, rearrange.Concatenation) and vectors.axis == vectors.ndim - 1:
         return [component for part in vectors.parts for component in _components(part)]
+    if isinstance(vectors, broadcasts.Iota) and vectors.axis != vectors.ndim - 1:
+        return [terms.narrowed(vectors, [vectors.ndim - 1])] * vectors.shape[-1]
     if vectors.is_sparse:
         return layers.along(vectors, vectors.ndim - 1)
     return [
@@ -63,6 +77,12 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
 
 @rule(Family.INDEXING, "gather")
 def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
+    if parts.may_be_among(operand, vectors):
+        addressing = _addressing(step, operand.shape, vectors, step.aval.shape)
+        (dense,) = step.lazily_dense([operand, vectors])
+        found = parts.permuted(operand, addressing, dense, scatters=False)
+        if found := found or parts.diagonal(operand, addressing, dense):
+            return found
     is_dense = operand.is_built and not operand.comes_from_sparse and not vectors.is_sparse
     if is_dense and step.aval.size <= operand.size:
         return None
@@ -72,13 +92,18 @@ def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
 
 def _is_worth_a_rule(operand: Value, updates: Value) -> bool:
     is_lazy = operand.is_large and not operand.is_built and operand.ndim > 1
-    return operand.comes_from_sparse or updates.comes_from_sparse or is_lazy
+    return is_lazy or any(x.comes_from_sparse or x.is_sparse for x in (operand, updates))
 
 
 @rule(Family.INDEXING, "scatter", "scatter-add", "scatter-sub", takes_empty=True)
 def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Value | None:
     if not updates.size:
         return operand
+    if operand.is_zero and step.name == "scatter-add" and parts.may_be_among(vectors):
+        addressing = _addressing(step, operand.shape, vectors, updates.shape)
+        (dense,) = step.lazily_dense([operand, vectors, updates])
+        if found := parts.permuted(updates, addressing, dense, scatters=True):
+            return found
     has_structure = vectors.is_sparse or vectors.prefers_sampling
     if step.name == "scatter-add" and has_structure and operand.size and operand.fits:
         addressing = _addressing(step, operand.shape, vectors, updates.shape)

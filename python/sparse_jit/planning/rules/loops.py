@@ -19,6 +19,7 @@ from ..kernels import joins
 from ..patterns import Pattern
 from ..patterns.demands import Demands
 from ..reductions import monoids
+from ..solves import parts
 from ..state import Array, indices, planner
 from ..state.signature import split
 from ..values import (
@@ -46,14 +47,44 @@ from .control import needs_planning, resampled
 from .table import Family, Step, rule
 
 
-def _settle(
+def _conventions(
     initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
+) -> list[Convention]:
+    """A carry that no turn changes need not be built, as a solver's factors or a cotangent."""
+    is_lazy = [
+        not x.is_built and (parts.may_be_among(x) or not (x.support or x.fits)) for x in initial
+    ]
+    fixed = {n for n, value in enumerate(initial) if is_lazy[n] and value.varies}
+    while True:
+        moving, changed = [n for n in range(len(initial)) if n not in fixed], set[int]()
+
+        def turn(
+            carries: list[Value], moving: list[int] = moving, changed: set[int] = changed
+        ) -> Sequence[Value]:
+            given = dict(enumerate(initial)) | dict(zip(moving, carries, strict=True))
+            results = body(list(given.values()))
+            changed.update(n for n in given if n not in moving and results[n] is not initial[n])
+            return indices.pick(results, moving)
+
+        kinds = _settle(indices.pick(initial, moving), turn, turns, must_probe=bool(fixed))
+        if not changed:
+            own = dict(zip(moving, kinds, strict=True))
+            return [own.get(n) or AsItWas(value) for n, value in enumerate(initial)]
+        fixed -= changed
+
+
+def _settle(
+    initial: Sequence[Value],
+    body: Callable[[list[Value]], Sequence[Value]],
+    turns: int | None,
+    *,
+    must_probe: bool,
 ) -> list[Convention]:
     """A carrier for each carry that suits both its first value and what the body makes of it."""
     depth = planner().scope.depth
     seen = [[Description.of(value, depth)] for value in initial]
     kinds = [conventions.convention_for(each) for each in seen]
-    if not any(each[0] for each in seen):
+    if not must_probe and not any(each[0] for each in seen):
         return kinds
     for round in range(thresholds.CARRY_ROUNDS + len(initial) + 2):
         # A constant goes in as itself at first, to see whether the body makes it sparse.
@@ -152,7 +183,7 @@ def _while(step: Step, *operands: Value) -> list[Value]:
 
     if not needs_planning(step, operands):
         return step.run_dense(operands)
-    kinds = _settle(initial, body, None)
+    kinds = _conventions(initial, body, None)
     return conventions.unpack(kinds, run(kinds))
 
 
@@ -163,21 +194,19 @@ def _select(test: Value, new: Value, old: Value) -> Value:
     return Dense(lax.select(test.dense(), new.dense(), old.dense()))
 
 
+def scan_counts(params: Mapping[str, Any], operands: int) -> list[int]:
+    """Of its constants, its carries and its sequences."""
+    if "ft_in" in params:  # jax 0.11 and later
+        return [len(part) for part in params["ft_in"].unpack()]
+    return [params["num_consts"], params["num_carry"], operands]
+
+
 class _Scan:
     def __init__(self, step: Step, operands: Sequence[Value]) -> None:
         self.step, self.length = step, step.params["length"]
-        if "ft_in" in step.params:  # jax 0.11 and later
-            counts = [len(part) for part in step.params["ft_in"].unpack()]
-        else:
-            counts = [step.params["num_consts"], step.params["num_carry"], len(operands)]
+        counts = scan_counts(step.params, len(operands))
         self.constants, self.initial, self.sequences = split(operands, counts)
         self.kinds: list[Convention] = [AsDense()] * len(self.initial)
-        body = step.params["jaxpr"].jaxpr
-        ends = zip(self.initial, body.invars[len(self.constants) :], body.outvars, strict=False)
-        # Such as the cotangent of a matrix that each turn adds to. It need not be built.
-        self.unchanged = {
-            n: x for n, (x, before, after) in enumerate(ends) if before is after and not x.is_built
-        }
 
     @functools.cached_property
     def readers(self) -> list[Callable[[Array], Value] | None]:
@@ -212,22 +241,14 @@ class _Scan:
     def settle(self) -> None:
         index, rows = jax.tree.map(lambda array: array[0], self.scanned())
         count = len(self.initial)
-        moving = [n for n in range(count) if n not in self.unchanged]
-
-        def body(carries: list[Value]) -> Sequence[Value]:
-            every = dict(zip(moving, carries, strict=True)) | self.unchanged
-            return indices.pick(self.body([every[n] for n in range(count)], index, rows), moving)
-
-        kinds = iter(_settle(indices.pick(self.initial, moving), body, self.length))
-        self.kinds = [next(kinds) if n in moving else AsDense() for n in range(count)]
+        self.kinds = _conventions(
+            self.initial, lambda x: self.body(x, index, rows)[:count], self.length
+        )
 
     def results(self, wanted: Mapping[int, Pattern]) -> list[Value]:
         """Those that are `wanted` at a pattern are known there alone."""
         count = len(self.kinds)
         kinds = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(self.kinds)]
-        kinds = [
-            AsItWas(self.unchanged[n]) if n in self.unchanged else x for n, x in enumerate(kinds)
-        ]
         stacks = {n: slices.LayerByLayer(pattern) for n, pattern in wanted.items() if n >= count}
         stacked_as: dict[int, Convention] = {}
 

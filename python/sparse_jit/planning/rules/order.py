@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ from ..products import contraction
 from ..reductions import monoids, sorting
 from ..reductions.lines import ReadInPlaces, first_places
 from ..reductions.prefixes import Cumulative
+from ..solves import parts
+from ..solves.parts import Part, Role
 from ..state import Array, indices
-from ..values import Value, layers, maps, rearrange, wide
+from ..values import Value, known, layers, maps, rearrange, wide
 from ..values.broadcasts import Iota
 from .table import Family, Step, rule
 
@@ -32,10 +35,14 @@ def _has_lines(values: Sequence[Value], axis: int) -> bool:
 @rule(Family.ORDER, "sort")
 def _sort(step: Step, *operands: Value) -> list[Value] | None:
     axis, count = step.params["dimension"], step.params["num_keys"]
+    order, whole = parts.meaning_of(operands[0]), step.lazily_dense(operands)
+    if order and order.role == Role.PERMUTATION and order.axes[-1] == axis and len(operands) == 2:
+        inverse = dataclasses.replace(order, role=Role.INVERSE_PERMUTATION)
+        if known.is_iota(operands[1], axis):
+            return [whole[0], Part(whole[1], inverse, operands, whole[1].dense)]
     if not _has_lines(operands[:count], axis):
         return None
-    whole = functools.cache(lambda: step.run_dense(operands))
-    return sorting.sort(operands, axis, count, sorting.sort_order, lambda n: whole()[n].dense())
+    return sorting.sort(operands, axis, count, sorting.sort_order, lambda n: whole[n].dense())
 
 
 @rule(Family.ORDER, "top_k", "approx_top_k")

@@ -10,6 +10,7 @@ from jax import lax
 from ...errors import ArgumentError
 from ..products import contraction
 from ..reductions import monoids, sorting
+from ..solves import parts
 from ..values import Constant, Value, layers, maps, rearrange
 from ..values.broadcasts import broadcast_to
 from .table import Family, Step, rule
@@ -21,6 +22,8 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     if not axes:
         return operand
     operand = sorting.before_sorting(operand, axes) if operand.prefers_sampling else operand
+    if monoid is monoids.SUM and (logarithms := parts.in_any_order(operand, axes)):
+        return monoids.sum_over(logarithms, axes)
     if len(axes) == 1 and not operand.has_zero_fill and layers.are_better(operand, axes[0]):
         combine = functools.partial(maps.binary, monoid.combine)
         total = functools.reduce(combine, layers.along(operand, axes[0]))

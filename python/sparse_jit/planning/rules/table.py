@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..costs import thresholds
-from ..state import Array, sharding
+from ..state import Array, planner, sharding
 from ..state.jaxprs import bind
 from ..state.sites import Site
 from ..values import Dense, Lazy, Value
@@ -24,6 +26,7 @@ class Family(enum.StrEnum):
     REDUCTIONS = "Reductions"
     ORDER = "Order along an axis"
     PRODUCTS = "Products"
+    SOLVES = "Direct solves"
     STRUCTURE = "Structure"
     INDEXING = "Indexing"
     RANDOM = "Random numbers"
@@ -83,17 +86,29 @@ class Step:
 
     def run_dense(self, operands: Sequence[Value]) -> list[Value]:
         pairs = zip(operands, self.equation.invars, strict=True)
-        arrays = bind(self.equation, [sharding.typed_as(x.dense(), atom.aval) for x, atom in pairs])
-        return [Dense(array) for array in arrays]
+        with planner().reading(self.site):
+            arrays = [sharding.typed_as(x.dense(), atom.aval) for x, atom in pairs]
+        return [Dense(array) for array in bind(self.equation, arrays)]
 
     def builder(self, operands: Sequence[Value]) -> Callable[[], Array]:
         return lambda: self.run_dense(operands)[0].dense()
+
+    def lazily_dense(self, operands: Sequence[Value]) -> list[Lazy]:
+        """The results of the user's own operation, which is run only if one is read."""
+        whole = functools.cache(lambda: self.run_dense(operands))
+
+        def result(n: int, aval: Any) -> Lazy:
+            return Lazy(aval.shape, aval.dtype, operands, build=lambda: whole()[n].dense())
+
+        return list(itertools.starmap(result, enumerate(self.avals)))
 
     def dense_unless_sampled(self, operands: Sequence[Value], lazy: Value) -> Value:
         """`lazy`, but built by the user's own operation if nothing about it is sparse."""
         if any(operand.comes_from_sparse for operand in operands):
             return lazy
-        has_few_entries = lazy.support and thresholds.SAMPLE_ENOUGH * lazy.support.bound < lazy.size
+        has_few_entries = (
+            lazy.support and thresholds.SAMPLE_ENOUGH * lazy.support.likely < lazy.size
+        )
         support = lazy.support if has_few_entries else None
         return Lazy(
             lazy.shape, lazy.dtype, operands, build=self.builder(operands), sample=lazy.at,

@@ -64,7 +64,7 @@ class Planner:
         self.lists_entries = False
         self.resizables: list[Resizable] = []
         self.root = self.scope = Scope(_current_trace())
-        self.site = self.consumer = Site("an argument")
+        self.site = self.consumer = self.reader = Site("an argument")
         self.result: Any = None  # the value that is being built as a dense result
         self.result_limit: int | None = None  # replaces max_dense_bytes meanwhile
         self.escape: Escape | None = None
@@ -107,6 +107,10 @@ class Planner:
         with self._with(site=site, consumer=site), line:
             yield
 
+    def reading(self, site: Site) -> contextlib.AbstractContextManager[None]:
+        """While the operands of a step that runs dense are built, perhaps long after it."""
+        return self._with(reader=site)
+
     def escaping(self, escape: Escape | None) -> contextlib.AbstractContextManager[None]:
         return self._with(escape=escape)
 
@@ -132,7 +136,12 @@ class Planner:
         return capacity
 
     def reserve(
-        self, count_for: Callable[[int], jax.Array], bound: int, given: int, static: int = 0
+        self,
+        count_for: Callable[[int], jax.Array],
+        bound: int,
+        given: int,
+        static: int = 0,
+        least: int = thresholds.SMALL_CAPACITY,
     ) -> tuple[int, jax.Array]:
         """The capacity for at most `bound` entries that come from `given` others.
 
@@ -140,7 +149,7 @@ class Planner:
         time if they do not fit: add it to what must wait. `static` replaces the usual static room.
         """
         if self.can_resize:
-            capacity = self.resizable(count_for, bound, max(given, thresholds.SMALL_CAPACITY))
+            capacity = self.resizable(count_for, bound, max(given, least))
             return capacity, self.resizables[-1].count * 0
         allowed = static or max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given)
         allowed, escape = min(allowed, index_ops.MOST_ENTRIES), self.escape

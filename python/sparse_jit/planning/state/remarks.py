@@ -37,6 +37,7 @@ class Densified(NamedTuple):
     cause: Cause
     limit: int  # in bytes
     is_result: bool
+    reader: Site  # the step that runs dense on it, if there is one
 
 
 class Topic(enum.StrEnum):
@@ -82,7 +83,8 @@ def made_dense(array: jax.Array, what: str, cause: Cause, limit: int | None = No
     limit = planner().max_dense_bytes if limit is None else limit
     result = planner().result
     is_result = result is not None and result.size == array.size
-    why = Densified(planner().consumer, Cause.of(result) if is_result else cause, limit, is_result)
+    cause = Cause.of(result) if is_result else cause
+    why = Densified(planner().consumer, cause, limit, is_result, planner().reader)
     return _attach(array, Remark(Topic.DENSE, what, why))
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from jax import lax
 
+from ..costs import thresholds
 from ..patterns import Pattern, Stored
-from ..state import Array, Shape, indices
+from ..state import Array, Shape, indices, planner
 from .kinds import Constant
 from .value import Factors, Value
 
@@ -113,6 +114,12 @@ class Broadcast(Value):
         pattern = stored.pattern.project(self.sources)
         if self.repeats == 1:
             return stored.moved(pattern)
+        assert self.support is not None
+        if pattern.nse * self.repeats > thresholds.STATIC_GROWTH * max(
+            self.support.likely, self.repeats
+        ):
+            stored = _without_padding(stored, self.repeats, self.support.likely)
+            pattern = stored.pattern.project(self.sources)
         nse = pattern.nse * self.repeats
         indices.check_count(nse, f"the broadcast at {self.site.call}")
         # Where the repeats can go without disturbing the order, they do.
@@ -139,6 +146,26 @@ class Broadcast(Value):
 
         repeated = pattern.entries.once(("spread", pattern.axes, self.shape), derive)
         return Stored.here(repeated, repeat(stored.values))
+
+
+def _without_padding(stored: Stored, repeats: int, likely: float) -> Stored:
+    """Of a slice that has room for far more than it holds, such as one column of `eye`."""
+    stored = stored.canonical()
+    pattern, room = (
+        stored.pattern,
+        max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * likely),
+    )
+    if pattern.nse * repeats <= room:
+        return stored
+
+    def derive() -> Pattern:
+        capacity, check = planner().reserve(
+            lambda _: pattern.count(), pattern.nse, 1, math.ceil(room / repeats), 1
+        )
+        return stored.shortened(capacity, check).pattern
+
+    short = pattern.entries.once(("without padding", pattern.axes, repeats), derive)
+    return Stored.here(short, indices.resized(stored.values, short.nse))
 
 
 def broadcast(value: Value, axes: Sequence[int | None], shape: Sequence[int]) -> Value:

@@ -16,7 +16,6 @@ from ..kernels import joins
 from ..patterns import CANONICAL, Pattern, Stored
 from ..state import Array, Shape, indices, planner
 from ..state.context import Escape
-from . import rearrange
 from .broadcasts import broadcast_to
 from .kinds import Constant, Dense, Lazy, Sparse
 from .value import Value
@@ -134,7 +133,7 @@ class AsEntries(Convention):
         count = stored.pattern.count()
         if stored.pattern.nse > self.capacity:
             count = planner().require(count, self.capacity)
-        short = rearrange.shortened(stored, self.capacity)
+        short = stored.shortened(self.capacity)
         return short.pattern.coords, indices.count_up(self.capacity) < count, short.values
 
     def unpack(self, packed: Any) -> Value:

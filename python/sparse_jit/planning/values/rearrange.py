@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
-from ..patterns import CANONICAL, Axes, Pattern, Stored
+from ..patterns import Axes, Pattern, Stored
 from ..state import Array, Shape, deepest, indices, inspecting, planner
 from . import vectors
 from .broadcasts import broadcast
@@ -38,6 +38,7 @@ class Renaming:
     outside: Value | None = None  # a scalar, for the positions that come from nowhere
     operands: Sequence[Value] = ()  # that the renaming depends on
     span: int = 0  # the largest number that it computes with
+    is_reshape: bool = False
     leading: int = 0  # so many axes stay as they are; `on_vectors` does the rest
     on_vectors: Callable[[Array, int], Array] | None = None  # with so many axes merged into one
 
@@ -140,20 +141,7 @@ class Renamed(Lazy):
 def _trimmed(stored: Stored) -> Stored:
     """Without the padding that cannot be entries, the shape being too small for them."""
     size = math.prod(stored.pattern.shape)
-    return shortened(stored, size) if 2 * size <= stored.pattern.nse else stored
-
-
-def shortened(stored: Stored, capacity: int) -> Stored:
-    """Canonical, in `capacity` places. Entries that do not fit are dropped: check the count."""
-    stored = stored.canonical()
-    pattern, resized = stored.pattern, functools.partial(indices.resized, length=capacity)
-    if pattern.nse == capacity:
-        return stored
-    with pattern.deriving():
-        coords = [resized(coord) for coord in pattern.coords]
-        valid, cached = resized(pattern.mask()), pattern.entries.cached
-        short = Pattern.listing(coords, pattern.shape, valid, cached=cached, **CANONICAL)
-    return Stored.here(short, resized(stored.values))
+    return stored.shortened(size) if 2 * size <= stored.pattern.nse else stored
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
@@ -176,7 +164,7 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
         shape, lambda array: array.reshape(shape), lambda c: regroup(c, 0), lambda c: regroup(c, 1),
         lambda axes: frozenset(n for old, new in groups if axes & set(old) for n in new),
         span=max(math.prod(indices.pick(shape, new)) for _, new in groups),
-        leading=_in_common(value.shape, shape),
+        is_reshape=True, leading=_in_common(value.shape, shape),
         on_vectors=lambda array, n: array.reshape(-1, *shape[n:]),
     )(value)  # fmt: skip
 

@@ -1,0 +1,51 @@
+"""Direct solves in the runtime, as traceable functions.
+
+Each takes a stack of square matrices in compressed rows, one below the other, and finds or makes
+their factors. Of a Hermitian matrix it takes the lower triangle, which must be positive definite.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from ..runtime.solves import library
+from .custom_call import call_index_op
+
+FACTORING = ("solve", "pivots", "inverse_at")
+
+
+class Squares(NamedTuple):
+    csr: Sequence[jax.Array]  # positions, coordinates and values
+    size: int
+    is_hermitian: bool = False
+
+
+def _call(
+    name: str, a: Squares, more: Sequence[jax.Array], shape: tuple[int, ...], **flags: bool
+) -> jax.Array:
+    library()
+    flags = flags if name == "substitute" else {"is_hermitian": a.is_hermitian, **flags}
+    return call_index_op(name, [*a.csr, *more], [(shape, a.csr[2].dtype)], size=a.size, **flags)[0]
+
+
+def solve(a: Squares, right: jax.Array, *, is_transposed: bool) -> jax.Array:
+    """`right` is `[matrices, vectors, size]`. The answer is NaN for a matrix without factors."""
+    return _call("solve", a, [right], right.shape, is_transposed=is_transposed)
+
+
+def pivots(a: Squares) -> jax.Array:
+    """`[matrices, size]`, in some order. Their product is the determinant."""
+    return _call("pivots", a, [], ((a.csr[0].size - 1) // a.size, a.size))
+
+
+def inverse_at(a: Squares, positions: jax.Array, coordinates: jax.Array) -> jax.Array:
+    """It is quick at the entries of the matrix's transpose."""
+    return _call("inverse_at", a, [positions, coordinates], coordinates.shape)
+
+
+def substitute(a: Squares, right: jax.Array, *, is_lower: bool) -> jax.Array:
+    """As `solve`, for a triangle whose diagonal is one, and is not stored."""
+    return _call("substitute", a, [right], right.shape, is_lower=is_lower)

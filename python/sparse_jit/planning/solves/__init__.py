@@ -1,0 +1,1 @@
+"""Direct solves: seeing them in what JAX makes of them, and calling the library."""

@@ -1,0 +1,133 @@
+"""What the library can say of a sparse square, whichever order it factors that in."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from ...backend import solves
+from ..patterns import Axes, Matrix, Pattern, Stored
+from ..products import contraction
+from ..rewrites.elementwise import diagonal_of, is_diagonal
+from ..state import Array, indices, planner, remarks
+from ..values import Factors, Lazy, Value, broadcast, broadcasts
+
+
+def is_factorable(matrix: Value) -> bool:
+    is_square = matrix.shape[-1] == matrix.shape[-2] and matrix.dtype.name[:5] in ("float", "compl")
+    return is_square and matrix.dtype.itemsize >= 4 and matrix.is_sparse and matrix.has_zero_fill
+
+
+def _part(stored: Stored, keeps: Callable[[Array, Array], Array] | None, name: str) -> Matrix:
+    """The entries that it `keeps`, given their rows and columns, in sorted rows."""
+    pattern, rank = stored.pattern, len(stored.pattern.shape)
+
+    def derive() -> Matrix:
+        kept = pattern.selected(keeps(*pattern.coords[-2:])) if keeps else pattern
+        return kept.matrix(range(rank - 1), [rank - 1])
+
+    return pattern.entries.once((name, pattern.axes), derive)
+
+
+def _by_vectors(right: Value, axes: Axes, solve: Callable[[Array], Array]) -> Array:
+    """`axes` are those of the batch of matrices, and then that of their rows."""
+    order = [*axes[:-1], *indices.others(right.ndim, axes), axes[-1]]
+    array, members = right.dense().transpose(order), math.prod(indices.pick(right.shape, axes[:-1]))
+    solved = solve(array.reshape(members, -1, array.shape[-1])).reshape(array.shape)
+    return solved.transpose([order.index(axis) for axis in range(right.ndim)])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factorization:
+    matrix: Value  # or a batch of them
+    is_hermitian: bool  # and positive definite. Only its lower triangle counts.
+
+    def _squares(self) -> solves.Squares:
+        stored, is_hermitian = self.matrix.stored().canonical(), self.is_hermitian
+        matrix = _part(stored, jnp.greater_equal if is_hermitian else None, f"half {is_hermitian}")
+        text = (
+            f"{planner().site} uses a sparse {'Cholesky' if is_hermitian else 'LU'} factorisation."
+        )
+        values = remarks.note(stored.arranged(matrix, self.matrix.dtype), text)
+        csr = matrix.positions, matrix.coordinates, values
+        return solves.Squares(csr, self.matrix.shape[-1], is_hermitian)
+
+    def pivots(self) -> Array:
+        return solves.pivots(self._squares()).reshape(self.matrix.shape[:-1])
+
+    def solved(self, right: Value, axes: Axes, *, transposed: bool, conjugated: bool) -> Value:
+        flip = jnp.conj if conjugated else jnp.asarray
+
+        def solve(vectors: Array) -> Array:
+            return flip(solves.solve(self._squares(), flip(vectors), is_transposed=transposed))
+
+        def inverse_at(pattern: Pattern) -> Array:
+            wanted = pattern.matrix(*([[1], [0]] if transposed else [[0], [1]]))
+            found = solves.inverse_at(self._squares(), wanted.positions, wanted.coordinates)
+            return flip(wanted.restored(found, pattern.scope))
+
+        def sample(pattern: Pattern) -> Array | None:
+            """A sparse square on the right, as in the derivatives of a log-determinant."""
+            size, others = self.matrix.shape[-1], indices.others(right.ndim, axes)
+            columns = [axis for axis in others if right.shape[axis] > 1]
+            if not (
+                right.has_zero_fill
+                and len(columns) == 1
+                and right.size == self.matrix.size == size**2
+            ):
+                return None
+            order = [axes[-1], *columns]
+            places = [order.index(n) if n in order else None for n in range(right.ndim)]
+            square, own = broadcast(right, places, (size, size)), pattern.project(order)
+            if is_diagonal(square):
+                return inverse_at(own) * indices.take(diagonal_of(square).dense(), own.coords[1])
+            if pattern.nse > size:
+                return None
+            inverse = Lazy(square.shape, right.dtype, [self.matrix], sample=inverse_at)
+            return _traced_product(inverse, square, own)
+
+        operands = [self.matrix, right]
+        result = Lazy(
+            right.shape, right.dtype, operands, build=lambda: _by_vectors(right, axes, solve),
+            sample=sample,
+        )  # fmt: skip
+        return result
+
+
+def _traced_product(inverse: Value, square: Value, pattern: Pattern) -> Array:
+    """`inverse @ square` at a few entries, from only those elements of the inverse that count."""
+    factors = Factors(broadcasts.transpose(square, (1, 0)), (1, 2), inverse, (0, 2), (0, 1))
+    return contraction.contract(factors, square.dtype).at(pattern)
+
+
+def substituted(triangle: Value, right: Value, axes: Axes, *, lower: bool, unit: bool) -> Value:
+    """The solution with the lower or the upper triangle of a matrix."""
+    size, dtype = triangle.shape[-1], triangle.dtype
+
+    def build() -> Array:
+        stored = triangle.stored().canonical()
+        matrix = _part(stored, jnp.greater if lower else jnp.less, f"strict {lower}")
+        own = _part(stored, jnp.equal, "diagonal")
+
+        def scaled(values: Array) -> tuple[Array, Array]:
+            if unit:
+                return matrix.arranged(values), jnp.ones(matrix.shape[0], dtype)
+            first = indices.take(own.arranged(values), own.positions[:-1])
+            diagonal = jnp.where(jnp.diff(own.positions) > 0, first, 0)
+            rows = stored.pattern.key(range(triangle.ndim - 1))
+            return matrix.arranged(values / indices.take(diagonal, rows)), diagonal
+
+        values, diagonal = stored.converted((matrix, unit), scaled)
+        squares = solves.Squares((matrix.positions, matrix.coordinates, values), size)
+
+        def solve(vectors: Array) -> Array:
+            return solves.substitute(
+                squares, vectors / diagonal.reshape(-1, 1, size), is_lower=lower
+            )
+
+        return _by_vectors(right, axes, solve)
+
+    return Lazy(right.shape, dtype, [triangle, right], build=build)

@@ -1,0 +1,63 @@
+// The latest analyses and factors. They are found by content, so that a gradient, a loop and a
+// program under `jit` all find them again, and XLA's operations stay pure functions.
+#pragma once
+
+#include <algorithm>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "analysis.h"
+
+namespace sparse_jit {
+
+class Cache {
+ public:
+  struct Entry {
+    std::shared_ptr<const Analysis> analysis;
+    std::shared_ptr<const void> factors;
+    bool is_complex;
+    double bytes;
+    const void* owner;  // the buffer of indices that it was last used with
+  };
+
+  // Of the first entry that passes `test`, which then counts as the latest.
+  template <typename Test>
+  Entry Find(const void* owner, Test test) {
+    std::lock_guard lock(mutex_);
+    auto found = std::find_if(entries_.begin(), entries_.end(), test);
+    if (found == entries_.end()) return {};
+    found->owner = owner;
+    entries_.splice(entries_.begin(), entries_, found);
+    return entries_.front();
+  }
+
+  // Before the next factors are made, so that they can have the memory.
+  void MakeRoom() {
+    std::lock_guard lock(mutex_);
+    int count = 0;
+    double bytes = 0;
+    entries_.remove_if([&](const Entry& entry) {
+      return ++count >= kAlwaysKept && ((bytes += entry.bytes) > kSpareBytes || count >= kMostKept);
+    });
+  }
+
+  void Add(Entry entry) {
+    std::lock_guard lock(mutex_);
+    entries_.push_front(std::move(entry));
+  }
+
+  void Release(const void* owner) {
+    std::lock_guard lock(mutex_);
+    entries_.remove_if([&](const Entry& entry) { return entry.owner == owner; });
+  }
+
+ private:
+  static constexpr int kAlwaysKept = 2, kMostKept = 16;
+  static constexpr double kSpareBytes = 128 << 20;
+
+  std::mutex mutex_;
+  std::list<Entry> entries_;
+};
+
+}  // namespace sparse_jit
