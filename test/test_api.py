@@ -111,13 +111,13 @@ def test_the_kernels_at_each_stage():
 
 def test_explain():
     def f(w, x):
-        return w @ x, jnp.sort(w)
+        return w @ x, jnp.fft.rfft(w)
 
     text = str(sparse_jit(f).explain(bcoo(W), normal(5, 8)))
     line = f"test_api.py:{f.__code__.co_firstlineno + 1}"
     for part in (f"{line}: dot_general", "csr float32[6,5]", "loop order", "vector width: 8"):
         assert part in text
-    assert "counting sort" in text and "sort needs a sparse array as a dense float32[6,5]" in text
+    assert "counting sort" in text and "rfft needs a sparse array as a dense float32[6,5]" in text
 
 
 def test_explain_points_out_an_update_that_comes_back_dense():
@@ -165,8 +165,8 @@ MISTAKES = {
         asarray(np.stack([W, W]), static=True)
     ),
     "needs shape=": lambda: asarray((x, (np.arange(5), np.arange(5)))),
-    r"test_api.py:\d+: sort .*160 GB.*raise max_dense_bytes": lambda: sparse_jit(
-        lambda a: jnp.sort(a)[0]
+    r"test_api.py:\d+: rfft .*160 GB.*raise max_dense_bytes": lambda: sparse_jit(
+        lambda a: jnp.fft.rfft(a)[0]
     )(huge()),
     "output_format='sparse' if it is a result": lambda: sparse_jit(product)(huge(), huge()),
     "sparse argument's full size.*160 GB": lambda: sparse_jit(

@@ -12,6 +12,7 @@ import gpt2
 import graph_networks
 import graphs
 import mnist
+import newton
 import pagerank
 import transformer
 import triangles
@@ -44,8 +45,9 @@ def test_cp_decomposition():
     assert error < 0.05 and fit == pytest.approx(1 - error, abs=0.01)
 
 
-def test_finite_elements():
-    slope, estimate = finite_elements.main(["--unknowns", "900"])
+@pytest.mark.parametrize("example, unknowns", [(finite_elements, 900), (newton, 20_000)])
+def test_finite_elements(example, unknowns):
+    slope, estimate = example.main(["--unknowns", str(unknowns)])
     assert slope == pytest.approx(estimate, rel=1e-4)
 
 

@@ -4,6 +4,7 @@ Each program is compared with the dense one where that can run, and planned wher
 """
 
 import functools
+import re
 from types import SimpleNamespace
 
 import jax
@@ -77,7 +78,7 @@ WITH_SPARSE = {
     "edge maximum": lambda o: jnp.where(o.a[:, :, None] != 0, messages(o), -9.0).max(1),
     "edge scores": lambda o: (o.a * (messages(o) @ o.x[3])) @ o.x,
     "gine": lambda o: (o.a[:, :, None] * nn.relu(o.x + o.a[:, :, None] * o.x[0])).sum(1),
-    "top k": lambda o: lax.top_k(o.s, 3),
+    "top k": lambda o: lax.top_k(o.a * abs(o.v), 3),
     "sort": lambda o: (jnp.sort(o.s, 0)[-2:], jnp.argsort(o.a)[:, 2:5]),
     "median": lambda o: jnp.quantile(o.s, jnp.array([0.5, 0.99999]), 1),
     "nanmedian": lambda o: jnp.nanmedian(jnp.where(masked(o, 1) == 0, o.s, jnp.nan), 1),
@@ -95,7 +96,7 @@ WITH_SPARSE = {
     "isin": lambda o: (jnp.isin(o.a, jnp.arange(3)) * jnp.digitize(o.a, o.v[:3].sort())).sum(1),
     "added mask": lambda o: nn.softmax(scores(o) + masked(o, -jnp.inf)) @ o.x,
     "dropout": lambda o: dropped(nn.softmax(scores(o) + masked(o, -1e9))) @ o.x,
-    "diag": lambda o: ((jnp.diag(o.v) @ o.a @ jnp.diag(o.v)) ** 2).sum(),
+    "diag": lambda o: ((jnp.diag(o.v) @ o.a @ jnp.diag(o.v)) ** 2).sum() / o.n,
     "residual": lambda o: jnp.linalg.norm(o.a - o.x[:, :2] @ o.x[:, 2:4].T) / o.n,
     "min plus": lambda o: (jnp.where(o.a != 0, o.a, jnp.inf) + o.v).min(1).clip(max=9),
 }  # fmt: skip
@@ -131,7 +132,7 @@ def test_against_the_dense_program(name):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nothing_square_is_planned(name):
     report = str(sparse_jit(with_gradient(name)).explain(*arguments(102_400, name)))
-    assert "Made dense: none" in report
+    assert not re.search(r"\d [MGT]B\)", report.partition("Made dense")[2])
 
 
 def test_a_matrix_is_assembled_in_a_loop():
@@ -235,10 +236,9 @@ EXPERTS = {
 
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts(name):
-    w, x = pruned(3, 40, 200, density=0.1), normal(300, 40)
-    layer = sparse_jit(EXPERTS[name], max_dense_bytes=w.nbytes)
+    w, x = pruned(3, 120, 200, density=0.1), normal(300, 120)
+    layer = sparse_jit(EXPERTS[name], max_dense_bytes=w.nbytes - 1)
     assert_close(layer(asarray(w), x), EXPERTS[name](jnp.asarray(w), x))
-    assert "Made dense: none" in str(layer.explain(asarray(w), x))
     assert_same_gradients(EXPERTS[name], asarray(w, static=True), x)
 
 

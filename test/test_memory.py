@@ -9,9 +9,7 @@ from helpers import HUGE, assert_close, bcsr, check, normal, pruned, random_csr
 from sparse_jit import SparseJitError, sparse_jit
 
 FULL_SIZE = {
-    "edge features": lambda a, h: (
-        a[:, :, None] * (jax.nn.relu((h[:, None] - h[None]) @ h[:4]) @ h[:4])
-    ).sum(1),
+    "all pairs": lambda a, h: a @ jax.nn.relu((h[:, None] - h[None]) @ h[:4]).max(1),
     "in a loop": lambda a, h: (
         a @ jax.lax.fori_loop(0, 5, lambda _, u: jnp.diag(u[1:], 1) @ u, h[:, 0])
     ),
@@ -54,30 +52,17 @@ def test_a_dropout_mask_is_drawn_at_the_entries_at_any_size():
     assert 0.45 < kept.mean() < 0.55
 
 
-def segment_max(a):
-    return jax.ops.segment_max(a, jnp.arange(len(a)), len(a))
-
-
-def iterated(a):
-    return jax.scipy.sparse.linalg.gmres(lambda v: a @ v, jnp.ones(HUGE), maxiter=1, restart=2)[0]
-
-
 # The message, what gives it, and the same after its remedy.
 REFUSALS = {
-    "solve": (
-        r"\d: solve needs.*solve has no sparse form. Solve by iteration",
+    "inverse": (
+        r"\d: inv needs.*An inverse is dense. Use jnp.linalg.solve",
+        sparse_jit(lambda a: jnp.linalg.inv(a).max(1)),
         sparse_jit(lambda a: jnp.linalg.solve(a, jnp.ones(HUGE))),
-        sparse_jit(iterated),
     ),
-    "segment_max": (
-        r"\d: segment_max needs.*Apply it to a slice",
-        sparse_jit(segment_max),
-        sparse_jit(lambda a: segment_max(a[:2])),
-    ),
-    "segment_max, as sparse": (
-        r"\d: segment_max loses track.*Take a slice",
-        sparse_jit(segment_max, output_format="sparse"),
-        sparse_jit(lambda a: segment_max(a[:2]), output_format="sparse"),
+    "no sparse form": (
+        r"\d: rfft needs.*Apply it to a slice",
+        sparse_jit(lambda a: jnp.fft.rfft(a).sum(1)),
+        sparse_jit(lambda a: jnp.fft.rfft(a[:2], axis=0)),
     ),
     "a fill that varies": (
         r"\d: max needs.*Put a constant there",
@@ -115,6 +100,6 @@ def test_a_refusal_names_the_function_and_a_remedy_that_works(name):
 def test_the_limit_that_a_refusal_names_is_enough():
     a = pruned(60, 50)
     with pytest.raises(SparseJitError, match="raise max_dense_bytes to 12000"):
-        sparse_jit(lambda a: jnp.sort(a)[0], max_dense_bytes=100)(bcsr(a))
-    got = sparse_jit(lambda a: jnp.sort(a)[0], max_dense_bytes=12000)(bcsr(a))
-    assert_close(got, np.sort(a[0]))
+        sparse_jit(lambda a: jnp.fft.rfft(a)[0], max_dense_bytes=100)(bcsr(a))
+    got = sparse_jit(lambda a: jnp.fft.rfft(a)[0], max_dense_bytes=12000)(bcsr(a))
+    assert_close(got, np.fft.rfft(a[0]))

@@ -110,18 +110,29 @@ def _role_after(equation: Any, role: str, operands: list[Any]) -> str | None:
 def _whole_solve(params: Any, operands: list[Any], known: list[Any]) -> Any:
     if params["name"] not in ("_cho_solve", "_lu_solve") or not all(known[:-1]):
         return None
-    matrix, right = known[0].matrix, operands[-1]
-    steps = (x for x in equations(params["jaxpr"].jaxpr) if x.primitive.name == "triangular_solve")
-    first = next(steps).params
+    jaxpr = params["jaxpr"].jaxpr
+    steps = [x for x in equations(jaxpr) if x.primitive.name in ("triangular_solve", "dot_general")]
+    if len(steps) != 2 or len(jaxpr.outvars) != 1 or not known[0]:  # a derivative keeps the name
+        return None
+    matrix, right, first = known[0].matrix, operands[-1], steps[0].params
     if matrix.ndim != 2 or right.ndim > 2 or right.dtype != matrix.dtype:
         return None
-    if known[0].role == "lu" and known[1].matrix is matrix:
+    if known[0].role == "lu" and len(known) == 3 and known[1].matrix is matrix:
         turned = jnp.transpose if first["transpose_a"] else jnp.asarray
         flipped = jnp.conj if first["conjugate_a"] else jnp.asarray
         return lambda a, b: jnp.linalg.solve(flipped(turned(a)), b)
     if known[0].role != ("lower" if first["lower"] else "upper") or params["name"] != "_cho_solve":
         return None
-    return functools.partial(jax.scipy.linalg.solve, lower=True, assume_a="pos")
+    return _positive_solve
+
+
+def _positive_solve(matrix: Any, right: Any) -> Any:
+    """JAX's own `solve(assume_a="pos")` is differentiated as if a complex matrix were symmetric."""
+    factor = lax.linalg.cholesky(lax.stop_gradient(matrix), symmetrize_input=False)
+    solve = functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
+    return lax.custom_linear_solve(
+        lambda x: matrix @ x, right, lambda _, b: solve(b), lambda _, b: solve(b.conj()).conj()
+    )
 
 
 @jax.custom_jvp
@@ -131,7 +142,7 @@ def _half_log_determinant(matrix: Any) -> Any:
 
 @_half_log_determinant.defjvp
 def _(primals: Any, tangents: Any) -> Any:
-    change = jax.scipy.linalg.solve(primals[0], tangents[0], lower=True, assume_a="pos")
+    change = _positive_solve(primals[0], tangents[0])
     return _half_log_determinant(primals[0]), jnp.trace(change).real / 2
 
 

@@ -134,7 +134,7 @@ def _bitmap(problem: Problem, machine: Machine) -> Schedule | None:
     is_large = min(problem.rows, problem.inner) >= thresholds.LEAST_BITMAP_SIDE
     if not (suits and is_large and problem.are_values_reused and machine.masks_loads):
         return None
-    if problem.entries < least * problem.rows * problem.inner:
+    if problem.entries < max(least * problem.rows * problem.inner, thresholds.LEAST_IN_BITMAP):
         return None
     if not problem.repays_converting or problem.inner > thresholds.LONG_ROW:
         return None

@@ -26,7 +26,10 @@ class DenseProduct(Lazy):
     def _by_kernel(self, pattern: Pattern, factor: Value | None = None) -> Array | None:
         product = self.product
         if _has_a_vector_for_each_element(product, pattern):
-            return None if factor else product.vectors_at(pattern, ())
+            if factor:
+                return None
+            is_dot = not (product.left_free and product.right_free)  # which may be one kernel
+            return product.elementwise().at(pattern) if is_dot else product.vectors_at(pattern, ())
         itemsize = product.work_dtype.itemsize
         if self.fits and sddmm.prefers_xla(product.size, pattern.nse, itemsize, planner().machine):
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import numpy as np
 from jax import lax
@@ -10,8 +11,8 @@ from jax import lax
 from ...backend import index_ops
 from ...errors import ArgumentError
 from ..kernels import joins
-from ..patterns import CANONICAL, Pattern, Stored
-from ..state import indices, planner
+from ..patterns import Pattern, Stored
+from ..state import Shape, indices, planner
 from ..state.rewriting import rewrite
 from ..values import Broadcast, Constant, Lazy, Support, Value, maps, wide, zeros
 from ..values.broadcasts import Iota
@@ -114,26 +115,13 @@ def _list_diagonal(test: Map) -> Value | None:
     exact = one.dtype.kind == "i" and largest < np.iinfo(one.dtype).max
     if one.axis == other.axis or end <= begin or not exact:
         return None
-    grid = [
-        end - begin if n == one.axis else 1 if n == other.axis else size
-        for n, size in enumerate(shape)
-    ]
+    count = math.prod(shape) // (shape[one.axis] * shape[other.axis]) * (end - begin)
 
     def entries() -> Stored:
-        line = Pattern.full(grid)
-        with line.deriving():
-            coords = line.coords
-            coords[one.axis] = coords[one.axis] + begin
-            coords[other.axis] = coords[one.axis] + shift
-            pattern = line.renamed(coords, shape, unique=True, ordered=len(shape) == 2)
+        pattern = _diagonal(shape, one.axis, other.axis, shift)
         return Stored.here(pattern, lax.full((pattern.nse,), True))
 
-    support = Support(
-        zeros(shape, test.dtype),
-        int(np.prod(grid, dtype=object)),
-        returns_sparse=False,
-        is_fixed=True,
-    )
+    support = Support(zeros(shape, test.dtype), count, returns_sparse=False, is_fixed=True)
     is_main = not shift and shape == (end, end)
     return (_MainDiagonal if is_main else Lazy)(
         shape, test.dtype, [], build=test.dense, sample=test.at, entries=entries,
@@ -156,19 +144,26 @@ def is_diagonal(value: Value) -> bool:
     return isinstance(value, _MainDiagonal)
 
 
-def _main_diagonal(square: Value) -> Pattern:
-    key = "diagonal", square.shape, planner().root
+def _diagonal(shape: Shape, rows: int = 0, columns: int = 1, shift: int = 0) -> Pattern:
+    """The same object each time, so that a loop sees that its pattern stays."""
+    key = "diagonal", shape, rows, columns, shift, planner().root
     if key not in planner().memo:
-        line = Pattern.full(square.shape[:1])
+        begin, end = max(0, -shift), min(shape[rows], shape[columns] - shift)
+        line = Pattern.full(
+            indices.replaced(indices.replaced(shape, rows, end - begin), columns, 1)
+        )
         with line.deriving():
-            planner().memo[key] = line.renamed(line.coords * 2, square.shape, None, **CANONICAL)
+            coords = line.coords
+            coords[rows] = coords[rows] + begin
+            coords[columns] = coords[rows] + shift
+            planner().memo[key] = line.renamed(coords, shape, unique=True, ordered=len(shape) == 2)
     pattern: Pattern = planner().memo[key]
     return pattern
 
 
 def diagonal_of(square: Value) -> Value:
     return Lazy(
-        square.shape[:1], square.dtype, [square], build=lambda: square.at(_main_diagonal(square))
+        square.shape[:1], square.dtype, [square], build=lambda: square.at(_diagonal(square.shape))
     )
 
 
@@ -177,7 +172,7 @@ def without_diagonal(square: Value) -> Value:
 
     def entries() -> Stored:
         stored = square.stored()
-        places = joins.locate(_main_diagonal(square), stored.pattern)
+        places = joins.locate(_diagonal(square.shape), stored.pattern)
         cleared = stored.converted(
             ("off the diagonal", stored.pattern.axes),
             lambda values: values.at[places].set(0, mode="drop", wrap_negative_indices=False),

@@ -15,7 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from ..costs import thresholds
 from ..patterns import Pattern
 from ..patterns.demands import Demands
-from ..solves import parts
+from ..solves import crossing, parts
 from ..state import Array, planner
 from ..state.jaxprs import equations, has_effects
 from ..values import Dense, Lazy, Value, conventions
@@ -71,7 +71,7 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
 
     def lazily(n: int, result: Value) -> Value:
         def note(pattern: Pattern | None) -> None:
-            if step.name == "scan":
+            if step.name in ("scan", "while"):
                 Demands.current().note(step.equation, n, pattern)
 
         def build() -> Array:
@@ -95,6 +95,26 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
     return [lazily(n, result) for n, result in enumerate(results)]
 
 
+def _conventions(branches: Sequence[Callable[[], list[Value]]]) -> list[conventions.Convention]:
+    crossings: list[crossing.Crossing] = []
+
+    def folded(branch: Callable[[], list[Value]]) -> list[Value]:
+        crossings.append(crossing.Crossing.of(results := branch()))
+        return crossings[0].folded(results)
+
+    def joint(run: Callable[[Any], list[Value]]) -> list[conventions.Convention]:
+        def probed(branch: Any) -> list[Description | None]:
+            return conventions.probe(lambda _: run(branch), (), is_loop=False)
+
+        return list(map(conventions.convention_for, zip(*map(probed, branches), strict=True)))
+
+    try:
+        kinds = joint(folded)
+    except crossing.Mismatch:
+        return joint(lambda branch: branch())
+    return crossings[0].conventions(kinds)
+
+
 @rule(Family.CONTROL, "cond", takes_anything=True)
 def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
     branches = step.params["branches"]
@@ -109,14 +129,21 @@ def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
 
         return lax.switch(index.dense(), [functools.partial(run, branch) for branch in branches])
 
-    if needs_planning(step, operands):
+    def resample(n: int, pattern: Pattern) -> Array:
+        return switch(lambda values: values[n].at(pattern))
 
-        def probed(branch: Any) -> list[Description | None]:
-            return conventions.probe(lambda _: step.evaluate(branch, operands), (), is_loop=False)
+    def on_demand(n: int, aval: Any) -> Lazy:
+        build = functools.partial(switch, lambda values: values[n].dense())
+        sample = functools.partial(resample, n)
+        return Lazy(aval.shape, aval.dtype, operands, build=build, sample=sample)
 
-        found = map(probed, branches)
-        kinds = [conventions.convention_for(each) for each in zip(*found, strict=True)]
-        results = conventions.unpack(kinds, switch(lambda values: conventions.pack(kinds, values)))
-    else:
-        results = step.run_dense([index, *operands])
-    return resampled(step, results, lambda n, pattern: switch(lambda values: values[n].at(pattern)))
+    if not needs_planning(step, operands):
+        return resampled(step, step.run_dense([index, *operands]), resample)
+    kinds = _conventions([functools.partial(step.evaluate, x, operands) for x in branches])
+    for n, aval in enumerate(step.avals):
+        is_dense = isinstance(kinds[n], conventions.AsDense) and not has_effects(step.equation)
+        is_matrix = is_dense and isinstance(aval.dtype, np.dtype) and aval.ndim > 1
+        if is_matrix and not (lazy := on_demand(n, aval)).fits:  # such as a weight's gradient
+            kinds[n] = conventions.AsItWas(lazy)
+    results = conventions.unpack(kinds, switch(lambda values: conventions.pack(kinds, values)))
+    return resampled(step, results, resample)

@@ -19,7 +19,7 @@ from ..kernels import joins
 from ..patterns import Pattern
 from ..patterns.demands import Demands
 from ..reductions import monoids
-from ..solves import parts
+from ..solves import crossing, parts
 from ..state import Array, indices, planner
 from ..state.signature import split
 from ..values import (
@@ -48,6 +48,19 @@ from .table import Family, Step, rule
 
 
 def _conventions(
+    initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
+) -> list[Convention]:
+    kinds, factors = _sparing_invariants(initial, body, turns), crossing.Crossing.of(initial)
+    if not all(isinstance(kinds[n], AsItWas) for n in factors.slots):
+        with contextlib.suppress(crossing.Mismatch):
+            folded = _sparing_invariants(
+                factors.folded(initial), lambda x: factors.folded(body(factors.unfolded(x))), turns
+            )
+            return factors.conventions(folded)
+    return kinds
+
+
+def _sparing_invariants(
     initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
 ) -> list[Convention]:
     """A carry that no turn changes need not be built, as a solver's factors or a cotangent."""
@@ -109,7 +122,9 @@ def _settle(
                 result = dataclasses.replace(result, pattern=None)
             is_other_constant = pending[n] and result is not None and not result.sources
             seen[n].append(None if is_other_constant else result)
-            grown = _grown(kind, conventions.convention_for(seen[n]), turns)
+            grown = conventions.convention_for(seen[n])
+            if len(seen[n]) > 2:  # the first turn may only replace it by a larger one
+                grown = _grown(kind, grown, turns)
             kinds = [*kinds[:n], grown, *kinds[n + 1 :]]
         if settled:
             return kinds
@@ -181,10 +196,13 @@ def _while(step: Step, *operands: Value) -> list[Value]:
 
         return list(lax.while_loop(goes_on, turn, conventions.pack(kinds, initial)))
 
-    if not needs_planning(step, operands):
-        return step.run_dense(operands)
-    kinds = _conventions(initial, body, None)
-    return conventions.unpack(kinds, run(kinds))
+    def results(wanted: Mapping[int, Pattern]) -> list[Value]:
+        own = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(kinds)]
+        return conventions.unpack(own, run(own))
+
+    is_planned = needs_planning(step, operands)
+    kinds = _conventions(initial, body, None) if is_planned else [AsDense()] * len(initial)
+    return _as_demanded(step, operands, results, is_planned)
 
 
 def _select(test: Value, new: Value, old: Value) -> Value:
@@ -280,9 +298,6 @@ class _Scan:
                 results.append(Dense(stacked[n]))
         return results
 
-    def resample(self, n: int, pattern: Pattern) -> Array:
-        return self.results({n: pattern})[n].at(pattern)
-
 
 def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
     if not isinstance(sequence.dtype, np.dtype) or sequence.ndim < 2 or not sequence.size:
@@ -313,16 +328,28 @@ def _scan(step: Step, *operands: Value) -> list[Value]:
         return scan.unrolled()
     if is_planned:
         scan.settle()
+    return _as_demanded(step, operands, scan.results, is_planned)
+
+
+def _as_demanded(
+    step: Step,
+    operands: Sequence[Value],
+    results: Callable[[Mapping[int, Pattern]], list[Value]],
+    is_planned: bool,
+) -> list[Value]:
+    """`results` emits the loop, with some of its results known at a pattern alone."""
+
+    def resample(n: int, pattern: Pattern) -> Array:
+        return results({n: pattern})[n].at(pattern)
 
     @functools.cache
     def in_full() -> list[Value]:
-        results = scan.results({}) if is_planned else step.run_dense(operands)
-        return resampled(step, results, scan.resample)
+        return resampled(step, results({}) if is_planned else step.run_dense(operands), resample)
 
     if wanted := Demands.current().wanted(step.equation):
         with contextlib.suppress(conventions.NeedsWholeArray):
-            results = resampled(step, scan.results(wanted), scan.resample)
-            return [_or_else(x, in_full, n) if n in wanted else x for n, x in enumerate(results)]
+            found = resampled(step, results(wanted), resample)
+            return [_or_else(x, in_full, n) if n in wanted else x for n, x in enumerate(found)]
     return in_full()
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters import partial_eval
 
 from ..solves import parts
 from ..solves.factorization import Factorization, is_factorable, substituted
 from ..solves.parts import Meaning, Part, Role, Substitution
+from ..state.jaxprs import equations
 from ..values import Dense, Value, broadcasts, maps
 from .table import Family, Step, rule
-
-_ROLES = Role.FACTORS, Role.PIVOTS, Role.PERMUTATION
 
 
 @rule(Family.SOLVES, "lu", "cholesky")
@@ -23,7 +23,7 @@ def _factor(step: Step, matrix: Value) -> list[Value] | None:
     if not is_factorable(matrix) or matrix.shape[-1] == 1:
         return None
     own, results = Factorization(matrix, step.name == "cholesky"), list[Value]()
-    for role, dense in zip(_ROLES, step.lazily_dense([matrix]), strict=False):
+    for role, dense in zip(parts.LU_RESULTS, step.lazily_dense([matrix]), strict=False):
         axes = tuple(axis for axis, size in enumerate(dense.shape) if size > 1)
         results.append(Part(dense, Meaning(own, role, axes), [matrix], dense.dense))
     return results
@@ -65,12 +65,21 @@ def _triangular_solve(step: Step, matrix: Value, right: Value) -> Value | None:
 
 def log_determinant(step: Step, body: Any, operands: Sequence[Value]) -> list[Value] | None:
     """If the step calls `slogdet`. Its steps count swaps and signs, which depend on the order."""
-    name = getattr(body, "jaxpr", body).debug_info.func_src_info
+    jaxpr = getattr(body, "jaxpr", body)
+    name = jaxpr.debug_info.func_src_info or ""
     is_jaxs = name.startswith(("slogdet at ", "_slogdet_lu at ")) and "/jax/" in name
-    if not is_jaxs or len(operands) != 1 or len(step.avals) != 2 or not is_factorable(operands[0]):
+    if not is_jaxs or len(operands) != 1 or not is_factorable(operands[0]):
         return None
-    if operands[0].dtype != step.aval.dtype or step.aval.shape != operands[0].shape[:-2]:
+    # A transform keeps the name, but may drop a result or add others.
+    used = [_primitives_behind(jaxpr, n) for n in range(len(step.avals))]
+    are_scalars = all(x.shape == operands[0].shape[:-2] and x.dtype != bool for x in step.avals)
+    if not are_scalars or not all("lu" in x and "triangular_solve" not in x for x in used):
         return None
     pivots = Factorization(operands[0], is_hermitian=False).pivots()
-    sign = jnp.sign(pivots).prod(-1)
-    return [Dense(jnp.sign(sign)), Dense(jnp.log(abs(pivots)).sum(-1))]
+    sign, logarithm = jnp.sign(jnp.sign(pivots).prod(-1)), jnp.log(abs(pivots)).sum(-1)
+    return [Dense(logarithm if "log" in names else sign) for names in used]
+
+
+def _primitives_behind(jaxpr: Any, result: int) -> set[str]:
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [n == result for n in range(len(jaxpr.outvars))])
+    return {each.primitive.name for each in equations(live)}

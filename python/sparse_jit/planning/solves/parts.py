@@ -40,6 +40,7 @@ class Substitution(NamedTuple):
     transposed: bool
 
 
+LU_RESULTS = Role.FACTORS, Role.PIVOTS, Role.PERMUTATION
 _LU = Role.PERMUTATION, Substitution(True, True, False), Substitution(False, False, False)
 _LU_TRANSPOSED = (*(x._replace(transposed=True) for x in _LU[:0:-1]), Role.INVERSE_PERMUTATION)
 _CHOLESKY = Substitution(True, False, False), Substitution(True, False, True)

@@ -117,7 +117,7 @@ class Cells(NamedTuple):
                 limits = np.iinfo(value.dtype)
                 fits = (low >= max(limits.min, -(2**52))) & (high <= min(limits.max, 2**52))
                 low, high = (np.where(fits, np.trunc(end), np.nan) for end in (low, high))
-            else:  # rounding keeps the order
+            elif value.dtype.kind != "c":  # rounding keeps the order
                 low, high = (np.asarray(x).astype(value.dtype).astype(float) for x in (low, high))
             found[key] = low, high
         return found[key]

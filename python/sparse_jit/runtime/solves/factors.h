@@ -131,7 +131,7 @@ class Factors {
       bool is_swapped = lu_ && lu_->rowsPermutation().indices()[n] != place;
       double pivot = IsCholesky() ? std::real(pivots[place]) : std::abs(pivots[place]);
       double scale = IsCholesky() ? std::abs(matrix_.coeff(n, n)) : column_sizes[n];
-      if (!(pivot > std::sqrt(size()) * kEpsilon * scale) || (IsCholesky() && is_swapped)) return;
+      if (!(pivot > 8 * std::sqrt(size()) * kEpsilon * scale) || (IsCholesky() && is_swapped)) return;
     }
     if (!IsCholesky()) pivots[0] *= Parity();
     pivots_ = pivots, has_failed_ = false;
