@@ -160,7 +160,9 @@ MISTAKES = {
     "does not divide.*Pad": lambda: asarray(W, "bsr", block=(4, 4)),
     "coords must be integers": lambda: asarray((x, (x, x)), shape=(5, 5)),
     "not 3 items.*BCSR": lambda: asarray((x, x, x), shape=(5, 5)),
-    "no arithmetic.*sparse_jit function": lambda: asarray(W) @ x,
+    "160.0 GB as a NumPy array.*to_scipy": lambda: np.asarray(asarray(huge())),
+    "ambiguous.*any": lambda: bool(asarray(W)),
+    "cannot be an index.*multiply": lambda: asarray(W)[asarray(W) > 0],
     "without static=True": lambda: jax.vmap(sparse_jit(abs))(
         asarray(np.stack([W, W]), static=True)
     ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pathlib
+import re
 import tempfile
 
 from mlir import ir
@@ -34,6 +35,8 @@ def _run(request: Request) -> Reply:
         _run_pass(name, module.operation)
         if request.keep_each_step:
             steps.append((name, str(module)))
+    if request.is_generic:
+        return Reply(module.operation.get_asm(print_generic_op_form=True, use_local_scope=True))
     if not request.make_object:
         return Reply(str(module), tuple(steps))
     launch = module.operation.attributes[attributes.LAUNCH]
@@ -49,6 +52,8 @@ def _run_pass(name: str, module: ir.Operation) -> None:
     try:
         manager = PassManager.parse(f"builtin.module({name})")
     except ValueError as error:
+        if anchor := re.search(r"restricted to '([\w.]+)' .* on 'builtin.module'", str(error)):
+            return _run_pass(f"{anchor[1]}({name})", module)  # as mlir-opt nests it
         reason = str(error).strip().partition("\n")[0].rpartition("error: ")[2]
         raise PassError(Diagnostic(f"bad pass pipeline: {reason}")) from None
     manager.run(module)

@@ -25,6 +25,7 @@ OWN_PASSES = {
     "detach-result": "make a kernel's result a destination argument",
     "order-loops": "put loops in the order of sparse storage",
     "vectorize-elements": "turn one dense loop into vector element types",
+    "model-gaps": "outside kernels, give the sparsifier what a body makes of unstored zeros",
     "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
     "apply-term": "let a kernel reduce its term, in place of the product of its operands",
@@ -38,6 +39,7 @@ OWN_PASSES = {
     "jam-entries": "let a sampled kernel work on several entries at once",
     "contract-floats": "allow fused multiply-adds",
     "check-bounds": "check every load and store",
+    "widen-booleans": "outside kernels, keep booleans in bytes",
     "lower-to-llvm": "lower to the LLVM dialect",
 }
 
@@ -51,6 +53,7 @@ STAGES: dict[Stage, tuple[str, ...]] = {
         "detach-result",
         "order-loops",
         "vectorize-elements",
+        "model-gaps",
         "wrap-semirings",
     ),
     Stage.SPARSIFIED: (
@@ -71,6 +74,7 @@ STAGES: dict[Stage, tuple[str, ...]] = {
         "jam-entries",
         "contract-floats",
         "check-bounds",
+        "widen-booleans",
         "lower-to-llvm",
     ),
 }
@@ -96,6 +100,7 @@ class Request:
     passes: tuple[str, ...]
     keep_each_step: bool = False
     make_object: bool = False
+    is_generic: bool = False  # the reply's text is in generic form, without aliases
 
 
 @dataclasses.dataclass(frozen=True)

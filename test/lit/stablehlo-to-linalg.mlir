@@ -38,7 +38,7 @@ func.func @stays(%x: tensor<4xf32>) -> tensor<4xf32> {
 // -----
 
 func.func @no_rule(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{no lowering of stablehlo.reverse}}
-  %0 = stablehlo.reverse %x, dims = [0] : tensor<4xf32>
+  // expected-error @below {{no lowering of stablehlo.custom_call}}
+  %0 = stablehlo.custom_call @foo(%x) : (tensor<4xf32>) -> tensor<4xf32>
   return %0 : tensor<4xf32>
 }

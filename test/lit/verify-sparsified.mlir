@@ -1,4 +1,5 @@
-// RUN: %opt %s --emit=sparsified | FileCheck %s
+// RUN: %opt %s --emit=annotated --stablehlo-to-linalg --sparse-reinterpret-map --sparsification \
+// RUN:   --verify-sparsified | FileCheck %s
 
 // CHECK-LABEL: func.func @handled
 // CHECK-NOT: Emitted from

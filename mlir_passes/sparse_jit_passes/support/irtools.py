@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from mlir import ir
-from mlir.dialects import arith, complex, func, sparse_tensor, vector
+from mlir.dialects import arith, bufferization, complex, func, sparse_tensor, vector
 
 from . import attributes
 
@@ -46,6 +46,19 @@ def is_sparse(value: ir.Value) -> bool:
     return encoding(value.type) is not None
 
 
+def as_dense(value: ir.Value) -> ir.Value:
+    if not is_sparse(value):
+        return value
+    type = ir.RankedTensorType.get(value.type.shape, value.type.element_type)
+    return sparse_tensor.convert(type, value)
+
+
+def copied(value: ir.Value) -> ir.Value:
+    """A dense copy in a buffer of its own, which may be written in place."""
+    dense = as_dense(value)
+    return bufferization.alloc_tensor(dense.type, [], copy=dense)
+
+
 def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 
@@ -74,7 +87,7 @@ def refresh_signature(function: func.FuncOp) -> None:
 
 def erase_unused(root: ir.Operation, *names: str) -> None:
     for op in reversed(walk(root, *names)):
-        if not any(users(result) for result in op.results):
+        if len(op.results) and not any(users(result) for result in op.results):
             op.erase()
 
 
@@ -119,6 +132,12 @@ def inline_on_lanes(
         widen(clone(op, mapped))
     answer = mapped[terminator.operands[0]]
     return answer if answer.type == type else vector.broadcast(type, answer)
+
+
+def numbers(op: ir.Operation, name: str) -> list[int]:
+    """An attribute of a StableHLO op."""
+    found = op.attributes[attributes.HLO_PREFIX + name]
+    return [found.value] if isinstance(found, ir.IntegerAttr) else list(found)
 
 
 def integer(value: int) -> ir.IntegerAttr:

@@ -26,6 +26,9 @@ _ONE_OP = {
     "xor": (None, "arith.xori", "arith.xori", None),
     "shift_left": (None, "arith.shli", "arith.shli", None),
     "shift_right_arithmetic": (None, "arith.shrsi", "arith.shrsi", None),
+    "shift_right_logical": (None, "arith.shrui", "arith.shrui", None),
+    "remainder": ("arith.remf", "arith.remsi", "arith.remui", None),
+    "atan2": ("math.atan2", None, None, None),
     "power": ("math.powf", None, None, "complex.pow"),
     "negate": ("arith.negf", None, None, "complex.neg"),
     "abs": ("math.absf", "math.absi", None, "complex.abs"),
@@ -146,9 +149,6 @@ def _bitcast(op: ir.Operation, value: ir.Value) -> ir.Value:
 
 @scalar_rule("compare")
 def _comparison(op: ir.Operation, left: ir.Value, right: ir.Value) -> ir.Value:
-    if irtools.is_sparse(op.operands[0]) or irtools.is_sparse(op.operands[1]):
-        # The sparsifier would accept these, and answer wrongly where nothing is stored.
-        raise PassError.at(op.location, "compare the values of a sparse tensor, not the tensor")
     direction = op.attributes[attributes.HLO_PREFIX + "comparison_direction"].value
     return _compare(direction, element_of(op.operands[0]), left, right)
 
@@ -156,3 +156,25 @@ def _comparison(op: ir.Operation, left: ir.Value, right: ir.Value) -> ir.Value:
 @scalar_rule("select")
 def _select(op: ir.Operation, *scalars: ir.Value) -> ir.Value:
     return arith.select(*scalars)
+
+
+@scalar_rule("not")
+def _not(op: ir.Operation, value: ir.Value) -> ir.Value:
+    return arith.xori(value, irtools.constant(value.type, -1))
+
+
+@scalar_rule("clamp")
+def _clamp(op: ir.Operation, low: ir.Value, value: ir.Value, high: ir.Value) -> ir.Value:
+    element = element_of(op.result)
+    return apply("minimum", element, apply("maximum", element, value, low), high)
+
+
+@scalar_rule("sign")
+def _sign(op: ir.Operation, value: ir.Value) -> ir.Value:
+    element, result = element_of(op.result), value
+    if kind_of(element) == "complex":
+        raise PassError.at(op.location, f"no lowering of {op.name} on {element}")
+    for direction, sign in (("GT", 1), ("LT", -1)):
+        test = _compare(direction, element, value, irtools.constant(value.type, 0))
+        result = arith.select(test, irtools.constant(value.type, sign), result)
+    return result

@@ -5,27 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
 from sparse_jit_passes.support.formats import STRIP_ROWS, Layout
 
-from .. import settings
-from ..errors import ArgumentError
 from ..planning.patterns import prepared
 from ..planning.state.signature import Storage
+from . import foreign
 from .sparse_array import SparseArray
 
 OURS = (BCOO, BCSR, SparseArray)
-_SPARSE = (*OURS, scipy.sparse.sparray, scipy.sparse.spmatrix)
 
 
 def is_sparse(leaf: Any) -> bool:
-    return isinstance(leaf, _SPARSE)
+    return isinstance(leaf, OURS) or foreign.reader(leaf) is not None
 
 
-def take_apart(array: Any) -> tuple[Any, Any, tuple[Any, ...]]:
+def take_apart(array: Any) -> foreign.Parts:
     """What tells its storage from others with the same buffers; its data; its index buffers."""
     if isinstance(array, BCOO):
         return ("BCOO", tuple(array.shape)), array.data, (array.indices,)
@@ -33,28 +29,9 @@ def take_apart(array: Any) -> tuple[Any, Any, tuple[Any, ...]]:
         return ("BCSR", tuple(array.shape)), array.data, (array.indptr, array.indices)
     if isinstance(array, SparseArray):
         return array._storage, array.data, array._index_buffers
-    # Copies, since SciPy's buffers may change while the call is still running.
-    if array.ndim != 2 or array.format == "coo":
-        array = array.tocoo()
-        return (
-            ("BCOO", array.shape),
-            array.data.copy(),
-            (_narrowed(np.stack(array.coords, -1), array.shape),),
-        )
-    array = array.tocsr()
-    return (
-        ("BCSR", array.shape),
-        array.data.copy(),
-        (array.indptr.copy(), _narrowed(array.indices.copy(), array.shape)),
-    )
-
-
-def _narrowed(index: np.ndarray[Any, Any], shape: Sequence[int]) -> np.ndarray[Any, Any]:
-    if max(shape) > np.iinfo(np.int32).max and not settings.is_x64():
-        raise ArgumentError(
-            f"a SciPy array of shape {shape} needs 64-bit indices. Set jax_enable_x64."
-        )
-    return index
+    read = foreign.reader(array)
+    assert read is not None
+    return read(array)
 
 
 def storage_of(kind: Any, data: Any, index: Sequence[Any]) -> Storage:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ from jax.experimental.sparse import BCOO
 from sparse_jit_passes.support.formats import NAMES, Layout
 
 from .. import transforms
-from ..errors import ArgumentError, OptionError
+from ..errors import ArgumentError, TooDenseError
+from ..planning.costs import thresholds
 from ..planning.patterns import prepared
 from ..planning.state.signature import DENSE, Call, Input, PatternSlot, Storage
 
@@ -146,6 +148,28 @@ class SparseArray:
         return self.data.shape[self._n_batch]
 
     @property
+    def size(self) -> int:
+        """Of the dense array that it stands for."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Of its buffers, a static pattern's included."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in (self.data, *self._indices))
+
+    @property
+    def nnz(self) -> Any:
+        """The stored elements, without padding. It is traced if the pattern is."""
+        storage, buffers = self._storage, self._index_buffers
+        if self.format == "coo" or storage.is_prepared:
+            counts = (self.coords[0] < storage.sparse_shape[0]).sum(-1)
+        else:
+            counts = buffers[-2][..., -1]
+        own = jnp if _is_traced(counts) else np
+        count = own.broadcast_to(counts, storage.batch_shape).sum() * math.prod(storage.entry_shape)
+        return count if own is jnp else int(count)
+
+    @property
     def coords(self) -> tuple[jax.Array, ...]:
         """One array for each axis after the batch, in the order of `data`. BSR counts in blocks.
 
@@ -228,19 +252,39 @@ class SparseArray:
         coords = (*np.nonzero(is_stored)[:-1], *(coord[is_stored] for coord in own))
         return scipy.sparse.coo_array((np.asarray(flat.data)[is_stored], coords), shape=self.shape)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise OptionError(
-            "a SparseArray has no arithmetic of its own. Pass it to a sparse_jit function, or use "
-            "its todense(), which is free inside one."
-        )
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("a SparseArray cannot become a NumPy array without a copy")
+        if (nbytes := self.size * self.dtype.itemsize) > thresholds.HUGE_BYTES:
+            raise TooDenseError(
+                f"{self!r} would take {nbytes / 1e9:,.1f} GB as a NumPy array. Use to_scipy(), "
+                "or todense() if you have the memory."
+            )
+        return np.array(self.todense(), dtype)
 
-    __array__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __radd__ = _refuse
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        raise ArgumentError("the truth of a SparseArray is ambiguous. Use its any() or all().")
 
     def __repr__(self) -> str:
         if not hasattr(self.data, "shape") or self._n_batch < 0:
             return f"SparseArray({self.format}, data={self.data!r})"
-        static = ", static" if self._layout.static else ""
-        return f"SparseArray({self.dtype}{list(self.shape)}, {self.format}, nse={self.nse}{static})"
+        facts = [f"{self.dtype}{list(self.shape)}", self.format, f"nse={self.nse}"]
+        if all(isinstance(x, (jax.Array, np.ndarray)) and not _is_traced(x) for x in self._indices):
+            with jax.core.eval_context():
+                count = self.nnz
+            facts[2:] = f"{count:,} entries", f"density {100 * count / max(self.size, 1):.3g}%"
+        return f"SparseArray({', '.join(facts + ['static'] * bool(self._layout.static))})"
+
+    if TYPE_CHECKING:  # frontend/operators.py adds the operators and the methods of an array
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _is_traced(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
 
 
 def _parents(positions: jax.Array, count: int) -> jax.Array:

@@ -10,14 +10,22 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from sparse_jit_passes.support.attributes import HLO_PREFIX
 from sparse_jit_passes.support.diagnostics import PassError
 
-_COPIED = ("broadcast_dimensions", "permutation", "dimensions", "value")
+_COPIED = [
+    "broadcast_dimensions",
+    "permutation",
+    "dimensions",
+    "dimension",
+    "value",
+    "iota_dimension",
+]
+_COPIED += ["start_indices", "strides", "edge_padding_low", "edge_padding_high", "interior_padding"]
 
 
 @contextlib.contextmanager
@@ -31,12 +39,41 @@ def parsed(text: str) -> Iterator[ir.Module]:
 
 
 def inlined(module: ir.Module) -> ir.Module:
-    """Without the private functions that JAX makes of its `jit`s."""
-    if any(op.name == "func.call" for op in _ops(module)):
-        passmanager.PassManager.parse("builtin.module(inline{default-pipeline=''})").run(
-            module.operation
-        )
+    """Without the private functions that JAX makes of its `jit`s. jaxlib's inliner skips those."""
+    private = {
+        op.attributes["sym_name"].value: op
+        for op in _ops(module)
+        if op.name == "func.func" and len(op.regions[0].blocks) == 1
+        if "private" in str(op.opview.sym_visibility)
+    }
+
+    def calls() -> list[tuple[ir.Operation, str]]:
+        found = [
+            (op, op.attributes["callee"].value) for op in _ops(module) if op.name == "func.call"
+        ]
+        return [(op, name) for op, name in found if name in private]
+
+    called = {name for _, name in calls()}
+    for _ in range(len(private).bit_length()):  # a round doubles the depth. Recursion has no end.
+        for call, name in calls():
+            _inline(call, private[name])
+    for name in called - {name for _, name in calls()}:
+        private[name].erase()
     return module
+
+
+def _inline(call: ir.Operation, function: ir.Operation) -> None:
+    copy = function.clone(ir.InsertionPoint(call))
+    body = copy.regions[0].blocks[0]
+    for argument, operand in zip(body.arguments, call.operands, strict=True):
+        argument.replace_all_uses_with(operand)
+    *ops, terminator = body.operations
+    for op in ops:
+        op.move_before(call)
+    for result, given in zip(call.results, terminator.operands, strict=True):
+        result.replace_all_uses_with(given)
+    copy.erase()
+    call.erase()
 
 
 def _stablehlo_ops(module: ir.Module) -> list[ir.Operation]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.metadata
 import os
 import pathlib
 import re
@@ -19,12 +20,12 @@ from ..backend import interchange
 from ..backend.worker import worker
 from ..errors import ArgumentError, SparseJitError
 from ..frontend.lowering import STAGE_NAMES, PlannerStage
-from . import expectations, python_input
+from . import expectations, mixed_input, python_input
 
 _SEPARATOR = "// -----"
 _STABLEHLO = re.compile(r"\b(?:stablehlo|chlo)\.\w")
 _EXAMPLES = """examples:
-  sparse-jit-opt kernel.mlir --stablehlo-to-linalg --fuse-generics
+  sparse-jit-opt kernel.mlir --stablehlo-to-linalg --fuse-generics --cse
   sparse-jit-opt kernel.mlir --pass-pipeline='builtin.module(stablehlo-to-linalg,cse)'
   sparse-jit-opt model.py:layer --arg 'csr:f32[512,256]' --arg 'f32[256]' --emit=sparsified
 """
@@ -33,6 +34,11 @@ _EXAMPLES = """examples:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(1, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _version() -> str:
+    ours, mlir = map(importlib.metadata.version, ("sparse-jit", "xtc-mlir-python-bindings"))
+    return f"sparse-jit-opt {ours} (MLIR {mlir}, jax {importlib.metadata.version('jax')})"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,12 +77,33 @@ def _parser() -> argparse.ArgumentParser:
         help=f"treat each part between '{_SEPARATOR}' alone",
     )
     add("--verify-diagnostics", action="store_true", help="check the expected-error comments")
-    passes = parser.add_argument_group("passes, which run in the order given")
+    add("--allow-unregistered-dialect", action="store_true", help="they always are")
+    add("--version", action="version", version=_version())
+    add("--upstream", dest="passes", action="append", help=argparse.SUPPRESS)
+    passes = parser.add_argument_group(
+        "passes, which run in the order given",
+        "Any other flag names an upstream pass, as in --cse or --canonicalize='top-down=false'.",
+    )
     for name, summary in OWN_PASSES.items():
         passes.add_argument(
             f"--{name}", dest="passes", action="append_const", const=name, help=summary
         )
     return parser
+
+
+def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
+    """As in `mlir-opt`, a flag may have one dash, and may name any of upstream's passes."""
+    parser, spelled = _parser(), []
+    own = re.findall(r"(?<![\w-])--[\w-]+", parser.format_usage() + "--help")
+    for argument in arguments:
+        if flag := re.fullmatch(r"--?([a-z][\w-]+)(?:=(.*))?", argument, re.DOTALL):
+            name, value = flag.groups()
+            if f"--{name}" in own:
+                argument = f"--{name}" + ("" if value is None else f"={value}")
+            else:
+                argument = f"--upstream={name}" + (f"{{{value}}}" if value else "")
+        spelled.append(argument)
+    return parser.parse_args(spelled)
 
 
 def split_pipeline(text: str) -> list[str]:
@@ -97,8 +124,7 @@ def split_pipeline(text: str) -> list[str]:
 
 def _transform(source: str, passes: Sequence[str], prints_steps: bool) -> str:
     if _STABLEHLO.search(re.sub(r"//.*", "", source)):
-        with interchange.parsed(source) as module:
-            source = interchange.for_upstream(interchange.inlined(module), locations=True)
+        source = mixed_input.for_upstream(source)
     reply = worker.run(Request(source, tuple(passes), keep_each_step=prints_steps))
     for name, text in reply.steps:
         print(
@@ -188,7 +214,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parsed(sys.argv[1:] if arguments is None else arguments)
     try:
         return _run(options)
     except PassError as error:

@@ -70,7 +70,10 @@ class Options:
                 "max_dense_bytes, and those of jax.jit."
             )
         for format in jax.tree.leaves(self.output_format):
-            if not callable(format) and format not in ("dense", "sparse"):
+            if not (callable(format) or isinstance(format, Output)) and format not in (
+                "dense",
+                "sparse",
+            ):
                 raise ArgumentError(
                     f"unknown output_format {format!r}. Use None, 'dense', 'sparse', "
                     "or a pytree of these."
@@ -113,8 +116,10 @@ class Options:
 
 
 def output_for(format: Any, nse: Any, aval: Any) -> Output:
-    """`format` may also be a function from a shape to a storage, which `asarray` passes."""
+    """Operators pass an `Output` as `format`, and `asarray` a function from shape to storage."""
     nse = None if nse is None else int(nse)
+    if isinstance(format, Output):
+        return format
     if callable(format):
         return Output(Kind.NEW, storage=format(aval.shape), nse=nse)
     return DENSE if format == "dense" else Output(_KINDS[format], nse=nse)

@@ -40,7 +40,8 @@ def densified(leaf: Any) -> Any:
     """Inside `sparse_jit`, where that is free."""
     if containers.is_sparse(leaf) and not isinstance(leaf, containers.OURS):
         raise ArgumentError(
-            "a SciPy array can only be passed in a direct call. Convert it with sparse_jit.asarray."
+            f"a {type(leaf).__name__} can only be passed in a direct call. "
+            "Convert it with sparse_jit.asarray."
         )
     return leaf.todense() if containers.is_sparse(leaf) else leaf
 

@@ -99,7 +99,7 @@ LEAST_IN_BAND = 6144  # entries of a window: fewer hardly ever meet a cache line
 BITMAP_DENSITY = 0.22  # density: beyond it, a bit for each position beats an index (decoding)
 BITMAP_DENSITY_FOR_MANY = 0.45  # density: the same, for many dense columns (decoding)
 FEW_COLUMNS = 8  # dense columns: up to so many, the matrix's bytes set the time (decoding)
-LEAST_IN_BITMAP = 1 << 15  # entries: with fewer, a call costs the same in any layout (tiny)
+LEAST_IN_BITMAP = 1 << 12  # entries: with fewer, a call costs the same in any layout (tiny)
 LEAST_BITMAP_SIDE = 32  # rows or columns: fewer leave a strip or a loop nearly empty (judged)
 
 # Its panels of columns, for many dense columns

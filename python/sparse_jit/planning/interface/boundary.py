@@ -159,11 +159,11 @@ class Interface:
                     return Output(Kind.SAMPLED, n)
                 if kept in (pattern, pattern.canonical().pattern):
                     nse = None  # its pattern is not new
-        if value.ndim == 2 and support is not None and support.sources == {"csr"}:
-            return Output(
-                Kind.NEW, storage=Storage(Layout.CSR, value.shape, container="BCSR"), nse=nse
-            )
-        return Output(Kind.NEW, storage=Storage(Layout.COO, value.shape, container="BCOO"), nse=nse)
+        is_csr = value.ndim == 2 and support is not None and support.sources == {"csr"}
+        format, container = (Layout.CSR, "BCSR") if is_csr else (Layout.COO, "BCOO")
+        if output.is_own:
+            format, container = Layout.CSR if value.ndim == 2 else Layout.COO, "SparseArray"
+        return Output(Kind.NEW, storage=Storage(format, value.shape, container=container), nse=nse)
 
     def _sharded(self, output: Output, buffers: Sequence[Array], aval: Any) -> list[Array]:
         """As their types have it."""

@@ -138,6 +138,7 @@ class Output:
     storage: Storage | None = None
     nse: int | None = None
     if_dense: str = ""  # the error, if an undecided one must not come out dense
+    is_own: bool = False  # an undecided one becomes a SparseArray, and no BCOO or BCSR
 
     @property
     def buffer_count(self) -> int:

@@ -1,0 +1,85 @@
+"""StableHLO's loop and branches as those of `scf`, once their regions have been lowered.
+
+What they pass on is dense. So a sparse tensor that a loop only reads is taken out of its carries.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlir import ir
+from mlir.dialects import arith, bufferization, scf, tensor
+
+from . import irtools
+from .scalar_rules import signless
+
+
+def unthread_invariants(function: ir.Operation) -> None:
+    """JAX passes everything that a loop reads through it. Let the body read it directly."""
+    for loop in irtools.walk(function, "stablehlo.while"):
+        test, body = (region.blocks[0] for region in loop.regions)
+        for n, operand in enumerate(loop.operands):
+            if body.operations[-1].operands[n] == body.arguments[n]:
+                for passed in (test.arguments[n], body.arguments[n], loop.results[n]):
+                    passed.replace_all_uses_with(operand)
+
+
+def _dense_type(value: ir.Value) -> ir.Type:
+    return ir.RankedTensorType.get(value.type.shape, signless(value.type.element_type))
+
+
+def _move_here(source: ir.Block) -> list[ir.Value]:
+    """Returns what the block gives. Its terminator goes with the op that it came from."""
+    *ops, terminator = source.operations
+    for op in ops:
+        ir.InsertionPoint.current.insert(op.detach_from_parent())
+    return list(terminator.operands)
+
+
+def _while(op: ir.Operation, *initial: ir.Value) -> list[ir.Value]:
+    test, body = (region.blocks[0] for region in op.regions)
+    passed = zip(test.arguments, body.arguments, op.results, strict=True)
+    moving = [n for n, values in enumerate(passed) if any(map(irtools.users, values))]
+    types = [_dense_type(initial[n]) for n in moving]
+    loop = scf.WhileOp(types, [irtools.copied(initial[n]) for n in moving])
+    for old, region in zip((test, body), loop.regions, strict=True):
+        new = region.blocks.append(*types)
+        for n, argument in zip(moving, new.arguments, strict=True):
+            old.arguments[n].replace_all_uses_with(argument)
+        with ir.InsertionPoint(new):
+            given = _move_here(old)
+            if old is test:
+                scf.condition(tensor.extract(given[0], []), list(new.arguments))
+            else:
+                # A carry must stay in its buffer, which other carries may yet need to read.
+                pairs = zip([irtools.copied(given[n]) for n in moving], new.arguments, strict=True)
+                put = bufferization.materialize_in_destination
+                scf.yield_([put(own.type, value, own) for value, own in pairs])
+    results = dict(zip(moving, loop.results, strict=True))
+    return [results.get(n, value) for n, value in enumerate(initial)]
+
+
+def _choose(op: ir.Operation, tests: Sequence[ir.Value], first: int = 0) -> list[ir.Value]:
+    """The first region from `first` on whose test holds, or else the last."""
+    if first == len(tests):
+        given = _move_here(op.regions[first].blocks[0])
+        return list(map(irtools.as_dense, given))
+    choice = scf.IfOp(tests[first], list(map(_dense_type, op.results)), has_else=True)
+    with ir.InsertionPoint(choice.then_block):
+        scf.yield_(_choose(op, tests[:first], first))
+    with ir.InsertionPoint(choice.else_block):
+        scf.yield_(_choose(op, tests, first + 1))
+    return list(choice.results)
+
+
+def _if(op: ir.Operation, test: ir.Value) -> list[ir.Value]:
+    return _choose(op, [tensor.extract(test, [])])
+
+
+def _case(op: ir.Operation, index: ir.Value) -> list[ir.Value]:
+    number = tensor.extract(index, [])
+    cases = (irtools.constant(number.type, n) for n in range(len(op.regions) - 1))
+    return _choose(op, [arith.cmpi(arith.CmpIPredicate.eq, number, case) for case in cases])
+
+
+RULES = {"stablehlo.while": _while, "stablehlo.if": _if, "stablehlo.case": _case}
