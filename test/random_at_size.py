@@ -146,7 +146,7 @@ IDIOMS = [
     jax.grad(attention_loss, 1),
     lambda A, u: jnp.where(abs(jnp.arange(600)[:, None] - jnp.arange(600)) < 9, u, A) @ u,
     lambda A, u: jax.nn.one_hot((u * 99).astype(int), 600).T @ (A @ u),
-    lambda A, u: jnp.kron(A[:60], A[:10]).max(1),
+    lambda A, u: (A[:, :, None] * A[None]).max((1, 2)),
     lambda A, u: ((A - jnp.outer(u, u)) ** 2).sum(1),
     lambda A, u: (A[:, :, None] * u[:8] @ u[:64].reshape(8, 8)).max(1),
     lambda A, u: (

@@ -192,15 +192,6 @@ def test_mismatched_shapes_get_the_message_of_the_dense_program():
         sparse_jit(product)(bcoo(W), x[:4])
 
 
-def test_an_array_or_a_program_on_a_gpu_is_refused(monkeypatch):
-    w, on_gpu = bcoo(W), {type("Device", (), {"platform": "gpu"})()}
-    with pytest.raises(SparseJitError, match=r"runs on the CPU.*device_put"):
-        jax.jit(sparse_jit(product)).trace(w, x).lower(lowering_platforms=("cuda",))
-    monkeypatch.setattr(type(w.data), "devices", lambda _: on_gpu)
-    with pytest.raises(SparseJitError, match=r"runs on the CPU.*gpu"):
-        sparse_jit(product)(w, x)
-
-
 def test_an_old_jax_is_refused():
     code = """
     jax.__version__ = "0.6.2"

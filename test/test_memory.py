@@ -54,11 +54,6 @@ def test_a_dropout_mask_is_drawn_at_the_entries_at_any_size():
 
 # The message, what gives it, and the same after its remedy.
 REFUSALS = {
-    "inverse": (
-        r"\d: inv needs.*An inverse is dense. Use jnp.linalg.solve",
-        sparse_jit(lambda a: jnp.linalg.inv(a).max(1)),
-        sparse_jit(lambda a: jnp.linalg.solve(a, jnp.ones(HUGE))),
-    ),
     "no sparse form": (
         r"\d: rfft needs.*Apply it to a slice",
         sparse_jit(lambda a: jnp.fft.rfft(a).sum(1)),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 
 from .functions import FUNCTIONS
@@ -36,13 +38,22 @@ class Arithmetic:
     operations: tuple[Operation, ...]
 
     def __call__(self, *scalars: jax.Array) -> jax.Array:
-        known = list(scalars)
+        return self._run(scalars, FUNCTIONS)
+
+    def by_xla(self, *arrays: jax.Array) -> jax.Array:
+        """On arrays of one shape, with XLA's own functions."""
+        return self._run(arrays, {})
+
+    def _run(self, given: Sequence[jax.Array], functions: Mapping[str, Any]) -> jax.Array:
+        known = list(given)
         for primitive, params, inputs in self.operations:
             arguments: list[Any] = [
-                known[x] if isinstance(x, int) else self.dtype.type(float.fromhex(x))
+                known[x]
+                if isinstance(x, int)
+                else lax.full(given[0].shape, float.fromhex(x), self.dtype)
                 for x in inputs
             ]
-            own = FUNCTIONS.get(primitive.name)
+            own = functions.get(primitive.name)
             known.append(own(*arguments) if own else primitive.bind(*arguments, **dict(params)))
         return known[-1]
 

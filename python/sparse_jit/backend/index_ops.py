@@ -1,4 +1,7 @@
-"""Work on indices in the runtime, as traceable functions. Indices are int32 unless said."""
+"""Work on indices in the runtime, as traceable functions. Indices are int32 unless said.
+
+Those without a portable twin serve only the layouts of CPU kernels.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,10 @@ import numpy as np
 
 from sparse_jit_passes.support.formats import RUN_LENGTH, STRIP_ROWS
 
+from . import portable_indices as portable
+from . import targets
 from .custom_call import Results, call_index_op
+from .targets import Target, portably
 
 MOST_ENTRIES = 2**31 - 2  # a count of INT32_MAX stands for any larger one
 LONGEST_PIECE = 128  # as in runtime/indices/row_groups.h
@@ -23,11 +29,15 @@ def _call(
     return call_index_op(name, buffers, [(shape, np.int32) for shape in shapes], **settings)
 
 
+@portably(portable.expand)
 def expand(positions: jax.Array, nse: int) -> jax.Array:
     """The row of each entry, as `BCSR.todense` has it: -1 before the first, its count after."""
+    if positions.ndim > 1 and targets.current() == Target.DIVIDED:  # XLA can shard its own
+        return portable.expand(positions, nse)
     return _call("expand", [positions], [(*positions.shape[:-1], nse)])[0]
 
 
+@portably(portable.linearize)
 def linearize(table: jax.Array, axes: Sequence[int], extents: Sequence[int]) -> jax.Array:
     """As `indices.linearize`, from some columns of a table of coordinates.
 
@@ -44,17 +54,20 @@ def stack_panels(rows: jax.Array, columns: jax.Array, height: int, panel: int) -
     return _call("stack_panels", [rows, columns], [rows.shape], height=height, panel=panel)[0]
 
 
+@portably(portable.compress)
 def compress(rows: jax.Array, columns: jax.Array, height: int) -> list[jax.Array]:
     """Positions, coordinates and order, by a stable sort that drops the rows out of range."""
     return _call("compress", [rows, columns], [(height + 1,), rows.shape, rows.shape])
 
 
+@portably(portable.tidy)
 def tidy(positions: jax.Array, coordinates: jax.Array, width: int) -> list[jax.Array]:
     """As `compress`, from the buffers of a BCSR. It is quick where they are well formed."""
     shapes = [positions.shape, coordinates.shape, coordinates.shape]
     return _call("tidy", [positions, coordinates], shapes, width=width)
 
 
+@portably(portable.transpose)
 def transpose(
     csr: Sequence[jax.Array], width: int, order: jax.Array | None, values: jax.Array | None = None
 ) -> list[jax.Array]:
@@ -65,6 +78,7 @@ def transpose(
     return call_index_op("transpose", [*csr, order, items], results)
 
 
+@portably(portable.select_rows)
 def select_rows(
     csr: Sequence[jax.Array], values: jax.Array, rows: jax.Array, width: int, capacity: int
 ) -> list[jax.Array]:
@@ -77,6 +91,7 @@ def select_rows(
     return call_index_op("select_rows", [*csr, values, rows], results, width=width)
 
 
+@portably(portable.search)
 def search(csr: Sequence[jax.Array], rows: jax.Array, columns: jax.Array) -> jax.Array:
     """The place of each entry in a matrix with sorted rows, or -1."""
     return _call("search", [*csr, rows, columns], [rows.shape])[0]
@@ -148,11 +163,13 @@ def find_runs(
     return _call("find_runs", csr, shapes, width=width, diagonal=diagonal)
 
 
+@portably(portable.offsets)
 def offsets(counts: jax.Array, capacity: int) -> list[jax.Array]:
     """Positions that stop at `capacity`, and the total of `counts`."""
     return _call("offsets", [counts], [(counts.size + 1,), ()], capacity=capacity)
 
 
+@portably(portable.rank)
 def rank(keys: Sequence[jax.Array], extents: Sequence[int], valid: jax.Array) -> list[jax.Array]:
     """Each entry's place among the distinct keys, the first entry of each, and their count."""
     bits = tuple((extent - 1).bit_length() for extent in extents)
@@ -163,6 +180,7 @@ def sort_rows(positions: jax.Array, coordinates: jax.Array) -> jax.Array:
     return _call("sort_rows", [positions, coordinates], [coordinates.shape])[0]
 
 
+@portably(portable.take)
 def take(values: jax.Array, order: jax.Array) -> jax.Array:
     """As `indices.take`, for whole bytes. XLA need not compile it, or run it asynchronously."""
     results = [((order.size, *values.shape[1:]), values.dtype)]
@@ -174,6 +192,7 @@ def blank(results: Results) -> list[jax.Array]:
     return call_index_op("blank", [], results)
 
 
+@portably(portable.require)
 def require(count: jax.Array, capacity: int, message: str) -> jax.Array:
     """`count`, or a run-time error if it exceeds `capacity`. It fills `{count}` in `message`."""
     return _call("require", [count], [()], capacity=capacity, message=message)[0]

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from .. import settings
 from ..backend.custom_call import index_op_p
-from ..planning.state import remarks
+from ..planning.state import remarks, sharding
 from ..planning.state.context import INSPECT
 from ..planning.state.jaxprs import bind, variables
 
@@ -124,6 +124,6 @@ class Stages:
         if first.outputs:
             with settings.eagerly():
                 results = jax.jit(first)(*(self.constants[x] for x in first.inputs))
-            self.constants |= zip(first.outputs, results, strict=True)
+            self.constants |= zip(first.outputs, map(sharding.as_constant, results), strict=True)
         for stage in self.stages.values():
             stage.inputs[:] = [x for x in stage.inputs if x not in self.constants]

@@ -13,6 +13,7 @@ import jax
 from .. import settings
 from ..arrays import containers
 from ..backend import compiler
+from ..backend.targets import Target
 from ..errors import ArgumentError, OptionError, SparseJitError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
@@ -21,7 +22,6 @@ from ..planning.plan import CallFacts, make_plan
 from ..planning.rules.control import may_make_structure, mentions_sparse
 from ..planning.state import sharding
 from ..planning.state.jaxprs import named_axes
-from ..transforms.primitive import wrong_platform
 from . import tracing, under_transforms
 from .arguments import Arguments, restore
 from .explain import Report, report
@@ -42,7 +42,15 @@ class _Specialization:
     """For one structure and dense shapes of the arguments, whatever their numbers of entries."""
 
     traced: Traced | None  # None if there is nothing sparse about it
-    executable: Executable | None = None  # None if it must go through the primitive
+    options: JitOptions | None = None  # None if it must go through the primitive
+    executables: dict[Target, Executable] = dataclasses.field(default_factory=dict)
+
+    def executable(self, operands: list[Any]) -> Executable:
+        assert self.traced is not None and self.options is not None
+        if (target := Target.for_arrays(operands)) not in self.executables:
+            made = Executable(self.traced.call.on(target), self.options, resizes=True)
+            self.executables.setdefault(target, made)
+        return self.executables[target]
 
 
 class _Cache:
@@ -96,10 +104,11 @@ class SparseJit(Generic[P, R]):
             found = self._specialize(arguments, is_direct)
         if found.traced is None:
             return self._dense(*args, **kwargs)
-        if is_direct and found.executable is not None:
+        if is_direct and found.options is not None:
+            executable = found.executable(arguments.operands)
             if self._static is None:
-                self._cache().shortcuts.record(arguments, found.traced, found.executable)
-            return found.traced.results(*found.executable(arguments.operands), arguments.leaves)
+                self._cache().shortcuts.record(arguments, found.traced, executable)
+            return found.traced.results(*executable(arguments.operands), arguments.leaves)
         return under_transforms.apply(found.traced, arguments.operands, arguments.leaves)
 
     def _inlined(self, args: Any, kwargs: Any) -> Any:
@@ -118,6 +127,10 @@ class SparseJit(Generic[P, R]):
         return Arguments(*restore(arguments.tree, arguments.static, leaves), self._static)
 
     def _specialize(self, arguments: Arguments, is_direct: bool) -> _Specialization:
+        if not all(isinstance(n, int) for x in arguments.avals for n in getattr(x, "shape", ())):
+            if any(arguments.kinds) or self._options.asks_for_sparse:
+                raise ArgumentError(tracing.SYMBOLIC)
+            return _Specialization(None)
         slots = tracing.patterns_of(arguments)
         storages = tuple((n, slot.storage) for n, slot in slots.items())
         key = arguments.tree, arguments.static, storages, tracing.dense_avals(arguments, slots)
@@ -129,8 +142,6 @@ class SparseJit(Generic[P, R]):
             if traced is not None and (traced.closure or named_axes(traced.call.program)):
                 return found
             found = _remember(self._cache().by_dense_shapes, key, found)
-        if is_direct and found.traced is not None:
-            _check_platform(arguments.operands)
         return _remember(self._cache().by_signature, arguments.key, found) if is_direct else found
 
     def _trace(self, arguments: Arguments, slots: dict[int, Any]) -> _Specialization:
@@ -147,13 +158,12 @@ class SparseJit(Generic[P, R]):
         traced = tracing.trace(self._function, self._options, arguments, slots)
         if is_all_dense and not _gains_by_structure(traced, arguments):
             return _Specialization(None)
-        compiler.prepare()
+        if not Target.for_arrays(arguments.operands).is_portable:
+            compiler.prepare()
         has_refs = any(isinstance(leaf, jax.Ref) for leaf in arguments.leaves)
         if traced.closure or has_refs:
             return _Specialization(traced)
-        return _Specialization(
-            traced, Executable(traced.call, self._jit_options(arguments), resizes=True)
-        )
+        return _Specialization(traced, self._jit_options(arguments))
 
     def _jit_options(self, arguments: Arguments) -> JitOptions:
         args, kwargs = arguments.tree.unflatten(range(len(arguments.leaves)))
@@ -172,14 +182,11 @@ class SparseJit(Generic[P, R]):
         whole = functools.cache(
             lambda: (self._staged if found.traced else self._dense).lower(*args, **kwargs)
         )
-        if found.traced is None or found.executable is None or self._is_placed:
+        if found.traced is None or found.options is None or self._is_placed:
             return Lowered(arguments, found.traced, None, whole)
-        return Lowered(
-            arguments,
-            found.traced,
-            Executable(found.traced.call, found.executable.options, resizes=False),
-            whole,
-        )
+        call = found.traced.call.on(Target.for_arrays(arguments.operands))
+        executable = Executable(call, found.options, resizes=False)
+        return Lowered(arguments, found.traced, executable, whole)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """Each kernel, each conversion, and everything that is made dense."""
@@ -219,10 +226,11 @@ class SparseJit(Generic[P, R]):
 def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
     """Of a function without sparse arrays. What `jax.jit` could run is never refused."""
     operands = [*traced.closure, *arguments.operands]
-    if any(isinstance(x, jax.Ref) for x in operands) or jax.default_backend() != "cpu":
+    if any(isinstance(x, jax.Ref) for x in operands):
         return False
     try:
-        plan = make_plan(traced.call, list(map(jax.typeof, operands)), CallFacts(capacities=()))
+        call = traced.call.on(Target.for_arrays(operands))
+        plan = make_plan(call, list(map(jax.typeof, operands)), CallFacts(capacities=()))
     except SparseJitError:
         return False
     refused = [array.nbytes for array in plan.dense_arrays if array.refusal]
@@ -235,13 +243,6 @@ def _remember(
     if len(table) >= _MOST_SIGNATURES:
         table.clear()
     return table.setdefault(key, found)
-
-
-def _check_platform(operands: list[Any]) -> None:
-    for operand in operands:
-        for device in operand.devices() if isinstance(operand, jax.Array) else ():
-            if device.platform != "cpu":
-                raise ArgumentError(wrong_platform(device.platform))
 
 
 @overload

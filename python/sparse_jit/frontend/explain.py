@@ -10,6 +10,7 @@ import jax
 from sparse_jit_passes.support.formats import Layout
 
 from ..backend.kernel import Operand
+from ..backend.targets import Target
 from ..planning.plan import CallFacts, make_plan
 from ..planning.state import remarks
 from ..planning.state.index_facts import inspect_indices
@@ -28,6 +29,7 @@ class Report(str):
         return str(self)
 
 
+_PORTABLE = "Kernels: none. This is the portable lowering, to XLA's gathers, scatters and sorts."
 _LANES = {
     Layout.GROUPS: "rows",
     Layout.BANDS: "rows",
@@ -71,7 +73,8 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
     """Of the plan for a direct call. An array that is too large is marked, not raised."""
     if traced is None:
         return Report(f"{name}: nothing is sparse, so this is jax.jit")
-    call, operands = traced.call, [*traced.closure, *arguments.operands]
+    operands = [*traced.closure, *arguments.operands]
+    call = traced.call.on(Target.for_arrays(operands))
     index_facts = tuple(
         inspect_indices(slot.storage, own)
         if all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in own)
@@ -94,9 +97,8 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
     sketches = {each.name: each.sketch for each in REWRITES}
     fired = {f"  - {name} ({sketches[name]}), for {site}": None for name, site in plan.rewrites}
     lines = [name, *_section("Sparse arguments", sparse), *_section("Rewrites", list(fired))]
-    lines += _section(
-        "Kernels", [line for n, params in enumerate(kernels, 1) for line in _kernel(n, params)]
-    )
+    listed = [line for n, params in enumerate(kernels, 1) for line in _kernel(n, params)]
+    lines += [_PORTABLE] if call.target.is_portable else _section("Kernels", listed)
     lines += _section("Conversions", about(Topic.CONVERSION))
     lines += _section("Made dense", [f"  - {x.refusal or x.text}" for x in plan.dense_arrays])
     notes = about(Topic.NOTE)

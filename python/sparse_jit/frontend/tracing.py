@@ -19,6 +19,11 @@ from . import gradient_steps
 from .arguments import Arguments, restore
 from .options import Options, output_for
 
+SYMBOLIC = (
+    "sparse_jit chooses its loops by the shapes, so they cannot be symbolic. Export the function "
+    "once for each shape, or pad the arguments to one."
+)
+
 
 class _Nesting(threading.local):
     depth = 0

@@ -13,6 +13,7 @@ from jax import lax
 from .. import transforms
 from ..arrays import containers
 from ..arrays.sparse_array import SparseArray
+from ..backend.targets import Target
 from ..planning.plan import CallFacts, make_plan
 from ..planning.state import sharding
 from ..planning.state.signature import Call, Input, Kind, PatternSlot
@@ -38,7 +39,8 @@ def _with_static_sizes(call: Call, operands: Sequence[Any]) -> Call:
     if all(output.kind == Kind.DENSE for output in call.outputs):
         return call
     if ("outputs", avals) not in call.memo:
-        call.memo["outputs", avals] = make_plan(call, avals, CallFacts()).outputs
+        planned = call.on(Target.for_arrays(operands))
+        call.memo["outputs", avals] = make_plan(planned, avals, CallFacts()).outputs
     outputs = call.memo["outputs", avals]
     settled: Call = call.memo.setdefault(
         ("settled", outputs), dataclasses.replace(call, outputs=outputs)

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
 from .. import settings
-from ..backend import compiler
+from ..backend import compiler, targets
 from ..backend.custom_call import kernel_p
 from ..errors import TooDenseError
 from . import rewrites  # noqa: F401
@@ -108,7 +108,7 @@ def trace_values(
 
     def traced(*operands: Any) -> Any:
         planner = Planner(call.max_dense_bytes, call.nse or 0, facts.capacities)
-        with planner.active():
+        with planner.active(), targets.planning_for(call.target):
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             planner.kept_values = {values[n] for n in facts.kept_inputs(call)}
             interface = Interface.of(call, values, facts.index_facts, uniform)
@@ -139,7 +139,7 @@ def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
     program, (planner, given) = without_dead_code(traced), rounds[-1]
     fused = epilogues.fused(program)
     program = program if fused is program else without_dead_code(fused)
-    if planner.lists_entries:
+    if planner.lists_entries and not call.target.is_portable:
         compiler.prepare()
     return Plan(
         program,

@@ -5,23 +5,11 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <thread>
 
-#ifdef __linux__
-#include <sched.h>
-#endif
-
+#include "cores.h"
 #include "spinning.h"
 
 namespace sparse_jit {
-
-inline int64_t UsableCores() {
-#ifdef __linux__
-  cpu_set_t set;
-  if (sched_getaffinity(0, sizeof set, &set) == 0) return CPU_COUNT(&set);
-#endif
-  return std::max(1u, std::thread::hardware_concurrency());
-}
 
 // The planner found work for `useful` that are awake. Waking one is dear for Python's own thread.
 // Where XLA has moved a program to its pool, that pool has only just stopped working.

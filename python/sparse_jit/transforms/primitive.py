@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from sparse_jit_passes.support.formats import Layout
 
 from .. import settings
-from ..errors import ArgumentError
+from ..backend.targets import Target
 from ..execution.executable import Executable
 from ..execution.inlining import as_function
 from ..execution.runner import JitOptions
 from ..planning.plan import in_clean_context, plain
 from ..planning.rules.calls import CALL_PRIMITIVE
-from ..planning.state import indices
-from ..planning.state.jaxprs import equations
+from ..planning.state import indices, sharding
 from ..planning.state.signature import Call, Storage
-
-_PLACING = ("shard_map", "sharding_constraint", "device_put")
 
 call_p = Primitive(CALL_PRIMITIVE)
 call_p.multiple_results = True
@@ -32,17 +31,26 @@ call_p.multiple_results = True
 def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
     if any(isinstance(aval, jax.ref.AbstractRef) for aval in call.program.in_avals):
         # JAX lets no outside primitive take a ref, so the plan itself stands in the trace.
-        planned = jax.jit(as_function(call, [jax.typeof(operand) for operand in operands]))
+        planned = jax.jit(
+            as_function(call.on(Target.for_arrays(operands)), list(map(jax.typeof, operands)))
+        )
         return list(planned(*operands))
     return list(call_p.bind(*operands, **parameters(call)))
 
 
 def parameters(call: Call) -> dict[str, Any]:
-    """An outer `jit` chooses its devices by the meshes that it finds in jaxprs among these."""
-    if "is_placed" not in call.memo:
-        names = {each.primitive.name for each in equations(call.program.jaxpr)}
-        call.memo["is_placed"] = not names.isdisjoint(_PLACING)
-    return {"call": call} | ({"placed": call.program} if call.memo["is_placed"] else {})
+    """An outer `jit` looks into jaxprs among these, for its meshes and for what needs devices."""
+    placed = {"placed": call.program} if call.is_placed else {}
+    divided = {"divided": _asking_for_devices()} if jax.device_count("cpu") > 1 else {}
+    return {"call": call} | placed | divided
+
+
+@functools.cache
+def _asking_for_devices() -> ClosedJaxpr:
+    """JAX tells a lowering its devices only if it has seen a `custom_partitioning`."""
+    wrapped: Any = custom_partitioning(lambda: ())
+    wrapped.def_partition(None, sharding_rule="->")
+    return settings.isolated(jax.make_jaxpr(lambda: wrapped()))
 
 
 @call_p.def_effectful_abstract_eval
@@ -74,6 +82,9 @@ def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
 
 @call_p.def_impl
 def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
+    call = call.on(Target.for_arrays(operands))
+    if any(sharding.is_sharded(getattr(x, "aval", None)) for x in operands):
+        return list(call.memo.setdefault("jit", jax.jit(lambda *xs: bind(call, xs)))(*operands))
     key = (
         "executable",
         settings.is_x64(),
@@ -88,31 +99,30 @@ def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
     return results
 
 
+def _target(module: Any) -> Target:
+    if module.lowering_parameters.for_export:
+        return Target.EXPORTED
+    devices = getattr(module.axis_context, "device_assignment", None)  # a `shard_map` has none
+    return Target.on(module.platforms, is_divided=len(devices or ()) > 1)
+
+
 def _lower(context: Any, *operands: Any, call: Call, **_: Any) -> Any:
-    avals = tuple(map(plain, context.avals_in))
-    key = "lowered", avals, jax.sharding.get_abstract_mesh(), settings.is_x64()
-    if key not in call.memo:
-        # Inside a `jit`, the plan is safe from being traced again with varying-axis checks on.
-        function = jax.jit(as_function(call, context.avals_in))
-        call.memo[key] = in_clean_context(call, lambda make_jaxpr: make_jaxpr(function)(*avals))
-    lower = mlir.lower_fun(jaxpr_as_fun(call.memo[key]))
-    inner = context.replace(avals_in=avals)
-    results = lower(inner, *operands)
+    call, mesh = call.on(_target(context.module_context)), jax.sharding.get_abstract_mesh()
+    given = context.avals_in
+    if call.target != Target.KERNELS and not call.is_placed:
+        mesh, given = sharding.left_to_xla(mesh, given)
+    avals = tuple(map(plain, given))
+    key = "lowered", avals, mesh, settings.is_x64()
+    with jax.sharding.use_abstract_mesh(mesh):
+        if key not in call.memo:
+            # Inside a `jit`, the plan is safe from being traced again with varying-axis checks on.
+            function = jax.jit(as_function(call, given))
+            call.memo[key] = in_clean_context(call, lambda make_jaxpr: make_jaxpr(function)(*avals))
+        inner = context.replace(avals_in=avals)
+        results = mlir.lower_fun(jaxpr_as_fun(call.memo[key]))(inner, *operands)
     if context.tokens_out is None and inner.tokens_out is not None:
         context.set_tokens_out(inner.tokens_out)
     return results
 
 
-def _refuse_platform(context: Any, *operands: Any, call: Call, **_: Any) -> Any:
-    raise ArgumentError(wrong_platform(", ".join(context.module_context.platforms)))
-
-
-def wrong_platform(platform: str) -> str:
-    return (
-        f"sparse_jit runs on the CPU, and was given an array or a program on {platform}. "
-        "Move the arrays with jax.device_put(x, jax.devices('cpu')[0])."
-    )
-
-
-mlir.register_lowering(call_p, _lower, platform="cpu")
-mlir.register_lowering(call_p, _refuse_platform)
+mlir.register_lowering(call_p, _lower)

@@ -93,6 +93,19 @@ def schedule(problem: Problem, machine: Machine) -> Schedule:
     return dataclasses.replace(chosen, options=options._replace(pack=pack), work=work)
 
 
+def in_same_layout(problem: Problem, machine: Machine, other: Schedule) -> Schedule:
+    """For the buffers of a schedule that was chosen for another number of dense columns."""
+    if other.layout == Layout.BITMAP:
+        return _in_passes(problem, machine, other.reason)
+    own = schedule(problem, machine)
+    buffers = [
+        (x.layout, x.grouping, x.block_rows, x.options.parts, x.options.reordered)
+        for x in (own, other)
+    ]
+    plain = dataclasses.replace(other, options=other.options._replace(pack=False, bypass=False))
+    return own if buffers[0] == buffers[1] else plain
+
+
 def to_prepare(problem: Problem, machine: Machine) -> Schedule:
     """In one of the layouts that an array can have as its own."""
     reused = dataclasses.replace(problem, is_pattern_cached=True, are_values_cached=True)

@@ -138,3 +138,7 @@ MOST_PLANS = 64  # plans: that are kept for one signature (judged)
 BUCKET_GROWTH = 4  # ratio of entries: between the sizes that new patterns are padded to (manual)
 LEAST_INSPECTED = 1 << 17  # entries: looking at so many costs less than copying them (patterns)
 KERNELS_TO_OVERLAP = 8  # kernels: so many are compiled while XLA compiles (vit)
+
+# The portable lowering.
+PORTABLE_CHUNK = 1 << 22  # elements: the most that a temporary of entries by columns has (portable)
+PORTABLE_BLOCK = 128  # terms: that a long sum adds up at a time (judged)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,13 +14,15 @@ from jax import lax
 from sparse_jit_passes.support.attributes import LoopOptions, Result
 from sparse_jit_passes.support.formats import Format, Layout
 
-from ...backend import index_ops
+from ...backend import index_ops, targets
 from ...backend.custom_call import Results, call_kernel
 from ...backend.kernel import Kernel, Operand
+from ...backend.targets import Target, portably
 from ..costs import sddmm, thresholds, tiles
 from ..costs.gemm import Extents
 from ..patterns import Matrix
 from ..state import Array, indices, planner
+from . import dividing, portable
 
 CSR = Format(Layout.CSR)
 _INT32 = np.dtype(np.int32)
@@ -171,6 +173,7 @@ def block_of_reduction(operation: str, dtype: Any) -> int:
     return thresholds.REDUCTION_BLOCK if operation == "reduce_sum" and dtype.kind in "fc" else 0
 
 
+@portably(portable.reduce_rows)
 def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
     """`operation` is the name of a `lax` reduction. It sees the stored entries alone."""
     # The coordinates are not read, so one kernel serves every width.
@@ -180,6 +183,7 @@ def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
     return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True, options=options)[0]
 
 
+@portably(portable.reduce_vectors)
 def reduce_vectors(operation: str, matrix: Matrix, vectors: Array) -> Array:
     """As `reduce_rows`, with a row of `vectors` for each entry, in the order of the pattern."""
     (nse, length), dtype, machine = vectors.shape, vectors.dtype, planner().machine
@@ -199,8 +203,22 @@ def reduce_vectors(operation: str, matrix: Matrix, vectors: Array) -> Array:
     )[0]  # fmt: skip
 
 
+def _summed_over_devices(product: Callable[..., Array], mask: Matrix, u: Array, v: Array) -> Array:
+    """Each may hold a share of the terms, as in a weight's gradient over a sharded batch."""
+
+    def own_share(positions: Array, coordinates: Array, u: Array, v: Array) -> Array:
+        return product(Matrix(mask.shape, positions, coordinates), u, v)
+
+    operands = [mask.positions, mask.coordinates, u, v]
+    return dividing.divided(own_share, operands, [{}, {}, {1: "n"}, {1: "n"}], {})
+
+
+@portably(portable.masked_product)
 def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:
     """`u @ v.T` at each entry of `mask`, times its factor."""
+    if targets.current() == Target.DIVIDED:
+        sums = _summed_over_devices(functools.partial(masked_product, factors=None), mask, u, v)
+        return sums if factors is None else sums * factors
     size = Extents(1, *mask.shape, u.shape[1])
     length, options, work, reason = sddmm.schedule(size, mask.nse, u.dtype, planner().machine)
     if extra := length - u.shape[1]:
@@ -216,6 +234,8 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
 
 def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
     """`u[i].T @ v[j]` at each entry (i, j) of `mask`."""
+    if targets.current() == Target.DIVIDED:
+        return _summed_over_devices(masked_blocks, mask, u, v)
     arguments = [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)]
     results = [((mask.nse, u.shape[2], v.shape[2]), u.dtype)]
     work = mask.nse * u.shape[1] * u.shape[2]
@@ -231,6 +251,7 @@ def masked_inner_products(mask: Matrix, left: Argument, right: Argument, work: f
     return _masked(arguments, [((mask.nse,), dtype)], work, result=Result.SAMPLED)[0]
 
 
+@portably(portable.locate)
 def locate(wanted: Matrix, stored: Matrix) -> Array:
     """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
     arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
@@ -238,6 +259,7 @@ def locate(wanted: Matrix, stored: Matrix) -> Array:
     return _lookup(arguments, [((wanted.nse,), _INT32)], work, result=Result.SAMPLED)[0] - 1
 
 
+@portably(portable.union)
 def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     """The merged pattern, and the place of each of its entries in either operand, or -1."""
     arguments = [Argument.pattern(matrix, values="numbers") for matrix in (left, right)]
@@ -256,6 +278,7 @@ def product_work(left: Matrix, right: Matrix) -> float:
     return 4 * left.nse * (2 + right.nse / right.shape[0])
 
 
+@portably(portable.product_pattern)
 def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
     """Of `left @ right`, in two passes: one counts each row's entries, and one lists them."""
     arguments = [Argument.pattern(left), Argument.pattern(right)]
@@ -269,12 +292,14 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
     return Matrix(shape, positions, index_ops.sort_rows(positions, unsorted), is_cleared=True)
 
 
+@portably(portable.product_values)
 def product_values(wanted: Matrix, left: Argument, right: Argument, work: float) -> Array:
     """`left @ right` at each entry of `wanted`, a whole row at a time."""
     given, results = [wanted.positions, wanted.coordinates], [((wanted.nse,), left.operand.dtype)]
     return _sparse_product([left, right], results, work, given=given, result=Result.VALUES)[0]
 
 
+@portably(portable.product_to_dense)
 def product_to_dense(left: Argument, right: Argument, work: float) -> Array:
     shape = left.operand.shape[0], right.operand.shape[1]
     return _sparse_product(

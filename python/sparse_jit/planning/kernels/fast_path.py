@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 from jax import lax
 
-from ...backend import index_ops
+from ...backend import index_ops, targets
 from ..costs import thresholds
 from ..patterns import Axes, Matrix, Pattern
 from ..patterns.pattern import Entries, RawIndices
@@ -30,6 +30,7 @@ def checked(
     is_suited = transposed is not None and not (sorts and transposed)
     # The conversions of an outer scope are made there, once.
     is_here = pattern.scope is planner().scope
+    is_suited &= not targets.current().is_portable  # whose sorts look for order by themselves
     if given is None or not is_suited or not is_here or entries.nse < thresholds.LEAST_CHECKED:
         return use(pattern)
     height, width = entries.extents

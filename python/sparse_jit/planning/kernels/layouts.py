@@ -20,7 +20,7 @@ from sparse_jit_passes.support.formats import (
     Layout,
 )
 
-from ...backend import index_ops
+from ...backend import index_ops, targets
 from ...backend.kernel import Operand
 from ..costs import thresholds
 from ..costs.grouping import Grouping, Runs, most_bands
@@ -41,7 +41,7 @@ class Blocks(NamedTuple):
 def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> Blocks | None:
     """None unless it is stored in blocks that a kernel can use."""
     transposed = pattern.is_transposed(rows, columns)
-    if pattern.entries.blocks is None or transposed is None:
+    if pattern.entries.blocks is None or transposed is None or targets.current().is_portable:
         return None
     entries, block = pattern.entries.blocks
     # The sparsifier fails on blocks of one column, and on a single row or column of blocks.

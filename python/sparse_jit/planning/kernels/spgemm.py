@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ...backend import index_ops
+from ...backend import index_ops, targets
 from ..costs import thresholds
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, deepest, indices, inspecting, planner
@@ -123,7 +123,7 @@ class Product:
             return families.product_values(wanted, left, right, work)
 
         most_terms = matrices[0].nse * min(matrices[1].nse, matrices[1].shape[1])
-        if most_terms <= thresholds.FEW_TERMS:
+        if most_terms <= thresholds.FEW_TERMS or targets.current().is_portable:
             values = by_rows()
         else:
             with self._inspecting(mask.pattern):

@@ -5,35 +5,48 @@ from __future__ import annotations
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from sparse_jit_passes.support.attributes import Result
 from sparse_jit_passes.support.formats import Layout
 
+from ...backend import targets
 from ...backend.kernel import Operand
+from ...backend.targets import Target, portably
 from ..costs import spmm
 from ..costs.spmm import Problem, Schedule
-from ..patterns import Pattern
+from ..patterns import Pattern, Stored
 from ..state import Array, planner
-from . import families, fast_path, layouts
+from . import dividing, families, fast_path, layouts, portable
 from .families import Argument
 from .layouts import SparseSide
 
 
+@portably(portable.multiply)
 def multiply(
     side: SparseSide, dense: Array, *, inner_first: bool = True, rows_first: bool = True
 ) -> Array:
     """`dense` is a vector or a matrix. `Problem` tells what the flags mean."""
     columns = 1 if dense.ndim == 1 else dense.shape[inner_first]
-    if side.dtype.kind == "c" and not (inner_first and rows_first):  # only vectors are transposed
-        result = multiply(side, dense if inner_first else dense.T)
+    members = side.layer is None and dividing.Members.of(side.pattern, side.rows, side.columns)
+    if (members or side.dtype.kind == "c") and not (inner_first and rows_first):
+        result = multiply(side, dense if inner_first else dense.T)  # only vectors are transposed
         return result if rows_first else result.T
+    if members:
+        return members.apply(_of_members, side.stored.values.astype(side.dtype), dense)
+    is_divided = targets.current() == Target.DIVIDED and dense.ndim > 1
+    if is_divided:  # the layout is chosen for an even share
+        columns = max(columns // jax.device_count("cpu"), 2)
 
     def on(pattern: Pattern) -> Array:
         own = dataclasses.replace(side, stored=side.stored.on(pattern))
         problem, machine = _problem(own, columns, inner_first, rows_first), planner().machine
         planner().depends_on_runs |= spmm.depends_on_runs(problem, machine)
-        return _emit(own, dense, problem, spmm.schedule(problem, machine))
+        schedule = spmm.schedule(problem, machine)
+        emit = _emit_in_shares if is_divided else _emit
+        return emit(*_laid_out(own, schedule), dense, problem, schedule)
 
     problem = _problem(side, columns, inner_first, rows_first)
     layout = spmm.schedule(problem, planner().machine).layout
@@ -42,6 +55,10 @@ def multiply(
     is_transposed = side.pattern.is_transposed(side.rows, side.columns)
     sorts = layout != Layout.CSC if is_transposed else columns > 1
     return fast_path.checked(side.pattern, side.rows, side.columns, on, sorts=sorts)
+
+
+def _of_members(pattern: Pattern, values: Array, dense: Array) -> Array:
+    return multiply(SparseSide(Stored.here(pattern, values), (0, 1), (0, 2), values.dtype), dense)
 
 
 def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool) -> Problem:
@@ -61,10 +78,32 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
     )  # fmt: skip
 
 
-def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) -> Array:
+def _emit_in_shares(
+    sparse: Argument, given: list[Array], dense: Array, problem: Problem, schedule: Schedule
+) -> Array:
+    """Each device takes the dense columns that it has."""
+    operand, count = sparse.operand, len(sparse.buffers)
+    axis, result_axis = int(problem.inner_first), int(problem.rows_first)
+
+    def own_share(dense: Array, *buffers: Array) -> Array:
+        columns = dense.shape[axis]
+        if columns == 1:  # the layout is that of a matrix
+            result = own_share(jnp.concatenate([dense, dense], axis), *buffers)
+            return lax.slice_in_dim(result, 0, 1, axis=result_axis)
+        own = dataclasses.replace(problem, columns=columns)
+        chosen = spmm.in_same_layout(own, planner().machine, schedule)
+        return _emit(Argument(operand, buffers[:count]), list(buffers[count:]), dense, own, chosen)
+
+    operands = [dense, *sparse.buffers, *given]
+    labels = [{axis: "n"}, *[dict[int, str]()] * (len(operands) - 1)]
+    return dividing.divided(own_share, operands, labels, {result_axis: "n"})
+
+
+def _emit(
+    sparse: Argument, given: list[Array], dense: Array, problem: Problem, schedule: Schedule
+) -> Array:
     if schedule.layout == Layout.BITMAP:
-        return _by_bitmap(side, dense, problem, schedule)
-    sparse, given = _laid_out(side, schedule)
+        return _by_bitmap(sparse, dense, problem, schedule)
     family = families.grouped_product if schedule.grouping else families.product
     family = families.product_by_columns if schedule.options.parts else family
     other, parameters = Argument.dense(dense), [int(not problem.inner_first), problem.rows_first]
@@ -72,15 +111,17 @@ def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) 
         family = families.product_by_pairs
     elif schedule.runs:
         family, parameters = families.product_by_runs, []
-        other = Argument(Operand(sparse.operand.shape[-2:], side.dtype), (dense,))
+        other = Argument(Operand(sparse.operand.shape[-2:], problem.dtype), (dense,))
     elif schedule.layout == Layout.BANDS:  # a group sees the vector from its band's origin on
         *given, origins = given
-        other = Argument(Operand(sparse.operand.shape[-1:], side.dtype), (origins, dense.ravel()))
+        other = Argument(
+            Operand(sparse.operand.shape[-1:], problem.dtype), (origins, dense.ravel())
+        )
     rows = sparse.operand.shape[0] if schedule.layout == Layout.COO else problem.rows
     shape = (rows, problem.columns)[: dense.ndim][:: 1 if problem.rows_first else -1]
     parts = (schedule.options.parts,) * (schedule.options.parts > 1)
     (result,) = family(
-        [sparse, other], [(parts + shape, side.dtype)], schedule.work, *parameters, given=given,
+        [sparse, other], [(parts + shape, problem.dtype)], schedule.work, *parameters, given=given,
         result=Result.GROUPED if schedule.grouping else Result.DENSE, options=schedule.options,
         reason=schedule.reason,
     )  # fmt: skip
@@ -88,13 +129,14 @@ def _emit(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) 
     return result if rows == problem.rows else result[: problem.rows]
 
 
-def _by_bitmap(side: SparseSide, dense: Array, problem: Problem, schedule: Schedule) -> Array:
+def _by_bitmap(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:
     """Its kernel has both dense arrays as in `x @ W`, and fills the last strip up."""
-    sparse, passes = side.in_bitmap(schedule.passes), schedule.passes
-    strips, _, inner, lanes = sparse.operand.shape
-    shares = Operand((passes, inner, math.ceil(problem.columns / passes)), side.dtype)
+    (strips, _, inner, lanes), passes = sparse.operand.shape, schedule.passes
+    operand = dataclasses.replace(sparse.operand, shape=(strips, passes, inner, lanes))
+    sparse = Argument(operand, sparse.buffers)
+    shares = Operand((passes, inner, math.ceil(problem.columns / passes)), problem.dtype)
     other = Argument(shares, (dense.T if problem.inner_first else dense,))
-    results = [((problem.columns,) * (dense.ndim - 1) + (strips * lanes,), side.dtype)]
+    results = [((problem.columns,) * (dense.ndim - 1) + (strips * lanes,), problem.dtype)]
     family = families.product_by_bitmap
     (result,) = family([sparse, other], results, schedule.work, reason=schedule.reason)
     result = result[..., : problem.rows]
@@ -103,6 +145,8 @@ def _by_bitmap(side: SparseSide, dense: Array, problem: Problem, schedule: Sched
 
 def _laid_out(side: SparseSide, schedule: Schedule) -> tuple[Argument, list[Array]]:
     """With the buffers that say which rows of the result its own are."""
+    if schedule.layout == Layout.BITMAP:
+        return side.in_bitmap(schedule.passes), []
     if schedule.grouping and schedule.runs:
         return side.in_runs(schedule.runs, schedule.grouping)
     if schedule.grouping:

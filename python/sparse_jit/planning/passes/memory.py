@@ -111,8 +111,6 @@ def _remedy(why: remarks.Densified) -> str:
         return _FOR_A_RESULT[cause]
     if consumer.source_info is None or cause is Cause.OTHER:
         return ""
-    if consumer.function == "inv":
-        return "An inverse is dense. Use jnp.linalg.solve. "
     if consumer.operation in _FACTORIZATIONS:
         return f"{consumer.function} has no sparse form. "
     if consumer.operation in RULES and cause is Cause.FILL:

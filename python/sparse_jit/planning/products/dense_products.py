@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ...backend import targets
+from ...backend.targets import Target
 from ..costs import sddmm, tiles
-from ..kernels import families, fast_path, layouts
+from ..kernels import dividing, families, fast_path, layouts
 from ..patterns import Axes, Pattern
 from ..state import Array, planner
 from ..values import Lazy, Sparse, Value
@@ -33,7 +35,8 @@ class DenseProduct(Lazy):
         itemsize = product.work_dtype.itemsize
         if self.fits and sddmm.prefers_xla(product.size, pattern.nse, itemsize, planner().machine):
             return None
-        if product.extent(product.summed) == 1:
+        may_be_divided = product.batch and targets.current() == Target.DIVIDED
+        if product.extent(product.summed) == 1 and not may_be_divided:
             return None if factor else _outer_at(product, pattern)
         sampled = _sampled(product, pattern, factor)
         return None if sampled is None else sampled.astype(product.dtype)
@@ -86,6 +89,8 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
     u = product.merged(product.left.dense(), product.left_labels, rows, product.summed)
     v = product.merged(product.right.dense(), product.right_labels, columns, product.summed)
     stored = factor.summands() if factor else None
+    if members := dividing.Members.of(pattern, row_axes, column_axes):
+        return None if factor else members.apply(_of_members, u, v)
 
     def at(own: Pattern) -> Array:
         matrix = own.matrix(row_axes, column_axes)
@@ -93,6 +98,11 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
         return matrix.restored(families.masked_product(matrix, u, v, factors), own.scope)
 
     return fast_path.checked(pattern, row_axes, column_axes, at, sorts=True)
+
+
+def _of_members(pattern: Pattern, u: Array, v: Array) -> Array:
+    matrix = pattern.matrix((0, 1), (0, 2))
+    return matrix.restored(families.masked_product(matrix, u, v, None), pattern.scope)
 
 
 def _sampled_blocks(product: Product, blocks: Pattern, height: int, width: int) -> Array:

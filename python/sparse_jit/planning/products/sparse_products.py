@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from ...backend import targets
 from ..costs import gemm, thresholds
 from ..kernels import layouts, spgemm, spmm
 from ..patterns import Pattern, Stored
@@ -85,7 +86,8 @@ def _spmm(product: Product) -> Array:
 def _sparse_side(product: Product) -> layouts.SparseSide:
     groups = product.left_free, product.summed
     rows, columns = (axes_of(product.left_labels, product.batch + x) for x in groups)
-    if layer := slices.as_layer(product.left, product.dtype):
+    is_portable = targets.current().is_portable
+    if not is_portable and (layer := slices.as_layer(product.left, product.dtype)):
         own_rows, own_columns = (tuple(n + 1 for n in axes) for axes in (rows, columns))
         pattern = layer.stack.pattern
         if pattern.affords_dense(pattern.extent((0, *own_rows))):

@@ -17,7 +17,9 @@ import numpy as np
 from sparse_jit_passes.support.attributes import LoopOptions
 from sparse_jit_passes.support.formats import Format, Layout, Strides
 
+from ...backend import targets
 from ...backend.kernel import Operand
+from ...backend.targets import Target
 from ..costs import gemm, thresholds
 from ..kernels import families
 from ..kernels.families import Argument
@@ -43,7 +45,7 @@ def by_kernel(product: Product) -> Array | None:
     """None where XLA does as well."""
     dtypes = {product.left.dtype, product.right.dtype, product.dtype}
     # With several devices, XLA can divide its own matmul among them, and not a kernel.
-    if dtypes != {_DTYPE} or jax.device_count("cpu") > 1:
+    if dtypes != {_DTYPE} or targets.current() != Target.KERNELS or jax.device_count("cpu") > 1:
         return None
     # Either the right operand is transposed, or the result is.
     is_result_smaller = product.size.summed > 2 * product.size.rows

@@ -7,15 +7,17 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sparse_jit_passes.support import tuning
 from sparse_jit_passes.support.attributes import LoopOptions, Result
 
+from ...backend import index_ops, targets
 from ...backend.kernel import Operand
 from ..costs import thresholds, tiles
-from ..kernels import families, joins
+from ..kernels import families, joins, portable
 from ..kernels.families import Argument
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, indices, planner
@@ -133,6 +135,25 @@ class _Loops:
         array = broadcast(leaf, places, pick(term.value.shape, axes)).dense().astype(self.dtype)
         return array.reshape(self.length if span == _LANES else (-1, self.length))
 
+    def _portably(self, arrays: list[Array], shape: Any, operation: str, axis: int) -> Array:
+        matrix, arithmetic = self.matrix, self.term.arithmetic(list(range(len(arrays))))
+
+        def term(rows: Array, columns: Array, places: Array) -> Array:
+            at: dict[Axes, Array] = {_ROWS: rows, _COLUMNS: columns, _ENTRIES: places}
+            leaves = [
+                x if span == _LANES else indices.take(x, at[span]).reshape(len(rows), -1)
+                for x, span in zip(arrays, self.spans, strict=True)
+            ]
+            whole = (jnp.broadcast_to(x, (len(rows), self.length)) for x in leaves)
+            return arithmetic.by_xla(*whole) if axis == 1 else arithmetic.by_xla(*whole).sum(1)
+
+        rows = index_ops.expand(matrix.positions, matrix.nse)
+        vectors = rows, matrix.coordinates, indices.count_up(matrix.nse)
+        if axis == 2:
+            return portable.at_entries(term, vectors, self.length)
+        like = jax.ShapeDtypeStruct(shape, self.dtype)
+        return portable.along_rows(operation, matrix, term, vectors, like)
+
     def run(
         self,
         family: families.Family,
@@ -145,6 +166,8 @@ class _Loops:
         matrix, spans = self.matrix, self.spans
         arrays = [self._array(*each) for each in zip(self.term.leaves, spans, strict=True)]
         first = spans.index(_ENTRIES) if _ENTRIES in spans else None
+        if targets.current().is_portable:
+            return self._portably(arrays, shape, operation, axis)
         others = sorted(set(range(len(spans))) - {first}, key=lambda n: (spans[n] == _ENTRIES, n))
         at_entries = Operand(matrix.shape, self.dtype, values="entries")
         ones = Argument.pattern(matrix, self.dtype)

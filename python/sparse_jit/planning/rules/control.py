@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from ...backend import targets
 from ..costs import thresholds
 from ..patterns import Pattern
 from ..patterns.demands import Demands
@@ -119,8 +120,9 @@ def _conventions(branches: Sequence[Callable[[], list[Value]]]) -> list[conventi
 def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
     branches = step.params["branches"]
     if platforms := step.params.get("branches_platforms"):
-        own = next(n for n, names in enumerate(platforms) if names is None or "cpu" in names)
-        return step.evaluate(branches[own], operands)
+        name = "any" if targets.current().is_portable else "cpu"
+        own = [x for x, names in zip(branches, platforms, strict=True) if name in (names or [name])]
+        return step.evaluate(own[0], operands) if own else step.run_dense([index, *operands])
 
     def switch(finish: Callable[[list[Value]], Any]) -> Any:
         def run(branch: Any) -> Any:

@@ -50,14 +50,13 @@ from .table import Family, Step, rule
 def _conventions(
     initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
 ) -> list[Convention]:
-    kinds, factors = _sparing_invariants(initial, body, turns), crossing.Crossing.of(initial)
-    if not all(isinstance(kinds[n], AsItWas) for n in factors.slots):
+    if (factors := crossing.Crossing.of(initial)).slots:
         with contextlib.suppress(crossing.Mismatch):
             folded = _sparing_invariants(
                 factors.folded(initial), lambda x: factors.folded(body(factors.unfolded(x))), turns
             )
             return factors.conventions(folded)
-    return kinds
+    return _sparing_invariants(initial, body, turns)
 
 
 def _sparing_invariants(

@@ -11,7 +11,6 @@ from typing import Any
 
 from ..costs import thresholds
 from ..state import Array, planner, sharding
-from ..state.jaxprs import bind
 from ..state.sites import Site
 from ..values import Dense, Lazy, Value
 
@@ -85,10 +84,9 @@ class Step:
         return self.interpreter(jaxpr, arguments, self.site)
 
     def run_dense(self, operands: Sequence[Value]) -> list[Value]:
-        pairs = zip(operands, self.equation.invars, strict=True)
         with planner().reading(self.site):
-            arrays = [sharding.typed_as(x.dense(), atom.aval) for x, atom in pairs]
-        return [Dense(array) for array in bind(self.equation, arrays)]
+            arrays = [x.dense() for x in operands]
+        return list(map(Dense, sharding.run_as_typed(self.equation, arrays)))
 
     def builder(self, operands: Sequence[Value]) -> Callable[[], Array]:
         return lambda: self.run_dense(operands)[0].dense()

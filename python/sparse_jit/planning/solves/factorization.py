@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from ...backend import solves
+from ...backend import solves, targets
+from ...errors import ArgumentError
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..products import contraction
 from ..rewrites.elementwise import diagonal_of, is_diagonal
@@ -19,6 +20,15 @@ from ..values import Factors, Lazy, Value, broadcast, broadcasts
 def is_factorable(matrix: Value) -> bool:
     is_square = matrix.shape[-1] == matrix.shape[-2] and matrix.dtype.name[:5] in ("float", "compl")
     return is_square and matrix.dtype.itemsize >= 4 and matrix.is_sparse and matrix.has_zero_fill
+
+
+def _check_target() -> None:
+    if targets.current().is_portable:
+        raise ArgumentError(
+            f"{planner().site.call} is a direct solve, which has no portable form. It runs on the "
+            "CPU, and cannot be exported. Solve by iteration, as in "
+            "jax.scipy.sparse.linalg.gmres(lambda v: A @ v, b)."
+        )
 
 
 def _part(stored: Stored, keeps: Callable[[Array, Array], Array] | None, name: str) -> Matrix:
@@ -46,6 +56,7 @@ class Factorization:
     is_hermitian: bool  # and positive definite. Only its lower triangle counts.
 
     def _squares(self) -> solves.Squares:
+        _check_target()
         stored, is_hermitian = self.matrix.stored().canonical(), self.is_hermitian
         matrix = _part(stored, jnp.greater_equal if is_hermitian else None, f"half {is_hermitian}")
         text = (
@@ -108,6 +119,7 @@ def substituted(triangle: Value, right: Value, axes: Axes, *, lower: bool, unit:
     size, dtype = triangle.shape[-1], triangle.dtype
 
     def build() -> Array:
+        _check_target()
         stored = triangle.stored().canonical()
         matrix = _part(stored, jnp.greater if lower else jnp.less, f"strict {lower}")
         own = _part(stored, jnp.equal, "diagonal")

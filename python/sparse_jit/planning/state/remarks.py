@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from . import sharding
 from .context import planner
 from .jaxprs import equations
 from .sites import Site
@@ -67,7 +68,7 @@ def conversion(array: jax.Array, text: str) -> jax.Array:
 
 
 def traced(constant: Any) -> jax.Array:
-    return _attach(constant, Remark(Topic.CONSTANT, ""))
+    return _attach(sharding.as_constant(constant), Remark(Topic.CONSTANT, ""))
 
 
 def is_constant(equation: Any) -> bool:

@@ -14,8 +14,10 @@ from jax.extend.core import ClosedJaxpr
 
 from sparse_jit_passes.support.formats import Layout
 
+from ...backend.targets import Target
 from . import sharding
 from .indices import Shape
+from .jaxprs import equations
 
 T = TypeVar("T")
 
@@ -166,6 +168,13 @@ class Call:
     outputs: tuple[Output, ...]
     max_dense_bytes: int
     nse: int | None = None  # for what crosses a loop or a branch
+    target: Target = Target.KERNELS
+
+    def on(self, target: Target) -> Call:
+        if target == self.target:
+            return self
+        call: Call = self.memo.setdefault(target, dataclasses.replace(self, target=target))
+        return call
 
     def __repr__(self) -> str:
         formats = [
@@ -178,6 +187,12 @@ class Call:
     def memo(self) -> dict[Any, Any]:
         """What has been derived from it. It lives as long as the call does."""
         return {}
+
+    @functools.cached_property
+    def is_placed(self) -> bool:
+        """Whether its program names a mesh or a device."""
+        names = {each.primitive.name for each in equations(self.program.jaxpr)}
+        return not names.isdisjoint(("shard_map", "sharding_constraint", "device_put"))
 
     def index_buffers(self, operands: Sequence[T]) -> list[Sequence[T]]:
         """For each pattern, its share of `operands`."""

@@ -1,0 +1,74 @@
+"""What a plan is made of: our kernels and runtime, or plain XLA operations."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import enum
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+PORTABLE_VARIABLE = "SPARSE_JIT_PORTABLE"
+
+
+class Target(enum.Enum):
+    KERNELS = enum.auto()
+    DIVIDED = enum.auto()  # kernels that XLA may divide among several CPU devices
+    PORTABLE = enum.auto()
+    EXPORTED = enum.auto()  # portable, and without a callback to report an error
+
+    @property
+    def is_portable(self) -> bool:
+        return self in (Target.PORTABLE, Target.EXPORTED)
+
+    @classmethod
+    def on(cls, platforms: Iterable[str], *, is_divided: bool) -> Target:
+        if set(platforms) != {"cpu"} or os.environ.get(PORTABLE_VARIABLE, "0") != "0":
+            return cls.PORTABLE
+        return cls.DIVIDED if is_divided else cls.KERNELS
+
+    @classmethod
+    def for_arrays(cls, operands: Iterable[Any]) -> Target:
+        """Where a direct call on them would run."""
+        default = jax.default_backend()
+        if default == "cpu" and jax.device_count() == 1:
+            return cls.on([default], is_divided=False)
+        arrays: list[Any] = [x for x in operands if isinstance(x, jax.Array)]
+        placed = [x.sharding for x in arrays if not isinstance(x, jax.core.Tracer) and x.committed]
+        platforms = {device.platform for each in set(placed) for device in each.device_set}
+        is_divided = not all(each.is_fully_replicated for each in placed)
+        return cls.on(platforms or [default], is_divided=is_divided)
+
+
+_current = contextvars.ContextVar("target", default=Target.KERNELS)
+current = _current.get
+
+
+@contextlib.contextmanager
+def planning_for(target: Target) -> Iterator[None]:
+    token = _current.set(target)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def portably(twin: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Gives a function its second lowering. Only the target chooses, never a failure."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def either(*args: P.args, **kwargs: P.kwargs) -> R:
+            result: R = (twin if current().is_portable else function)(*args, **kwargs)
+            return result
+
+        return either
+
+    return decorate

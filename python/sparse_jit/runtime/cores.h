@@ -1,0 +1,48 @@
+// How many cores this process may keep busy.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <fstream>
+#include <string>
+#include <thread>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+namespace sparse_jit {
+
+// Of one control group, in either version's files. `cores` if it sets none.
+inline int64_t WithinQuota(const std::string& group, int64_t cores) {
+  int64_t quota = 0, period = 0;
+  if (!(std::ifstream(group + "/cpu.max") >> quota >> period)) {
+    std::ifstream(group + "/cpu.cfs_quota_us") >> quota;
+    std::ifstream(group + "/cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? std::clamp<int64_t>(quota / period, 1, cores) : cores;
+}
+
+// A container often sees every core, but has a quota of time. Threads that spin beyond it would
+// use that up, and the whole process would then be stopped for the rest of each period.
+inline int64_t WithinQuotas(int64_t cores, const std::string& root = "") {
+  std::ifstream groups(root + "/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {  // number:controllers:path
+    size_t first = line.find(':') + 1, second = line.find(':', first);
+    if (second == line.npos) continue;
+    std::string mount = root + "/sys/fs/cgroup/" + line.substr(first, second - first);
+    for (size_t end = line.size(); end != line.npos && end > second; end = line.rfind('/', end - 1))
+      cores = WithinQuota(mount + line.substr(second + 1, end - second - 1), cores);
+  }
+  return cores;
+}
+
+inline int64_t UsableCores() {
+#ifdef __linux__
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) return WithinQuotas(CPU_COUNT(&set));
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+}  // namespace sparse_jit

@@ -1,0 +1,130 @@
+"""The lowering to plain XLA, as on a GPU and under `jax.export`."""
+
+import pickle
+import random
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from jax import lax
+
+import random_at_size
+from helpers import HUGE, assert_close, bcoo, bcsr, check, normal, pruned, random_csr
+from sparse_jit import SparseJitError, asarray, prepare, sparse_jit
+from sparse_jit.planning.costs import thresholds
+
+A, B, X = pruned(60, 60, density=0.2), pruned(60, 60, seed=1, density=0.1), normal(60, 32)
+
+PROGRAMS = {
+    "products": lambda a, b, x: (a @ x, x.T @ b, a @ x[:, 0], a * (x @ x.T)),
+    "reductions": lambda a, b, x: (a.sum(0), b.max(1), (a > 0).any(0), (1 + b).prod(1)),
+    "merges": lambda a, b, x: (a + b.T, a * b, a[np.array([3, 3, -1])] @ x, a[2, 3]),
+    "two sparse": lambda a, b, x: (a @ b, a * (a @ b), abs(a @ b).max(0)),
+    "terms": lambda a, b, x: (
+        (a[:, :, None] * jnp.tanh(x[:, None] - x)).sum(1),
+        b * ((x[:, None] - x) ** 2).sum(2),
+    ),
+    "loops": lambda a, b, x: lax.scan(lambda x, w: (x @ w, 0), x.T, jnp.stack([a, b]))[0],
+}
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    monkeypatch.setenv("SPARSE_JIT_PORTABLE", "1")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_family_in_many_chunks(name, portable, monkeypatch):
+    monkeypatch.setattr(thresholds, "PORTABLE_CHUNK", 500)
+    monkeypatch.setattr(thresholds, "PORTABLE_BLOCK", 7)
+    arguments = bcsr(A), bcoo(B), X
+    check(PROGRAMS[name], *arguments, tolerance=1e-4)
+    ours = sparse_jit(PROGRAMS[name])
+    assert "portable lowering" in ours.explain(*arguments)
+    assert "sparse_jit_" not in ours.lower(*arguments).as_text()
+
+
+def test_every_format(portable):
+    formats = [asarray(A, name) for name in ("csc", "dcsr", "csf")]
+    for w in (*formats, asarray(A, "bsr", block=(4, 4)), prepare(A), prepare(normal(70, 60))):
+        check(lambda w, x: w @ x, w, X)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs(seed, portable, x64):
+    checker = [random_at_size.check_algebra, random_at_size.check_any_operations][seed % 2]
+    checker(random.Random(seed))
+
+
+def test_memory_follows_the_entries(portable):
+    a, x = bcsr(random_csr(10_000, 10_000, 1_000_000)), jnp.ones((10_000, 256))
+    both = jax.jit(sparse_jit(lambda a, x: (a @ x, (a * (x @ x.T)).sum())))
+    assert both.lower(a, x).compile().memory_analysis().temp_size_in_bytes < 1e6 * 256 * 4 / 8
+
+
+def test_a_long_sum_is_accurate(portable):
+    column = sp.csr_array(np.full((3_000_000, 2), [0.1, 0], "f4"))
+    assert_close(sparse_jit(lambda a: a.mean(0))(bcsr(column)), np.array([0.1, 0]), 1e-6)
+
+
+def test_a_product_that_outgrows_its_room(portable):
+    a = random_csr(HUGE, 40, 2000)
+    assert_close(sparse_jit(jnp.matmul, output_format="sparse")(bcsr(a), bcsr(a.T)), a @ a.T)
+    short = jax.jit(sparse_jit(jnp.matmul, output_format="sparse", nse=9))
+    with pytest.raises(Exception, match="more than the capacity of 9"):
+        jax.block_until_ready(short(bcsr(A), bcsr(B)))
+
+
+def test_a_program_for_a_gpu_holds_no_call_of_ours():
+    traced = jax.jit(sparse_jit(PROGRAMS["products"])).trace(bcsr(A), bcoo(B), X)
+    assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+ELSEWHERE = """
+import pickle, sys
+import jax
+blob, arguments = pickle.load(sys.stdin.buffer)
+function = jax.export.deserialize(blob).call
+results = jax.value_and_grad(function, (0, 1))(*arguments)
+assert "sparse_jit" not in sys.modules
+pickle.dump(jax.device_get(results), sys.stdout.buffer)
+"""
+
+
+def test_an_export_runs_without_us():
+    def model(w, b, x):
+        return jnp.tanh(x.T @ (w + b)).sum() + (w @ b).max()
+
+    w, b = asarray(A, static=True), bcoo(B)
+    function = jax.jit(lambda data, x: sparse_jit(model)(w.with_data(data), b, x))
+    function(w.data, X)  # its kernels must not get into the export
+    blob = jax.export.export(function, platforms=["cpu", "cuda"])(w.data, X).serialize(vjp_order=1)
+    given = pickle.dumps((blob, (np.asarray(w.data), X)))
+    got = pickle.loads(subprocess.check_output([sys.executable, "-c", ELSEWHERE], input=given))
+    value, (of_w, of_x) = jax.value_and_grad(model, (0, 2))(jnp.asarray(A), B, X)
+    assert_close(got, (value, (of_w[w.coords], of_x)), 1e-4)
+
+
+def test_an_export_that_fails_its_check_gives_nan():
+    def exported(nse):
+        square = sparse_jit(lambda a: a @ a, output_format="sparse", nse=nse)
+        return jax.export.export(jax.jit(square))(bcsr(B)).call(bcsr(B))
+
+    count = np.count_nonzero(B @ B)
+    assert_close(exported(count), B @ B)
+    assert np.isnan(exported(count - 1).data).all()
+
+
+def test_what_cannot_be_exported_says_why():
+    w = asarray(A + 9 * np.eye(60), static=True)
+    with pytest.raises(SparseJitError, match=r"test_portable.py:\d+: solve is a direct solve"):
+        jax.export.export(jax.jit(sparse_jit(lambda x: jnp.linalg.solve(w.todense(), x))))(X)
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 60"), "f4")
+    for function in (lambda x: sparse_jit(jnp.matmul)(x, w), sparse_jit(lambda x: x @ w)):
+        with pytest.raises(SparseJitError, match=r"cannot be symbolic.*once for each shape"):
+            jax.export.export(jax.jit(function))(rows)
+    assert_close(jax.export.export(jax.jit(sparse_jit(jnp.sin)))(rows).call(A), np.sin(A))
