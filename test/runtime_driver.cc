@@ -1,12 +1,14 @@
 // Exercises the runtime's headers without XLA, whose own threads ThreadSanitizer cannot follow.
 #include <climits>
 #include <cstdio>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <random>
 
 #include "arena.h"
+#include "cores.h"
 #include "indices/bitmap.h"
 #include "indices/compress.h"
 #include "indices/sorting.h"
@@ -352,7 +354,29 @@ void CheckPackStrip() {
   for (auto [at, place] : places) CHECK(order[n++] == place && words[at.first] >> at.second & 1);
 }
 
-int main() {
+void CheckQuotas(const std::string& root) {
+  auto write = [&](const std::string& path, const char* text) {
+    std::filesystem::create_directories(std::filesystem::path(root + path).parent_path());
+    std::ofstream(root + path) << text;
+  };
+  CHECK(WithinQuotas(64, root) == 64);
+  write("/proc/self/cgroup", "0::/pod/box\n");
+  write("/sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
+  CHECK(WithinQuotas(64, root) == 64);
+  write("/sys/fs/cgroup/cpu.max", "850000 100000\n");
+  CHECK(WithinQuotas(64, root) == 8 && WithinQuotas(4, root) == 4);
+  write("/sys/fs/cgroup/pod/cpu.max", "200000 100000\n");
+  CHECK(WithinQuotas(64, root) == 2);
+  write("/proc/self/cgroup", "5:memory:/\n4:cpu,cpuacct:/\n");
+  write("/sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  write("/sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
+  CHECK(WithinQuotas(64, root) == 64);
+  write("/sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
+  CHECK(WithinQuotas(64, root) == 1);
+}
+
+int main(int, char** arguments) {
+  CheckQuotas(arguments[0] + std::string("-root"));
   CheckSuccession();
   CheckRecall();
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);

@@ -8,8 +8,8 @@ venv=${VENV:-$root/.venv}
 set_up() {
   local python=${PYTHON:-python3} stamp=$venv/installed-${1:-base} sources
   if [ ! -x "$venv/bin/pip" ]; then
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-      echo "sparse-jit needs Python 3.11 or later. Name one, as in: PYTHON=python3.12 $0" >&2
+    if ! "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))'; then
+      echo "sparse-jit needs Python 3.11 to 3.14. Name one, as in: PYTHON=python3.12 $0" >&2
       exit 1
     fi
     "$python" -m venv "$venv"

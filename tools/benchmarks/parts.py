@@ -1,6 +1,6 @@
 """The parts of the benchmark, by name."""
 
-from . import kernels, messages, programs, solves, special_paths, structure
+from . import kernels, messages, portable, programs, solves, special_paths, structure
 
 PARTS = {
     "spmv": kernels.matrix_vector,
@@ -23,6 +23,7 @@ PARTS = {
     "stack": programs.stack,
     "decoding": programs.decoding,
     "batch": programs.mini_batch,
+    "portable": portable.cases,
     "paths": special_paths.cases,
 }
 NAMES = [*PARTS, "compile"]

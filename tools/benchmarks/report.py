@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import solves, structure
+from . import portable, solves, structure
 from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING, UNDER_JIT
 from .messages import EDGE_LISTS, PROGRAMS
 from .special_paths import WITHOUT
@@ -137,6 +137,11 @@ ROWS = [
     Row("batch", "the gradient of a loss on `X[rows] @ w`, against SciPy", ["SciPy"]),
     Row("scaling", "SpMV with 1M and 10M entries, against the fastest peer", SPARSE_PEERS),
     Row("tiny", "a tiny product, against a tiny dense `jax.jit` call", DENSE),
+    *(
+        Row("portable", f"portable, {name}, against {peer}", [peer], _has(product=name), ours)
+        for name in portable.PRODUCTS
+        for peer, ours in (("JAX BCOO", portable.FROM_BCOO), ("JAX BCSR", portable.FROM_BCSR))
+    ),
     Row("paths", "the special paths, against doing without", [WITHOUT]),
 ]
 

@@ -113,8 +113,8 @@ def asarray(
     It is traceable, and differentiable in the values.
 
     Args:
-      x: A dense, BCOO, BCSR, SciPy or sparse array; or `(values, coords)` with one array of
-        coordinates for each axis. Duplicates add up.
+      x: A dense array, or a sparse one of JAX, SciPy, torch or pydata/sparse; or
+        `(values, coords)` with one array of coordinates for each axis. Duplicates add up.
       format: `"coo"`, `"csr"`, `"csc"`, `"dcsr"`, `"csf"` or `"bsr"`. For the matrix formats, any
         leading axes are a batch.
       shape: Needed with `(values, coords)`.

@@ -1,0 +1,55 @@
+"""One kernel of each family and layout, against NumPy and SciPy. `tools/check-arm` runs these."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from scipy.sparse.linalg import spsolve
+
+from helpers import assert_close, bcoo, bcsr, normal, pruned, random_csr
+from sparse_jit import asarray, prepare, sparse_jit
+
+S, T, X = random_csr(700, 700, 40_000), random_csr(700, 700, 3000, seed=1), normal(700, 21)
+WIDE, SQUARE = random_csr(3000, 70_000, 1_500_000), (T + 9 * sp.eye_array(700, dtype="f4")).tocsr()
+
+# How the sparse operands are given, the dense program, and its dense operands.
+CASES = {
+    "groups": (lambda: [bcsr(S)], lambda a, x: jnp.maximum(a @ x - 1, 0), [X[:, 0]]),
+    "rows": (lambda: [bcsr(T)], lambda a, x: a @ x, [normal(700, 70)]),
+    "columns": (lambda: [asarray(T)], lambda a, x: x.T @ a, [X]),
+    "pairs": (lambda: [bcoo(S)], lambda a, x: x.T @ a, [X[:, :3]]),
+    "blocks": (lambda: [asarray(T, "bsr", block=(4, 10))], lambda a, x: a * (a @ x @ x.T), [X]),
+    "prepared": (lambda: [prepare(S, batch=21)], lambda a, x: x.T @ a, [X]),
+    "half-pruned": (lambda: [prepare(pruned(700, 40, density=0.5))], lambda a, x: x.T @ a, [X]),
+    "masked": (lambda: [bcsr(T)], lambda a, x: a * (x @ x.T), [X]),
+    "reductions": (lambda: [bcsr(S)], lambda a: (a.sum(0), a.max(1)), []),
+    "merges": (lambda: [bcsr(S), bcoo(T)], lambda a, b: (a + b.T, a * b), []),
+    "two sparse": (lambda: [bcsr(T), bcsr(T)], lambda a, b: abs(a @ b).max(1), []),
+    "terms": (
+        lambda: [bcsr(T)],
+        lambda a, x: (a[..., None] * jnp.tanh(x[:, None] - x)).sum(1),
+        [X],
+    ),
+    "complex": (lambda: [bcsr(T * (1 + 2j))], lambda a, x: a @ x, [X.astype("c8")]),
+    "integers": (lambda: [bcsr((9 * T).astype("i1"))], lambda a, x: a @ x, [(9 * X).astype("i1")]),
+    "halves": (lambda: [prepare(asarray(S).astype("f2"))], lambda a, x: x @ a, [X[:, 0]]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_family(name):
+    make, function, dense = CASES[name]
+    sparse, ours = make(), sparse_jit(function)
+    want = function(*(np.asarray(a.todense()) for a in sparse), *dense)
+    call = jax.jit(ours) if name in ("columns", "pairs", "prepared") else ours
+    assert_close(call(*sparse, *dense), want, 1e-4)
+
+
+def test_bands():
+    x = normal(70_000)
+    assert_close(sparse_jit(jnp.matmul)(bcsr(WIDE), x), WIDE @ x, 1e-4)
+
+
+def test_a_direct_solve():
+    assert_close(sparse_jit(jnp.linalg.solve)(bcsr(SQUARE), X), spsolve(SQUARE, X), 1e-4)
