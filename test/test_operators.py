@@ -69,6 +69,11 @@ def test_other_numbers_and_rows_do_not_recompile():
     assert not compiles and got == 7 * D[5, 1]
 
 
+def test_the_sign_of_a_zero_is_not_cached_away():
+    for zero in (0.0, -0.0):
+        assert_close(np.copysign(asarray(D), zero), np.copysign(D, zero))
+
+
 def test_a_position_out_of_range():
     a = asarray(D)
     for index in (12, (..., -13), [0, 12], x[1:] > 0, (0, 0, 0)):

@@ -98,6 +98,55 @@ def test_single_precision(dtype):
     check(jnp.linalg.solve, bcoo(general(dtype=dtype)), normal(SIDE**2, dtype=dtype))
 
 
+def by_rows(solve, factor, count):
+    def program(a, b):
+        factors = factor(a + a.T)
+        return jax.vmap(lambda v: solve(factors, v))(jnp.outer(jnp.arange(count) + 1, b) ** 2 / 99)
+
+    return program
+
+
+def with_a_function_of_the_users(a, b):
+    @jax.jit
+    def diagonal(factor):
+        return jnp.diag(factor) ** 2
+
+    return jnp.log(diagonal(jnp.linalg.cholesky(a))).sum()
+
+
+def in_moved_axes(a, b):
+    stack = a * (1 + jnp.arange(6.0).reshape(2, 3, 1, 1))
+    turned = jnp.linalg.cholesky(stack).transpose(1, 0, 2, 3)
+    cube = jnp.moveaxis(a * (1 + b**2)[:, None, None], 0, 2)
+    mapped = jax.vmap(lambda a: jnp.linalg.slogdet(a)[1], 2)(cube)
+    return jnp.log(jnp.diagonal(turned, 0, -2, -1)).sum(-1) * mapped[3] / 99
+
+
+LOOK_ALIKE = {
+    "few rows": by_rows(sl.lu_solve, sl.lu_factor, 3),
+    "as many rows": by_rows(sl.cho_solve, sl.cho_factor, 36),
+    "a name": with_a_function_of_the_users,
+    "moved axes": in_moved_axes,
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKE)
+def test_what_only_looks_like_a_plain_solve(name):
+    function, a, b = LOOK_ALIKE[name], asarray(positive(6), static=True), normal(36, dtype="f8")
+    ours = sparse_jit(function, max_dense_bytes=36**2 if name == "few rows" else 2**30)
+    assert_close(ours(a, b), function(dense := a.todense(), b), 1e-11)
+    got = jax.jvp(lambda a: ours(a, b), (a,), (a,))
+    assert_close(got, jax.jvp(lambda a: function(a, b), (dense,), (dense,)), 1e-11)
+
+
+def test_a_stored_zero_without_its_mirror_image():
+    listed = positive().tocoo()
+    coords = np.append(listed.row, [0, 5, 99]), np.append(listed.col, [26, 7, 3])
+    a = asarray((np.append(listed.data, [0, 0, 0]), coords), shape=listed.shape, static=True)
+    slope = jax.grad(sparse_jit(lambda a: jnp.linalg.slogdet(a)[1]))(a)
+    assert_close(slope.data, np.linalg.inv(listed.toarray()).T[a.coords], 1e-13)
+
+
 def test_factors_that_a_branch_in_a_loop_replaces():
     def chord(a, b):
         def turn(n, state):

@@ -47,7 +47,9 @@ def _model(op: ir.Operation) -> None:
     maps = [_unary_map(block, element) for element in elements]
     gaps = [_at_zero(element, steps) for element, steps in zip(elements, maps, strict=True)]
     wrapped = [op for steps in maps for op in steps]
-    if any(gap is None for gap in gaps) or not _is_modelled(block, elements, wrapped):
+    reduces = "reduction" in str(op.attributes["iterator_types"])
+    is_modelled = _is_modelled(block, elements, wrapped) and (not reduces or _adds_up(block))
+    if any(gap is None for gap in gaps) or not is_modelled:
         _make_dense(op)
         return
     _align_storage(op)
@@ -55,7 +57,7 @@ def _model(op: ir.Operation) -> None:
         if steps:
             _wrap(element, steps, gap)
     keeps_zeros = elements and all(map(_is_zero, gaps))
-    if not keeps_zeros or "reduction" in str(op.attributes["iterator_types"]):
+    if not keeps_zeros or reduces:
         _make_result_dense(op)
 
 
@@ -136,6 +138,13 @@ def _is_modelled(block: ir.Block, elements: list[ir.Value], wrapped: list[ir.Ope
         elif not (is_allowed or _is_constant(op.result)):
             return False
     return True
+
+
+def _adds_up(block: ir.Block) -> bool:
+    """Whether it ends in `total + term` or `total - term`, and reads the total nowhere else."""
+    total, last = block.arguments[-1], irtools.producer(block.operations[-1].operands[0], *_SUMS)
+    is_first = last is not None and (last.operands[0] == total or ".add" in last.name)
+    return is_first and irtools.users(total) == [last]
 
 
 def _wrap(element: ir.Value, steps: list[ir.Operation], gap: ir.Attribute) -> None:

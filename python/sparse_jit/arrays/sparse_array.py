@@ -19,6 +19,7 @@ from jax.experimental.sparse import BCOO
 from sparse_jit_passes.support.formats import NAMES, Layout
 
 from .. import transforms
+from ..backend.portable_indices import expand
 from ..errors import ArgumentError, TooDenseError
 from ..planning.costs import thresholds
 from ..planning.patterns import prepared
@@ -179,7 +180,7 @@ class SparseArray:
         if self.format == "coo":
             return tuple(jnp.unstack(buffers[0], axis=-1))
         if storage.is_prepared:
-            found = prepared.coordinates(storage, buffers, _parents)
+            found = prepared.coordinates(storage, buffers, expand)
             return tuple(found[:: -1 if storage.is_transposed else 1])
         coords = (
             []
@@ -187,7 +188,7 @@ class SparseArray:
             else [jnp.arange(buffers[0].shape[-1] - 1, dtype=np.int32)]
         )
         for positions, own in zip(buffers[::2], buffers[1::2], strict=True):
-            parents = _parents(positions, own.shape[-1])
+            parents = expand(positions, own.shape[-1])
             coords = [
                 jnp.take_along_axis(
                     jnp.broadcast_to(c, (*parents.shape[:-1], c.shape[-1])),
@@ -285,14 +286,6 @@ class SparseArray:
 
 def _is_traced(array: Any) -> bool:
     return isinstance(array, jax.core.Tracer)
-
-
-def _parents(positions: jax.Array, count: int) -> jax.Array:
-    search = jnp.vectorize(
-        functools.partial(jnp.searchsorted, side="right"), signature="(p),(e)->(e)"
-    )
-    found: jax.Array = search(positions, jnp.arange(count, dtype=np.int32)) - 1
-    return found
 
 
 @functools.lru_cache(maxsize=256)

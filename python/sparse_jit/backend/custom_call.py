@@ -18,8 +18,6 @@ from .kernel import Kernel
 Shape = tuple[int, ...]
 Results = Sequence[tuple[Shape, Any]]  # shapes and dtypes
 
-MOST_BUFFERS = 16  # of a call, as in runtime/kernel_call.cc
-
 
 def _check_as_asked(results: Sequence[jax.Array], where: str) -> None:
     for name, asked, is_invalid in (

@@ -1,6 +1,6 @@
 """Work on indices in the runtime, as traceable functions. Indices are int32 unless said.
 
-Those without a portable twin serve only the layouts of CPU kernels.
+Those without a portable twin serve only CPU kernels and their fast paths.
 """
 
 from __future__ import annotations

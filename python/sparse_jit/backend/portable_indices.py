@@ -102,23 +102,23 @@ def select_rows(
     return [total, positions, take(columns, places), take(values, take(order, places))]
 
 
-def bisect(is_before: Callable[[Array], Array], low: Array, high: Array, longest: int) -> Array:
+def bisect(is_before: Callable[[Array], Array], low: Array, high: Array) -> Array:
     """The first place in each range for which `is_before` is false."""
 
-    def halve(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = ends
         middle = low + (high - low) // 2
         rises = (low < high) & is_before(middle)
         return jnp.where(rises, middle + 1, low), jnp.where(rises, high, middle)
 
-    found: Array = lax.fori_loop(0, longest.bit_length(), halve, (low, high))[0]
+    found: Array = lax.while_loop(lambda ends: (ends[0] < ends[1]).any(), halve, (low, high))[0]
     return found
 
 
 def search(csr: Sequence[Array], rows: Array, columns: Array) -> Array:
     positions, stored = csr
     start, end = take(positions, rows), take(positions, rows + 1)
-    place = bisect(lambda at: take(stored, at) < columns, start, end, stored.size)
+    place = bisect(lambda at: take(stored, at) < columns, start, end)
     return jnp.where((place < end) & (take(stored, place) == columns), place, -1)
 
 

@@ -44,7 +44,7 @@ _ARRAYS = jax.Array, np.ndarray, np.generic, numbers.Number
 def _compiled(
     function: Callable[..., Any], tree: Any, fixed: tuple[Any, ...], kind: Kind
 ) -> SparseJit[..., Any]:
-    """`fixed` has the type and the value of each static leaf, and None for each operand."""
+    """`fixed` has the type, value and sign of each static leaf, and None for each operand."""
 
     def operate(*arrays: Any) -> Any:
         given = iter(arrays)
@@ -61,10 +61,17 @@ def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves = list(map(_as_number, leaves))
     kinds = _ARRAYS if function in _KEEP_ZEROS else (jax.Array, np.ndarray)
     moves = [containers.is_sparse(x) or isinstance(x, kinds) for x in leaves]
-    fixed: Any = tuple(None if m else (type(x), x) for x, m in zip(leaves, moves, strict=True))
+    fixed: Any = tuple(
+        None if m else (type(x), x, _sign(x)) for x, m in zip(leaves, moves, strict=True)
+    )
     is_sparse = function in _PRODUCTS and all(map(containers.is_sparse, leaves))
     run = _compiled(function, tree, fixed, Kind.SPARSE if is_sparse else Kind.AUTO)
     return run(*(x for x, m in zip(leaves, moves, strict=True) if m))
+
+
+def _sign(x: Any) -> bool:
+    """0.0 and -0.0 are equal as keys."""
+    return isinstance(x, (float, np.floating)) and bool(np.signbit(x))
 
 
 def _as_number(x: Any) -> Any:

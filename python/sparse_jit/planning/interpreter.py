@@ -54,10 +54,7 @@ def _constant(constant: Any, aval: Any) -> Value:
     if not aval.shape:
         return Constant(constant, (), aval.dtype)
     key = "constant", id(constant), planner().root
-    if key not in planner().memo:
-        planner().memo[key] = Dense.of_constant(constant)
-    value: Value = planner().memo[key]
-    return value
+    return planner().once(key, lambda: Dense.of_constant(constant))
 
 
 def _apply(step: Step, operands: list[Value]) -> list[Value]:

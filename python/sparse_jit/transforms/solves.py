@@ -19,7 +19,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from ..planning.plan import without_dead_code
 from ..planning.rules.loops import scan_counts
-from ..planning.state.jaxprs import bind, equations
+from ..planning.state.jaxprs import bind, equations, is_jaxs
 from ..planning.state.signature import split
 
 _FACTORING = ("lu", "cholesky")
@@ -77,12 +77,15 @@ def _step(
             return [
                 (jax.checkpoint(solve) if in_loop else solve)(known[0].matrix, operands[-1])
             ], []
-        if params["name"] in ("solve", "_solve") and in_loop:  # or each turn's factors are saved
+        if (
+            is_jaxs(params["jaxpr"], "solve", "_solve") and in_loop
+        ):  # or each turn's factors are saved
             return jax.checkpoint(lambda *xs: bind(equation, xs))(*operands), []
-        if params["name"] not in ("solve", "_solve", "diagonal", "_diag"):
+        if not is_jaxs(params["jaxpr"], "solve", "_solve", "diagonal", "_diag"):
             return _run(params["jaxpr"], operands, known, in_loop)
     factor = next(filter(None, known), None)
-    if name == "reduce_sum" and factor and factor.role == "log" and operands[0].ndim == 1:
+    is_total = name == "reduce_sum" and params["axes"] == (0,) and operands[0].ndim == 1
+    if is_total and factor and factor.role == "log":
         return [_half_log_determinant(factor.matrix).astype(operands[0].dtype)], []
     if name in _FACTORING:
         roles = ("lu", "pivots", "pivots") if name == "lu" else ("raw",)
@@ -108,22 +111,34 @@ def _role_after(equation: Any, role: str, operands: list[Any]) -> str | None:
 
 
 def _whole_solve(params: Any, operands: list[Any], known: list[Any]) -> Any:
-    if params["name"] not in ("_cho_solve", "_lu_solve") or not all(known[:-1]):
-        return None
+    """A function of the matrix and the right-hand side."""
     jaxpr = params["jaxpr"].jaxpr
-    steps = [x for x in equations(jaxpr) if x.primitive.name in ("triangular_solve", "dot_general")]
-    if len(steps) != 2 or len(jaxpr.outvars) != 1 or not known[0]:  # a derivative keeps the name
+    if not is_jaxs(jaxpr, "_cho_solve", "_lu_solve") or not all([known[0], *known[:-1]]):
         return None
-    matrix, right, first = known[0].matrix, operands[-1], steps[0].params
-    if matrix.ndim != 2 or right.ndim > 2 or right.dtype != matrix.dtype:
+    names = [each.primitive.name for each in equations(jaxpr)]
+    steps = [x for x in equations(jaxpr) if x.primitive.name == "triangular_solve"]
+    matrix, right, result = known[0].matrix, operands[-1], jaxpr.outvars[0].aval
+    is_derivative = len(steps) != 2 or len(jaxpr.outvars) != 1 or "dot_general" in names
+    if is_derivative or matrix.ndim != 2 or right.ndim > 2 or right.dtype != matrix.dtype:
         return None
-    if known[0].role == "lu" and len(known) == 3 and known[1].matrix is matrix:
-        turned = jnp.transpose if first["transpose_a"] else jnp.asarray
-        flipped = jnp.conj if first["conjugate_a"] else jnp.asarray
-        return lambda a, b: jnp.linalg.solve(flipped(turned(a)), b)
-    if known[0].role != ("lower" if first["lower"] else "upper") or params["name"] != "_cho_solve":
+    if right.shape == matrix.shape and "transpose" in names:  # only the sizes tell the axes apart
         return None
-    return _positive_solve
+    solve = _solver(known, steps[0].params, is_cholesky=params["name"] == "_cho_solve")
+    given, wanted = (x.shape.index(len(matrix)) for x in (right, result))  # `vmap` moves them
+    return solve and (lambda a, b: jnp.moveaxis(solve(a, jnp.moveaxis(b, given, 0)), 0, wanted))
+
+
+def _solver(known: list[Any], first: Any, *, is_cholesky: bool) -> Any:
+    """`first` has the parameters of the first substitution."""
+    if is_cholesky:
+        return (
+            _positive_solve if known[0].role == ("lower" if first["lower"] else "upper") else None
+        )
+    if known[0].role != "lu" or len(known) != 3 or known[1].matrix is not known[0].matrix:
+        return None
+    turned = jnp.transpose if first["transpose_a"] else jnp.asarray
+    flipped = jnp.conj if first["conjugate_a"] else jnp.asarray
+    return lambda a, b: jnp.linalg.solve(flipped(turned(a)), b)
 
 
 def _positive_solve(matrix: Any, right: Any) -> Any:

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..kernels import families
+from ..kernels.portable import SCATTERS
 from ..patterns import Pattern, Stored
 from ..reductions.monoids import SUM, Monoid
 from ..state import Array, indices, planner
 from ..values import Constant, Dense, Lazy, Support, Value
 from ..values.broadcasts import broadcast_to
 from .addressing import Addressing
-
-UPDATES = {"reduce_sum": "add", "reduce_prod": "multiply", "reduce_max": "max", "reduce_min": "min"}
 
 
 def combined(
@@ -42,14 +41,12 @@ def _landed(monoid: Monoid, updates: Value, addressing: Addressing) -> Value:
     passed = {t: n for t, n in addressing.passed_through.items() if n not in updates.varies}
     shape = tuple(1 if n in passed.values() else size for n, size in enumerate(updates.shape))
     target = tuple(1 if n in passed else size for n, size in enumerate(addressing.target))
-    grid, dtype = Pattern.full(shape), indices.arithmetic_dtype(updates.dtype)
-    with grid.deriving(shape=updates.shape):
-        grid = grid.renamed(grid.coords, updates.shape)
+    grid, dtype = Pattern.corner(shape, updates.shape), indices.arithmetic_dtype(updates.dtype)
     pattern, _ = addressing.pointed_at(grid)
     flat = indices.linearize(pattern.coords, target, pattern.nse)
     blank = jnp.full(math.prod(target), monoid.identity(dtype))
     places = blank.at[indices.masked(flat, pattern.valid, blank.size)]
-    landed = getattr(places, UPDATES[monoid.name])(updates.at(grid).astype(dtype), mode="drop")
+    landed = getattr(places, SCATTERS[monoid.name])(updates.at(grid).astype(dtype), mode="drop")
     return broadcast_to(Dense(landed.astype(updates.dtype).reshape(target)), addressing.target)
 
 

@@ -57,9 +57,7 @@ def added(operand: Value, updates: Value, addressing: Addressing) -> Value | Non
     parts: list[tuple[Array, Addressing, Pattern, Array | None]]
     if addressing.has_sparse_starts and not any(x.fill.varies for x in addressing.operands):
         listed = joins.union([x.stored().pattern for x in inputs if x.support])
-        first = Pattern.full([1] * updates.ndim)
-        with first.deriving(shape=updates.shape):
-            first = first.renamed(first.coords, updates.shape)
+        first = Pattern.corner([1] * updates.ndim, updates.shape)
         fills = addressing.with_starts(lambda start: start.fill)
         parts = [(updates.at(listed), addressing, listed, None)]
         if updates.fill.varies:

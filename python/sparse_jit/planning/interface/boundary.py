@@ -32,8 +32,8 @@ def pattern_from(
     uniform: bool = False,
 ) -> Pattern:
     """Decoded once, however often the program mentions the same buffers."""
-    key = ("pattern", storage, *buffers)
-    if key not in planner().memo:
+
+    def decoded(found: IndexFacts | None = found, uniform: bool = uniform) -> Pattern:
         if found is None and all(isinstance(buffer, Dense) and buffer.cached for buffer in buffers):
             known = [buffer.known for buffer in buffers if isinstance(buffer, Dense)]
             is_known = all(x is not None for x in known)
@@ -42,14 +42,13 @@ def pattern_from(
         scope = deepest(*(buffer.scope for buffer in buffers))
         with planner().within(scope):
             arrays = [buffer.dense() for buffer in buffers]
-        planner().memo[key] = decode.decode_pattern(storage, arrays, scope, found, uniform=uniform)
-    pattern: Pattern = planner().memo[key]
-    return pattern
+        return decode.decode_pattern(storage, arrays, scope, found, uniform=uniform)
+
+    return planner().once(("pattern", storage, *buffers), decoded)
 
 
 def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
-    key = ("sparse", storage, pattern, data)
-    if key not in planner().memo:
+    def decoded() -> Value:
         planner().sparse_shapes.add(storage.shape)
         scope = deepest(pattern.scope, data.scope)
         with planner().within(scope):
@@ -57,14 +56,11 @@ def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
             stored = decode.decode_values(
                 storage, pattern, data.dense(), scope, is_argument=data.is_given, cached=cached
             )
-            is_empty = pattern.shape != storage.shape
-            sources = [storage.format]
-            made = (
-                empty(storage.shape, data.dtype, sources) if is_empty else Sparse(stored, sources)
-            )
-            planner().memo[key] = made
-    value: Value = planner().memo[key]
-    return value
+            if pattern.shape != storage.shape:
+                return empty(storage.shape, data.dtype, [storage.format])
+            return Sparse(stored, [storage.format])
+
+    return planner().once(("sparse", storage, pattern, data), decoded)
 
 
 def empty(shape: Sequence[int], dtype: Any, sources: Sequence[str] | frozenset[str]) -> Value:

@@ -1,7 +1,7 @@
 """The families of kernels as gathers and scatters, for where our kernels cannot go.
 
-`families.py` says what each gives. Entries are taken in chunks, so that no array has a vector for
-each of them.
+`families.py` says what each gives. A product takes its entries in chunks, so that it holds no
+vector for each of them.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from ..state.indices import take
 
 Term = Callable[..., Array]  # from some vectors over entries, to a number or a vector for each
 
-_SCATTERS = {
+SCATTERS = {
     "reduce_sum": "add",
     "reduce_prod": "multiply",
     "reduce_max": "max",
@@ -62,7 +62,7 @@ def scattered(
     """`into`, with each entry's term reduced into its row. A row past the end drops it."""
 
     def step(total: Array, chunk: Sequence[Array]) -> tuple[Array, None]:
-        scatter = getattr(total.at[chunk[0]], _SCATTERS[operation])
+        scatter = getattr(total.at[chunk[0]], SCATTERS[operation])
         options = {"mode": "drop", "wrap_negative_indices": False, "indices_are_sorted": is_sorted}
         return scatter(term(*chunk[1:]), **options), None
 

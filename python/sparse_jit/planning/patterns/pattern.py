@@ -143,6 +143,13 @@ class Pattern:
             return cls.listing(coords, shape, None, unique=True, ordered=True, cached=True)
 
     @classmethod
+    def corner(cls, sizes: Sequence[int], shape: Shape, **facts: Any) -> Pattern:
+        """The first `sizes` positions along each axis of `shape`."""
+        grid = cls.full(sizes)
+        with grid.deriving(shape=shape):
+            return grid.renamed(grid.coords, shape, **facts)
+
+    @classmethod
     def empty(cls, shape: Sequence[int]) -> Pattern:
         with inspecting(planner().root, *shape):
             coords = [jnp.zeros(1, np.int32)] * len(shape)

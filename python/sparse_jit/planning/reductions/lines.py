@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ...backend import portable_indices
 from ..kernels import joins
 from ..patterns import Pattern
 from ..state import Array, indices
@@ -40,16 +41,8 @@ class Lines:
 def bisect(positions: Array, rows: Array, holds: Callable[[Array, Array], Array]) -> Array:
     """For how many of each row's first entries it `holds`, given each one and its place there."""
     first = indices.take(positions, rows)
-
-    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        passes = (low < high) & holds(first + middle, middle)
-        return jnp.where(passes, middle + 1, low), jnp.where(passes, high, middle)
-
-    bounds = jnp.zeros_like(first), indices.take(positions, rows + 1) - first
-    count: Array = lax.while_loop(lambda x: (x[0] < x[1]).any(), halve, bounds)[0]
-    return count
+    low, high = jnp.zeros_like(first), indices.take(positions, rows + 1) - first
+    return portable_indices.bisect(lambda place: holds(first + place, place), low, high)
 
 
 class ReadInPlaces(Lazy):
@@ -62,7 +55,4 @@ class ReadInPlaces(Lazy):
 
 def first_places(value: Value, axis: int, count: int) -> Array:
     shape = indices.replaced(value.shape, axis, count)
-    grid = Pattern.full(shape)
-    with grid.deriving(shape=value.shape):
-        grid = grid.renamed(grid.coords, value.shape, unique=True, ordered=True)
-    return value.at(grid).reshape(shape)
+    return value.at(Pattern.corner(shape, value.shape, unique=True, ordered=True)).reshape(shape)

@@ -10,11 +10,10 @@ from jax import lax
 
 from ...backend import index_ops
 from ...errors import ArgumentError
-from ..kernels import joins
-from ..patterns import Pattern, Stored
-from ..state import Shape, indices, planner
+from ..patterns import Stored
+from ..state import indices
 from ..state.rewriting import rewrite
-from ..values import Broadcast, Constant, Lazy, Support, Value, maps, wide, zeros
+from ..values import Constant, Lazy, Support, Value, diagonals, maps, wide, zeros
 from ..values.broadcasts import Iota
 from ..values.maps import Map, all_equal
 from . import fills
@@ -118,65 +117,12 @@ def _list_diagonal(test: Map) -> Value | None:
     count = math.prod(shape) // (shape[one.axis] * shape[other.axis]) * (end - begin)
 
     def entries() -> Stored:
-        pattern = _diagonal(shape, one.axis, other.axis, shift)
+        pattern = diagonals.pattern_of(shape, one.axis, other.axis, shift)
         return Stored.here(pattern, lax.full((pattern.nse,), True))
 
     support = Support(zeros(shape, test.dtype), count, returns_sparse=False, is_fixed=True)
     is_main = not shift and shape == (end, end)
-    return (_MainDiagonal if is_main else Lazy)(
+    return (diagonals.MainDiagonal if is_main else Lazy)(
         shape, test.dtype, [], build=test.dense, sample=test.at, entries=entries,
         support=support, varies=test.varies, positional=True,
     )  # fmt: skip
-
-
-class _MainDiagonal(Lazy):
-    pass
-
-
-def is_diagonal(value: Value) -> bool:
-    """Whether it is known to be a square that has entries on its main diagonal alone."""
-    if value.ndim != 2 or value.support is None or value.support.bound > min(value.shape):
-        return False
-    if isinstance(value, Broadcast):
-        return value.repeats == 1 and is_diagonal(value.operand)
-    if isinstance(value, Map):
-        return (any if value.intersects else all)(map(is_diagonal, value.drivers))
-    return isinstance(value, _MainDiagonal)
-
-
-def _diagonal(shape: Shape, rows: int = 0, columns: int = 1, shift: int = 0) -> Pattern:
-    """The same object each time, so that a loop sees that its pattern stays."""
-    key = "diagonal", shape, rows, columns, shift, planner().root
-    if key not in planner().memo:
-        begin, end = max(0, -shift), min(shape[rows], shape[columns] - shift)
-        line = Pattern.full(
-            indices.replaced(indices.replaced(shape, rows, end - begin), columns, 1)
-        )
-        with line.deriving():
-            coords = line.coords
-            coords[rows] = coords[rows] + begin
-            coords[columns] = coords[rows] + shift
-            planner().memo[key] = line.renamed(coords, shape, unique=True, ordered=len(shape) == 2)
-    pattern: Pattern = planner().memo[key]
-    return pattern
-
-
-def diagonal_of(square: Value) -> Value:
-    return Lazy(
-        square.shape[:1], square.dtype, [square], build=lambda: square.at(_diagonal(square.shape))
-    )
-
-
-def without_diagonal(square: Value) -> Value:
-    """On the same pattern, and as a conversion of its values, so that their layout may be kept."""
-
-    def entries() -> Stored:
-        stored = square.stored()
-        places = joins.locate(_diagonal(square.shape), stored.pattern)
-        cleared = stored.converted(
-            ("off the diagonal", stored.pattern.axes),
-            lambda values: values.at[places].set(0, mode="drop", wrap_negative_indices=False),
-        )
-        return dataclasses.replace(stored, values=cleared, narrow=None)
-
-    return Lazy(square.shape, square.dtype, [square], entries=entries, support=square.support)

@@ -28,8 +28,8 @@ from ..values import (
     vectors,
     zeros,
 )
+from ..values.diagonals import diagonal_of, is_diagonal, without_diagonal
 from . import fills, scaling
-from .elementwise import diagonal_of, is_diagonal, without_diagonal
 from .factoring import virtual_factors, without_repeats
 
 

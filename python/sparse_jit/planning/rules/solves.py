@@ -8,12 +8,13 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from ..solves import parts
 from ..solves.factorization import Factorization, is_factorable, substituted
 from ..solves.parts import Meaning, Part, Role, Substitution
-from ..state.jaxprs import equations
+from ..state.jaxprs import equations, is_jaxs
 from ..values import Dense, Value, broadcasts, maps
 from .table import Family, Step, rule
 
@@ -66,11 +67,12 @@ def _triangular_solve(step: Step, matrix: Value, right: Value) -> Value | None:
 def log_determinant(step: Step, body: Any, operands: Sequence[Value]) -> list[Value] | None:
     """If the step calls `slogdet`. Its steps count swaps and signs, which depend on the order."""
     jaxpr = getattr(body, "jaxpr", body)
-    name = jaxpr.debug_info.func_src_info or ""
-    is_jaxs = name.startswith(("slogdet at ", "_slogdet_lu at ")) and "/jax/" in name
-    if not is_jaxs or len(operands) != 1 or not is_factorable(operands[0]):
+    if not is_jaxs(jaxpr, "slogdet", "_slogdet_lu") or len(operands) != 1 or not step.avals:
         return None
-    # A transform keeps the name, but may drop a result or add others.
+    first = next(x for x in equations(jaxpr) if not list(jaxprs_in_params(x.params)))
+    if first.primitive.name != "lu" or not is_factorable(operands[0]):  # `vmap` may move axes first
+        return None
+    # A transform may drop a result or add others.
     used = [_primitives_behind(jaxpr, n) for n in range(len(step.avals))]
     are_scalars = all(x.shape == operands[0].shape[:-2] and x.dtype != bool for x in step.avals)
     if not are_scalars or not all("lu" in x and "triangular_solve" not in x for x in used):

@@ -12,9 +12,9 @@ from ...backend import solves, targets
 from ...errors import ArgumentError
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..products import contraction
-from ..rewrites.elementwise import diagonal_of, is_diagonal
 from ..state import Array, indices, planner, remarks
 from ..values import Factors, Lazy, Value, broadcast, broadcasts
+from ..values.diagonals import diagonal_of, is_diagonal
 
 
 def is_factorable(matrix: Value) -> bool:

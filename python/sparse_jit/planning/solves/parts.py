@@ -41,6 +41,7 @@ class Substitution(NamedTuple):
 
 
 LU_RESULTS = Role.FACTORS, Role.PIVOTS, Role.PERMUTATION
+_ORDERS = Role.PERMUTATION, Role.INVERSE_PERMUTATION
 _LU = Role.PERMUTATION, Substitution(True, True, False), Substitution(False, False, False)
 _LU_TRANSPOSED = (*(x._replace(transposed=True) for x in _LU[:0:-1]), Role.INVERSE_PERMUTATION)
 _CHOLESKY = Substitution(True, False, False), Substitution(True, False, True)
@@ -110,7 +111,7 @@ def _of_map(value: Map) -> Meaning | None:
     one, other = test.operands[0], test.operands[-1]
     if test.op.name == "lt" and other.is_zero and one is cases[0]:  # a negative index would wrap
         inner = meaning_of(one)
-        return inner if inner and inner.role.name.endswith("PERMUTATION") else None
+        return inner if inner and inner.role in _ORDERS else None
     is_tril = test.op.name == "ge" and cases[0].is_zero and isinstance(cases[1], Part)
     inner = meaning_of(cases[1]) if is_tril else None
     if inner is None or not inner.factorization.is_hermitian or inner.role != Role.FACTORS:
@@ -146,7 +147,7 @@ def permuted(value: Value, addressing: Addressing, dense: Lazy, *, scatters: boo
     """A gather of `value` or a scatter of it, if that moves its rows by the pivots."""
     starts = {n: each.start for n, each in enumerate(addressing.coordinates) if each.start}
     order = meaning_of(next(iter(starts.values()))) if len(starts) == 1 else None
-    if order is None or not order.role.name.endswith("PERMUTATION"):
+    if order is None or order.role not in _ORDERS:
         return None
     (target,), each = starts, enumerate(addressing.coordinates)
     places = {n: x.offset_axis for n, x in each if x.offset_axis is not None and x.most == 0}
@@ -188,11 +189,16 @@ def in_any_order(value: Value, axes: Axes, is_inside: bool = False) -> Value | N
     That is a scaled logarithm, which `is_inside` has a scaled power of such a diagonal.
     """
     if isinstance(value, Part) and value.meaning.role == Role.DIAGONAL:
-        pivots = value.meaning.factorization.pivots
+        own, shape = value.meaning, indices.pick(value.shape, value.meaning.axes)
         roots = Lazy(
-            value.shape, value.dtype, [], build=lambda: jnp.sqrt(pivots()).reshape(value.shape)
+            shape,
+            value.dtype,
+            [],
+            build=lambda: jnp.sqrt(own.factorization.pivots()).reshape(shape),
         )
-        return roots if is_inside and value.meaning.axes[-1] in axes else None
+        return (
+            broadcast(roots, own.axes, value.shape) if is_inside and own.axes[-1] in axes else None
+        )
     if not isinstance(value, Map):
         return None
     name, varying = value.op.name, [x for x in value.operands if x.varies]

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import source_info_util
@@ -19,6 +19,8 @@ from ...errors import CapacityError
 from ..costs import thresholds
 from . import indices
 from .sites import Site
+
+T = TypeVar("T")
 
 # Ops under this name scope convert layouts. Staging may run them once and keep their results.
 INSPECT = "sparse_jit_inspect"
@@ -122,6 +124,12 @@ class Planner:
         """Enter from the body of a `shard_map`, out of which no work can be moved."""
         with self.nested(is_loop=False), self._with(root=self.scope, capacities=None):
             yield
+
+    def once(self, key: Any, make: Callable[[], T]) -> T:
+        if key not in self.memo:
+            self.memo[key] = make()
+        made: T = self.memo[key]
+        return made
 
     @property
     def can_resize(self) -> bool:

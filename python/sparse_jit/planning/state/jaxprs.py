@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
 
@@ -36,3 +37,9 @@ def bind(equation: Any, arguments: Sequence[Any]) -> list[Any]:
     with equation.ctx.manager:
         results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def is_jaxs(body: Any, *names: str) -> bool:
+    """Whether it was traced from a function of JAX's own. A transform of it keeps the name."""
+    name, _, place = (getattr(body, "jaxpr", body).debug_info.func_src_info or "").partition(" at ")
+    return name in names and place.startswith(jax.__path__[0])

@@ -16,11 +16,8 @@ from .value import Value
 
 def line(value: Value) -> np.ndarray[Any, Any] | None:
     """Its elements along the one axis that it varies along, or its only one. None if unknown."""
-    key = "known", value
-    if key not in planner().memo:
-        planner().memo[key] = _evaluated(value) if len(value.varies) <= 1 else None
-    found: np.ndarray[Any, Any] | None = planner().memo[key]
-    return found
+    is_line = len(value.varies) <= 1
+    return planner().once(("known", value), lambda: _evaluated(value)) if is_line else None
 
 
 def _evaluated(value: Value) -> np.ndarray[Any, Any] | None:

@@ -24,11 +24,9 @@ def are_better(value: Value, axis: int) -> bool:
 
 def along(value: Value, axis: int) -> list[Value]:
     """Each keeps that axis, with length one. Sparse ones keep their patterns and constant fills."""
-    key = "layers", value, axis, planner().scope
-    if key not in planner().memo:
-        planner().memo[key] = [value] if value.shape[axis] == 1 else _split(value, axis)
-    layers: list[Value] = planner().memo[key]
-    return layers
+    if value.shape[axis] == 1:
+        return [value]
+    return planner().once(("layers", value, axis, planner().scope), lambda: _split(value, axis))
 
 
 def _split(value: Value, axis: int) -> list[Value]:

@@ -285,10 +285,7 @@ class Value:
         shape = [size if axis in self.varies else 1 for axis, size in enumerate(self.shape)]
         if tuple(shape) == self.shape:
             return self.dense()
-        grid = Pattern.full(shape)
-        with grid.deriving(shape=self.shape):
-            grid = grid.renamed(grid.coords, self.shape)
-        return self.at(grid).reshape(shape)
+        return self.at(Pattern.corner(shape, self.shape)).reshape(shape)
 
     # The ways of getting one form from another.
 

@@ -56,13 +56,13 @@ class Outline(NamedTuple):
 
 def at(value: Value, pattern: Pattern, lanes: Axes) -> Array:
     """`[entries, *lanes]`. The pattern has the value's rank, and length one along the lanes."""
-    memo, key = planner().memo, ("vectors", value, pattern, lanes, planner().scope)
-    if key not in memo:
+
+    def compute() -> Array:
         with planner().within(planner().scope, value.site):
             found = _computed(value, pattern, lanes)
-        memo[key] = jnp.broadcast_to(found, (pattern.nse, *pick(value.shape, lanes)))
-    result: Array = memo[key]
-    return result
+        return jnp.broadcast_to(found, (pattern.nse, *pick(value.shape, lanes)))
+
+    return planner().once(("vectors", value, pattern, lanes, planner().scope), compute)
 
 
 def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:

@@ -119,8 +119,9 @@ class Factors {
 
   bool MayBePositive() const {
     if (analysis->method != Method::kDiagonal || HasWork(kSupernodalWork)) return false;
-    return (matrix_.diagonal().real().array() > 0).all() &&
-           (Sparse(matrix_ - Sparse(matrix_.adjoint())).coeffs() == Scalar(0)).all();
+    Sparse skew = matrix_ - Sparse(matrix_.adjoint());  // a stored zero needs its mirror image too
+    return skew.nonZeros() == matrix_.nonZeros() && (skew.coeffs() == Scalar(0)).all() &&
+           (matrix_.diagonal().real().array() > 0).all();
   }
 
   void Arrange() {

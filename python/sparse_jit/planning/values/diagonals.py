@@ -1,0 +1,65 @@
+"""Squares with entries on a diagonal alone, and taking the diagonal out of any square."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..kernels import joins
+from ..patterns import Pattern, Stored
+from ..state import Shape, planner
+from .broadcasts import Broadcast
+from .kinds import Lazy
+from .maps import Map
+from .value import Value
+
+
+class MainDiagonal(Lazy):
+    pass
+
+
+def is_diagonal(value: Value) -> bool:
+    """Whether it is known to be a square that has entries on its main diagonal alone."""
+    if value.ndim != 2 or value.support is None or value.support.bound > min(value.shape):
+        return False
+    if isinstance(value, Broadcast):
+        return value.repeats == 1 and is_diagonal(value.operand)
+    if isinstance(value, Map):
+        return (any if value.intersects else all)(map(is_diagonal, value.drivers))
+    return isinstance(value, MainDiagonal)
+
+
+def pattern_of(shape: Shape, rows: int = 0, columns: int = 1, shift: int = 0) -> Pattern:
+    """The same object each time, so that a loop sees that its pattern stays."""
+
+    def listed() -> Pattern:
+        begin, end = max(0, -shift), min(shape[rows], shape[columns] - shift)
+        sizes = {rows: end - begin, columns: 1}
+        line = Pattern.full([sizes.get(axis, size) for axis, size in enumerate(shape)])
+        with line.deriving():
+            coords = line.coords
+            coords[rows] = coords[rows] + begin
+            coords[columns] = coords[rows] + shift
+            return line.renamed(coords, shape, unique=True, ordered=len(shape) == 2)
+
+    return planner().once(("diagonal", shape, rows, columns, shift, planner().root), listed)
+
+
+def diagonal_of(square: Value) -> Value:
+    return Lazy(
+        square.shape[:1], square.dtype, [square], build=lambda: square.at(pattern_of(square.shape))
+    )
+
+
+def without_diagonal(square: Value) -> Value:
+    """On the same pattern, and as a conversion of its values, so that their layout may be kept."""
+
+    def entries() -> Stored:
+        stored = square.stored()
+        places = joins.locate(pattern_of(square.shape), stored.pattern)
+        cleared = stored.converted(
+            ("off the diagonal", stored.pattern.axes),
+            lambda values: values.at[places].set(0, mode="drop", wrap_negative_indices=False),
+        )
+        return dataclasses.replace(stored, values=cleared, narrow=None)
+
+    return Lazy(square.shape, square.dtype, [square], entries=entries, support=square.support)
