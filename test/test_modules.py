@@ -23,7 +23,9 @@ PROGRAMS = {
     "relu": lambda a, x: jax.nn.relu(a) @ x,
     "select": lambda a, x: jnp.where(a > 0, a, 0.1 * a) @ x + jnp.where(a != 0, x, -1).sum(1),
     "masks": lambda a, x: jnp.where((a > x).any(0) ^ (np.arange(8) % 3 == 0), x, (a > 0)[2]),
-    "exp": lambda a, x: jnp.exp(a) @ x + (a + 1).sum(0) + (a == 0) @ x,
+    "functions": lambda a, x: a.var(1) + jax.nn.gelu(a, approximate=False) @ jnp.arcsinh(x),
+    "exp": lambda a, x: jnp.exp(a) @ x + (a + 1).sum(0) + jnp.exp(a).sum(1) + (a == 0) @ x,
+    "centred": lambda a, x: ((a - x[:, None]) ** 2).sum(1) + (a - x).sum(1),
     "maximum": lambda a, x: a.max(1) + abs(a).min(0) + jnp.maximum(a, a.T) @ x,
     "quotient": lambda a, x: (a / x).sum(1) + (x / (a - 9)).sum(0),
     "softmax": lambda a, x: jax.nn.softmax(a) @ jnp.sign(x),
@@ -144,6 +146,7 @@ def test_flags_as_mlir_opt_takes_them(tool, capsys):
     flags += " --linalg-generalize-named-ops -sparse-reinterpret-map -sparsification"
     assert "sparse_tensor.positions" in tool(source, *flags.split(), "--affine-scalrep")
     assert "linalg.generic" in tool(source, "-emit", "linalg", "-split-input-file")
+    assert '"func.func"' in tool(source, "--emit=linalg", "--mlir-print-op-generic")
     assert "no-such-pass" in tool(source, "--no-such-pass", status=1)
     with pytest.raises(SystemExit, match="0"):
         opt.main(["-version"])

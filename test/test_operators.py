@@ -74,6 +74,12 @@ def test_the_sign_of_a_zero_is_not_cached_away():
         assert_close(np.copysign(asarray(D), zero), np.copysign(D, zero))
 
 
+def test_numpy_adds_it_in_place():
+    total = E.copy()
+    total += round(asarray(D).copy(), 1).block_until_ready()
+    assert_close(total, E + D.round(1))
+
+
 def test_a_position_out_of_range():
     a = asarray(D)
     for index in (12, (..., -13), [0, 12], x[1:] > 0, (0, 0, 0)):

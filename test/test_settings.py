@@ -121,6 +121,8 @@ SHARDED = {
     "shard_map inside": in_each_shard,
     "a loop inside": lambda w, x: jax.lax.fori_loop(0, 2, lambda _, x: x @ w, x),
     "resharded": lambda w, x: jax.reshard(jnp.sort(jax.reshard(x, P()) @ w, 0), P("d")),
+    "looked up": lambda w, x: w.at[x.argmax(1)].get(out_sharding=P("d")) @ w,
+    "looked up densely": lambda w, x: jnp.eye(16).at[x.argmax(1)].get(out_sharding=P("d")) @ w,
     "like its operand": lambda w, x: (x @ w).astype(np.float16) + jnp.ones_like(x),
 }
 

@@ -185,6 +185,15 @@ def test_singular_and_indefinite_matrices():
     assert np.isnan(ours(bcsr(good), b)[0]).any()
 
 
+@pytest.mark.parametrize("shift", [0, 1e-11])
+def test_a_large_laplacian_is_singular_only_without_a_shift(shift):
+    links = (general(150) != 0).astype(float)
+    a = sp.diags_array(links.sum(1) + shift) - links
+    for matrix in (a, a * np.linspace(1, 2, 150**2)):
+        x = sparse_jit(jnp.linalg.solve)(bcsr(matrix), jnp.ones(150**2))
+        assert np.isnan(x).all() if shift == 0 else np.isclose(x[0] * shift, 1, 1e-2)
+
+
 def test_too_much_fill_is_refused_with_its_size():
     a = random_csr(150_000, 150_000, 600_000) + 9 * sp.eye_array(150_000)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"more than \d+.\d GB.*gmres"):

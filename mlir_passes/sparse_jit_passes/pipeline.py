@@ -36,7 +36,8 @@ def _run(request: Request) -> Reply:
         if request.keep_each_step:
             steps.append((name, str(module)))
     if request.is_generic:
-        return Reply(module.operation.get_asm(print_generic_op_form=True, use_local_scope=True))
+        text = module.operation.get_asm(print_generic_op_form=True, use_local_scope=True)
+        return Reply(text, tuple(steps))
     if not request.make_object:
         return Reply(str(module), tuple(steps))
     launch = module.operation.attributes[attributes.LAUNCH]

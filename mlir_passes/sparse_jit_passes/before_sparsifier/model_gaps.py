@@ -49,14 +49,15 @@ def _model(op: ir.Operation) -> None:
     wrapped = [op for steps in maps for op in steps]
     reduces = "reduction" in str(op.attributes["iterator_types"])
     is_modelled = _is_modelled(block, elements, wrapped) and (not reduces or _adds_up(block))
-    if any(gap is None for gap in gaps) or not is_modelled:
+    keeps_zeros = bool(elements) and all(gap is not None and _is_zero(gap) for gap in gaps)
+    visits_gaps = not keeps_zeros or _adds_dense(block, elements)
+    if any(gap is None for gap in gaps) or not is_modelled or (visits_gaps and _lacks_a_bound(op)):
         _make_dense(op)
         return
     _align_storage(op)
     for element, steps, gap in zip(elements, maps, gaps, strict=True):
         if steps:
             _wrap(element, steps, gap)
-    keeps_zeros = elements and all(map(_is_zero, gaps))
     if not keeps_zeros or reduces:
         _make_result_dense(op)
 
@@ -138,6 +139,24 @@ def _is_modelled(block: ir.Block, elements: list[ir.Value], wrapped: list[ir.Ope
         elif not (is_allowed or _is_constant(op.result)):
             return False
     return True
+
+
+def _adds_dense(block: ir.Block, elements: list[ir.Value]) -> bool:
+    sparse, total = set(elements), block.arguments[-1]
+    for op in list(block.operations)[:-1]:
+        if sparse & set(op.operands):
+            if op.name in _SUMS and not set(op.operands) <= {total, *sparse}:
+                return True
+            sparse.update(op.results)
+    return False
+
+
+def _lacks_a_bound(op: ir.Operation) -> bool:
+    """Upstream crashes on a loop over the gaps too, if no dense operand has that loop."""
+    if (generic := Generic.read(op)) is None:
+        return True
+    dense = (x for n, x in enumerate(generic.indexing) if n not in generic.sparse_inputs)
+    return bool(set(range(generic.loop_count)).difference(*dense))
 
 
 def _adds_up(block: ir.Block) -> bool:

@@ -263,6 +263,10 @@ class SparseArray:
             )
         return np.array(self.todense(), dtype)
 
+    def block_until_ready(self) -> SparseArray:
+        jax.block_until_ready((self.data, self._indices))
+        return self
+
     def __len__(self) -> int:
         return self.shape[0]
 

@@ -10,7 +10,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
@@ -59,6 +59,15 @@ def inlined(module: ir.Module) -> ir.Module:
             _inline(call, private[name])
     for name in called - {name for _, name in calls()}:
         private[name].erase()
+    return module
+
+
+def without_chlo(module: ir.Module) -> ir.Module:
+    """JAX leaves the likes of `square` and `erfc` to XLA, as ops that StableHLO can spell out."""
+    if any(op.name.startswith("chlo.") for op in _ops(module)):
+        stablehlo.register_stablehlo_passes()
+        pipeline = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
+        passmanager.PassManager.parse(pipeline).run(module.operation)
     return module
 
 

@@ -26,7 +26,8 @@ def for_upstream(source: str) -> str:
     while True:
         try:
             with interchange.parsed(source) as module:
-                return interchange.for_upstream(interchange.inlined(module), locations=True)
+                plain = interchange.without_chlo(interchange.inlined(module))
+                return interchange.for_upstream(plain, locations=True)
         except PassError as error:
             place = error.diagnostics[0]
             if not re.match(r"Dialect `\w+' not found for custom op", place.message):

@@ -78,6 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--verify-diagnostics", action="store_true", help="check the expected-error comments")
     add("--allow-unregistered-dialect", action="store_true", help="they always are")
+    add("--mlir-disable-threading", action="store_true", help="it always is")
+    add("--mlir-print-op-generic", action="store_true", help="print every op in generic form")
     add("--version", action="version", version=_version())
     add("--upstream", dest="passes", action="append", help=argparse.SUPPRESS)
     passes = parser.add_argument_group(
@@ -122,16 +124,17 @@ def split_pipeline(text: str) -> list[str]:
     )
 
 
-def _transform(source: str, passes: Sequence[str], prints_steps: bool) -> str:
+def _transform(source: str, passes: Sequence[str], options: argparse.Namespace) -> str:
     if _STABLEHLO.search(re.sub(r"//.*", "", source)):
         source = mixed_input.for_upstream(source)
-    reply = worker.run(Request(source, tuple(passes), keep_each_step=prints_steps))
+    prints_steps, is_generic = options.mlir_print_ir_after_all, options.mlir_print_op_generic
+    reply = worker.run(Request(source, tuple(passes), prints_steps, is_generic=is_generic))
     for name, text in reply.steps:
         print(
             f"// -----// IR Dump After {name} //----- //\n{interchange.for_people(text)}",
             file=sys.stderr,
         )
-    return interchange.for_people(reply.text)
+    return reply.text if is_generic else interchange.for_people(reply.text)
 
 
 def _parts(source: str) -> list[str]:
@@ -198,7 +201,7 @@ def _run(options: argparse.Namespace) -> int:
     for source in _sources(options):
         reported: Sequence[Diagnostic] = ()
         try:
-            outputs.append(_transform(source, passes, options.mlir_print_ir_after_all))
+            outputs.append(_transform(source, passes, options))
         except PassError as error:
             reported = error.diagnostics
         if options.verify_diagnostics:

@@ -27,12 +27,18 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
     "lt": jnp.less, "le": jnp.less_equal, "gt": jnp.greater, "ge": jnp.greater_equal,
     "eq": jnp.equal, "ne": jnp.not_equal,
 }  # fmt: skip
-_UNARY = {"neg": jnp.negative, "pos": jnp.positive, "abs": jnp.abs, "invert": jnp.invert}
+_UNARY = {
+    "neg": jnp.negative,
+    "pos": jnp.positive,
+    "abs": jnp.abs,
+    "invert": jnp.invert,
+    "round": jnp.round,
+}
 _PROPERTIES = "T", "mT", "real", "imag"
 _METHODS = (
-    "all", "any", "argmax", "argmin", "astype", "clip", "conj", "conjugate", "diagonal", "flatten",
-    "max", "mean", "min", "prod", "ravel", "reshape", "round", "squeeze", "std", "sum", "swapaxes",
-    "trace", "transpose", "var",
+    "all", "any", "argmax", "argmin", "astype", "clip", "conj", "conjugate", "copy", "cumsum",
+    "diagonal", "flatten", "max", "mean", "min", "prod", "ravel", "reshape", "round", "squeeze",
+    "std", "sum", "swapaxes", "trace", "transpose", "var",
 )  # fmt: skip
 _PRODUCTS = jnp.matmul, jnp.dot
 _KEEP_ZEROS = jnp.multiply, jnp.divide  # whatever the number, so a new one need not recompile
@@ -145,8 +151,13 @@ def _rows(self: SparseArray) -> Iterator[Any]:
 def _ufunc(self: SparseArray, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """NumPy's operators come here too, as for `x @ A`."""
     function = getattr(jnp, ufunc.__name__, None)
-    is_plain = function is not None and method == "__call__" and not kwargs
-    return _apply(function, *inputs) if function and is_plain else NotImplemented
+    (target, *others) = kwargs.pop("out", [None])
+    if function is None or method != "__call__" or kwargs or others or containers.is_sparse(target):
+        return NotImplemented
+    result = _apply(function, *inputs)
+    if target is not None:  # as for `x += A`
+        np.copyto(target, np.asarray(result))
+    return result if target is None else target
 
 
 def _members() -> Iterator[tuple[str, Any]]:

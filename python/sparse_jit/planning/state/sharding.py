@@ -59,11 +59,20 @@ def left_to_xla(mesh: Any, avals: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
 
 def run_as_typed(equation: Any, arrays: Sequence[Any]) -> list[Any]:
     """One of the user's own operations, on arrays with the types that it was traced with."""
-    avals = [atom.aval for atom in equation.invars]
+    avals, here = [atom.aval for atom in equation.invars], jax.sharding.get_abstract_mesh()
     typed = [x.aval for x in (*equation.invars, *equation.outvars)]
-    if not any(isinstance(x, jax.core.ShapedArray) and _is_left_to_xla(x) for x in typed):
-        return bind(equation, list(map(typed_as, arrays, avals)))
-    mesh = next(x.sharding.mesh for x in typed if x.sharding.mesh.explicit_axes)
-    specs = tuple(x.sharding.spec for x in avals)
-    run = jax.sharding.explicit_axes(lambda *xs: bind(equation, xs), axes=mesh.explicit_axes)
-    return list(run(*arrays, in_sharding=specs))
+    meshes = {x.sharding.mesh for x in typed if isinstance(x, jax.core.ShapedArray)}
+    kinds = {frozenset(mesh.explicit_axes) for mesh in meshes if not mesh.empty}
+    if equation.primitive.name == "reshard" and len(kinds) > 1:  # it changes only the type
+        return list(arrays)
+
+    def run(*operands: Any) -> list[Any]:
+        return bind(equation, operands)
+
+    own = next(iter(kinds), frozenset(here.explicit_axes))
+    if not here.empty and (more := tuple(own.difference(here.explicit_axes))):
+        specs = tuple(x.sharding.spec for x in avals)
+        return list(jax.sharding.explicit_axes(run, axes=more, in_sharding=specs)(*arrays))
+    if len(kinds) == 1 and (fewer := tuple(set(here.explicit_axes) - own)):
+        return list(jax.sharding.auto_axes(run, axes=fewer, out_sharding=jax.P())(*arrays))
+    return run(*map(typed_as, arrays, avals))

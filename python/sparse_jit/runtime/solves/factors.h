@@ -152,15 +152,29 @@ class Factors {
       return;
     }
     // A pivot that is mere rounding error would give a plausible answer for a singular matrix.
+    double least = 64 * kEpsilon * size();
+    int32_t doubtful = -1;
     for (int32_t n = 0; n < size(); ++n) {
       int32_t place = lu_ ? lu_->colsPermutation().indices()[n] : n;
       bool is_swapped = lu_ && lu_->rowsPermutation().indices()[n] != place;
       double pivot = is_cholesky_ ? std::real(pivots[place]) : std::abs(pivots[place]);
       double scale = is_cholesky_ ? std::abs(matrix_.coeff(n, n)) : column_sizes[n];
-      if (!(pivot > 8 * std::sqrt(size()) * kEpsilon * scale) || (is_cholesky_ && is_swapped)) return;
+      if (!(pivot > 8 * kEpsilon * scale) || (is_cholesky_ && is_swapped)) return;
+      if (pivot < least * scale) least = pivot / scale, doubtful = n;
     }
+    if (doubtful >= 0 && !(16 * kEpsilon * Condition(doubtful, column_sizes) < 1)) return;
     if (!is_cholesky_) pivots[0] *= Parity();
     pivots_ = pivots, has_failed_ = false;
+  }
+
+  // A lower bound on that of the equilibrated matrix: one step of Hager's method, from a column.
+  double Condition(int32_t column, const Eigen::VectorXd& column_sizes) const {
+    Eigen::ArrayXd roots = matrix_.diagonal().cwiseAbs().cwiseSqrt();
+    Dense signs = Substituted(Vector::Unit(size(), column), true).cwiseSign();
+    if (lu_) signs = signs.conjugate().eval();
+    if (is_cholesky_) signs.array().col(0) *= roots;
+    Eigen::ArrayXd sizes = Substituted(signs, false).cwiseAbs();
+    return (sizes * (is_cholesky_ ? roots : column_sizes.array().eval())).maxCoeff();
   }
 
   bool FactorLu(Vector& pivots) {
