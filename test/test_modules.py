@@ -25,7 +25,7 @@ PROGRAMS = {
     "masks": lambda a, x: jnp.where((a > x).any(0) ^ (np.arange(8) % 3 == 0), x, (a > 0)[2]),
     "functions": lambda a, x: a.var(1) + jax.nn.gelu(a, approximate=False) @ jnp.arcsinh(x),
     "exp": lambda a, x: jnp.exp(a) @ x + (a + 1).sum(0) + jnp.exp(a).sum(1) + (a == 0) @ x,
-    "centred": lambda a, x: ((a - x[:, None]) ** 2).sum(1) + (a - x).sum(1),
+    "centred": lambda a, x: ((a - x[:, None]) ** 2).sum(1) + (a - x).sum(1) + (a + x[:, None])[2],
     "maximum": lambda a, x: a.max(1) + abs(a).min(0) + jnp.maximum(a, a.T) @ x,
     "quotient": lambda a, x: (a / x).sum(1) + (x / (a - 9)).sum(0),
     "softmax": lambda a, x: jax.nn.softmax(a) @ jnp.sign(x),

@@ -16,6 +16,7 @@ PARTS = {
     "mnist": programs.mnist,
     "solvers": programs.solvers,
     "direct": solves.cases,
+    "jacobians": solves.jacobians,
     "gcn": programs.gcn,
     "messages": messages.message_passing,
     "structure": structure.cases,

@@ -105,6 +105,7 @@ ROWS = [
         )
         for peer in ("SciPy", "pypardiso", "sparsax")
     ),
+    Row("jacobians", "the Jacobian of a flow on a mesh, against asdex", ["asdex"]),
     Row("gcn", "a GCN training step, against JAX's sparse", JAX_SPARSE),
     Row("gcn", "a GCN training step, against `torch.sparse`", ["torch"]),
     *(

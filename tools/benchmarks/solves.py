@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import splu
 
 from sparse_jit import sparse_jit
@@ -19,7 +20,7 @@ from sparse_jit.runtime import solves
 
 from . import contestants as c
 from . import data
-from .timing import Case, Setup, Unavailable
+from .timing import Case, Setup, Unavailable, waited
 
 KNOWN, POSITIVE, NEW = "sparse_jit, new values", "sparse_jit, positive definite", c.NEW_PATTERN
 _SUPERLU: list[dict[str, Any]] = [
@@ -72,7 +73,8 @@ def _superlu(a: Any, b: Any) -> Callable[[], Any]:
 def _pardiso(a: Any, b: Any) -> Callable[[], Any]:
     import pypardiso
 
-    return lambda: pypardiso.PyPardisoSolver().solve(a, b)
+    solver = pypardiso.PyPardisoSolver()  # making one searches the disk for MKL
+    return lambda: solver.solve(a, b)
 
 
 def _sparsax(a: Any, b: Any, is_positive: bool) -> Callable[[], Any]:
@@ -117,3 +119,24 @@ def cases() -> Iterator[Case]:
 def _times(a: Any, setup: Setup) -> Callable[[], Any]:
     solve = setup()
     return lambda: c.Lazily(functools.partial(a.dot, solve()))
+
+
+def jacobians() -> Iterator[Case]:
+    """Of a flow along the edges of a mesh. asdex is told the function, and finds a colouring."""
+    for side in (100, 316):
+        edges = scipy.sparse.triu(_grid(side, 2), 1).tocoo()
+        (i, j), u = edges.coords, data.normal(side**2)
+
+        def residual(u: Any, i: Any = i, j: Any = j) -> Any:
+            flow = jnp.tanh(u[i] - u[j])
+            return u.at[i].add(flow).at[j].add(-flow)
+
+        def by_colouring(residual: Any = residual, u: Any = u) -> Callable[[], Any]:
+            import asdex
+
+            return waited(jax.jit(asdex.jacobian(residual, jnp.asarray(u))), jnp.asarray(u))
+
+        edges.data = np.cosh(u[i] - u[j]) ** -2
+        want = scipy.sparse.eye_array(side**2) + laplacian(edges + edges.T)
+        ours = c.ours(jax.jacfwd(residual), u, output_format="sparse")
+        yield Case(f"{side} x {side}", {c.OURS: ours, "asdex": by_colouring}, want.tocsr())

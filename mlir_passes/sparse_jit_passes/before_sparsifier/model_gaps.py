@@ -50,8 +50,9 @@ def _model(op: ir.Operation) -> None:
     reduces = "reduction" in str(op.attributes["iterator_types"])
     is_modelled = _is_modelled(block, elements, wrapped) and (not reduces or _adds_up(block))
     keeps_zeros = bool(elements) and all(gap is not None and _is_zero(gap) for gap in gaps)
-    visits_gaps = not keeps_zeros or _adds_dense(block, elements)
-    if any(gap is None for gap in gaps) or not is_modelled or (visits_gaps and _lacks_a_bound(op)):
+    adds_dense = _adds_dense(block, elements)
+    crashes = (adds_dense or not keeps_zeros) and _lacks_a_bound(op, counts_result=not adds_dense)
+    if any(gap is None for gap in gaps) or not is_modelled or crashes:
         _make_dense(op)
         return
     _align_storage(op)
@@ -151,11 +152,12 @@ def _adds_dense(block: ir.Block, elements: list[ir.Value]) -> bool:
     return False
 
 
-def _lacks_a_bound(op: ir.Operation) -> bool:
+def _lacks_a_bound(op: ir.Operation, *, counts_result: bool) -> bool:
     """Upstream crashes on a loop over the gaps too, if no dense operand has that loop."""
     if (generic := Generic.read(op)) is None:
         return True
-    dense = (x for n, x in enumerate(generic.indexing) if n not in generic.sparse_inputs)
+    indexing = generic.indexing if counts_result else generic.indexing[:-1]
+    dense = (x for n, x in enumerate(indexing) if n not in generic.sparse_inputs)
     return bool(set(range(generic.loop_count)).difference(*dense))
 
 
