@@ -189,7 +189,7 @@ PATTERNS = {
     "few rows in use": (scattered(9000, 300, 1000), lambda x: asarray(x, "dcsr"), [1]),
     "graph": (scattered(5000, 5000, 60_000), bcsr, [1, 3, 8]),
     "layer": (scattered(500, 2000, 200_000), asarray, [128, 197]),
-    "half-pruned": (scattered(300, 400, 70_000), asarray, [1, 5]),
+    "half-pruned": (scattered(1000, 1100, 700_000), asarray, [1, 4]),
     "wide": (scattered(3000, 70_000, 1_500_000), bcsr, [1]),
     "tall": (scattered(40_000, 40_000, 200_000), bcsr, [128]),
     "stencil": (lambda choose: mesh(choose, [-70, -9, 0, 9, 70]), asarray, [1]),

@@ -141,7 +141,7 @@ def test_wrong_indices_stay_within_the_buffers(density, batch):
 
 
 def test_a_direct_call_finds_the_bitmap_by_itself():
-    w, x = asarray(pruned(100, 200, density=0.4)), normal(100)
+    w, x = asarray(pruned(1000, 1100, density=0.4)), normal(1000)
     check(jnp.matmul, x, w)
     assert ("bitmap" in str(sparse_jit(jnp.matmul).explain(x, w))) == HAS_BITMAPS
 

@@ -34,6 +34,13 @@ def _grid(side: int, rank: int) -> Any:
     return scipy.sparse.csr_array(functools.reduce(scipy.sparse.kronsum, [line] * rank))
 
 
+def _with_stored_zeros(a: Any) -> Any:
+    """Another pattern, so that forgetting it leaves the other contestants theirs."""
+    listed, pair = a.tocoo(), [0, a.shape[0] // 2]
+    coords = np.append(listed.row, pair), np.append(listed.col, pair[::-1])
+    return scipy.sparse.csr_array((np.append(listed.data, [0, 0]), coords), a.shape)
+
+
 def _ours(a: Any, b: Any, kind: str, is_new: bool = False) -> Setup:
     """Each call scales the matrix anew, so that no factors are found again."""
 
@@ -41,7 +48,7 @@ def _ours(a: Any, b: Any, kind: str, is_new: bool = False) -> Setup:
         solve = sparse_jit(lambda a, b, s: jax.scipy.linalg.solve(a * s, b * s, assume_a=kind))
         scales = (1 + n * 1e-9 for n in itertools.count())
         with jax.enable_x64(True):
-            operands = c.bcsr(a), jnp.asarray(b)
+            operands = c.bcsr(_with_stored_zeros(a) if is_new else a), jnp.asarray(b)
 
         def call() -> Any:
             if is_new:

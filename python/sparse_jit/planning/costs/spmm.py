@@ -77,8 +77,8 @@ class Schedule:
 def schedule(problem: Problem, machine: Machine) -> Schedule:
     """That of the first layout to suit."""
     chosen = _first(
-        problem, machine, _prepared, _blocks, _bitmap, _runs, _bands, _scattered, _as_stored,
-        _narrow, _panels, _slim, _rows,
+        problem, machine, _prepared, _blocks, _streamed_bitmap, _runs, _bands, _scattered,
+        _as_stored, _narrow, _panels, _slim, _rows,
     )  # fmt: skip
     options, size, entries = chosen.options, problem.itemsize, problem.entries
     if chosen.layout == Layout.CSR and (problem.is_vectorized or problem.columns == 1):
@@ -139,6 +139,13 @@ def _prepared(problem: Problem, machine: Machine) -> Schedule | None:
     return Schedule(Layout.GROUPS, reason, options._replace(guarded=True), own)
 
 
+def _streamed_bitmap(problem: Problem, machine: Machine) -> Schedule | None:
+    """A copy in this layout pays only where the time goes to reading the matrix from memory."""
+    is_large = problem.rows * problem.inner >= thresholds.LEAST_IN_BITMAP
+    is_streamed = is_large and problem.columns <= thresholds.STREAMED_COLUMNS
+    return _bitmap(problem, machine) if is_streamed else None
+
+
 def _bitmap(problem: Problem, machine: Machine) -> Schedule | None:
     """Its time follows the positions. But no index is read, and no dense element is gathered."""
     is_few = problem.columns <= thresholds.FEW_COLUMNS
@@ -147,7 +154,7 @@ def _bitmap(problem: Problem, machine: Machine) -> Schedule | None:
     is_large = min(problem.rows, problem.inner) >= thresholds.LEAST_BITMAP_SIDE
     if not (suits and is_large and problem.are_values_reused and machine.masks_loads):
         return None
-    if problem.entries < max(least * problem.rows * problem.inner, thresholds.LEAST_IN_BITMAP):
+    if problem.entries < least * problem.rows * problem.inner:
         return None
     if not problem.repays_converting or problem.inner > thresholds.LONG_ROW:
         return None

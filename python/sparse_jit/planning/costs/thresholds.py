@@ -99,7 +99,8 @@ LEAST_IN_BAND = 6144  # entries of a window: fewer hardly ever meet a cache line
 BITMAP_DENSITY = 0.22  # density: beyond it, a bit for each position beats an index (decoding)
 BITMAP_DENSITY_FOR_MANY = 0.45  # density: the same, for many dense columns (decoding)
 FEW_COLUMNS = 8  # dense columns: up to so many, the matrix's bytes set the time (decoding)
-LEAST_IN_BITMAP = 1 << 12  # entries: with fewer, a call costs the same in any layout (tiny)
+LEAST_IN_BITMAP = 1 << 20  # positions: fewer stay in the caches, where groups are quicker (spmm)
+STREAMED_COLUMNS = 4  # dense columns: with more, a bitmap's zeros cost more than indices (spmm)
 LEAST_BITMAP_SIDE = 32  # rows or columns: fewer leave a strip or a loop nearly empty (judged)
 
 # Its panels of columns, for many dense columns

@@ -6,6 +6,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "analysis.h"
 
@@ -15,7 +16,7 @@ class Cache {
  public:
   struct Entry {
     std::shared_ptr<const Analysis> analysis;
-    std::shared_ptr<const void> factors;
+    std::shared_ptr<const void> factors;  // null once they have made room for others
     bool is_complex;
     double bytes;
     const void* owner;  // the buffer of indices that it was last used with
@@ -37,9 +38,15 @@ class Cache {
     std::lock_guard lock(mutex_);
     int count = 0;
     double bytes = 0;
+    for (Entry& entry : entries_)
+      if (entry.factors && ++count >= kAlwaysKept && (bytes += entry.bytes) > kSpareBytes)
+        entry.factors = nullptr;
+    // An analysis is far smaller than its factors, and dear. So its latest entry outlasts them.
+    std::set<const Analysis*> seen;
     entries_.remove_if([&](const Entry& entry) {
-      return ++count >= kAlwaysKept && ((bytes += entry.bytes) > kSpareBytes || count >= kMostKept);
+      return !seen.insert(entry.analysis.get()).second && !entry.factors;
     });
+    if (entries_.size() >= kMostKept) entries_.resize(kMostKept - 1);
   }
 
   void Add(Entry entry) {

@@ -91,7 +91,7 @@ struct Stack {
       return std::static_pointer_cast<const Factors<Scalar>>(entry.factors);
     };
     auto found = factors_in(cache.Find(columns.typed_data(), [&](const Cache::Entry& entry) {
-      return entry.is_complex == is_complex && has_pattern(entry) &&
+      return entry.factors && entry.is_complex == is_complex && has_pattern(entry) &&
              !std::memcmp(factors_in(entry)->values.data(), numbers.data(), count * sizeof(Scalar));
     }));
     if (found) return found;
