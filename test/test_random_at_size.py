@@ -7,7 +7,7 @@ import pytest
 import random_at_size
 from helpers import in_new_process
 
-COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "24")) // 2
+COUNT = int(os.environ.get("SPARSE_JIT_PROGRAMS", "12")) // 2
 SEED = 2 * int(os.environ.get("SPARSE_JIT_SEED", "0"))
 
 

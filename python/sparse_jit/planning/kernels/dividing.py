@@ -46,7 +46,9 @@ def divided(
             return jax.NamedSharding(mesh, jax.P(*spec))
 
         def share(*arrays: Array) -> Any:
-            return lax.psum(whole(*arrays), summed) if summed else whole(*arrays)
+            # Under the caller's explicit mesh, JAX would constrain the sharding of each array.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return lax.psum(whole(*arrays), summed) if summed else whole(*arrays)
 
         return mesh, share, sharding(own, result), tuple(map(sharding, labels, given))
 
