@@ -28,6 +28,7 @@ _ONE_OP = {
     "shift_right_arithmetic": (None, "arith.shrsi", "arith.shrsi", None),
     "shift_right_logical": (None, "arith.shrui", "arith.shrui", None),
     "remainder": ("arith.remf", "arith.remsi", "arith.remui", None),
+    "fma": ("math.fma", None, None, None),
     "atan2": ("math.atan2", None, None, None),
     "power": ("math.powf", None, None, "complex.pow"),
     "negate": ("arith.negf", None, None, "complex.neg"),
