@@ -62,6 +62,7 @@ def description() -> dict[str, Any]:
     return {
         "cpu": next(names, platform.machine()),
         "isa": machine.host().isa,
+        "device": jax.devices()[0].device_kind,
         "threads": THREADS,
         "versions": versions,
     }

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 from jax.experimental import sparse
 
 from sparse_jit import sparse_jit
@@ -18,17 +19,35 @@ from . import data
 from .contestants import matmul
 from .timing import Case, Setup, waited
 
-FROM_BCSR, FROM_BCOO = "sparse_jit, portable BCSR", "sparse_jit, portable BCOO"
+FORMATS = {
+    "JAX BCOO": ("sparse_jit, portable BCOO", c.bcoo),
+    "JAX BCSR": ("sparse_jit, portable BCSR", c.bcsr),
+}
+CUSPARSE = ", cuSPARSE"
 PRODUCTS = "a vector", "64 columns", "`x @ W`", "the masked product"
 
 
-def _ours(function: Callable[..., Any], convert: Any, *operands: Any) -> Setup:
+def _compiled(function: Callable[..., Any], convert: Any, *operands: Any) -> Setup:
     def setup() -> Callable[[], Any]:
         arguments = c.converted(convert, operands)
         with mock.patch.dict(os.environ, {PORTABLE_VARIABLE: "1"}):
-            return waited(jax.jit(sparse_jit(function)).lower(*arguments).compile(), *arguments)
+            lowered = jax.jit(lambda *x: function(*x)).lower(*arguments)  # never a cached one
+        return waited(lowered.compile(), *arguments)
 
     return setup
+
+
+def _with_cusparse(setup: Setup) -> Setup:
+    """JAX calls it on a GPU only when asked to."""
+
+    def asked() -> Callable[[], Any]:
+        jax.config.update("jax_bcoo_cusparse_lowering", True)
+        try:
+            return setup()
+        finally:
+            jax.config.update("jax_bcoo_cusparse_lowering", False)
+
+    return asked
 
 
 def _sampled(mask: Any, u: Any, v: Any) -> Any:
@@ -39,10 +58,16 @@ def _sampled(mask: Any, u: Any, v: Any) -> Any:
 
 def cases() -> Iterator[Case]:
     chosen = list(data.pruned_layers().items())[::3] + list(data.graphs().items())[::2]
+    is_on_cpu = jax.default_backend() == "cpu"
+    if not is_on_cpu:  # the others take little longer there than a launch does
+        chosen += [
+            ("large graph", data.random(500_000, 500_000, 4e-5)),
+            ("large layer", data.random(8192, 8192, 0.1)),
+        ]
     for name, a in chosen:
         x, u = data.normal(a.shape[1], 64), data.normal(a.shape[0], 64)
         (rows, columns), masked = a.tocoo().coords, a.copy()
-        masked.data *= (u[rows] * x[columns]).sum(1)
+        masked.data *= np.einsum("ek,ek->e", u[rows], x[columns])
         programs = [
             (matmul, matmul, [x[:, 0]], a @ x[:, 0]),
             (matmul, matmul, [x], a @ x),
@@ -50,12 +75,10 @@ def cases() -> Iterator[Case]:
             (lambda a, u, v: a * (u @ v.T), _sampled, [u, x], masked),
         ]
         for product, (ours, theirs, dense, want) in zip(PRODUCTS, programs, strict=True):
-            terms = a.nnz * (1 if dense[0].ndim == 1 else 64)
-            contestants = {
-                FROM_BCOO: _ours(ours, c.bcoo, a, *dense),
-                "JAX BCOO": c.jax_bcoo(theirs, terms, a, *dense),
-            }
-            if ours is matmul:
-                contestants[FROM_BCSR] = _ours(ours, c.bcsr, a, *dense)
-                contestants["JAX BCSR"] = c.with_jax(theirs, c.bcsr, a, *dense)
+            contestants = {}
+            for peer, (own, convert) in list(FORMATS.items())[: 1 + (ours is matmul)]:
+                contestants[own] = _compiled(sparse_jit(ours), convert, a, *dense)
+                contestants[peer] = _compiled(theirs, convert, a, *dense)
+                if not is_on_cpu and theirs is not _sampled:
+                    contestants[peer + CUSPARSE] = _with_cusparse(contestants[peer])
             yield Case(f"{name}, {product}", contestants, want, {"product": product})

@@ -141,7 +141,8 @@ ROWS = [
     *(
         Row("portable", f"portable, {name}, against {peer}", [peer], _has(product=name), ours)
         for name in portable.PRODUCTS
-        for peer, ours in (("JAX BCOO", portable.FROM_BCOO), ("JAX BCSR", portable.FROM_BCSR))
+        for format, (ours, _) in portable.FORMATS.items()
+        for peer in (format, format + portable.CUSPARSE)
     ),
     Row("paths", "the special paths, against doing without", [WITHOUT]),
 ]
