@@ -1,5 +1,6 @@
 """Index buffers that are wrong in every way, through every family of kernels, bounds-checked."""
 
+import dataclasses
 import functools
 import os
 
@@ -143,11 +144,8 @@ def test_replaced_leaves_reveal_no_memory_that_was_never_written():
 
 
 def test_the_checked_mode_catches_a_stray_access(monkeypatch):
-    def unsafe(matrix, values):
-        return families.Argument(
-            families.Operand(matrix.shape, values.dtype, families.CSR),
-            (matrix.positions + 5, matrix.coordinates, values),
-        )
+    def unsafe(matrix, values, safe=families.Argument.sparse):
+        return safe(dataclasses.replace(matrix, positions=matrix.positions + 5), values)
 
     monkeypatch.setattr(families.Argument, "sparse", unsafe)
     with pytest.raises(jax.errors.JaxRuntimeError, match="left its buffers"):

@@ -166,7 +166,7 @@ class SparseArray:
             counts = (self.coords[0] < storage.sparse_shape[0]).sum(-1)
         else:
             counts = buffers[-2][..., -1]
-        own = jnp if _is_traced(counts) else np
+        own = jnp if is_traced(counts) else np
         count = own.broadcast_to(counts, storage.batch_shape).sum() * math.prod(storage.entry_shape)
         return count if own is jnp else int(count)
 
@@ -277,7 +277,7 @@ class SparseArray:
         if not hasattr(self.data, "shape") or self._n_batch < 0:
             return f"SparseArray({self.format}, data={self.data!r})"
         facts = [f"{self.dtype}{list(self.shape)}", self.format, f"nse={self.nse}"]
-        if all(isinstance(x, (jax.Array, np.ndarray)) and not _is_traced(x) for x in self._indices):
+        if all(isinstance(x, (jax.Array, np.ndarray)) and not is_traced(x) for x in self._indices):
             with jax.core.eval_context():
                 count = self.nnz
             facts[2:] = f"{count:,} entries", f"density {100 * count / max(self.size, 1):.3g}%"
@@ -286,10 +286,6 @@ class SparseArray:
     if TYPE_CHECKING:  # frontend/operators.py adds the operators and the methods of an array
 
         def __getattr__(self, name: str) -> Any: ...
-
-
-def _is_traced(array: Any) -> bool:
-    return isinstance(array, jax.core.Tracer)
 
 
 @functools.lru_cache(maxsize=256)
@@ -313,3 +309,7 @@ def _flatten_with_keys(array: SparseArray) -> tuple[list[Any], _Layout]:
 jax.tree_util.register_pytree_with_keys(
     SparseArray, _flatten_with_keys, SparseArray._assemble, _flatten
 )
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

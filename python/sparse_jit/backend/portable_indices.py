@@ -20,7 +20,7 @@ Array = jax.Array
 _LARGEST = np.iinfo(np.int32).max
 
 
-def _count_up(count: int) -> Array:
+def count_up(count: int) -> Array:
     return lax.iota(np.int32, count)
 
 
@@ -51,7 +51,7 @@ def _steps(keys: Sequence[Array]) -> tuple[Array, Array]:
 
 def sorting_order(keys: Sequence[Array]) -> Array:
     """Stable. Most lists are sorted already, and a look costs far less than a sort."""
-    places = _count_up(keys[0].size)
+    places = count_up(keys[0].size)
     order: Array = lax.cond(
         lax.bitwise_or(*_steps(keys)).all(),
         lambda: places,
@@ -64,7 +64,7 @@ def compress(rows: Array, columns: Array, height: int) -> list[Array]:
     rows = jnp.where((rows >= 0) & (rows < height), rows, height)
     order, counts = sorting_order([rows]), jnp.zeros(height, np.int32).at[rows].add(1, mode="drop")
     positions = jnp.cumulative_sum(counts, dtype=np.int32, include_initial=True)
-    is_kept = _count_up(rows.size) < positions[-1]
+    is_kept = count_up(rows.size) < positions[-1]
     coordinates = jnp.where(is_kept, take(columns, order), 0)
     return [positions, coordinates, jnp.where(is_kept, order, rows.size)]
 
@@ -79,7 +79,7 @@ def transpose(
     csr: Sequence[Array], width: int, order: Array | None, values: Array | None = None
 ) -> list[Array]:
     nse, rows = csr[1].size, expand(csr[0], csr[1].size)
-    is_kept = _count_up(nse) < csr[0][-1]
+    is_kept = count_up(nse) < csr[0][-1]
     positions, coordinates, moved = compress(jnp.where(is_kept, csr[1], -1), rows, width)
     moved = moved if order is None else jnp.where(is_kept, take(order, moved), nse)
     return [positions, coordinates, moved if values is None else take(values, moved)]
@@ -98,7 +98,7 @@ def select_rows(
     is_row = (rows >= 0) & (rows < starts.size - 1)
     positions, total = offsets(jnp.where(is_row, take(jnp.diff(starts), rows), 0), capacity)
     shifts = take(starts, rows) - positions[:-1]
-    places = _count_up(capacity) + take(shifts, expand(positions, capacity))
+    places = count_up(capacity) + take(shifts, expand(positions, capacity))
     return [total, positions, take(columns, places), take(values, take(order, places))]
 
 

@@ -184,7 +184,7 @@ class SparseJit(Generic[P, R]):
         )
         if found.traced is None or found.options is None or self._is_placed:
             return Lowered(arguments, found.traced, None, whole)
-        call = found.traced.call.on(Target.for_arrays(arguments.operands))
+        call = found.traced.call.for_arrays(arguments.operands)
         executable = Executable(call, found.options, resizes=False)
         return Lowered(arguments, found.traced, executable, whole)
 
@@ -229,7 +229,7 @@ def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
     if any(isinstance(x, jax.Ref) for x in operands):
         return False
     try:
-        call = traced.call.on(Target.for_arrays(operands))
+        call = traced.call.for_arrays(operands)
         plan = make_plan(call, list(map(jax.typeof, operands)), CallFacts(capacities=()))
     except SparseJitError:
         return False

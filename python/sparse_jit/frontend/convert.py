@@ -17,7 +17,7 @@ from sparse_jit_passes.support.formats import NAMES, Layout
 
 from .. import settings
 from ..arrays import containers
-from ..arrays.sparse_array import SparseArray
+from ..arrays.sparse_array import SparseArray, is_traced
 from ..errors import ArgumentError
 from ..planning.state.signature import Storage
 from .api import SparseJit
@@ -66,7 +66,7 @@ def _target(format: str, block: Any) -> _Target:
 
 def _from_triplets(values: Any, coords: Any, shape: tuple[int, ...]) -> BCOO:
     def as_array(x: Any) -> Any:  # NumPy where possible: each new size would have XLA compile
-        return jnp.asarray(x) if _is_traced(x) else np.asarray(x)
+        return jnp.asarray(x) if is_traced(x) else np.asarray(x)
 
     values, rank = as_array(values), len(shape)
     if isinstance(coords, (tuple, list)) and len(coords) == rank:
@@ -93,10 +93,6 @@ def _from_triplets(values: Any, coords: Any, shape: tuple[int, ...]) -> BCOO:
         facts, (values, index if index.size else index.astype(np.int32))
     )
     return array
-
-
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def asarray(
@@ -148,9 +144,9 @@ def asarray(
 
 def _with_static_pattern(x: Any, target: _Target, nse: int | None) -> SparseArray:
     known = x
-    if _is_traced(x):
+    if is_traced(x):
         data, *index = jax.tree.leaves(x)
-        if not containers.is_sparse(x) or _is_traced(index):
+        if not containers.is_sparse(x) or is_traced(index):
             raise ArgumentError(
                 "static=True needs a pattern that is known now, and this one is traced. "
                 "Call asarray outside the transform."

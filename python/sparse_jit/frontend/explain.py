@@ -10,7 +10,6 @@ import jax
 from sparse_jit_passes.support.formats import Layout
 
 from ..backend.kernel import Operand
-from ..backend.targets import Target
 from ..planning.plan import CallFacts, make_plan
 from ..planning.state import remarks
 from ..planning.state.index_facts import inspect_indices
@@ -74,7 +73,7 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
     if traced is None:
         return Report(f"{name}: nothing is sparse, so this is jax.jit")
     operands = [*traced.closure, *arguments.operands]
-    call = traced.call.on(Target.for_arrays(operands))
+    call = traced.call.for_arrays(operands)
     index_facts = tuple(
         inspect_indices(slot.storage, own)
         if all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in own)

@@ -12,8 +12,7 @@ from jax import lax
 
 from .. import transforms
 from ..arrays import containers
-from ..arrays.sparse_array import SparseArray
-from ..backend.targets import Target
+from ..arrays.sparse_array import SparseArray, is_traced
 from ..planning.plan import CallFacts, make_plan
 from ..planning.state import sharding
 from ..planning.state.signature import Call, Input, Kind, PatternSlot
@@ -38,25 +37,19 @@ def _with_static_sizes(call: Call, operands: Sequence[Any]) -> Call:
     avals = tuple(map(jax.typeof, operands))
     if all(output.kind == Kind.DENSE for output in call.outputs):
         return call
-    if ("outputs", avals) not in call.memo:
-        planned = call.on(Target.for_arrays(operands))
-        call.memo["outputs", avals] = make_plan(planned, avals, CallFacts()).outputs
-    outputs = call.memo["outputs", avals]
-    settled: Call = call.memo.setdefault(
-        ("settled", outputs), dataclasses.replace(call, outputs=outputs)
-    )
-    return settled
 
+    def settle() -> Call:
+        outputs = make_plan(call.for_arrays(operands), avals, CallFacts()).outputs
+        return call.memo.once(outputs, lambda: dataclasses.replace(call, outputs=outputs))
 
-def _is_concrete(array: Any) -> bool:
-    return not isinstance(array, jax.core.Tracer)
+    return call.memo.once(("settled", avals), settle)
 
 
 def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
     """What an outer `jit` closes over goes into the call, to be converted once."""
     buffers = call.index_buffers(operands)
-    known = [all(map(_is_concrete, own)) for own in buffers]
-    if not any(known) or _is_concrete(lax.iota(jnp.int32, 1)):  # or nothing is being staged
+    known = [not is_traced(own) for own in buffers]
+    if not any(known) or not is_traced(lax.iota(jnp.int32, 1)):  # or nothing is being staged
         return call, list(operands)
     patterns = tuple(
         PatternSlot(slot.storage, tuple(own)) if is_known else slot
@@ -64,7 +57,7 @@ def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any
     )
     inputs = tuple(
         Input(each.pattern, x)
-        if each.pattern is not None and known[each.pattern] and _is_concrete(x)
+        if each.pattern is not None and known[each.pattern] and not is_traced(x)
         else each
         for each, x in zip(call.inputs, operands, strict=False)
     )

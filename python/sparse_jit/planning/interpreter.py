@@ -12,7 +12,6 @@ from jax.extend.core import Literal
 from . import rules
 from .costs import thresholds
 from .interface import boundary
-from .patterns import Pattern
 from .rules.table import Family, Step
 from .state import ordering, planner
 from .state.sites import Site
@@ -54,7 +53,7 @@ def _constant(constant: Any, aval: Any) -> Value:
     if not aval.shape:
         return Constant(constant, (), aval.dtype)
     key = "constant", id(constant), planner().root
-    return planner().once(key, lambda: Dense.of_constant(constant))
+    return planner().memo.once(key, lambda: Dense.of_constant(constant))
 
 
 def _apply(step: Step, operands: list[Value]) -> list[Value]:
@@ -63,13 +62,10 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
     if rule is not None and rule.takes_anything:
         results = rule.function(step, *operands)
     elif rule is not None and all(map(is_numeric, avals)):
-        sources = frozenset().union(*(x.support.sources for x in operands if x.support))
+        sources = frozenset().union(*(x.sources for x in operands))
         if sources and all(0 in aval.shape for aval in step.avals):
             keeps = rule.family not in (Family.PRODUCTS, Family.REDUCTIONS)
-            return [
-                boundary.empty(aval.shape, aval.dtype, sources if keeps else ())
-                for aval in step.avals
-            ]
+            return [boundary.empty(x.shape, x.dtype, sources if keeps else ()) for x in step.avals]
         if rule.takes_empty or not any(0 in aval.shape for aval in avals):
             results = rule.function(step, *operands)
     if results is None:
@@ -82,12 +78,12 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
 
 def _as_number(value: Value) -> Value:
     """One element of a sparse array. Listing it would cost as much as the whole array."""
-    return Lazy((), value.dtype, [value], build=lambda: value.at(Pattern.full(())).reshape(()))
+    return Lazy((), value.dtype, [value], build=value.by_sampling)
 
 
 def _shorten_chain(value: Value) -> None:
     if value.depth > thresholds.DEEPEST_CHAIN:
-        if value.support and value.support.is_cheap_to_list:
+        if value.is_cheap_to_list:
             value.stored()
         elif value.fits:
             value.dense()

@@ -15,7 +15,8 @@ from ..backend import compiler, targets
 from ..backend.custom_call import kernel_p
 from ..errors import TooDenseError
 from . import rewrites  # noqa: F401
-from .interface.boundary import Interface, Settled
+from .interface.boundary import Interface
+from .interface.encode import Settled
 from .interpreter import evaluate
 from .passes import epilogues, memory
 from .patterns.demands import Demands
@@ -111,16 +112,13 @@ def trace_values(
         with planner.active(), targets.planning_for(call.target):
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             planner.kept_values = {values[n] for n in facts.kept_inputs(call)}
-            interface = Interface.of(call, values, facts.index_facts, uniform)
+            interface = Interface(call, values, facts.index_facts, uniform)
             planner.sparse_extents = {tuple(sorted(x.shape)) for x in interface.inputs if x.support}
-            planner.memo[Demands] = demands or Demands()
+            planner.memo["demands"] = demands or Demands()
             Demands.current().patterns = interface.patterns
             return finish(planner, interface)
 
-    program: ClosedJaxpr = in_clean_context(
-        call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals))
-    )
-    return program
+    return in_clean_context(call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals)))
 
 
 def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
@@ -130,7 +128,7 @@ def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
         given = interface.results(evaluate(call.program, interface.inputs))
         rounds.append((planner, given))
         buffers = [buffer for each in given for buffer in each.buffers]
-        return [*buffers, *(each.count for each in planner.resizables)]
+        return [*buffers, *(each.needed for each in planner.resizables)]
 
     demands: Demands | None = Demands()
     while demands:  # once, but for each level of loops that gives a sparse array's gradient
@@ -155,7 +153,6 @@ def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
 
 
 def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
-    live, _ = partial_eval.dce_jaxpr(
-        program.jaxpr, [True] * len(program.out_avals), instantiate=True
-    )
+    wanted = [True] * len(program.out_avals)
+    live, _ = partial_eval.dce_jaxpr(program.jaxpr, wanted, instantiate=True)
     return ClosedJaxpr(live, program.consts)

@@ -112,9 +112,7 @@ def _batch(
         any(axis is not None for axis in own) for own in call.index_buffers(axes)
     )
     key = "vmap", axis_data.size, name, axis_data.explicit_mesh_axis, mapped_data, mapped_patterns
-    if key not in call.memo:
-        call.memo[key] = _batched(call, *key[1:])
-    batched: _Batched = call.memo[key]
+    batched = call.memo.once(key, lambda: _batched(call, *key[1:]))
 
     def leading(operand: Any, axis: int | None, size: int) -> Any:
         return (

@@ -33,9 +33,7 @@ def _eliminate(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         return [False] * len(equation.invars), None
     call: Call = equation.params["call"]
     wanted = tuple(map(any, call.by_output(used)))
-    if ("dce", wanted) not in call.memo:
-        call.memo["dce", wanted] = _pruned(call, wanted)
-    pruned, inputs = call.memo["dce", wanted]
+    pruned, inputs = call.memo.once(("dce", wanted), lambda: _pruned(call, wanted))
     needed = [*inputs, *[True] * (len(equation.invars) - len(inputs))]
     results = itertools.compress(call.by_output(equation.outvars), wanted)
     return needed, equation.replace(

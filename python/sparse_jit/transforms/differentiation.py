@@ -97,9 +97,8 @@ def _jvp(
         if type(tangents[n]) is not ad.Zero
         and jnp.issubdtype(call.program.in_avals[n].dtype, jnp.inexact)
     )
-    if ("jvp", active) not in call.memo:
-        call.memo["jvp", active] = _linearize(call, [jax.typeof(x) for x in operands], active)
-    parts: _Linearized = call.memo["jvp", active]
+    avals = list(map(jax.typeof, operands))
+    parts = call.memo.once(("jvp", active), lambda: _linearize(call, avals, active))
     forward = parts.forward.by_output(bind(parts.forward, operands))
     results, saved = (
         forward[: len(call.outputs)],
@@ -150,11 +149,10 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) 
     live = tuple(n for n, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero)
     if not live:
         return [None] * len(operands)
-    if ("transpose", linear, live) not in call.memo:
-        call.memo["transpose", linear, live] = _transposed(call, linear, live)
+    backward = call.memo.once(("transpose", linear, live), lambda: _transposed(call, linear, live))
     known = [operand for n, operand in enumerate(operands[: len(call.inputs)]) if n not in linear]
     arguments = [*known, *(cotangents[n] for n in live), *operands[len(call.inputs) :]]
-    results = bind(call.memo["transpose", linear, live], arguments)
+    results = bind(backward, arguments)
     return _replaced([None] * len(operands), linear, results)
 
 

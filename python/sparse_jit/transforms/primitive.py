@@ -31,9 +31,7 @@ call_p.multiple_results = True
 def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
     if any(isinstance(aval, jax.ref.AbstractRef) for aval in call.program.in_avals):
         # JAX lets no outside primitive take a ref, so the plan itself stands in the trace.
-        planned = jax.jit(
-            as_function(call.on(Target.for_arrays(operands)), list(map(jax.typeof, operands)))
-        )
+        planned = jax.jit(as_function(call.for_arrays(operands), list(map(jax.typeof, operands))))
         return list(planned(*operands))
     return list(call_p.bind(*operands, **parameters(call)))
 
@@ -82,9 +80,9 @@ def _index_avals(like: Any, storage: Storage, nse: int) -> list[Any]:
 
 @call_p.def_impl
 def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
-    call = call.on(Target.for_arrays(operands))
+    call = call.for_arrays(operands)
     if any(sharding.is_sharded(getattr(x, "aval", None)) for x in operands):
-        return list(call.memo.setdefault("jit", jax.jit(lambda *xs: bind(call, xs)))(*operands))
+        return list(call.memo.once("jit", lambda: jax.jit(lambda *xs: bind(call, xs)))(*operands))
     key = (
         "executable",
         settings.is_x64(),
@@ -93,10 +91,8 @@ def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
             for x, each in zip(operands, call.inputs, strict=False)
         ),
     )
-    if key not in call.memo:
-        call.memo[key] = Executable(call, JitOptions(), resizes=True)
-    results: list[Any] = call.memo[key](list(operands))[1]
-    return results
+    executable = call.memo.once(key, lambda: Executable(call, JitOptions(), resizes=True))
+    return list(executable(list(operands))[1])
 
 
 def _target(module: Any) -> Target:

@@ -47,7 +47,7 @@ class Runs:
 
     @classmethod
     def better(cls, entries: int, rows: int, along_rows: int, diagonal: int) -> Runs | None:
-        """Settled how many runs of either kind it takes."""
+        """Given how many runs of either kind it takes."""
         row_cost = thresholds.RUN_ROW_COST * rows
         is_diagonal = diagonal + row_cost // RUN_LENGTH < along_rows + row_cost
         fill = min(entries // (diagonal if is_diagonal else along_rows), RUN_LENGTH)

@@ -113,8 +113,7 @@ def to_prepare(problem: Problem, machine: Machine) -> Schedule:
 
 
 def _first(problem: Problem, machine: Machine, *choices: Callable[..., Any]) -> Schedule:
-    found: Schedule = next(filter(None, (choose(problem, machine) for choose in choices)))
-    return found
+    return next(filter(None, (choose(problem, machine) for choose in choices)))
 
 
 def depends_on_runs(problem: Problem, machine: Machine) -> bool:

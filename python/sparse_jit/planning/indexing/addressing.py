@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,8 +25,7 @@ from ..state.indices import pick
 from ..values import Constant, Dense, Factors, Sparse, Value, View, broadcast, known, maps
 
 
-@dataclasses.dataclass(frozen=True)
-class Coordinate:
+class Coordinate(NamedTuple):
     """`start + offset`. A start whose window would not fit is clamped, or else dropped."""
 
     start: Value | None
@@ -38,8 +37,7 @@ class Coordinate:
         return frozenset(own).union(self.start.varies if self.start else ())
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Axes of the indexed array (`targets`) whose coordinates vary along the same `axes`."""
 
     targets: Axes
@@ -70,10 +68,7 @@ class Addressing:
         """As in `jnp.choose`: sparse indices that pick among a few layers, place for place."""
         first, *rest = self.coordinates
         is_short = self.target[0] <= thresholds.SHORT_AXIS and self.target[1:] == self.shape
-        if (
-            not (is_short and first.start and first.start.is_sparse)
-            or first.offset_axis is not None
-        ):
+        if not (is_short and first.start and first.start.is_sparse and first.offset_axis is None):
             return None
         is_aligned = all(
             known.is_iota(x.start, n) and x.offset_axis is None if x.start else x.offset_axis == n
@@ -83,10 +78,8 @@ class Addressing:
         clamped = maps.binary(lax.min, maps.binary(lax.max, first.start, next(ends)), next(ends))
         return (first.start if self.drops else clamped) if is_aligned else None
 
-    def with_starts(
-        self, change: Callable[[Value], Value], shape: Shape | None = None
-    ) -> Addressing:
-        own = [dataclasses.replace(x, start=x.start and change(x.start)) for x in self.coordinates]
+    def with_starts(self, change: Callable[[Value], Value], shape: Shape = ()) -> Addressing:
+        own = [x._replace(start=x.start and change(x.start)) for x in self.coordinates]
         return dataclasses.replace(self, shape=shape or self.shape, coordinates=own)
 
     def resolve(self, pattern: Pattern, targets: Sequence[int]) -> tuple[list[Array], Array | None]:
@@ -100,9 +93,8 @@ class Addressing:
                 clamped = jnp.clip(start, 0, min(each.most, np.iinfo(start.dtype).max))
                 inside = indices.both(inside, clamped == start if self.drops else None)
                 coord = clamped.astype(coord.dtype)
-            coords.append(
-                coord if each.offset_axis is None else coord + pattern.coords[each.offset_axis]
-            )
+            offset = each.offset_axis
+            coords.append(coord if offset is None else coord + pattern.coords[offset])
         return coords, inside
 
     def deriving(self, pattern: Pattern) -> Any:
@@ -120,10 +112,8 @@ class Addressing:
         for target, each in enumerate(self.coordinates):
             axis = each.offset_axis
             if axis is not None and each.start is None and self.shape[axis] == self.target[target]:
-                elsewhere = any(
-                    axis in x.varies(self.shape) for x in self.coordinates if x is not each
-                )
-                found |= {} if elsewhere else {target: axis}
+                others = (x.varies(self.shape) for x in self.coordinates if x is not each)
+                found |= {} if any(axis in varies for varies in others) else {target: axis}
         return found
 
     @functools.cached_property
@@ -157,7 +147,13 @@ class Addressing:
     def _ones(self, group: Group, dtype: Any) -> Value:
         pattern = self.selection(group)
         with planner().within(pattern.scope):
-            return Sparse(Stored.here(pattern, jnp.ones(pattern.nse, dtype)), ["selection"])
+            return Sparse(Stored.ones(pattern, dtype))
+
+    @property
+    def _target_labels(self) -> Axes:
+        """Its own axes are their own labels."""
+        rank = len(self.shape)
+        return tuple(self.passed_through.get(n, rank + n) for n in range(len(self.target)))
 
     def as_product(self, value: Value, *, scatters: bool) -> Factors | None:
         """Where whole matrices are picked again and again, as the weights of experts are."""
@@ -166,25 +162,22 @@ class Addressing:
             return None
         if not is_repeated or value.dtype.kind not in "fc":
             return None
-        rank, (group,) = len(self.shape), self.groups
-        target = tuple(self.passed_through.get(n, rank + n) for n in range(len(self.target)))
-        source, result = (tuple(range(rank)), target)[:: 1 if scatters else -1]
+        target, (group,) = self._target_labels, self.groups
+        source, result = (tuple(range(len(self.shape))), target)[:: 1 if scatters else -1]
         own = group.axes + pick(target, group.targets)
         return Factors(self._ones(group, value.dtype), own, value, source, result)
 
     def through_selections(self, value: Value) -> Value:
         """The gather of `value`, with each group's targets contracted away."""
-        rank = len(self.shape)
-        target_labels = tuple(self.passed_through.get(n, rank + n) for n in range(len(self.target)))
-        labels, every = target_labels, (*range(rank), *target_labels)
+        labels, every = self._target_labels, (*range(len(self.shape)), *self._target_labels)
         result = maps.convert(value, np.dtype(np.int32)) if value.dtype == bool else value
         for group in self.groups:
             ones = self._ones(group, result.dtype)
-            own = group.axes + pick(target_labels, group.targets)
+            own = group.axes + pick(self._target_labels, group.targets)
             after = tuple(n for n in dict.fromkeys(every) if (n in own) != (n in labels))
             result = contraction.contract(Factors(ones, own, result, labels, after), result.dtype)
             if result.support:  # so that it stays sparse, however small
-                result = View(result, dataclasses.replace(result.support, returns_sparse=True))
+                result = View(result, result.support.but(returns_sparse=True))
             labels = after
         return broadcast(maps.convert(result, value.dtype), labels, self.shape)
 
@@ -192,11 +185,10 @@ class Addressing:
 def reached(selection: Pattern, axes: Axes, shape: Shape, own: Sequence[int]) -> Value:
     """A mask over `shape`: whether `selection` has an entry at the coordinates along `axes`."""
     with planner().within(selection.scope):
-        marks = Stored.here(selection.project(own), jnp.ones(selection.nse, bool))
-        mask: Value = Sparse(marks, ["selection"])
+        marks = Stored.ones(selection.project(own), bool)
+        mask: Value = Sparse(marks)
         if marks.pattern.affords_dense(mask.size):
             where = indices.masked(marks.pattern.key(range(mask.ndim)), selection.valid, mask.size)
-            mask = Dense(
-                indices.place(marks.values, where, mask.size).reshape(mask.shape), given=True
-            )
+            flat = indices.place(marks.values, where, mask.size)
+            mask = Dense(flat.reshape(mask.shape), given=True)
     return broadcast(View(mask, None), axes, shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..kernels import families
-from ..kernels.portable import SCATTERS
+from ..kernels.monoid import SUM, Monoid
 from ..patterns import Pattern, Stored
-from ..reductions.monoids import SUM, Monoid
 from ..state import Array, indices, planner
 from ..values import Constant, Dense, Lazy, Support, Value
 from ..values.broadcasts import broadcast_to
@@ -24,12 +22,9 @@ def combined(
     monoid: Monoid, terms: Stored, fill: Any, arrivals: Callable[[Pattern], Array] | None
 ) -> Stored:
     """Duplicates meet, and so do copies of `fill`, until as many have met as `arrivals` says."""
-    form, nse = terms.pattern.canonical(), terms.pattern.nse
-    with terms.pattern.deriving():
-        rows = indices.count_up(nse) if form.group is None else form.group
-        matrix = terms.pattern.compressed(rows, rows, (nse, nse))
-    dtype = indices.arithmetic_dtype(terms.values.dtype)
-    total = families.reduce_rows(monoid.name, matrix, terms.arranged(matrix, dtype))
+    form = terms.pattern.canonical()
+    matrix, dtype = form.duplicates(), indices.arithmetic_dtype(terms.values.dtype)
+    total = families.reduce_rows(monoid, matrix, terms.arranged(matrix, dtype))
     if arrivals is not None:
         gaps = arrivals(form.pattern) - jnp.diff(matrix.positions)
         total = monoid.with_copies(total, jnp.full_like(total, fill), gaps)
@@ -46,7 +41,7 @@ def _landed(monoid: Monoid, updates: Value, addressing: Addressing) -> Value:
     flat = indices.linearize(pattern.coords, target, pattern.nse)
     blank = jnp.full(math.prod(target), monoid.identity(dtype))
     places = blank.at[indices.masked(flat, pattern.valid, blank.size)]
-    landed = getattr(places, SCATTERS[monoid.name])(updates.at(grid).astype(dtype), mode="drop")
+    landed = getattr(places, monoid.scatter)(updates.at(grid).astype(dtype), mode="drop")
     return broadcast_to(Dense(landed.astype(updates.dtype).reshape(target)), addressing.target)
 
 
@@ -75,6 +70,6 @@ def scattered(monoid: Monoid, updates: Value, addressing: Addressing) -> Value |
         moved = stored.moved(addressing.pointed_at(stored.pattern)[0])
         return combined(monoid, moved, fill, counts.at if counts else None)
 
-    given = updates.support if is_sparse and updates.support else Support(updates, updates.size)
-    support = dataclasses.replace(given, fill=rest, returns_sparse=True)
+    given = updates.sparsity if is_sparse else Support(updates, updates.size)
+    support = given.but(fill=rest, returns_sparse=True)
     return Lazy(target, dtype, [updates, *addressing.operands], entries=entries, support=support)

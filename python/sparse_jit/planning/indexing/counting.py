@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...backend.index_ops import MOST_ENTRIES
-from ..kernels import joins
 from ..patterns import Pattern, Stored
 from ..products import contraction
 from ..reductions.prefixes import Cumulative
 from ..state import Array, indices
-from ..values import Broadcast, Dense, Sparse, Value, maps, zeros
+from ..values import Broadcast, Dense, Sparse, Value, maps, union_of, zeros
 from ..values.wide import WideCounts
 from .addressing import Addressing
 
@@ -25,12 +24,9 @@ def _steps_of(value: Value) -> set[Cumulative | None]:
         return _steps_of(value.operand)
     if isinstance(value, maps.Map):
         return set().union(*map(_steps_of, dict.fromkeys(value.operands)))
-    is_stepwise = isinstance(value, Cumulative) and value.is_stepwise and not value.is_built
-    return (
-        {value if isinstance(value, Cumulative) and is_stepwise else None}
-        if value.varies
-        else set()
-    )
+    if not value.varies:
+        return set()
+    return {value if isinstance(value, Cumulative) and value.is_stepwise else None}
 
 
 def _stretches(steps: Cumulative) -> tuple[Pattern, Array]:
@@ -45,10 +41,8 @@ def _stretches(steps: Cumulative) -> tuple[Pattern, Array]:
 def added(operand: Value, updates: Value, addressing: Addressing) -> Value | None:
     """Of a dense operand. None unless few of the indices and updates differ from the rest."""
     inputs, size = [updates, *addressing.operands], updates.size
-    if any(
-        x.offset_axis is not None and updates.shape[x.offset_axis] > 1
-        for x in addressing.coordinates
-    ):
+    offsets = (x.offset_axis for x in addressing.coordinates if x.offset_axis is not None)
+    if any(updates.shape[axis] > 1 for axis in offsets):
         return None
     steps = set().union(*map(_steps_of, inputs))
     dtype = indices.arithmetic_dtype(operand.dtype)
@@ -56,13 +50,14 @@ def added(operand: Value, updates: Value, addressing: Addressing) -> Value | Non
     dtype = np.dtype(np.int64) if is_wide else dtype
     parts: list[tuple[Array, Addressing, Pattern, Array | None]]
     if addressing.has_sparse_starts and not any(x.fill.varies for x in addressing.operands):
-        listed = joins.union([x.stored().pattern for x in inputs if x.support])
+        listed = union_of(inputs)
         first = Pattern.corner([1] * updates.ndim, updates.shape)
         fills = addressing.with_starts(lambda start: start.fill)
         parts = [(updates.at(listed), addressing, listed, None)]
         if updates.fill.varies:
-            marks = Sparse(Stored.here(listed, jnp.ones(listed.nse, bool)), ["selection"])
-            others = maps.where(marks, zeros((), updates.dtype), updates)
+            others = maps.where(
+                Sparse(Stored.ones(listed, bool)), zeros((), updates.dtype), updates
+            )
             rest = contraction.total(others, range(updates.ndim)).dense()
             parts.append((jnp.reshape(rest, 1), fills, first, None))
         else:

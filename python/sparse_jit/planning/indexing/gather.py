@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Matrix, Pattern, Stored
 from ..state import Array, indices, planner
-from ..values import Constant, Lazy, Sparse, Support, Value, layers, maps, zeros
+from ..values import Constant, Lazy, Sparse, Support, Value, layers, like, maps, union_of, zeros
 from ..values.rearrange import reshape
 from .addressing import Addressing, Group, reached
 
@@ -33,9 +32,9 @@ def gather(
         return indices.masked(value.at(source), inside, filler.constant())
 
     if not value.is_sparse or not (value.comes_from_sparse or value.has_zero_fill):
-        factors = functools.partial(addressing.as_product, value, scatters=False)
         if addressing.has_sparse_starts:
             return _looked_up(value, addressing, outside, sample)
+        factors = functools.partial(addressing.as_product, value, scatters=False)
         return Lazy(
             shape, value.dtype, operands, build=build, sample=sample, picks_from=value,
             varies=addressing.varies, factors=None if addressing.drops else factors,
@@ -47,27 +46,26 @@ def gather(
             is_chosen = maps.binary(lax.eq, layer, Constant(n, (), layer.dtype))
             chosen = maps.where(is_chosen, reshape(option, shape), chosen)
         return chosen
-    assert value.support is not None
     if not addressing.groups:
         return addressing.through_selections(value)
     if not value.has_zero_fill:
-        return _gather_with_fill(value, addressing, outside, sample)
+        return _gather_with_fill(value, addressing, outside)
     if len(addressing.groups) == 1 and not addressing.passed_through:
         return _points(value, addressing, filler, sample)
 
     selected = addressing.through_selections(value)
 
     def in_range() -> Value:
+        groups = addressing.groups
         masks = [
-            reached(addressing.selection(g), g.axes, shape, range(len(g.axes)))
-            for g in addressing.groups
+            reached(addressing.selection(g), g.axes, shape, range(len(g.axes))) for g in groups
         ]
         return functools.reduce(maps.multiply, masks)
 
     if selected.support is None:
         return maps.where(in_range(), selected, filler)
-    support = dataclasses.replace(
-        selected.support, returns_sparse=value.support.returns_sparse, sources=value.support.sources
+    support = selected.support.but(
+        returns_sparse=value.sparsity.returns_sparse, sources=value.sources
     )
     build = _builder(selected) if value.comes_from_sparse else build
     if filler.is_zero:
@@ -78,8 +76,13 @@ def gather(
         )  # fmt: skip
 
     def entries() -> Stored:
-        stored = selected.stored()
-        return Stored.here(stored.pattern, _unless_dropped(stored.values, addressing))
+        message = (
+            f"sparse_jit: {planner().site} has an index out of range, where the dense program "
+            "gives its fill value, and a sparse array cannot. Pass mode='clip' or fill_value=0."
+        )
+        stored, selections = selected.stored(), list(map(addressing.selection, addressing.groups))
+        dropped = functools.reduce(lax.add, (each.nse - each.count() for each in selections))
+        return stored.unless(dropped, message)
 
     return Lazy(
         shape, value.dtype, operands, sample=sample, entries=entries, support=support,
@@ -87,14 +90,13 @@ def gather(
     )  # fmt: skip
 
 
-def _by_elements(value: Value, addressing: Addressing, outside: object) -> Value:
+def by_elements(value: Value, addressing: Addressing, outside: object) -> Value:
     """A gather for which there is no operation of the user's."""
-    shape = addressing.shape
 
     def build() -> Array:
         if result.is_broadcast:
-            return jnp.broadcast_to(result.compact(), shape)
-        return result.at(Pattern.full(shape)).reshape(shape)
+            return jnp.broadcast_to(result.compact(), result.shape)
+        return result.by_sampling()
 
     result = gather(value, addressing, outside, build)
     return result
@@ -104,19 +106,15 @@ def _looked_up(
     table: Value, addressing: Addressing, outside: object, sample: Callable[[Pattern], Array]
 ) -> Value:
     """A table at sparse indices is one more elementwise function of those."""
-    starts = [start for start in addressing.operands if start.support]
-    fill = _by_elements(table, addressing.with_starts(lambda start: start.fill), outside)
-    support = Support.joint(fill, [start.support for start in starts if start.support])
+    fill = by_elements(table, addressing.with_starts(lambda start: start.fill), outside)
+    starts = addressing.operands
 
     def entries() -> Stored:
-        pattern = joins.union([start.stored().pattern for start in starts])
+        pattern = union_of(starts)
         return Stored.here(pattern, sample(pattern))
 
-    operands = [table, *addressing.operands]
-    return Lazy(
-        fill.shape, fill.dtype, operands, sample=sample, entries=entries, support=support,
-        varies=addressing.varies,
-    )  # fmt: skip
+    facts = {"support": Support.joint(fill, starts), "varies": addressing.varies}
+    return like(fill, [table, *starts], sample=sample, entries=entries, **facts)
 
 
 def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[], Stored] | None:
@@ -136,7 +134,7 @@ def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[]
             csr = given.buffers
         else:
             matrix, numbers = stored.in_rows((0,), (1,), value.dtype)
-            csr = matrix.positions, matrix.coordinates
+            csr = matrix.csr
         rows = indices.masked(selection.coords[1], selection.valid, -1)
 
         @functools.cache
@@ -159,24 +157,12 @@ def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[]
 
 def _builder(selected: Value) -> Callable[[], Array]:
     """Goes by the entries, since the dense forms of a product may make its factors dense."""
-    shape, support = selected.shape, selected.support
-    return Lazy(shape, selected.dtype, [selected], entries=selected.stored, support=support).dense
-
-
-def _unless_dropped(values: Array, addressing: Addressing) -> Array:
-    message = (
-        f"sparse_jit: {planner().site} has an index out of range, where the dense program gives "
-        "its fill value, and a sparse array cannot. Pass mode='clip' or fill_value=0."
-    )
-    selections = [addressing.selection(group) for group in addressing.groups]
-    dropped = functools.reduce(lax.add, (each.nse - each.count() for each in selections))
-    return lax.select(index_ops.require(dropped, 0, message) == 0, values, jnp.zeros_like(values))
+    return like(selected, [selected], entries=selected.stored, support=selected.support).dense
 
 
 def _points(
     value: Value, addressing: Addressing, filler: Value, sample: Callable[[Pattern], Array]
 ) -> Value:
-    assert value.support is not None
 
     def entries() -> Stored:
         grid, stored = Pattern.full(addressing.shape), value.stored()
@@ -185,42 +171,25 @@ def _points(
         values = indices.masked(indices.take(stored.values, found), inside, filler.constant())
         with source.deriving(stored.pattern.scope):
             keep = found >= 0 if inside is None or filler.is_zero else (found >= 0) | ~inside
-            return dataclasses.replace(
-                Stored.here(grid.selected(keep, cached=False), values), scope=result.scope
-            )
-
-    def build() -> Array:
-        return result.at(Pattern.full(addressing.shape)).reshape(addressing.shape)
+            return Stored(grid.selected(keep, cached=False), values, result.scope)
 
     # One value for each index is no more than the indices take, so building it needs no note.
-    size = math.prod(addressing.shape)
-    support = dataclasses.replace(
-        value.support, fill=zeros(addressing.shape, value.dtype), bound=size, expected=size
-    )
-    result = Lazy(
-        addressing.shape, value.dtype, [value, *addressing.operands], build=build, sample=sample,
-        entries=entries, support=support,
+    fill = zeros(addressing.shape, value.dtype)
+    result: Value = like(
+        fill, [value, *addressing.operands], build=lambda: result.by_sampling(), sample=sample,
+        entries=entries, support=value.sparsity.but(fill=fill, bound=fill.size, expected=fill.size),
     )  # fmt: skip
     return result
 
 
-def _gather_with_fill(
-    value: Value, addressing: Addressing, outside: object, sample: Callable[[Pattern], Array]
-) -> Value:
-    assert value.support is not None
-    stored, shape = value.stored(), addressing.shape
-    masks = Sparse(
-        Stored.here(stored.pattern, jnp.ones(stored.pattern.nse, bool)), value.support.sources
+def _gather_with_fill(value: Value, addressing: Addressing, outside: object) -> Value:
+    stored, constant = value.stored(), value.fill.constant()
+    marks = Sparse(Stored.ones(stored.pattern, bool), value.sources)
+    if constant is None or addressing.drops:
+        fill = by_elements(value.fill, addressing, outside)
+    else:
+        fill = Constant(constant, addressing.shape, value.dtype)
+    is_entry, values = (
+        by_elements(x, addressing, 0) for x in (marks, Sparse(stored, value.sources))
     )
-
-    constant = value.fill.constant()
-    is_plain = constant is not None and not addressing.drops
-    fill = (
-        Constant(constant, shape, value.dtype)
-        if is_plain
-        else _by_elements(value.fill, addressing, outside)
-    )
-    values = Sparse(stored, value.support.sources)
-    unreachable = functools.partial(jnp.zeros, shape)
-    picked = [gather(x, addressing, 0, unreachable) for x in (masks, values)]
-    return maps.where(picked[0], picked[1], fill)
+    return maps.where(is_entry, values, fill)

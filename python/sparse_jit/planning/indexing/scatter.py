@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -14,10 +13,10 @@ from ..patterns import Pattern, Stored
 from ..products import contraction
 from ..rewrites.factoring import virtual_factors
 from ..state import Array, indices
-from ..values import Constant, Lazy, Sparse, Support, Value, maps, zeros
+from ..values import Constant, Sparse, Support, Value, like, maps, zeros
 from ..values.rearrange import concatenate, reshape, window
 from .addressing import Addressing, reached
-from .gather import gather
+from .gather import by_elements
 
 
 def _last_for_each(pattern: Pattern, axes: Sequence[int]) -> Pattern:
@@ -45,7 +44,7 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
     if unused := addressing.unused_axes:
         shape = [1 if n in unused else size for n, size in enumerate(updates.shape)]
         starts = [size - 1 if n in unused else 0 for n, size in enumerate(updates.shape)]
-        last = functools.partial(window, starts=starts, shape=shape, steps=[1] * updates.ndim)
+        last = functools.partial(window, starts=starts, shape=shape)
         once = last(updates) if last_wins else contraction.total(updates, unused)
         addressing = addressing.with_starts(last, tuple(shape))
         updates = reshape(once, shape)
@@ -58,9 +57,8 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
             winners = addressing.selection(group)
             winners = _last_for_each(winners, range(len(group.axes), len(winners.shape)))
             with pattern.deriving(winners.scope):
-                pattern = pattern.selected(
-                    indices.take(winners.mask(), pattern.key(group.axes)), cached=False
-                )
+                wins = indices.take(winners.mask(), pattern.key(group.axes))
+                pattern = pattern.selected(wins, cached=False)
         return stored.moved(addressing.pointed_at(pattern)[0])
 
     def sample(pattern: Pattern) -> Array | None:
@@ -68,23 +66,17 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
             return result._look_up(pattern)
         return _pulled(updates, addressing, pattern, last_wins)
 
-    given = updates.support if is_sparse and updates.support else Support(updates, updates.size)
-    support = dataclasses.replace(
-        given, fill=zeros(addressing.target, updates.dtype), returns_sparse=True
-    )
-    result = Lazy(
-        addressing.target, updates.dtype, [updates, *addressing.operands], summands=summands,
-        sample=sample, support=support,
-    )  # fmt: skip
+    given = updates.sparsity if is_sparse else Support(updates, updates.size)
+    support = given.but(fill=zeros(addressing.target, updates.dtype), returns_sparse=True)
+    operands = [updates, *addressing.operands]
+    result = like(support.fill, operands, summands=summands, sample=sample, support=support)
     return result
 
 
 def _pulled(updates: Value, addressing: Addressing, pattern: Pattern, last_wins: bool) -> Array:
     """A sample of lazy updates, which are evaluated only where they land on `pattern`."""
-    marks = Sparse(Stored.here(pattern, jnp.ones(pattern.nse, bool)), ["selection"])
-    landing = gather(marks, addressing, 0, functools.partial(jnp.zeros, addressing.shape))
-    needed = landing.stored().pattern
-    sparse = Sparse(Stored.here(needed, updates.at(needed)), ["selection"])
+    needed = by_elements(Sparse(Stored.ones(pattern, bool)), addressing, 0).stored().pattern
+    sparse = Sparse(Stored.here(needed, updates.at(needed)))
     return _scattered(sparse, addressing, last_wins).at(pattern)
 
 

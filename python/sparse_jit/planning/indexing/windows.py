@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..costs import thresholds
+from ..kernels.monoid import Monoid
 from ..patterns import Pattern, Stored
-from ..reductions.monoids import Monoid
 from ..state import Array, Shape, indices
 from ..values import Constant, Lazy, Support, Value
 from .combining import combined
@@ -29,21 +29,21 @@ class Windows:
     spacing: Sequence[int]  # of the operand's elements
     dilation: Sequence[int]  # of the window's
 
-    def _each(self) -> Any:
+    def _each(self, *more: Any) -> Any:
         fields = self.shape, self.sizes, self.strides, self.before, self.spacing, self.dilation
-        return zip(*fields, strict=True)
+        return zip(*more, *fields, strict=True)
 
     def taps(self, pattern: Pattern) -> Pattern:
         """The elements of the window at each entry, one tap after the other."""
         with pattern.deriving(shape=self.shape):
             coords, valid = [], pattern.mask()[None]
             grid = np.indices(self.sizes, np.int32).reshape(len(self.sizes), -1, 1)
-            for coord, tap, each in zip(pattern.coords, grid, self._each(), strict=True):
+            for coord, tap, *each in self._each(pattern.coords, grid):
                 length, _, stride, before, spacing, dilation = each
                 index, rest = jnp.divmod(coord[None] * stride + tap * dilation - before, spacing)
                 valid = valid & (rest == 0) & (index >= 0) & (index < length)
                 coords.append(index.ravel())
-            return Pattern.listing(coords, self.shape, valid.ravel(), cached=pattern.entries.cached)
+            return Pattern.listing(coords, self.shape, valid.ravel(), cached=pattern.cached)
 
     @property
     def overlaps(self) -> list[int]:
@@ -55,9 +55,7 @@ class Windows:
         with pattern.deriving(shape=result):
             coords, taps, valid = [], [], pattern.mask()[None]
             grid = np.indices(self.overlaps, np.int32).reshape(len(result), -1, 1)
-            for coord, n, count, each in zip(
-                pattern.coords, grid, result, self._each(), strict=True
-            ):
+            for coord, n, count, *each in self._each(pattern.coords, grid, result):
                 _, size, stride, before, spacing, dilation = each
                 place = coord[None] * spacing + before
                 window = place // stride - n
@@ -65,15 +63,13 @@ class Windows:
                 valid = valid & (rest == 0) & (tap < size) & (window >= 0) & (window < count)
                 coords.append(window.ravel())
                 taps.append(tap.ravel())
-            found = Pattern.listing(coords, result, valid.ravel(), cached=pattern.entries.cached)
+            found = Pattern.listing(coords, result, valid.ravel(), cached=pattern.cached)
             return found, indices.linearize(taps, self.sizes, found.nse)
 
     def elements_in(self, pattern: Pattern) -> Array:
         """How many the window at each entry has, padding aside."""
         count = jnp.ones(pattern.nse, np.int32)
-        for coord, (length, size, stride, before, *_) in zip(
-            pattern.coords, self._each(), strict=True
-        ):
+        for coord, length, size, stride, before, *_ in self._each(pattern.coords):
             start = coord * stride - before
             count *= jnp.minimum(start + size, length) - jnp.maximum(start, 0)
         return count
@@ -82,9 +78,7 @@ class Windows:
         """Whether each is a stretch of one or more of the operand's elements."""
         return all(
             spacing == dilation == 1 and before < size and (count - 1) * stride - before < length
-            for count, (length, size, stride, before, spacing, dilation) in zip(
-                result, self._each(), strict=True
-            )
+            for count, length, size, stride, before, spacing, dilation in self._each(result)
         )
 
 
@@ -111,8 +105,8 @@ def pooled(
     if value.support and value.is_sparse and fill is not None and (fill == identity or counts_gaps):
         bound = value.support.bound * math.prod(windows.overlaps)
         if bound < value.size or not value.fits:
-            support = Support.joint(Constant(fill, shape, value.dtype), [value.support], bound)
-            support = dataclasses.replace(support, returns_sparse=False)
+            support = Support.joint(Constant(fill, shape, value.dtype), [value], bound)
+            support = support.but(returns_sparse=False)
     return Lazy(
         shape, value.dtype, [value], build=None if support else build, sample=sample,
         entries=entries, support=support,

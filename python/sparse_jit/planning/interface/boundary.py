@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,55 +16,53 @@ from sparse_jit_passes.support.formats import Layout
 
 from ...errors import ArgumentError
 from ..costs import thresholds
-from ..patterns import Pattern, decode
+from ..patterns import Pattern, Stored, decode
 from ..state import Array, deepest, indices, ordering, planner, remarks, sharding
 from ..state.index_facts import IndexFacts, inspect_indices
-from ..state.signature import DENSE, Call, Kind, Output, Storage
+from ..state.signature import DENSE, Call, Input, Kind, Output, Storage
 from ..state.sites import Site
 from ..values import Dense, Sparse, Support, Value, zeros
 from . import encode
+from .encode import Settled
 
 
 def pattern_from(
     storage: Storage,
     buffers: Sequence[Value],
     found: IndexFacts | None = None,
-    *,
     uniform: bool = False,
 ) -> Pattern:
     """Decoded once, however often the program mentions the same buffers."""
 
-    def decoded(found: IndexFacts | None = found, uniform: bool = uniform) -> Pattern:
-        if found is None and all(isinstance(buffer, Dense) and buffer.cached for buffer in buffers):
-            known = [buffer.known for buffer in buffers if isinstance(buffer, Dense)]
-            is_known = all(x is not None for x in known)
-            found = inspect_indices(storage, known) if is_known else IndexFacts()
-            uniform = True
-        scope = deepest(*(buffer.scope for buffer in buffers))
-        with planner().within(scope):
+    def decoded() -> Pattern:
+        facts = dataclasses.replace(found or IndexFacts(cached=False), uniform=uniform)
+        constants = [x.known for x in buffers if isinstance(x, Dense) and x.cached]
+        if found is None and len(constants) == len(buffers):
+            is_known = all(x is not None for x in constants)
+            facts = inspect_indices(storage, constants) if is_known else IndexFacts()
+            facts = dataclasses.replace(facts, uniform=True)
+        with planner().within(scope := deepest(*(buffer.scope for buffer in buffers))):
             arrays = [buffer.dense() for buffer in buffers]
-        return decode.decode_pattern(storage, arrays, scope, found, uniform=uniform)
+        return decode.decode_pattern(storage, arrays, facts, scope)
 
-    return planner().once(("pattern", storage, *buffers), decoded)
+    return planner().memo.once(("pattern", storage, *buffers), decoded)
 
 
 def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
     def decoded() -> Value:
         planner().sparse_shapes.add(storage.shape)
-        scope = deepest(pattern.scope, data.scope)
-        with planner().within(scope):
+        with planner().within(scope := deepest(pattern.scope, data.scope)):
             cached = data in planner().kept_values or (isinstance(data, Dense) and data.cached)
-            stored = decode.decode_values(
-                storage, pattern, data.dense(), scope, is_argument=data.is_given, cached=cached
-            )
+            values = decode.decode_values(storage, data.dense(), scope)
             if pattern.shape != storage.shape:
                 return empty(storage.shape, data.dtype, [storage.format])
+            stored = Stored(pattern, values, scope, data.is_given, data.is_given and cached)
             return Sparse(stored, [storage.format])
 
-    return planner().once(("sparse", storage, pattern, data), decoded)
+    return planner().memo.once(("sparse", storage, pattern, data), decoded)
 
 
-def empty(shape: Sequence[int], dtype: Any, sources: Sequence[str] | frozenset[str]) -> Value:
+def empty(shape: Sequence[int], dtype: Any, sources: Iterable[str]) -> Value:
     """An array without elements, which remembers that it is sparse."""
     value = zeros(shape, dtype)
     value.support = Support(zeros(shape, dtype), 0, sources=frozenset(sources))
@@ -75,72 +74,48 @@ def sampled(value: Value, storage: Storage, pattern: Pattern, nse: int) -> Array
     shape = storage.data_shape(nse)
     if 0 in shape or not value.size:
         return jnp.zeros(shape, value.dtype)
-    values = value.at(pattern)
-    return indices.masked(values, pattern.valid).reshape(shape)
+    return indices.masked(value.at(pattern), pattern.valid).reshape(shape)
 
 
-class Settled(NamedTuple):
-    """A result, with its format and capacity settled."""
-
-    output: Output
-    buffers: list[Array]
-    resizable: int | None = None  # the planner's, whose count a direct call trims the buffers to
-
-
-@dataclasses.dataclass
 class Interface:
     """The patterns of a call, between which its program runs."""
 
-    call: Call
-    patterns: list[Pattern]
-    nses: list[int]
-    inputs: list[Value]
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         call: Call,
         operands: Sequence[Value],
         index_facts: Sequence[IndexFacts | None] = (),
         uniform: Sequence[bool] = (),
-    ) -> Interface:
-        patterns, nses = [], []
+    ) -> None:
+        self.call, self.patterns, self.nses = call, list[Pattern](), list[int]()
         planner().sparse_shapes.update(slot.storage.shape for slot in call.patterns)
-        for n, (slot, buffers) in enumerate(
-            zip(call.patterns, call.index_buffers(operands), strict=True)
-        ):
+        given = itertools.zip_longest(call.index_buffers(operands), index_facts, uniform)
+        for slot, (buffers, found, is_uniform) in zip(call.patterns, given, strict=True):
             if slot.constants is not None:
-                buffers = [Dense.of_constant(constant) for constant in slot.constants]
-            found = index_facts[n] if index_facts else None
-            patterns.append(
-                pattern_from(slot.storage, buffers, found, uniform=bool(uniform and uniform[n]))
-            )
-            nses.append(slot.storage.nse(buffers))
-        inputs = []
-        for each, value in zip(call.inputs, operands, strict=False):
-            if each.pattern is not None:
-                data = value if each.constant is None else Dense.of_constant(each.constant)
-                value = sparse_from(
-                    call.patterns[each.pattern].storage, patterns[each.pattern], data
-                )
-            inputs.append(value)
-        return cls(call, patterns, nses, inputs)
+                buffers = list(map(Dense.of_constant, slot.constants))
+            self.patterns.append(pattern_from(slot.storage, buffers, found, bool(is_uniform)))
+            self.nses.append(slot.storage.nse(buffers))
+        self.inputs = list(map(self._input, call.inputs, operands))
+
+    def _input(self, own: Input, value: Value) -> Value:
+        if (n := own.pattern) is None:
+            return value
+        data = value if own.constant is None else Dense.of_constant(own.constant)
+        return sparse_from(self.call.patterns[n].storage, self.patterns[n], data)
 
     def results(self, values: Sequence[Value]) -> list[Settled]:
         program, given = self.call.program, {}
         for n in ordering.result_order(program):
             value, aval = values[n], program.out_avals[n]
             with planner().planning(Site("the result", caller=value.site)):
-                output = self.decide(self.call.outputs[n], value)
-                output, buffers, resizable = self.give(output, value, aval)
-            given[n] = Settled(output, self._sharded(output, buffers, aval), resizable)
+                settled = self.give(self.decide(self.call.outputs[n], value), value, aval)
+            given[n] = self._sharded(settled, aval)
         return [given[n] for n in range(len(values))]
 
     def decide(self, output: Output, value: Value) -> Output:
         """The contract's rules for a result's format."""
         if output.kind not in (Kind.AUTO, Kind.SPARSE):
             return output
-        support = value.support
         if not value.shape or not (value.is_sparse_by_contract or output.kind == Kind.SPARSE):
             if output.if_dense:
                 raise ArgumentError(output.if_dense)
@@ -148,28 +123,23 @@ class Interface:
         nse = output.nse
         if value.has_zero_fill and value.size:
             kept = encode.entries_of(value, nse).pattern
-            for n, (slot, pattern) in enumerate(
-                zip(self.call.patterns, self.patterns, strict=True)
-            ):
-                if kept == pattern and slot.storage.container == "SparseArray":
+            for n, pattern in enumerate(self.patterns):
+                if kept == pattern and self.call.patterns[n].storage.container == "SparseArray":
                     return Output(Kind.SAMPLED, n)
                 if kept in (pattern, pattern.canonical().pattern):
                     nse = None  # its pattern is not new
-        is_csr = value.ndim == 2 and support is not None and support.sources == {"csr"}
+        is_csr = value.ndim == 2 and value.sources == {"csr"}
         format, container = (Layout.CSR, "BCSR") if is_csr else (Layout.COO, "BCOO")
         if output.is_own:
             format, container = Layout.CSR if value.ndim == 2 else Layout.COO, "SparseArray"
         return Output(Kind.NEW, storage=Storage(format, value.shape, container=container), nse=nse)
 
-    def _sharded(self, output: Output, buffers: Sequence[Array], aval: Any) -> list[Array]:
+    def _sharded(self, settled: Settled, aval: Any) -> Settled:
         """As their types have it."""
-        storage = output.storage
-        if output.pattern is not None:
-            storage = self.call.patterns[output.pattern].storage
-        return [
-            sharding.typed_as(x, storage.typed_like(aval, x.shape) if storage else aval)
-            for x in buffers
-        ]
+        n = settled.output.pattern
+        storage = settled.output.storage if n is None else self.call.patterns[n].storage
+        avals = (storage.typed_like(aval, x.shape) if storage else aval for x in settled.buffers)
+        return settled._replace(buffers=list(map(sharding.typed_as, settled.buffers, avals)))
 
     def give(self, output: Output, value: Value, aval: Any) -> Settled:
         if output.kind == Kind.DENSE:
@@ -178,24 +148,14 @@ class Interface:
             storage = self.call.patterns[n].storage
             return Settled(output, [sampled(value, storage, self.patterns[n], self.nses[n])])
         assert output.storage is not None
-        nse = output.nse
-        if nse is not None and output.storage.n_batch:
-            nse *= math.prod(output.storage.batch_shape)
-        whole = None if nse is None else nse * math.prod(output.storage.entry_shape)
-        encoded = encode.encode(encode.entries_of(value, whole), output.storage, output.nse)
-        return Settled(
-            dataclasses.replace(output, nse=encoded.nse), encoded.buffers, encoded.resizable
-        )
-
-    @property
-    def limit(self) -> int:
-        """On a dense array that the program itself asks for. It is there to stop a huge one."""
-        given = [x.nbytes for x in self.inputs if not x.support and x.dtype is not None]
-        return max(planner().max_dense_bytes, thresholds.HUGE_BYTES, *given)
+        whole = output.nse and math.prod(output.storage.data_shape(output.nse))
+        return encode.encode(encode.entries_of(value, whole), output.storage, output.nse)
 
     def _dense(self, value: Value, aval: Any) -> Array:
-        limit = self.limit
-        with planner().building(value, limit):
+        # The program itself asks for this array. The limit is there to stop a huge one.
+        given = [x.nbytes for x in self.inputs if not x.support and x.dtype is not None]
+        limit = max(planner().max_dense_bytes, thresholds.HUGE_BYTES, *given)
+        with planner().setting(result=value, result_limit=limit):
             array = value.dense()
             is_full_size = indices.is_full_size(value.shape, planner().sparse_shapes)
             if (value.comes_from_sparse or is_full_size) and value.nbytes > limit:
@@ -203,11 +163,8 @@ class Interface:
                 array = remarks.made_dense(array, what, remarks.Cause.of(value), limit)
         is_update = any(x.support and x.shape == value.shape for x in self.inputs)
         if is_update and value.comes_from_sparse and value.fill.varies:
-            array = remarks.note(
-                array,
-                f"{value.site} updates a sparse argument everywhere, so that comes back dense. "
-                "where(W != 0, update, 0) keeps its pattern.",
-            )
+            text = f"{value.site} updates a sparse argument everywhere, so that comes back dense."
+            array = remarks.note(array, f"{text} where(W != 0, update, 0) keeps its pattern.")
         wanted, found = (getattr(x, "weak_type", None) for x in (aval, jax.typeof(array)))
         if wanted not in (None, found):
             array = lax.convert_element_type_p.bind(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,44 +12,42 @@ from jax import lax
 
 from sparse_jit_passes.support.formats import Layout
 
-from ...backend import index_ops
 from ...backend.index_ops import MOST_ENTRIES
 from ...errors import TooDenseError
 from ..costs import thresholds
 from ..patterns import Pattern, Stored
 from ..state import Array, indices, planner, remarks
-from ..state.context import Escape
-from ..state.signature import Storage
+from ..state.signature import Kind, Output, Storage
 from ..values import Value
 
 
-@dataclasses.dataclass(frozen=True)
-class Encoded:
+class Settled(NamedTuple):
+    """A result, with its format and capacity settled."""
+
+    output: Output
     buffers: list[Array]  # the data first
-    nse: int
-    resizable: int | None  # the planner's, whose count a direct call trims the buffers to
+    resizable: int | None = None  # the planner's, whose count a direct call trims the buffers to
 
 
 def entries_of(value: Value, nse: int | None) -> Stored:
     """What a sparse result stores: its own pattern if it has one, else whatever is not zero."""
     if not value.size or (value.is_zero and not value.support):
-        return Stored.here(
-            Pattern.empty([max(n, 1) for n in value.shape]), jnp.zeros(1, value.dtype)
-        )
+        return Stored.nothing([max(n, 1) for n in value.shape], value.dtype)
     if value.has_zero_fill:
-        with planner().escaping(Escape("a sparse result", value.site, nse)):
-            return value.stored()
+        return value.escaping("a sparse result", nse)
     is_huge = value.size > MOST_ENTRIES or not value.fits
     if is_huge and value.support and value.fill.is_broadcast and value.fill.constant() is None:
-        with planner().escaping(Escape("a sparse result", value.site, nse)):
-            return _if_the_rest_is_zero(value)
-    if value.size > MOST_ENTRIES:
-        remedy = (
-            "Keep them, as in where(A != 0, f(A), 0)" if value.support else "Take a slice first"
+        message = (
+            f"sparse_jit: {value.site.call} is not zero where nothing is stored, so it is no "
+            "sparse result. Keep the zeros, as in where(A != 0, f(A), 0)."
         )
+        stored = value.escaping("a sparse result", nse)
+        return stored.unless((value.fill.compact() != 0).any(), message)
+    if value.size > MOST_ENTRIES:
+        fix = "Keep them, as in where(A != 0, f(A), 0)" if value.support else "Take a slice first"
         raise TooDenseError(
             f"{value.site.call} loses track of the zeros, and a dense {remarks.type_text(value)} "
-            f"is too large to search for a sparse result's entries. {remedy}."
+            f"is too large to search for a sparse result's entries. {fix}."
         )
     if nse is None and value.size > thresholds.STATIC_CAPACITY and not planner().can_resize:
         raise planner().needs_nse("a sparse result", value.size)
@@ -57,21 +55,11 @@ def entries_of(value: Value, nse: int | None) -> Stored:
     return Stored.here(Pattern.full(value.shape).selected(values != 0, cached=False), values)
 
 
-def _if_the_rest_is_zero(value: Value) -> Stored:
-    message = (
-        f"sparse_jit: {value.site.call} is not zero where nothing is stored, so it is no sparse "
-        "result. Keep the zeros, as in where(A != 0, f(A), 0)."
-    )
-    stored, others = value.stored(), (value.fill.compact() != 0).any().astype(np.int32)
-    passed = index_ops.require(others, 0, message) == 0
-    return Stored.here(stored.pattern, indices.masked(stored.values, passed))
-
-
-def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
+def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
     order = list(range(len(storage.shape)))
     if storage.is_transposed:
         order[-2:] = order[-1], order[-2]
-    flat = stored.moved(stored.pattern.project(order))
+    flat = stored.project(order)
     if storage.block:
         pattern, places = _blocks_of(flat.pattern, storage)
     else:
@@ -100,9 +88,8 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
     if storage.block:
         block, within = places
         member = indices.take(pattern.key(batch), block)
-        slot = indices.masked(
-            member * capacity + block - indices.take(starts, member), flat.pattern.valid, valid.size
-        )
+        slot = member * capacity + block - indices.take(starts, member)
+        slot = indices.masked(slot, flat.pattern.valid, valid.size)
         data = jnp.zeros((valid.size, math.prod(storage.block)), flat.values.dtype)
         data = data.at[slot, within].set(flat.values, mode="drop")
         data = data.reshape(*valid.shape, data.shape[1])
@@ -113,7 +100,8 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Encoded:
     if not math.prod(storage.batch_shape):
         data, levels = data[:0], [level[:0] for level in levels]
     shaped = [level.reshape(*storage.batch_shape, *level.shape[1:]) for level in levels]
-    return Encoded([data.reshape(storage.data_shape(capacity)), *shaped], capacity, resizable)
+    output = Output(Kind.NEW, storage=storage, nse=capacity)
+    return Settled(output, [data.reshape(storage.data_shape(capacity)), *shaped], resizable)
 
 
 def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array, Array]]:
@@ -124,8 +112,7 @@ def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array
         *batch, row, column = pattern.coords
         shape = [max(n, 1) for n in storage.batch_shape + storage.sparse_shape]
         form = pattern.renamed([*batch, row // height, column // width], tuple(shape)).canonical()
-        block = indices.count_up(pattern.nse) if form.group is None else form.group
-        return form.pattern, (block, row % height * width + column % width)
+        return form.pattern, (form.new_places(), row % height * width + column % width)
 
 
 def _capacity(
@@ -148,9 +135,7 @@ def _levels(
     extents = storage.extents
     if storage.format == Layout.COO:
         dtype = indices.index_dtype(max(extents, default=0) + 1)
-        padded = [
-            indices.masked(c.astype(dtype), valid, n) for c, n in zip(coords, extents, strict=True)
-        ]
+        padded = [indices.masked(c.astype(dtype), valid, extents[n]) for n, c in enumerate(coords)]
         return [jnp.stack(padded, -1) if padded else jnp.zeros((*valid.shape, 0), dtype)]
     if storage.format in (Layout.DCSR, Layout.CSF):
         lengths = storage.index_lengths(valid.shape[1])

@@ -37,9 +37,7 @@ def divided(
 
     def partition(mesh: Any, given: Sequence[Any], result: Any) -> Any:
         names = _mesh_axes([*labels, own], [*given, result])
-        summed = tuple(
-            x for label, axes in names.items() if label not in own.values() for x in axes
-        )
+        summed = tuple(x for label in names if label not in own.values() for x in names[label])
 
         def sharding(each: Labels, like: Any) -> Any:
             spec = (names.get(each.get(axis, "")) for axis in range(len(like.shape)))
@@ -59,8 +57,7 @@ def divided(
 
     wrapped: Any = custom_partitioning(whole)
     wrapped.def_partition(partition, sharding_rule=rule)
-    result: Array = wrapped(*operands)
-    return result
+    return wrapped(*operands)
 
 
 def _mesh_axes(labels: Sequence[Labels], arrays: Sequence[Any]) -> dict[str, tuple[Any, ...]]:
@@ -90,7 +87,7 @@ class Members:
     @classmethod
     def of(cls, pattern: Pattern, rows: Axes, columns: Axes) -> Members | None:
         """None unless both sides begin with that batch, and devices may divide it."""
-        if targets.current() != Target.DIVIDED or pattern.entries.cached:
+        if targets.current() != Target.DIVIDED or pattern.cached:
             return None
         is_sorted_anew = pattern.entries.packed and pattern.valid is not None
         lies_so = pattern.slots * pattern.shape[0] == pattern.nse and not is_sorted_anew

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,26 +15,26 @@ from sparse_jit_passes.support.attributes import LoopOptions, Result
 from sparse_jit_passes.support.formats import Format, Layout
 
 from ...backend import index_ops, targets
-from ...backend.custom_call import Results, call_kernel
+from ...backend.custom_call import call_kernel
 from ...backend.kernel import Kernel, Operand
 from ...backend.targets import Target, portably
 from ..costs import sddmm, thresholds, tiles
 from ..costs.gemm import Extents
-from ..patterns import Matrix
+from ..patterns import Axes, Matrix
 from ..state import Array, indices, planner
 from . import dividing, portable
+from .monoid import SUM, Monoid
 
-CSR = Format(Layout.CSR)
+_CSR = Format(Layout.CSR)
 _INT32 = np.dtype(np.int32)
-_NO_BATCH = ((), ())
 
 
-@dataclasses.dataclass(frozen=True)
-class Argument:
+class Argument(NamedTuple):
     """An operand with its buffers: the indices level by level, and then any values."""
 
     operand: Operand
     buffers: tuple[Array, ...]
+    given: Sequence[Array] = ()  # that say which rows of the result its own are
 
     @classmethod
     def dense(cls, array: Array) -> Argument:
@@ -42,53 +42,54 @@ class Argument:
 
     @classmethod
     def sparse(cls, matrix: Matrix, values: Array) -> Argument:
-        operand = Operand(matrix.shape, values.dtype, CSR)
-        return cls(operand, (matrix.positions, matrix.coordinates, values))
+        return cls(Operand(matrix.shape, values.dtype, _CSR), (*matrix.csr, values))
 
     @classmethod
     def pattern(cls, matrix: Matrix, dtype: Any = _INT32, values: str = "ones") -> Argument:
-        operand = Operand(matrix.shape, np.dtype(dtype), CSR, values)
-        return cls(operand, (matrix.positions, matrix.coordinates))
+        return cls(Operand(matrix.shape, np.dtype(dtype), _CSR, values), matrix.csr)
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
     function: Any
     loops: str  # for `explain`
-    reason: str = (
-        "it is reduced or merged row by row"  # for its layout, unless a schedule chose one
-    )
+    reason: str = "it is reduced or merged row by row"  # unless a schedule chose its layout
 
     def __call__(
         self,
         arguments: Sequence[Argument],
-        results: Results,
+        shape: Sequence[int],
         work: float,
         *parameters: Any,
         given: Sequence[Array] = (),
         reason: str = "",
         **fields: Any,
-    ) -> list[Array]:
-        """`work` is in cycles, roughly. `given` is what is known of a sparse result's pattern."""
+    ) -> Any:
+        """`work` is in cycles, roughly. `given` is what is known of a sparse result's pattern.
+
+        The result has that `shape`, and the operands' dtype. `Result.PLACES` gives three.
+        """
         operands = tuple(argument.operand for argument in arguments)
         kernel = Kernel(self.function, parameters, operands, loops=self.loops, **fields)
         buffers = [*(buffer for argument in arguments for buffer in argument.buffers), *given]
+        results = [(tuple(shape), operands[0].dtype)] * (3 if kernel.result == Result.PLACES else 1)
         threads, where = max(int(work // thresholds.WORK_PER_THREAD), 1), str(planner().site)
         reason = reason or self.reason
-        return call_kernel(kernel, buffers, results, threads=threads, where=where, reason=reason)
+        arrays = call_kernel(kernel, buffers, results, threads=threads, where=where, reason=reason)
+        return arrays if arrays[1:] else arrays[0]
+
+
+def _dot(a: Array, x: Array, summed: tuple[Axes, Axes], rows_first: bool = True) -> Array:
+    first, second, axes = (a, x, summed) if rows_first else (x, a, summed[::-1])
+    return lax.dot_general(first, second, (axes, ((), ())))
 
 
 def _product(a: Array, x: Array, summed: int = 0, rows_first: bool = True) -> Array:
-    if rows_first:
-        return lax.dot_general(a, x, (((1,), (summed,)), _NO_BATCH))
-    return lax.dot_general(x, a, (((summed,), (1,)), _NO_BATCH))
+    return _dot(a, x, ((1,), (summed,)), rows_first)
 
 
 def _grouped_product(a: Array, x: Array, summed: int, rows_first: bool) -> Array:
-    at_each_step, axes = lax.broadcast(x, a.shape[2:3]), (0, 1 + summed)
-    if rows_first:
-        return lax.dot_general(a, at_each_step, (((2, 4), axes), _NO_BATCH))
-    return lax.dot_general(at_each_step, a, ((axes, (2, 4)), _NO_BATCH))
+    return _dot(a, lax.broadcast(x, a.shape[2:3]), ((2, 4), (0, 1 + summed)), rows_first)
 
 
 def _product_by_runs(a: Array, neighbours: Array) -> Array:
@@ -98,10 +99,7 @@ def _product_by_runs(a: Array, neighbours: Array) -> Array:
 
 def _product_by_pairs(a: Array, x: Array, summed: int, rows_first: bool) -> Array:
     """The pairs are (column, row): a matrix that is listed by rows has quicker kernels."""
-    at_each_entry, axes = lax.broadcast(x, a.shape[:2]), (0, 1, 2 + summed)
-    if rows_first:
-        return lax.dot_general(a, at_each_entry, (((0, 1, 2), axes), _NO_BATCH))
-    return lax.dot_general(at_each_entry, a, ((axes, (0, 1, 2)), _NO_BATCH))
+    return _dot(a, lax.broadcast(x, a.shape[:2]), ((0, 1, 2), (0, 1, 2 + summed)), rows_first)
 
 
 def _product_by_bitmap(a: Array, x: Array) -> Array:
@@ -109,30 +107,25 @@ def _product_by_bitmap(a: Array, x: Array) -> Array:
 
 
 def _masked_product(mask: Array, u: Array, v: Array) -> Array:
-    return lax.mul(mask, lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH)))
+    return lax.mul(mask, _dot(u, v, ((1,), (1,))))
 
 
 def _masked_blocks(mask: Array, u: Array, v: Array) -> Array:
-    blocks = lax.dot_general(u, v, (((1,), (1,)), _NO_BATCH))
-    shape = (*mask.shape, u.shape[2], v.shape[2])
+    blocks, shape = _dot(u, v, ((1,), (1,))), (*mask.shape, u.shape[2], v.shape[2])
     return lax.mul(lax.broadcast_in_dim(mask, shape, (0, 1)), lax.transpose(blocks, (0, 2, 1, 3)))
 
 
 def _reduce_rows(a: Array, operation: str) -> Array:
-    reduced: Array = getattr(lax, operation)(a, (1,))
-    return reduced
+    return getattr(lax, operation)(a, (1,))
 
 
 def _reduce_terms(*arguments: Any) -> Array:
     """Over one of a matrix's columns and the dense lanes. `apply-term` replaces the product."""
     *operands, spans, operation, axis = arguments
-    sizes = {
-        n: x.shape[at] for x, span in zip(operands, spans, strict=True) for at, n in enumerate(span)
-    }
-    shape = [sizes[n] for n in range(3)]
-    factors = [lax.broadcast_in_dim(x, shape, s) for x, s in zip(operands, spans, strict=True)]
-    reduced: Array = getattr(lax, operation)(functools.reduce(lax.mul, factors), (axis,))
-    return reduced
+    pairs = list(zip(operands, spans, strict=True))
+    sizes = {n: x.shape[at] for x, span in pairs for at, n in enumerate(span)}
+    factors = [lax.broadcast_in_dim(x, indices.pick(sizes, range(3)), span) for x, span in pairs]
+    return getattr(lax, operation)(functools.reduce(lax.mul, factors), (axis,))
 
 
 def _merge(a: Array, b: Array) -> Array:
@@ -151,16 +144,11 @@ product_by_strips = Family(_product, "batches, strips of rows, the sum, their ro
 product_by_runs = Family(_product_by_runs, "windows of rows, groups, their runs, lanes, the run")
 product_by_bitmap = Family(_product_by_bitmap, "strips of rows, passes, the sum, dense columns")
 _sparse_product = Family(
-    _product,
-    "rows, their entries, the right operand's rows",
+    _product, "rows, their entries, the right operand's rows",
     "each row adds up rows of the right operand",
-)
+)  # fmt: skip
 _masked = Family(_masked_product, "rows of the mask, their entries, the sum")
-_blocks = Family(
-    _masked_blocks,
-    "block rows of the mask, their blocks, the sum, the block",
-    "the mask is stored in blocks",
-)
+_blocks = Family(_masked_blocks, "block rows of the mask, their blocks, the sum, the block")
 _rows = Family(_reduce_rows, "rows, their entries")
 terms_by_rows = Family(_reduce_terms, "rows, their entries, dense columns")
 terms_at_entries = Family(_reduce_terms, "rows of the mask, their entries, the sum")
@@ -168,39 +156,38 @@ _union = Family(_merge, "rows, the entries of either operand")
 _lookup = Family(_intersect, "rows, the entries of both operands")
 
 
-def block_of_reduction(operation: str, dtype: Any) -> int:
+def block_of_reduction(monoid: Monoid, dtype: Any) -> int:
     """The terms that a long row adds up at a time: as many as in XLA's own sums. 0 for all."""
-    return thresholds.REDUCTION_BLOCK if operation == "reduce_sum" and dtype.kind in "fc" else 0
+    return thresholds.REDUCTION_BLOCK if monoid is SUM and dtype.kind in "fc" else 0
 
 
 @portably(portable.reduce_rows)
-def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
-    """`operation` is the name of a `lax` reduction. It sees the stored entries alone."""
+def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
+    """Of the stored entries alone."""
     # The coordinates are not read, so one kernel serves every width.
     sparse = Argument.sparse(dataclasses.replace(matrix, shape=(matrix.shape[0], 2)), values)
-    results = [(matrix.shape[:1], values.dtype)]
-    options = LoopOptions(block=block_of_reduction(operation, values.dtype))
-    return _rows([sparse], results, 2 * matrix.nse, operation, stored_only=True, options=options)[0]
+    options, shape = LoopOptions(block=block_of_reduction(monoid, values.dtype)), matrix.shape[:1]
+    return _rows([sparse], shape, 2 * matrix.nse, monoid.name, stored_only=True, options=options)
 
 
 @portably(portable.reduce_vectors)
-def reduce_vectors(operation: str, matrix: Matrix, vectors: Array) -> Array:
+def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
     """As `reduce_rows`, with a row of `vectors` for each entry, in the order of the pattern."""
     (nse, length), dtype, machine = vectors.shape, vectors.dtype, planner().machine
     if length == 1 or nse == 1:
-        columns = [reduce_rows(operation, matrix, matrix.arranged(x)) for x in vectors.T]
-        return jnp.stack(columns, 1)
-    entries = indices.count_up(nse) if matrix.order is None else matrix.order
-    ones = Argument.pattern(Matrix((matrix.shape[0], nse), matrix.positions, entries), dtype)
+        return jnp.stack([reduce_rows(monoid, matrix, matrix.arranged(x)) for x in vectors.T], 1)
+    ones = Argument.pattern(
+        Matrix((matrix.shape[0], nse), matrix.positions, matrix.entries()), dtype
+    )
     options = LoopOptions(
         tiles.tile_width(machine, length, dtype.itemsize, 2),
         prefetch=tiles.prefetch_distance(machine, vectors.size * dtype.itemsize),
-        block=block_of_reduction(operation, dtype),
+        block=block_of_reduction(monoid, dtype),
     )
     return terms_by_rows(
-        [ones, Argument.dense(vectors)], [((matrix.shape[0], length), dtype)], vectors.size,
-        ((0, 1), (1, 2)), operation, 1, stored_only=True, options=options,
-    )[0]  # fmt: skip
+        [ones, Argument.dense(vectors)], (matrix.shape[0], length), vectors.size,
+        ((0, 1), (1, 2)), monoid.name, 1, stored_only=True, options=options,
+    )  # fmt: skip
 
 
 def _summed_over_devices(product: Callable[..., Array], mask: Matrix, u: Array, v: Array) -> Array:
@@ -209,8 +196,7 @@ def _summed_over_devices(product: Callable[..., Array], mask: Matrix, u: Array, 
     def own_share(positions: Array, coordinates: Array, u: Array, v: Array) -> Array:
         return product(Matrix(mask.shape, positions, coordinates), u, v)
 
-    operands = [mask.positions, mask.coordinates, u, v]
-    return dividing.divided(own_share, operands, [{}, {}, {1: "n"}, {1: "n"}], {})
+    return dividing.divided(own_share, [*mask.csr, u, v], [{}, {}, {1: "n"}, {1: "n"}], {})
 
 
 @portably(portable.masked_product)
@@ -224,57 +210,52 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
     if extra := length - u.shape[1]:
         u, v = (jnp.pad(x, ((0, 0), (0, extra))) for x in (u, v))
     first = Argument.pattern(mask, u.dtype, "ones" if factors is None else "factors")
-    if factors is not None:
-        first = Argument(first.operand, (*first.buffers, factors))
+    first = first if factors is None else first._replace(buffers=(*first.buffers, factors))
     arguments = [first, Argument.dense(u), Argument.dense(v)]
-    results = [((mask.nse,), u.dtype)]
-    fields: dict[str, Any] = {"result": Result.SAMPLED, "options": options, "reason": reason}
-    return _masked(arguments, results, work, **fields)[0]
+    return _masked(
+        arguments, [mask.nse], work, result=Result.SAMPLED, options=options, reason=reason
+    )
 
 
 def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
     """`u[i].T @ v[j]` at each entry (i, j) of `mask`."""
     if targets.current() == Target.DIVIDED:
         return _summed_over_devices(masked_blocks, mask, u, v)
-    arguments = [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)]
-    results = [((mask.nse, u.shape[2], v.shape[2]), u.dtype)]
-    work = mask.nse * u.shape[1] * u.shape[2]
     return _blocks(
-        arguments, results, work, result=Result.SAMPLED, options=LoopOptions(v.shape[2])
-    )[0]
+        [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)],
+        (mask.nse, u.shape[2], v.shape[2]), mask.nse * u.shape[1] * u.shape[2],
+        result=Result.SAMPLED, options=LoopOptions(v.shape[2]),
+        reason="the mask is stored in blocks",
+    )  # fmt: skip
 
 
-def masked_inner_products(mask: Matrix, left: Argument, right: Argument, work: float) -> Array:
+def masked_inner_products(mask: Matrix, left: Argument, right: Argument) -> Array:
     """`left @ right.T` at each entry of `mask`. Both need sorted rows, free of duplicates."""
-    dtype = left.operand.dtype
-    arguments = [Argument.pattern(mask, dtype), left, right]
-    return _masked(arguments, [((mask.nse,), dtype)], work, result=Result.SAMPLED)[0]
+    arguments = [Argument.pattern(mask, left.operand.dtype), left, right]
+    return _masked(arguments, [mask.nse], 20 * mask.nse, result=Result.SAMPLED)
 
 
 @portably(portable.locate)
 def locate(wanted: Matrix, stored: Matrix) -> Array:
     """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
     arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
-    work = 8 * (wanted.nse + stored.nse)
-    return _lookup(arguments, [((wanted.nse,), _INT32)], work, result=Result.SAMPLED)[0] - 1
+    return (
+        _lookup(arguments, [wanted.nse], 8 * (wanted.nse + stored.nse), result=Result.SAMPLED) - 1
+    )
 
 
 @portably(portable.union)
 def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     """The merged pattern, and the place of each of its entries in either operand, or -1."""
     arguments = [Argument.pattern(matrix, values="numbers") for matrix in (left, right)]
-    height, width = left.shape
-    capacity = min(left.nse + right.nse, height * width)
-    (counts,) = _union(arguments, [((height,), _INT32)], 8 * capacity, result=Result.COUNT)
-    positions, _ = index_ops.offsets(counts, capacity)
-    results = [((capacity,), _INT32)] * 3
-    coordinates, in_left, in_right = _union(
-        arguments, results, 8 * capacity, given=[positions], result=Result.PLACES
-    )
-    return Matrix(left.shape, positions, coordinates, is_cleared=True), in_left, in_right
+    room = min(left.nse + right.nse, left.shape[0] * left.shape[1])
+    counts = _union(arguments, left.shape[:1], 8 * room, result=Result.COUNT)
+    positions, _ = index_ops.offsets(counts, room)
+    columns, *places = _union(arguments, [room], 8 * room, given=[positions], result=Result.PLACES)
+    return Matrix(left.shape, positions, columns, is_cleared=True), places[0], places[1]
 
 
-def product_work(left: Matrix, right: Matrix) -> float:
+def _work(left: Matrix, right: Matrix) -> float:
     return 4 * left.nse * (2 + right.nse / right.shape[0])
 
 
@@ -282,26 +263,24 @@ def product_work(left: Matrix, right: Matrix) -> float:
 def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
     """Of `left @ right`, in two passes: one counts each row's entries, and one lists them."""
     arguments = [Argument.pattern(left), Argument.pattern(right)]
-    shape, work = (left.shape[0], right.shape[1]), product_work(left, right)
-    (counts,) = _sparse_product(arguments, [(shape[:1], _INT32)], work, result=Result.COUNT)
+    shape, work = (left.shape[0], right.shape[1]), _work(left, right)
+    counts = _sparse_product(arguments, shape[:1], work, result=Result.COUNT)
     _, total = index_ops.offsets(counts, 0)
     capacity, check = planner().reserve(lambda _: total, bound, left.nse + right.nse)
     positions, _ = index_ops.offsets(counts + check, capacity)
-    results = [((capacity,), _INT32)]
-    (unsorted,) = _sparse_product(arguments, results, work, given=[positions], result=Result.FILL)
+    unsorted = _sparse_product(arguments, [capacity], work, given=[positions], result=Result.FILL)
     return Matrix(shape, positions, index_ops.sort_rows(positions, unsorted), is_cleared=True)
 
 
 @portably(portable.product_values)
-def product_values(wanted: Matrix, left: Argument, right: Argument, work: float) -> Array:
-    """`left @ right` at each entry of `wanted`, a whole row at a time."""
-    given, results = [wanted.positions, wanted.coordinates], [((wanted.nse,), left.operand.dtype)]
-    return _sparse_product([left, right], results, work, given=given, result=Result.VALUES)[0]
+def product_values(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
+    """The product of two matrices at each entry of `wanted`, a whole row at a time."""
+    arguments, work = list(map(Argument.sparse, factors, values)), _work(*factors)
+    return _sparse_product(arguments, [wanted.nse], work, given=wanted.csr, result=Result.VALUES)
 
 
 @portably(portable.product_to_dense)
-def product_to_dense(left: Argument, right: Argument, work: float) -> Array:
-    shape = left.operand.shape[0], right.operand.shape[1]
-    return _sparse_product(
-        [left, right], [(shape, left.operand.dtype)], work + shape[0] * shape[1] / 4
-    )[0]
+def product_to_dense(factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
+    shape = factors[0].shape[0], factors[1].shape[1]
+    work = _work(*factors) + shape[0] * shape[1] / 4
+    return _sparse_product(list(map(Argument.sparse, factors, values)), shape, work)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...backend import index_ops
+from ...backend.index_ops import MOST_ENTRIES
 from ..costs import thresholds
 from ..patterns import CANONICAL, Matrix, Pattern
 from ..state import Array, indices
@@ -39,10 +40,7 @@ def _aligned(left: Pattern, right: Pattern) -> tuple[Matrix, Matrix]:
     for split in (*range(rank - 1, 0, -1), 0):
         rows, columns = range(split), range(split, rank)
         height, width = left.extent(rows), left.extent(columns)
-        if (
-            height <= max(most_rows, thresholds.LEAST_MERGED_ROWS)
-            and width <= index_ops.MOST_ENTRIES
-        ):
+        if height <= max(most_rows, thresholds.LEAST_MERGED_ROWS) and width <= MOST_ENTRIES:
             return left.matrix(rows, columns), right.matrix(rows, columns)
     keys, width = shared_keys(left, right)
     one, other = (
@@ -53,10 +51,7 @@ def _aligned(left: Pattern, right: Pattern) -> tuple[Matrix, Matrix]:
 
 
 def _parts(pattern: Pattern) -> frozenset[Pattern]:
-    parts: frozenset[Pattern] = pattern.entries.memo.get(
-        ("parts", pattern.axes), frozenset([pattern])
-    )
-    return parts
+    return pattern.entries.memo.get(("parts", pattern.axes), frozenset([pattern]))
 
 
 def includes(whole: Pattern, part: Pattern) -> bool:
@@ -68,10 +63,8 @@ def union(patterns: Sequence[Pattern]) -> Pattern:
     """Of patterns that are free of duplicates."""
     merged, *rest = patterns
     for pattern in rest:
-        if includes(pattern, merged) and not includes(merged, pattern):
-            merged = pattern
-        elif not includes(merged, pattern):
-            merged = _union_of_two(merged, pattern)
+        if not includes(merged, pattern):
+            merged = pattern if includes(pattern, merged) else _union_of_two(merged, pattern)
     return merged
 
 
@@ -80,7 +73,7 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
         indices.check_count(one.nse + other.nse, "a sum of sparse arrays")
         left, right = one.canonical(), other.canonical()
         matrix, *places = families.union(*_aligned(left.pattern, right.pattern))
-        cached = one.entries.cached and other.entries.cached
+        cached = one.cached and other.cached
         if matrix.shape == one.shape:
             merged = Pattern.of_matrix(matrix, cached=cached)
         else:
@@ -121,8 +114,6 @@ def _searched(wanted: Pattern, table: Pattern) -> Array | None:
     if not rank or thresholds.SEARCHED_RATIO * wanted.nse > table.nse:
         return None
     rows, columns = range(rank - 1), [rank - 1]
-    if not table.affords_dense(table.extent(rows)) or table.shape[-1] > index_ops.MOST_ENTRIES:
+    if not table.affords_dense(table.extent(rows)) or table.shape[-1] > MOST_ENTRIES:
         return None
-    matrix = table.matrix(rows, columns)
-    csr = matrix.positions, matrix.coordinates
-    return index_ops.search(csr, wanted.key(rows), wanted.key(columns))
+    return index_ops.search(table.matrix(rows, columns).csr, wanted.key(rows), wanted.key(columns))

@@ -67,8 +67,7 @@ def block_slices(blocks: Pattern, count: int) -> Matrix:
 class Grouped(NamedTuple):
     steps: Matrix  # with a row for each group
     first_groups: Array
-    rows: list[Array]  # which of them each window has, and each lane
-    origins: Array  # of each group's columns, if they are in bands
+    rows: list[Array]  # which each window has, and each lane; then the origin of any bands
 
 
 def _grouped_shape(grouping: Grouping, width: int) -> tuple[int, ...]:
@@ -77,7 +76,7 @@ def _grouped_shape(grouping: Grouping, width: int) -> tuple[int, ...]:
 
 def _with_order(matrix: Matrix) -> list[Array]:
     order = jnp.zeros(0, np.int32) if matrix.order is None else matrix.order
-    return [matrix.positions, matrix.coordinates, order]
+    return [*matrix.csr, order]
 
 
 def _group(
@@ -90,7 +89,8 @@ def _group(
     )  # fmt: skip
     text += f"rows grouped by length, {grouping.lanes} at a time"
     columns = remarks.conversion(columns, text + f", in {panels} panels" * (panels > 1))
-    return Grouped(Matrix(source.shape, steps, columns, order), groups, [rows, targets], origins)
+    given = [rows, targets, origins] if bands else [rows, targets]
+    return Grouped(Matrix(source.shape, steps, columns, order), groups, given)
 
 
 def _narrowest(layout: Layout, width: int) -> Format:
@@ -176,30 +176,26 @@ class SparseSide:
             return lax.dynamic_slice_in_dim(array, self.layer * stride, length)
 
     def _argument(self, shape: Any, format: Format, matrix: Matrix, *above: Array) -> Argument:
-        values = self.stored.arranged(matrix, self.dtype)
-        buffers = (*above, matrix.positions, matrix.coordinates, values)
+        buffers = *above, *matrix.csr, self.stored.arranged(matrix, self.dtype)
         return Argument(Operand(shape, self.dtype, format), buffers)
 
     def in_rows(self) -> Argument:
         matrix, values = self.stored.in_rows(self._all_rows, self.columns, self.dtype)
         positions = self._own_part(matrix.positions, self.shape[0], self.shape[0] + 1)
-        operand = Operand(self.shape, self.dtype, Format(Layout.CSR))
-        return Argument(operand, (positions, matrix.coordinates, values))
+        return Argument.sparse(Matrix(self.shape, positions, matrix.coordinates), values)
 
-    def in_nearby_rows(self, cached: int) -> tuple[Argument, list[Array]]:
-        """With rows that share columns close together, and the buffer that says which they are."""
+    def in_nearby_rows(self, cached: int) -> Argument:
+        """With rows that share columns close together."""
         pattern = self.pattern
 
         def derive() -> tuple[Matrix, Array]:
-            own = pattern.matrix(self.rows, self.columns)
-            csr = own.positions, own.coordinates
-            rows, places = index_ops.order_rows(csr, self.shape[1], cached)
+            rows, places = index_ops.order_rows(self._matrix().csr, self.shape[1], cached)
             places = remarks.conversion(places, "rows ordered by the columns that they share")
             row = index_ops.take(places, pattern.key(self.rows))
             return pattern.compressed(row, pattern.key(self.columns), self.shape), rows
 
         matrix, rows = self._once("nearby rows", derive)
-        return self._argument(self.shape, Format(Layout.CSR), matrix), [rows]
+        return self._argument(self.shape, Format(Layout.CSR), matrix)._replace(given=[rows])
 
     def in_columns(self) -> Argument:
         matrix = self.pattern.matrix(self.columns, self.rows)
@@ -249,11 +245,10 @@ class SparseSide:
 
         format = Format(Layout.BSR, (rows, width), block_by_columns=True)
         values = self.stored.converted((matrix, self.dtype), by_columns)
-        buffers = matrix.positions, matrix.coordinates, values
-        return Argument(Operand(self.shape, self.dtype, format), buffers)
+        return Argument(Operand(self.shape, self.dtype, format), (*matrix.csr, values))
 
-    def in_groups(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
-        """Rows of one length side by side, and the buffers that say which rows they are."""
+    def in_groups(self, grouping: Grouping) -> Argument:
+        """Rows of one length side by side."""
         format = _narrowest(Layout.GROUPS, self.shape[1])
         shape = _grouped_shape(grouping, self.shape[1])
         if self.prepared:
@@ -261,16 +256,16 @@ class SparseSide:
             first_rows, first_groups, starts, targets = map(self._own_layer, small)
             starts = self._among_layers(starts, columns.shape[-1] // grouping.lanes)
             sparse = self._as_narrow(shape, format, [first_groups, starts, columns])
-            return sparse, [first_rows, targets]
+            return sparse._replace(given=[first_rows, targets])
 
         def derive() -> Grouped:
             return _group(grouping, *self._by_panels(grouping.panel), format, "", self.layers)
 
-        steps, first_groups, (first_rows, targets), _ = self._once(grouping, derive)
+        steps, first_groups, (first_rows, targets) = self._once(grouping, derive)
         ends = grouping.windows + 1
         first_groups = self._own_part(first_groups, ends, ends)
-        first_rows = self._own_part(first_rows, ends, ends)
-        return self._argument(shape, format, steps, first_groups), [first_rows, targets]
+        given = self._own_part(first_rows, ends, ends), targets
+        return self._argument(shape, format, steps, first_groups)._replace(given=given)
 
     def in_bitmap(self, passes: int) -> Argument:
         height, width = self.shape
@@ -312,17 +307,16 @@ class SparseSide:
         values = stored.converted((format, id(order), self.dtype), arranged)
         return Argument(Operand(shape, self.dtype, format), (*buffers, values))
 
-    def in_bands(self, grouping: Grouping) -> tuple[Argument, list[Array]]:
-        """As `in_groups`, with one more buffer: the first column of each group's band."""
-        format = Format(Layout.BANDS, coordinate_bits=16)
-        steps, first_groups, rows, origins = self._once(
-            (format, grouping),
-            lambda: _group(grouping, *self._by_panels(0), format, "bands of 16-bit columns, "),
+    def in_bands(self, grouping: Grouping) -> Argument:
+        """As `in_groups`, with each group in one band of columns."""
+        format, text = Format(Layout.BANDS, coordinate_bits=16), "bands of 16-bit columns, "
+        steps, first_groups, rows = self._once(
+            (format, grouping), lambda: _group(grouping, self._matrix(), 1, format, text)
         )
-        sparse = self._argument(_grouped_shape(grouping, BAND_WIDTH), format, steps, first_groups)
-        return sparse, [*rows, origins]
+        shape = _grouped_shape(grouping, BAND_WIDTH)
+        return self._argument(shape, format, steps, first_groups)._replace(given=rows)
 
-    def in_runs(self, runs: Runs, grouping: Grouping) -> tuple[Argument, list[Array]]:
+    def in_runs(self, runs: Runs, grouping: Grouping) -> Argument:
         """As `in_groups`, with a run of places for each entry."""
         width = self.shape[1] + (RUN_LENGTH - 1) * runs.diagonal
         format = _narrowest(Layout.DIAGONALS if runs.diagonal else Layout.RUNS, width)
@@ -330,9 +324,8 @@ class SparseSide:
         def derive() -> Grouped:
             own = self.pattern.matrix(self.rows, self.columns)
             positions, columns, places = index_ops.find_runs(
-                [own.positions, own.coordinates], self.shape[1], own.nse // runs.fill,
-                diagonal=runs.diagonal,
-            )  # fmt: skip
+                own.csr, self.shape[1], own.nse // runs.fill, diagonal=runs.diagonal
+            )
             if own.order is not None:
                 order = jnp.append(own.order, np.int32(-1))
                 places = index_ops.take(order, places.reshape(-1)).reshape(places.shape)
@@ -348,10 +341,10 @@ class SparseSide:
             unsigned = jnp.where(values == 0, 0, values)
             return steps.arranged(jnp.pad(unsigned, (0, 1), constant_values=-0.0))
 
-        steps, first_groups, rows, _ = self._once((runs, grouping), derive)
+        steps, first_groups, rows = self._once((runs, grouping), derive)
         operand = Operand((*_grouped_shape(grouping, width), RUN_LENGTH), self.dtype, format)
         values = self.stored.converted((steps, self.dtype), with_gaps)
-        return Argument(operand, (first_groups, steps.positions, steps.coordinates, values)), rows
+        return Argument(operand, (first_groups, *steps.csr, values), rows)
 
     def _once(self, layout: Hashable, derive: Callable[[], T]) -> T:
         keys = (id(self.pattern.key(axes)) for axes in (self.rows, self.columns))

@@ -19,22 +19,11 @@ from jax import lax
 from ...backend import index_ops, portable_indices
 from ..costs import thresholds
 from ..patterns import Matrix
-from ..state import Array, indices, planner
+from ..state import Array, Shape, indices, planner
 from ..state.indices import take
+from .monoid import SUM, Monoid
 
 Term = Callable[..., Array]  # from some vectors over entries, to a number or a vector for each
-
-SCATTERS = {
-    "reduce_sum": "add",
-    "reduce_prod": "multiply",
-    "reduce_max": "max",
-    "reduce_min": "min",
-}
-_BITWISE = {
-    "reduce_or": lax.bitwise_or,
-    "reduce_and": lax.bitwise_and,
-    "reduce_xor": lax.bitwise_xor,
-}
 
 
 def _chunks(vectors: Sequence[Array], width: int, padding: int) -> list[Array]:
@@ -57,12 +46,12 @@ def at_entries(term: Term, vectors: Sequence[Array], width: int) -> Array:
 
 
 def scattered(
-    operation: str, into: Array, rows: Array, term: Term, vectors: Sequence[Array], is_sorted: bool
+    monoid: Monoid, into: Array, rows: Array, term: Term, vectors: Sequence[Array], is_sorted: bool
 ) -> Array:
     """`into`, with each entry's term reduced into its row. A row past the end drops it."""
 
     def step(total: Array, chunk: Sequence[Array]) -> tuple[Array, None]:
-        scatter = getattr(total.at[chunk[0]], SCATTERS[operation])
+        scatter = getattr(total.at[chunk[0]], monoid.scatter)
         options = {"mode": "drop", "wrap_negative_indices": False, "indices_are_sorted": is_sorted}
         return scatter(term(*chunk[1:]), **options), None
 
@@ -73,34 +62,23 @@ def scattered(
     return lax.scan(step, into, chunks)[0]
 
 
-def _identity(operation: str, shape: Sequence[int], dtype: Any) -> Array:
-    return jnp.broadcast_to(getattr(lax, operation)(jnp.zeros(0, dtype), (0,)), shape)
-
-
 def along_rows(
-    operation: str, matrix: Matrix, term: Term, vectors: Sequence[Array], like: Any
+    monoid: Monoid, matrix: Matrix, term: Term, vectors: Sequence[Array], like: Any
 ) -> Array:
     """`like` has the shape and dtype of the result. A long sum goes in blocks, to stay accurate."""
-    rows, (height, *lanes) = _rows(matrix), like.shape
+    rows, (height, *lanes) = matrix.rows(), like.shape
     blocks, count = indices.count_up(matrix.nse), matrix.nse
-    is_sum, is_sorted = operation == "reduce_sum" and like.dtype.kind in "fc", True
+    is_sum, is_sorted = monoid is SUM and like.dtype.kind in "fc", True
     while is_sum and count > thresholds.PORTABLE_BLOCK:
         blocks, count = blocks // thresholds.PORTABLE_BLOCK, count // thresholds.PORTABLE_BLOCK + 1
         pieces, blank = rows + blocks, jnp.zeros((height + count, *lanes), like.dtype)
         pieces = indices.masked(pieces, rows < height, len(blank))
-        sums = scattered(operation, blank, pieces, term, vectors, is_sorted)
+        sums = scattered(monoid, blank, pieces, term, vectors, is_sorted)
         rows, blocks = (indices.place(x, pieces, len(blank), height) for x in (rows, blocks))
-        term, vectors, is_sorted = (
-            functools.partial(take, sums),
-            [indices.count_up(len(sums))],
-            False,
-        )
-    start = _identity(operation, like.shape, like.dtype)
-    return scattered(operation, start, rows, term, vectors, is_sorted)
-
-
-def _rows(matrix: Matrix) -> Array:
-    return index_ops.expand(matrix.positions, matrix.nse)
+        term, vectors = functools.partial(take, sums), [indices.count_up(len(sums))]
+        is_sorted = False
+    start = jnp.full(like.shape, monoid.identity(like.dtype))
+    return scattered(monoid, start, rows, term, vectors, is_sorted)
 
 
 def multiply(
@@ -116,43 +94,40 @@ def multiply(
 
     vectors = side.stored.values.astype(side.dtype), pattern.key(side.columns)
     start = jnp.zeros((height, *dense.shape[1:]), side.dtype)
-    result = scattered("reduce_sum", start, rows, term, vectors, pattern.in_order(side.rows))
+    result = scattered(SUM, start, rows, term, vectors, pattern.in_order(side.rows))
     return result if rows_first else result.T
 
 
-def reduce_rows(operation: str, matrix: Matrix, values: Array) -> Array:
+def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
     like = jax.ShapeDtypeStruct((matrix.shape[0], *values.shape[1:]), values.dtype)
-    if operation not in _BITWISE:
+    if monoid.scatter:
         places = [indices.count_up(matrix.nse)]
-        return along_rows(operation, matrix, functools.partial(take, values), places, like)
+        return along_rows(monoid, matrix, functools.partial(take, values), places, like)
 
     def combine(one: Any, other: Any) -> Any:  # no scatter has these
-        return other[0], jnp.where(
-            one[0] == other[0], _BITWISE[operation](one[1], other[1]), other[1]
-        )
+        return other[0], jnp.where(one[0] == other[0], monoid.combine(one[1], other[1]), other[1])
 
     lanes = range(1, values.ndim)
-    totals = lax.associative_scan(combine, (lax.expand_dims(_rows(matrix), lanes), values))[1]
+    totals = lax.associative_scan(combine, (lax.expand_dims(matrix.rows(), lanes), values))[1]
     is_empty = lax.expand_dims(jnp.diff(matrix.positions) == 0, lanes)
-    start = _identity(operation, like.shape, like.dtype)
+    start = jnp.full(like.shape, monoid.identity(like.dtype))
     return jnp.where(is_empty, start, take(totals, matrix.positions[1:] - 1))
 
 
-def reduce_vectors(operation: str, matrix: Matrix, vectors: Array) -> Array:
-    return reduce_rows(operation, matrix, matrix.arranged(vectors))
+def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
+    return reduce_rows(monoid, matrix, matrix.arranged(vectors))
 
 
 def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:
     def term(rows: Array, columns: Array) -> Array:
         return (take(u, rows) * take(v, columns)).sum(1, u.dtype)
 
-    sums = at_entries(term, [_rows(mask), mask.coordinates], u.shape[1])
+    sums = at_entries(term, [mask.rows(), mask.coordinates], u.shape[1])
     return sums if factors is None else sums * factors
 
 
 def locate(wanted: Matrix, stored: Matrix) -> Array:
-    csr = stored.positions, stored.coordinates
-    return index_ops.search(csr, _rows(wanted), wanted.coordinates)
+    return index_ops.search(stored.csr, wanted.rows(), wanted.coordinates)
 
 
 def _distinct(
@@ -167,7 +142,7 @@ def _distinct(
 
 def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     height, capacity = left.shape[0], min(left.nse + right.nse, math.prod(left.shape))
-    rows = jnp.concatenate([_rows(left), _rows(right)])
+    rows = jnp.concatenate([left.rows(), right.rows()])
     columns = jnp.concatenate([left.coordinates, right.coordinates])
     rows, columns, group, _ = _distinct(rows, columns, height, capacity)
     in_left, in_right = (
@@ -185,7 +160,7 @@ def _over_terms(
 
     Only a run knows their number. They come `size` at a time, padded by a row past the end.
     """
-    rows, height = _rows(left), left.shape[0]
+    rows, height = left.rows(), left.shape[0]
     lengths = indices.masked(take(jnp.diff(right.positions), left.coordinates), left.valid())
     with jax.enable_x64(True):
         ends = jnp.cumsum(lengths, dtype=np.int64)
@@ -215,16 +190,13 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
             rows, columns = jnp.concatenate([state[0], rows]), jnp.concatenate([state[1], columns])
             rows, columns, _, count = _distinct(rows, columns, height, capacity)
             # What did not fit may come again, so beyond the capacity this count is too large.
-            lost = jnp.minimum(state[2], index_ops.MOST_ENTRIES - count) + (count - capacity).clip(
-                0
-            )
-            return rows, columns, lost
+            lost = jnp.minimum(state[2], index_ops.MOST_ENTRIES - count)
+            return rows, columns, lost + (count - capacity).clip(0)
 
         blank = jnp.zeros(capacity, np.int32)
         size = max(capacity, _chunk_of_terms(left.nse))
-        rows, columns, lost = _over_terms(
-            left, right, size, step, (blank + height, blank, blank[0])
-        )
+        start = blank + height, blank, blank[0]
+        rows, columns, lost = _over_terms(left, right, size, step, start)
         count = (rows < height).sum(dtype=np.int32) + lost
         return rows, columns, jnp.minimum(count, min(bound, index_ops.MOST_ENTRIES))
 
@@ -234,26 +206,26 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
     return Matrix((height, right.shape[1]), positions, columns, is_cleared=True)
 
 
-def _summed_terms(left: Any, right: Any, start: Array, where: Callable[..., Any]) -> Array:
+def _summed_terms(
+    factors: Sequence[Matrix], values: Sequence[Array], shape: Shape, where: Callable[..., Any]
+) -> Array:
     """Each is added at the index that `where` gives for its row and column."""
-    a, b = (Matrix(x.operand.shape, *x.buffers[:2]) for x in (left, right))
 
     def step(total: Array, rows: Array, columns: Array, own: Array, other: Array) -> Array:
-        terms = take(left.buffers[2], own) * take(right.buffers[2], other)
+        terms = take(values[0], own) * take(values[1], other)
         return total.at[where(rows, columns)].add(terms, mode="drop", wrap_negative_indices=False)
 
-    result: Array = _over_terms(a, b, _chunk_of_terms(a.nse, b.nse), step, start)
-    return result
+    (left, right), start = factors, jnp.zeros(shape, values[0].dtype)
+    return _over_terms(left, right, _chunk_of_terms(left.nse, right.nse), step, start)
 
 
-def product_values(wanted: Matrix, left: Any, right: Any, work: float) -> Array:
-    rows = _rows(wanted)  # its columns may be unsorted, and may repeat
+def product_values(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
+    rows = wanted.rows()  # its columns may be unsorted, and may repeat
     order = portable_indices.sorting_order([rows, wanted.coordinates])
     find = functools.partial(index_ops.search, (wanted.positions, take(wanted.coordinates, order)))
-    sums = _summed_terms(left, right, jnp.zeros(wanted.nse, left.operand.dtype), find)
-    return take(sums, find(rows, wanted.coordinates))
+    return take(_summed_terms(factors, values, (wanted.nse,), find), find(rows, wanted.coordinates))
 
 
-def product_to_dense(left: Any, right: Any, work: float) -> Array:
-    start = jnp.zeros((left.operand.shape[0], right.operand.shape[1]), left.operand.dtype)
-    return _summed_terms(left, right, start, lambda rows, columns: (rows, columns))
+def product_to_dense(factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
+    shape = factors[0].shape[0], factors[1].shape[1]
+    return _summed_terms(factors, values, shape, lambda rows, columns: (rows, columns))

@@ -46,7 +46,7 @@ def multiply(
         planner().depends_on_runs |= spmm.depends_on_runs(problem, machine)
         schedule = spmm.schedule(problem, machine)
         emit = _emit_in_shares if is_divided else _emit
-        return emit(*_laid_out(own, schedule), dense, problem, schedule)
+        return emit(_laid_out(own, schedule), dense, problem, schedule)
 
     problem = _problem(side, columns, inner_first, rows_first)
     layout = spmm.schedule(problem, planner().machine).layout
@@ -67,20 +67,19 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
     runs = (None, None) if transposed is None else entries.runs[::step]
     blocks = layouts.block_pattern(side.pattern, side.rows, side.columns)
     # The buffers of other layouts are sized by the count, so for those a guess will not do.
-    count = side.nse if side.stored.is_loop_invariant else entries.likely or side.nse
+    is_loop_invariant = side.stored.scope.is_outside_loop
+    count = side.nse if is_loop_invariant else entries.likely or side.nse
     return Problem(
         *side.shape, columns, count, side.dtype, side.stored_as,
         block=blocks.shape[::step] if blocks else None, inner_first=inner_first,
         rows_first=rows_first, is_in_order=side.is_in_order, is_layer=side.layer is not None,
         is_pattern_cached=entries.cached, are_values_cached=side.stored.is_kept,
-        is_loop_invariant=side.stored.is_loop_invariant, runs=runs[0], transposed_runs=runs[1],
+        is_loop_invariant=is_loop_invariant, runs=runs[0], transposed_runs=runs[1],
         is_unique=side.pattern.unique, grouping=side.grouping,
     )  # fmt: skip
 
 
-def _emit_in_shares(
-    sparse: Argument, given: list[Array], dense: Array, problem: Problem, schedule: Schedule
-) -> Array:
+def _emit_in_shares(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:
     """Each device takes the dense columns that it has."""
     operand, count = sparse.operand, len(sparse.buffers)
     axis, result_axis = int(problem.inner_first), int(problem.rows_first)
@@ -92,21 +91,20 @@ def _emit_in_shares(
             return lax.slice_in_dim(result, 0, 1, axis=result_axis)
         own = dataclasses.replace(problem, columns=columns)
         chosen = spmm.in_same_layout(own, planner().machine, schedule)
-        return _emit(Argument(operand, buffers[:count]), list(buffers[count:]), dense, own, chosen)
+        return _emit(Argument(operand, buffers[:count], buffers[count:]), dense, own, chosen)
 
-    operands = [dense, *sparse.buffers, *given]
+    operands = [dense, *sparse.buffers, *sparse.given]
     labels = [{axis: "n"}, *[dict[int, str]()] * (len(operands) - 1)]
     return dividing.divided(own_share, operands, labels, {result_axis: "n"})
 
 
-def _emit(
-    sparse: Argument, given: list[Array], dense: Array, problem: Problem, schedule: Schedule
-) -> Array:
+def _emit(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:
     if schedule.layout == Layout.BITMAP:
         return _by_bitmap(sparse, dense, problem, schedule)
     family = families.grouped_product if schedule.grouping else families.product
     family = families.product_by_columns if schedule.options.parts else family
     other, parameters = Argument.dense(dense), [int(not problem.inner_first), problem.rows_first]
+    given = sparse.given
     if schedule.layout == Layout.PAIRS:
         family = families.product_by_pairs
     elif schedule.runs:
@@ -114,16 +112,15 @@ def _emit(
         other = Argument(Operand(sparse.operand.shape[-2:], problem.dtype), (dense,))
     elif schedule.layout == Layout.BANDS:  # a group sees the vector from its band's origin on
         *given, origins = given
-        other = Argument(
-            Operand(sparse.operand.shape[-1:], problem.dtype), (origins, dense.ravel())
-        )
+        band = Operand(sparse.operand.shape[-1:], problem.dtype)
+        other = Argument(band, (origins, dense.ravel()))
     rows = sparse.operand.shape[0] if schedule.layout == Layout.COO else problem.rows
     shape = (rows, problem.columns)[: dense.ndim][:: 1 if problem.rows_first else -1]
     parts = (schedule.options.parts,) * (schedule.options.parts > 1)
-    (result,) = family(
-        [sparse, other], [(parts + shape, problem.dtype)], schedule.work, *parameters, given=given,
-        result=Result.GROUPED if schedule.grouping else Result.DENSE, options=schedule.options,
-        reason=schedule.reason,
+    result = family(
+        [sparse, other], parts + shape, schedule.work, *parameters, options=schedule.options,
+        result=Result.GROUPED if schedule.grouping else Result.DENSE, reason=schedule.reason,
+        given=given,
     )  # fmt: skip
     result = _added_up(result) if parts else result
     return result if rows == problem.rows else result[: problem.rows]
@@ -133,33 +130,30 @@ def _by_bitmap(sparse: Argument, dense: Array, problem: Problem, schedule: Sched
     """Its kernel has both dense arrays as in `x @ W`, and fills the last strip up."""
     (strips, _, inner, lanes), passes = sparse.operand.shape, schedule.passes
     operand = dataclasses.replace(sparse.operand, shape=(strips, passes, inner, lanes))
-    sparse = Argument(operand, sparse.buffers)
     shares = Operand((passes, inner, math.ceil(problem.columns / passes)), problem.dtype)
     other = Argument(shares, (dense.T if problem.inner_first else dense,))
-    results = [((problem.columns,) * (dense.ndim - 1) + (strips * lanes,), problem.dtype)]
+    arguments, shape = [sparse._replace(operand=operand), other], (problem.columns, strips * lanes)
     family = families.product_by_bitmap
-    (result,) = family([sparse, other], results, schedule.work, reason=schedule.reason)
-    result = result[..., : problem.rows]
-    return result.T if problem.rows_first else result
+    result = family(arguments, shape[-dense.ndim :], schedule.work, reason=schedule.reason)
+    return result[..., : problem.rows].T if problem.rows_first else result[..., : problem.rows]
 
 
-def _laid_out(side: SparseSide, schedule: Schedule) -> tuple[Argument, list[Array]]:
-    """With the buffers that say which rows of the result its own are."""
-    if schedule.layout == Layout.BITMAP:
-        return side.in_bitmap(schedule.passes), []
+def _laid_out(side: SparseSide, schedule: Schedule) -> Argument:
+    if schedule.options.reordered:
+        return side.in_nearby_rows(schedule.cached_rows)
     if schedule.grouping and schedule.runs:
         return side.in_runs(schedule.runs, schedule.grouping)
     if schedule.grouping:
         convert = side.in_bands if schedule.layout == Layout.BANDS else side.in_groups
         return convert(schedule.grouping)
-    if schedule.layout == Layout.BSR:
-        return side.in_blocks(schedule.block_rows), []
-    if schedule.layout == Layout.PAIRS:
-        return side.in_pairs(schedule.options.parts), []
-    if schedule.options.reordered:
-        return side.in_nearby_rows(schedule.cached_rows)
-    plain = {Layout.CSC: side.in_columns, Layout.DCSR: side.in_fibers, Layout.COO: side.as_list}
-    return plain.get(schedule.layout, side.in_rows)(), []
+    return {
+        Layout.BITMAP: lambda: side.in_bitmap(schedule.passes),
+        Layout.BSR: lambda: side.in_blocks(schedule.block_rows),
+        Layout.PAIRS: lambda: side.in_pairs(schedule.options.parts),
+        Layout.CSC: side.in_columns,
+        Layout.DCSR: side.in_fibers,
+        Layout.COO: side.as_list,
+    }.get(schedule.layout, side.in_rows)()
 
 
 def _added_up(parts: Array) -> Array:

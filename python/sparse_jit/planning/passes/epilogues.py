@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from ...backend.arithmetic import CHEAP, Epilogue, Operation, Reach
 from ...backend.custom_call import kernel_p
 from ..costs import thresholds
-from ..rules.table import RULES, Family
+from ..rules.table import Family, primitives_of
 from ..state.indices import others
 from ..state.jaxprs import variables
 from .dataflow import Dataflow, keeps_every_byte, keeps_order
@@ -147,8 +147,7 @@ class _Chain:
 
 
 def _is_elementwise(equation: Any) -> bool:
-    rule = RULES.get(equation.primitive.name)
-    return rule is not None and rule.family == Family.ELEMENTWISE
+    return equation.primitive.name in primitives_of(Family.ELEMENTWISE)
 
 
 def _repacks(equation: Any, operand: Any) -> bool:
@@ -220,9 +219,8 @@ def _with_epilogue(equation: Any, epilogue: Epilogue, operands: list[Any], resul
         *others, last = branch.jaxpr.eqns
         *own, made = (Var(x.aval) for x in (*operands, result))
         equations = [*others, _with_epilogue(last, epilogue, own, made)]
-        jaxpr = branch.jaxpr.replace(
-            invars=[*branch.jaxpr.invars, *own], eqns=equations, outvars=[made]
-        )
+        inputs = [*branch.jaxpr.invars, *own]
+        jaxpr = branch.jaxpr.replace(invars=inputs, eqns=equations, outvars=[made])
         return ClosedJaxpr(jaxpr, branch.consts)
 
     params = dict(equation.params)

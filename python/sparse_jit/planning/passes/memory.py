@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from ..costs import thresholds
-from ..rules.table import RULES, Family
+from ..rules.table import RULES, Family, primitives_of
 from ..state import Shape, indices, remarks
 from ..state.jaxprs import equations, variables
 from ..state.remarks import Cause
@@ -60,7 +60,7 @@ def dense_arrays(
     # What is no larger than an argument or a result is no surprise. A result has its own limit.
     ends = [x.aval for x in (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars)]
     expected = max((x.size for x in ends if isinstance(x, jax.core.ShapedArray)), default=0)
-    fused = _FUSED | {name for name, rule in RULES.items() if rule.family == Family.ELEMENTWISE}
+    fused = _FUSED | primitives_of(Family.ELEMENTWISE)
     # Lists of entries have any length. Only the user's own shapes can be merged axes.
     avals = (x.aval for each in equations(call.program.jaxpr) for x in each.outvars)
     written = {getattr(aval, "shape", None) for aval in avals}

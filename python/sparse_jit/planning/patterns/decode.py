@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +19,6 @@ from ..state.index_facts import IndexFacts
 from ..state.signature import Storage
 from . import prepared
 from .pattern import Matrix, Pattern, RawIndices
-from .stored import Stored
 
 
 def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | None]:
@@ -26,9 +26,8 @@ def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | N
     dtype = indices.index_dtype(extent)
     if surely:
         return index.astype(dtype), None
-    if index.dtype.itemsize < dtype.itemsize or (
-        index.dtype.kind == "u" and extent > np.iinfo(index.dtype).max
-    ):
+    is_narrow = index.dtype.itemsize < dtype.itemsize
+    if is_narrow or (index.dtype.kind == "u" and extent > np.iinfo(index.dtype).max):
         index = index.astype(dtype)
     if index.dtype.kind == "i":
         index = jnp.where(index < 0, index + extent, index)
@@ -46,10 +45,9 @@ def _parents(positions: Array, children: int) -> Array:
     return index_ops.expand(_as_int32(positions, children), children)
 
 
-def _own_matrix(
-    storage: Storage, buffers: Sequence[Array], shape: Any, known: IndexFacts
-) -> Matrix:
+def _own_matrix(storage: Storage, buffers: Sequence[Array], known: IndexFacts) -> Matrix:
     """Of buffers that are compressed rows already."""
+    shape: Any = storage.extents
     positions, stored = _as_int32(buffers[0], buffers[1].size), _as_int32(buffers[1], shape[1])
     if known.canonical:
         return Matrix(shape, positions, stored)
@@ -66,9 +64,7 @@ def _raw_coords(storage: Storage, buffers: Sequence[Array]) -> list[Array]:
     if storage.format not in (Layout.DCSR, Layout.CSF):
         return [_parents(buffers[0], buffers[1].shape[-1]), buffers[1]]
     coords: list[Array] = []
-    for positions, own, extent in zip(
-        buffers[::2], buffers[1::2], storage.sparse_shape, strict=True
-    ):
+    for positions, own, extent in zip(buffers[::2], buffers[1::2], storage.extents, strict=True):
         parent = _parents(positions, own.shape[-1])
         is_node = (parent >= 0) & (parent < positions.shape[-1] - 1)
         coords = [jnp.take_along_axis(coord, parent, -1, mode="clip") for coord in coords]
@@ -77,24 +73,17 @@ def _raw_coords(storage: Storage, buffers: Sequence[Array]) -> list[Array]:
 
 
 def decode_pattern(
-    storage: Storage,
-    buffers: Sequence[Array],
-    scope: Scope,
-    found: IndexFacts | None = None,
-    *,
-    uniform: bool = False,
+    storage: Storage, buffers: Sequence[Array], known: IndexFacts, scope: Scope
 ) -> Pattern:
-    """`found` is given where the buffers are known."""
     nse, extents = storage.nse(buffers), storage.extents
     total = math.prod(storage.data_shape(nse))
     indices.check_count(total, "a sparse array")
     if not total or not math.prod(storage.shape):
         return Pattern.empty([max(size, 1) for size in storage.shape])
-    known = found or IndexFacts()
     is_canonical = known.canonical or storage.container == "SparseArray"
     facts: dict[str, Any] = {
-        "cached": found is not None and found.cached,
-        "uniform": uniform,
+        "cached": known.cached,
+        "uniform": known.uniform,
         "unique": is_canonical,
         "runs": known.runs,
         "slots": math.prod(storage.batch_shape[1:]) * nse if storage.n_batch else 0,
@@ -103,14 +92,14 @@ def decode_pattern(
     if storage.is_prepared:
         facts["prepared"], is_canonical, is_matrix = (storage, buffers), False, False
     is_plain = storage.format in (Layout.COO, Layout.CSR, Layout.CSC) and not storage.entry_shape
-    is_unknown = not known.canonical and not facts["cached"]
+    is_unknown = not known.canonical and not known.cached
     if is_matrix and is_plain and is_unknown and all(x.dtype == np.int32 for x in buffers):
         facts["given"] = RawIndices(
-            tuple(buffers), lambda inner: decode_pattern(storage, buffers, inner, found)
+            tuple(buffers), partial(decode_pattern, storage, buffers, known)
         )
     with inspecting(scope, *storage.shape):
         is_table = storage.format == Layout.COO and known.full and buffers[0].dtype == np.int32
-        if is_table and facts["cached"]:
+        if is_table and known.cached:
             facts["table"] = buffers[0]
             raw = [index_ops.linearize(buffers[0], [n], [x]) for n, x in enumerate(extents)]
         else:
@@ -118,7 +107,7 @@ def decode_pattern(
         if is_matrix and len(buffers) == 4:
             rows = jnp.clip(buffers[1], 0, extents[0] - 1).astype(np.int32)
             facts["fibers"] = _parents(buffers[2], nse), rows
-        grid, valid = (*storage.batch_shape, nse), None
+        grid, batch, valid = (*storage.batch_shape, nse), range(storage.n_batch), None
         if known.canonical and not known.full and len(buffers) == 2:
             facts["length"] = buffers[0][-1].astype(np.int32)
             valid = indices.count_up(nse) < facts["length"]
@@ -126,23 +115,16 @@ def decode_pattern(
         checked = [_in_range(index, n, surely) for index, n in zip(raw, extents, strict=True)]
         for _, mask in checked:
             valid = indices.both(valid, mask)
-        coords = [lax.broadcasted_iota(np.int32, grid, axis) for axis in range(storage.n_batch)]
-        coords += [jnp.broadcast_to(coord, grid) for coord, _ in checked]
-        pattern = Pattern.listing(
-            [coord.reshape(-1) for coord in coords], storage.batch_shape + extents,
-            None if valid is None else jnp.broadcast_to(valid, grid).reshape(-1),
-            nse=math.prod(grid), ordered=is_canonical,
-            packed=valid is None or (is_canonical and not storage.n_batch), **facts,
+        coords = [lax.broadcasted_iota(np.int32, grid, axis) for axis in batch]
+        pattern = Pattern.of_grid(
+            grid, coords + [coord for coord, _ in checked], storage.batch_shape + extents, valid,
+            ordered=is_canonical, packed=valid is None or (is_canonical and not batch), **facts,
         )  # fmt: skip
         if is_matrix and len(buffers) == 2:
-            pattern.adopt(_own_matrix(storage, buffers, extents, known))
+            pattern.adopt(_own_matrix(storage, buffers, known))
         if storage.is_transposed:
-            pattern = pattern.project(
-                [*range(storage.n_batch), storage.n_batch + 1, storage.n_batch]
-            )
-        if storage.entry_shape:
-            pattern = _with_dense_entries(pattern, storage)
-        return pattern
+            pattern = pattern.project([*batch, len(batch) + 1, len(batch)])
+        return _with_dense_entries(pattern, storage) if storage.entry_shape else pattern
 
 
 def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
@@ -150,36 +132,23 @@ def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
     coords = [lax.broadcast_in_dim(coord, grid, [0]) for coord in outer.coords]
     within = [lax.broadcasted_iota(np.int32, grid, axis) for axis in range(1, len(grid))]
     if storage.block:
-        coords[-2:] = [
-            c * size + n for c, size, n in zip(coords[-2:], storage.block, within, strict=True)
-        ]
+        coords[-2:] = (coords[n] * storage.block[n] + within[n] for n in (-2, -1))
     else:
         coords += within
     old = outer.entries
-    return Pattern.listing(
-        [coord.reshape(-1) for coord in coords], storage.shape,
-        None if old.valid is None else lax.broadcast_in_dim(old.valid, grid, [0]).reshape(-1),
-        unique=old.unique, ordered=old.ordered and (storage.block or (1,))[0] == 1,
-        packed=old.packed, cached=old.cached, uniform=old.uniform,
-        slots=old.slots * math.prod(storage.entry_shape),
+    valid = None if old.valid is None else lax.broadcast_in_dim(old.valid, grid, [0])
+    return Pattern.of_grid(
+        grid, coords, storage.shape, valid, unique=old.unique, packed=old.packed,
+        ordered=old.ordered and (storage.block or (1,))[0] == 1, cached=old.cached,
+        uniform=old.uniform, slots=old.slots * math.prod(storage.entry_shape),
         blocks=(old, storage.block) if storage.block and not storage.n_batch else None,
     )  # fmt: skip
 
 
-def decode_values(
-    storage: Storage,
-    pattern: Pattern,
-    data: Array,
-    scope: Scope,
-    *,
-    is_argument: bool,
-    cached: bool,
-) -> Stored:
+def decode_values(storage: Storage, data: Array, scope: Scope) -> Array:
     with inspecting(scope):
         shape = storage.data_shape(data.shape[storage.n_batch])
         if math.prod(shape) and math.prod(storage.shape):
-            values = jnp.broadcast_to(data, shape).reshape(-1)
-        else:
-            # Made from `data`, it is kept as a conversion. A constant would be XLA's on every call.
-            values = jnp.pad(data.reshape(-1)[:0], (0, 1))
-    return Stored(pattern, values, scope, is_argument, is_argument and cached)
+            return jnp.broadcast_to(data, shape).reshape(-1)
+        # Made from `data`, it is kept as a conversion. A constant would be XLA's on every call.
+        return jnp.pad(data.reshape(-1)[:0], (0, 1))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..state import planner
@@ -23,20 +23,16 @@ class _Name(NamedTuple):
     axes: tuple[int | None, ...]
 
 
-@dataclasses.dataclass
 class Demands:
     """Uses are keyed by an equation's identity and the number of its result."""
 
-    known: dict[tuple[int, int], _Name] = dataclasses.field(default_factory=dict)
-    patterns: Sequence[Pattern] = ()
-    _uses: dict[tuple[int, int], set[_Name | None]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(set)
-    )
+    def __init__(self, known: Mapping[tuple[int, int], _Name] | None = None) -> None:
+        self.known, self.patterns = dict(known or {}), list[Pattern]()
+        self._uses: dict[tuple[int, int], set[_Name | None]] = collections.defaultdict(set)
 
     @classmethod
     def current(cls) -> Demands:
-        demands: Demands = planner().memo[cls]
-        return demands
+        return planner().memo["demands"]
 
     def note(self, equation: Any, result: int, pattern: Pattern | None) -> None:
         """That it was read at `pattern`, or else whole."""

@@ -16,6 +16,7 @@ from ...backend import index_ops
 from ..costs.grouping import Runs
 from ..state import Array, Scope, Shape, deepest, indices, inspecting, planner, remarks
 from ..state.indices import pick
+from ..state.memo import Memo
 from ..state.signature import Storage
 
 T = TypeVar("T")
@@ -37,6 +38,21 @@ class Matrix:
     def nse(self) -> int:
         return self.coordinates.size
 
+    @property
+    def csr(self) -> tuple[Array, Array]:
+        return self.positions, self.coordinates
+
+    def rows(self) -> Array:
+        """Of each place."""
+        return index_ops.expand(self.positions, self.nse)
+
+    def entries(self) -> Array:
+        """The one at each place."""
+        return indices.count_up(self.nse) if self.order is None else self.order
+
+    def lengths(self) -> Array:
+        return self.positions[1:] - self.positions[:-1]
+
     def valid(self) -> Array:
         """Which places belong to a row. The others are padding."""
         return indices.count_up(self.nse) < self.positions[-1]
@@ -46,8 +62,8 @@ class Matrix:
 
     def transposed(self, values: Array | None = None) -> tuple[Matrix, Array]:
         """With its order; or with `values` arranged in the same pass, and then it has none."""
-        shape, csr = (self.shape[1], self.shape[0]), (self.positions, self.coordinates)
-        positions, rows, moved = index_ops.transpose(csr, shape[0], self.order, values)
+        shape = self.shape[::-1]
+        positions, rows, moved = index_ops.transpose(self.csr, shape[0], self.order, values)
         text = f"{self.nse:,} entries to CSR {shape[0]} x {shape[1]} (counting sort)"
         order = moved if values is None else None
         return Matrix(shape, remarks.conversion(positions, text), rows, order, True), moved
@@ -96,14 +112,11 @@ class Entries:
     given: RawIndices | None = None
     prepared: tuple[Storage, Sequence[Array]] | None = None  # the buffers that it is listed from
     table: Array | None = None  # int32, with `coords` as its columns; only if it is `cached`
-    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+    memo: Memo = dataclasses.field(default_factory=Memo, init=False)
 
     def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:
-        if key not in self.memo:
-            with inspecting(deepest(self.scope, *(x.scope for x in others)), *self.extents):
-                self.memo[key] = derive()
-        result: T = self.memo[key]
-        return result
+        scope = deepest(self.scope, *(other.scope for other in others))
+        return self.memo.once(key, inspecting(scope, *self.extents)(derive))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,9 +128,8 @@ class Pattern:
 
     @classmethod
     def of(cls, entries: Entries) -> Pattern:
-        return cls(
-            entries, tuple(n if size > 1 else None for n, size in enumerate(entries.extents))
-        )
+        axes = tuple(n if size > 1 else None for n, size in enumerate(entries.extents))
+        return cls(entries, axes)
 
     @classmethod
     def listing(
@@ -128,11 +140,18 @@ class Pattern:
             indices.masked(coord, valid).astype(indices.index_dtype(extent))
             for coord, extent in zip(coords, shape, strict=True)
         ]
-        nse = facts.pop("nse", None) or (
-            safe[0].size if safe else 1 if valid is None else valid.size
-        )
+        nse = facts.pop("nse", safe[0].size if safe else 1 if valid is None else valid.size)
         facts.setdefault("packed", valid is None)
         return cls.of(Entries(tuple(safe), tuple(shape), nse, valid, planner().scope, **facts))
+
+    @classmethod
+    def of_grid(
+        cls, grid: Shape, coords: Sequence[Array], shape: Shape, valid: Array | None, **facts: Any
+    ) -> Pattern:
+        """As `listing`, from arrays that broadcast to `grid`."""
+        flat = [jnp.broadcast_to(coord, grid).reshape(-1) for coord in coords]
+        valid = None if valid is None else jnp.broadcast_to(valid, grid).reshape(-1)
+        return cls.listing(flat, shape, valid, nse=math.prod(grid), **facts)
 
     @classmethod
     def full(cls, shape: Sequence[int]) -> Pattern:
@@ -161,11 +180,8 @@ class Pattern:
     ) -> Pattern:
         """Canonical rows are sorted and free of duplicates. A full matrix has no padding."""
         valid, length = (None, None) if is_full else (matrix.valid(), matrix.positions[-1])
-        coords = index_ops.expand(matrix.positions, matrix.nse), matrix.coordinates
-        pattern = cls.listing(
-            coords, matrix.shape, valid, unique=is_canonical, ordered=is_canonical, packed=True,
-            length=length, **facts,
-        )  # fmt: skip
+        facts |= {"unique": is_canonical, "ordered": is_canonical, "packed": True, "length": length}
+        pattern = cls.listing((matrix.rows(), matrix.coordinates), matrix.shape, valid, **facts)
         pattern.adopt(matrix)
         return pattern
 
@@ -184,6 +200,10 @@ class Pattern:
     @property
     def scope(self) -> Scope:
         return self.entries.scope
+
+    @property
+    def cached(self) -> bool:
+        return self.entries.cached
 
     @property
     def coords(self) -> list[Array]:
@@ -229,8 +249,7 @@ class Pattern:
 
         Those that meet add up. If none can, pass `unique=self.unique`, which spares a sort.
         """
-        facts = {"cached": self.entries.cached} | facts
-        facts["packed"] = self.entries.packed and keep is None
+        facts = {"cached": self.cached, "packed": self.entries.packed and keep is None} | facts
         return Pattern.listing(coords, shape, indices.both(self.valid, keep), nse=self.nse, **facts)
 
     def selected(self, keep: Array, *, cached: bool = True) -> Pattern:
@@ -341,19 +360,14 @@ class Pattern:
 
     def _sort(self) -> Canonical:
         old = self.entries
-        facts: dict[str, Any] = {
-            "cached": old.cached,
-            "uniform": old.uniform,
-            "slots": self.slots,
-        }
-        is_matrix = len(self.axes) == 2 and self.affords_dense(self.shape[0])
-        if is_matrix and self.unique and self.entries.ordered and self.affords_dense(self.shape[1]):
+        facts: dict[str, Any] = {"cached": old.cached, "uniform": old.uniform, "slots": self.slots}
+        is_matrix = len(self.axes) == 2 and self.affords_dense(max(self.shape))
+        if is_matrix and self.unique and old.ordered:
             by_rows = self.matrix([0], [1])  # a stable sort leaves each row sorted
             assert by_rows.order is not None
             group = indices.place(indices.count_up(self.nse), by_rows.order, self.nse, self.nse)
-            pattern = Pattern.of_matrix(
-                dataclasses.replace(by_rows, order=None), is_full=self.valid is None, **facts
-            )
+            in_place = dataclasses.replace(by_rows, order=None)
+            pattern = Pattern.of_matrix(in_place, is_full=self.valid is None, **facts)
             return Canonical(self, pattern, by_rows.order, group)
         group, first, count = index_ops.rank(self.coords, self.shape, self.mask())
         count = remarks.conversion(count, f"{self.nse:,} entries sorted, and duplicates merged")
@@ -385,3 +399,13 @@ class Canonical:
 
     def backward(self, values: Array) -> Array:
         return values if self.group is None else indices.take(values, self.group)
+
+    def new_places(self) -> Array:
+        """For each old entry."""
+        return indices.count_up(self.source.nse) if self.group is None else self.group
+
+    def duplicates(self) -> Matrix:
+        """With a row for each new entry, which holds the old ones at its coordinates."""
+        with self.source.deriving():
+            rows = self.new_places()
+            return self.source.compressed(rows, rows, (rows.size, rows.size))

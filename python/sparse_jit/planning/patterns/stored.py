@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 
-from ...backend.index_ops import MOST_ENTRIES
+from ...backend import index_ops
 from ..state import Array, Scope, deepest, indices, inspecting, planner
 from .pattern import CANONICAL, Axes, Matrix, Pattern
 
@@ -31,23 +32,34 @@ class Stored:
     def here(cls, pattern: Pattern, values: Array) -> Stored:
         return cls(pattern, values, planner().scope)
 
+    @classmethod
+    def ones(cls, pattern: Pattern, dtype: Any) -> Stored:
+        return cls.here(pattern, jnp.ones(pattern.nse, dtype))
+
+    @classmethod
+    def nothing(cls, shape: Sequence[int], dtype: Any) -> Stored:
+        return cls.here(Pattern.empty(shape), jnp.zeros(1, dtype))
+
     @property
     def is_kept(self) -> bool:
         """Whether a conversion of its values lasts from call to call."""
-        return self.cached and self.pattern.entries.cached
-
-    @property
-    def is_loop_invariant(self) -> bool:
-        here = planner().scope
-        return here.is_loop and self.scope is not here
+        return self.cached and self.pattern.cached
 
     @property
     def is_reused(self) -> bool:
         """Whether one conversion of its values would serve many products."""
-        return self.is_kept or self.is_loop_invariant
+        return self.is_kept or self.scope.is_outside_loop
 
     def moved(self, pattern: Pattern) -> Stored:
         return dataclasses.replace(self, pattern=pattern, scope=deepest(self.scope, pattern.scope))
+
+    def project(self, axes: Sequence[int | None]) -> Stored:
+        return self.moved(self.pattern.project(axes))
+
+    def unless(self, count: Array, message: str) -> Stored:
+        """A run-time error unless `count` is zero."""
+        passed = index_ops.require(count.astype(np.int32), 0, message) == 0
+        return Stored.here(self.pattern, indices.masked(self.values, passed))
 
     def on(self, pattern: Pattern) -> Stored:
         """`pattern` is its own, or another listing of the same entries in the current scope."""
@@ -55,23 +67,19 @@ class Stored:
 
     def converted(self, key: Any, convert: Callable[[Array], T], *scopes: Scope) -> T:
         """`convert(values)`, made once and as far outside any loops as it can be."""
-        memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
-        if key not in memo:
-            scope = deepest(self.scope, *scopes)
-            with inspecting(scope) if self.is_argument else planner().within(scope):
-                memo[key] = convert(self.values), self.values  # holding them keeps the id theirs
-        result: T = memo[key][0]
-        return result
+        scope, key = deepest(self.scope, *scopes), ("values", id(self.values), key)
+        there = inspecting(scope) if self.is_argument else planner().within(scope)
+        make = there(lambda: (convert(self.values), self.values))  # the id stays theirs
+        return self.pattern.entries.memo.once(key, make)[0]
 
     def in_rows(self, rows: Axes, columns: Axes, dtype: Any) -> tuple[Matrix, Array]:
         """As a matrix, with its values in that order. Its own `order` may be left out."""
         pattern = self.pattern
-        is_fleeting = not pattern.entries.cached and self.scope is pattern.scope
+        is_fleeting = not pattern.cached and self.scope is pattern.scope
         if is_fleeting and dtype.itemsize == 4 and pattern.lies_by_columns(rows, columns):
             source = pattern.matrix(columns, rows)  # no order would be used again
-            return self.converted(
-                (source, "transposed", dtype), lambda x: source.transposed(x.astype(dtype))
-            )
+            key = source, "transposed", dtype
+            return self.converted(key, lambda x: source.transposed(x.astype(dtype)))
         matrix = pattern.matrix(rows, columns)
         return matrix, self.arranged(matrix, dtype)
 
@@ -91,7 +99,7 @@ class Stored:
             return stored
         with pattern.deriving():
             coords = [resized(coord) for coord in pattern.coords]
-            valid, cached = resized(pattern.mask()) & (check == 0), pattern.entries.cached
+            valid, cached = resized(pattern.mask()) & (check == 0), pattern.cached
             short = Pattern.listing(coords, pattern.shape, valid, cached=cached, **CANONICAL)
         return Stored.here(short, resized(stored.values))
 
@@ -109,7 +117,7 @@ class Stored:
 def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) -> Array:
     shape, dtype = into.shape, into.dtype
     with pattern.deriving():
-        if into.size <= MOST_ENTRIES:
+        if into.size <= index_ops.MOST_ENTRIES:
             where = [indices.masked(pattern.key(range(len(shape))), pattern.valid, into.size)]
         else:
             first, *rest = pattern.coords

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..reductions import monoids
 from ..state import Array
@@ -15,23 +14,17 @@ from .dense_products import DenseProduct
 from .product import Labels, Product
 
 
-@dataclasses.dataclass(frozen=True)
-class Sum:
+class Sum(NamedTuple):
     value: Value
     axes: tuple[int, ...]
 
 
 def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = None) -> Value:
     """`build` is the user's own operation, for the case that it has nothing sparse about it."""
-    left, left_labels = _summed_to(
-        factors.left, factors.left_labels, factors.labels + factors.right_labels
-    )
-    right, right_labels = _summed_to(
-        factors.right, factors.right_labels, factors.labels + left_labels
-    )
+    left, left_labels = _summed_to(factors, factors.right_labels)
+    right, right_labels = _summed_to(factors.swapped(), left_labels)
     product = Product(left, left_labels, right, right_labels, factors.labels, dtype)
-    result: Value | None = rewritten(product, product.swapped())
-    if result is not None:
+    if result := rewritten(product, product.swapped()):
         return result
     if not left.is_sparse and not right.is_sparse:
         return DenseProduct(product, build)
@@ -44,19 +37,19 @@ def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = N
 
 def as_product(value: Value) -> Value:
     """By the contract a product is dense, whatever it was rewritten to."""
-    if value.support is None or not value.support.returns_sparse:
-        return value
-    return View(value, dataclasses.replace(value.support, returns_sparse=False))
+    own = value.sparsity
+    return View(value, own.but(returns_sparse=False)) if own.returns_sparse else value
 
 
-def _summed_to(value: Value, labels: Labels, needed: Sequence[int]) -> tuple[Value, Labels]:
+def _summed_to(factors: Factors, other: Labels) -> tuple[Value, Labels]:
+    """The left one, without the axes that neither the result nor the `other` factor has."""
+    labels, needed = factors.left_labels, factors.labels + other
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
-    return total(value, axes), tuple(label for label in labels if label in needed)
+    return total(factors.left, axes), tuple(label for label in labels if label in needed)
 
 
 def total(value: Value, axes: Sequence[int]) -> Value:
     """A sum, after any rewrite of it."""
     if not axes:
         return value
-    result: Value = rewritten(Sum(value, tuple(axes))) or monoids.sum_over(value, axes)
-    return result
+    return rewritten(Sum(value, tuple(axes))) or monoids.sum_over(value, axes)

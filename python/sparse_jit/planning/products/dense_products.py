@@ -10,6 +10,7 @@ from ..costs import sddmm, tiles
 from ..kernels import dividing, families, fast_path, layouts
 from ..patterns import Axes, Pattern
 from ..state import Array, planner
+from ..state.indices import find
 from ..values import Lazy, Sparse, Value
 from .product import Labels, Product, axes_of
 
@@ -49,7 +50,7 @@ class DenseProduct(Lazy):
         if not is_mask or is_needed_anyway or not is_exact or not pattern.unique:
             return None
         self._was_fused = True
-        with planner().within(planner().scope, self.site):
+        with planner().within(site=self.site):
             return self._by_kernel(pattern, other)
 
 
@@ -65,12 +66,8 @@ def _has_a_vector_for_each_element(product: Product, pattern: Pattern) -> bool:
 
 
 def _outer_at(product: Product, pattern: Pattern) -> Array:
-    def sample(side: Product) -> Array:
-        axes = [product.labels.index(n) if n in product.labels else None for n in side.left_labels]
-        return side.left.at(pattern.project(axes))
-
-    left, right = sample(product), sample(product.swapped())
-    dtype = product.work_dtype
+    sides, dtype = (product, product.swapped()), product.work_dtype
+    left, right = (x.left.at(pattern.project(find(x.labels, x.left_labels))) for x in sides)
     return (left.astype(dtype) * right.astype(dtype)).astype(product.dtype)
 
 
@@ -86,8 +83,7 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
     if blocks and product.work_dtype.kind != "c":
         upright = product.swapped() if blocks.is_transposed else product
         return None if factor else _sampled_blocks(upright, blocks.pattern, *blocks.shape)
-    u = product.merged(product.left.dense(), product.left_labels, rows, product.summed)
-    v = product.merged(product.right.dense(), product.right_labels, columns, product.summed)
+    u, v = product.merged(rows, product.summed), product.swapped().merged(columns, product.summed)
     stored = factor.summands() if factor else None
     if members := dividing.Members.of(pattern, row_axes, column_axes):
         return None if factor else members.apply(_of_members, u, v)
@@ -109,7 +105,7 @@ def _sampled_blocks(product: Product, blocks: Pattern, height: int, width: int) 
     rows = tiles.block_rows(planner().machine, height, width, product.work_dtype.itemsize)
     operands = []
     for side, size in ((product, rows), (product.swapped(), width)):
-        array = side.merged(side.left.dense(), side.left_labels, product.summed, side.left_free)
+        array = side.merged(product.summed, side.left_free)
         operands.append(array.reshape(len(array), -1, size).transpose(1, 0, 2))
     matrix = layouts.block_slices(blocks, height // rows)
     return matrix.restored(families.masked_blocks(matrix, *operands), blocks.scope).reshape(-1)

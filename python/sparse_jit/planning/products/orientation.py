@@ -18,15 +18,11 @@ from .product import Product
 
 def reoriented(product: Product) -> Array | None:
     """None where the user's own operation does as well."""
-    dtypes = {product.left.dtype, product.right.dtype, product.dtype}
     shorter = min(map(product.extent, (product.left_free, product.right_free)))
     # The result may have to be transposed, so it must be smaller than an operand.
     is_long_sum = 1 < shorter <= product.extent(product.summed) / 2
-    if (
-        dtypes != {np.dtype(np.float32)}
-        or not is_long_sum
-        or product.terms <= thresholds.LEAST_CHOSEN
-    ):
+    is_plain = product.has_one_dtype and product.dtype == np.float32
+    if not (is_plain and is_long_sum and product.terms > thresholds.LEAST_CHOSEN):
         return None
     sides = product, product.swapped()
     suited = [x for x in sides if x.left_labels[_innermost(x.left)] in product.summed]

@@ -14,7 +14,7 @@ from jax import lax
 from ..costs.gemm import Extents
 from ..patterns import Axes, Pattern
 from ..reductions import monoids
-from ..state import Array, Shape, indices
+from ..state import Array, indices
 from ..values import Factors, Lazy, Value, broadcast, maps, vectors
 
 Labels = tuple[int, ...]
@@ -47,17 +47,12 @@ class Product(Factors):
     def right_free(self) -> Labels:
         return tuple(n for n in self.labels if n not in self.left_labels)
 
-    def extents(self, labels: Sequence[int]) -> Shape:
-        labelled = self.left_labels + self.right_labels
-        sizes = dict(zip(labelled, self.left.shape + self.right.shape, strict=True))
-        return tuple(sizes[label] for label in labels)
+    @property
+    def has_one_dtype(self) -> bool:
+        return bool(self.left.dtype == self.right.dtype == self.dtype)
 
     def extent(self, labels: Sequence[int]) -> int:
         return math.prod(self.extents(labels))
-
-    @property
-    def shape(self) -> Shape:
-        return self.extents(self.labels)
 
     @property
     def size(self) -> Extents:
@@ -76,11 +71,11 @@ class Product(Factors):
             return jnp.result_type(*map(indices.arithmetic_dtype, dtypes))
         return indices.arithmetic_dtype(self.dtype)
 
-    def merged(self, array: Array, labels: Labels, *groups: Labels) -> Array:
-        """`array`, with one axis for each group of labels."""
-        order = axes_of(labels, [label for group in groups for label in group])
+    def merged(self, *groups: Labels) -> Array:
+        """The left operand, with one axis for each group of labels."""
+        order = axes_of(self.left_labels, [label for group in groups for label in group])
         shape = [self.extent(group) for group in groups]
-        return lax.transpose(array, order).reshape(shape).astype(self.work_dtype)
+        return lax.transpose(self.left.dense(), order).reshape(shape).astype(self.work_dtype)
 
     def finished(self, array: Array, labels: Labels) -> Array:
         unmerged = array.reshape(self.extents(labels)).astype(self.dtype)
@@ -93,7 +88,7 @@ class Product(Factors):
         ]
         left, right = (value.dense().astype(self.work_dtype) for value in (self.left, self.right))
         free = [
-            n for n in self.left_labels + self.right_labels if n in self.left_free + self.right_free
+            n for n in self.left_labels + self.right_labels if n not in self.summed + self.batch
         ]
         result = then(lax.dot_general(left, right, (summed, batch)))
         return self.finished(result, (*self.batch, *free))

@@ -37,15 +37,12 @@ def convolved(
     is_suitable &= targets.current() == Target.KERNELS
     if not is_plain or not is_suitable or not jnp.issubdtype(dtype, jnp.floating):
         return None
-    assert filter.support is not None
     (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
     gaps = tuple(map(int, params["rhs_dilation"]))
     extents = [size + (tap - 1) * gap for size, tap, gap in zip(sizes, taps, gaps, strict=True)]
     line, outputs = batch * math.prod(extents), batch * math.prod(sizes)
-    patches = math.prod(taps) * image.shape[1]
-    if math.prod(taps) == 1 or not gemm.prefers_sliding(
-        filter.support.bound, patches, outputs, line
-    ):
+    entries, patches = filter.sparsity.bound, math.prod(taps) * image.shape[1]
+    if math.prod(taps) == 1 or not gemm.prefers_sliding(entries, patches, outputs, line):
         return None
     extents[-1] += line % thresholds.COLLIDING_PITCH == 0
     line, in_group = batch * math.prod(extents), features // params["feature_group_count"]
@@ -69,8 +66,8 @@ def convolved(
         lines = _padded(image.dense().astype(work_dtype), extents, params).swapaxes(0, 1)
         stretches = Argument(Operand((starts, line), work_dtype, values="overlapping"), (lines,))
         work = (matrix.nse + 2 * features) * (1 + line / planner().machine.lanes(itemsize))
-        (result,) = families.product(
-            [sparse, stretches], [((features, line), work_dtype)], work,
+        result = families.product(
+            [sparse, stretches], (features, line), work,
             options=LoopOptions(tiles.tile_width(planner().machine, line, itemsize)),
             reason="the filter is so sparse that sliding it beats copying the image's patches",
         )  # fmt: skip

@@ -5,24 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
 from ...backend import targets
 from ..costs import gemm, thresholds
-from ..kernels import layouts, spgemm, spmm
+from ..kernels import spgemm, spmm
+from ..kernels.layouts import SparseSide
 from ..patterns import Pattern, Stored
 from ..reductions import monoids
 from ..state import Array, planner, remarks
 from ..values import Sparse, Support, Value, slices, zeros
-from .product import Product, axes_of
+from .product import Labels, Product, axes_of
 
 
 def _is_dense_enough(product: Product) -> bool:
-    left = product.left
-    assert left.support is not None
-    is_matmul = product.size.columns >= thresholds.LEAST_THIN_EXTENT
-    density = left.support.likely / left.size if left.support.is_cheap_to_list else 0
-    is_full = density >= thresholds.FULL_ENOUGH
+    left, is_matmul = product.left, product.size.columns >= thresholds.LEAST_THIN_EXTENT
+    is_full = left.is_cheap_to_list and left.sparsity.likely / left.size >= thresholds.FULL_ENOUGH
     is_thin = _kernel_cycles(product) < _xla_cycles(product) / 2
     suits = is_matmul and is_full and not is_thin and product.terms > thresholds.LEAST_CHOSEN
     if not suits or not left.fits:
@@ -32,9 +28,8 @@ def _is_dense_enough(product: Product) -> bool:
 
 
 def sparse_times_dense(product: Product) -> Value:
-    left, right = product.left, product.right
-    assert left.support is not None
-    bound = left.support.bound * product.extent(product.right_free)
+    own, right = product.left.sparsity, product.right
+    bound = own.bound * product.extent(product.right_free)
 
     def build() -> Array:
         is_far_larger = right.is_large and right.size > thresholds.REASSOCIATION_GAIN * bound
@@ -55,17 +50,12 @@ def sparse_times_dense(product: Product) -> Value:
         is_avoidable = pattern.nse <= max(product.shape) and is_costly
         if support or not is_few or not pattern.unique or (result.fits and not is_avoidable):
             return None
-        marks = Sparse(
-            Stored.here(pattern, jnp.ones(pattern.nse, product.work_dtype)), ["selection"]
-        )
-        return product.elementwise(marks).at(pattern)
+        return product.elementwise(Sparse(Stored.ones(pattern, product.work_dtype))).at(pattern)
 
     fill, sparse_axes = zeros(product.shape, product.dtype), len(product.batch + product.left_free)
     support = None
     if sparse_axes + len(product.right_free) > 1 and product.elementwise().support:
-        support = monoids.nearly_empty_support(
-            product.shape, fill, bound, left.support, sparse_axes
-        )
+        support = monoids.nearly_empty_support(fill, bound, own, sparse_axes)
     result = product.lazy(build=build, sample=sample, entries=entries, support=support)
     return result
 
@@ -77,70 +67,58 @@ def _spmm(product: Product) -> Array:
     is_vector = product.extent(free) == 1
     inner_first, rows_first = (is_vector or x[: len(free)] != free for x in (own, product.labels))
     groups = [inner + free] if is_vector else [inner, free] if inner_first else [free, inner]
-    dense = product.merged(product.right.dense(), own, *groups)
-    side = _sparse_side(product)
+    dense, side = product.swapped().merged(*groups), _sparse_side(product)
     result = spmm.multiply(side, dense, inner_first=inner_first, rows_first=rows_first)
     return product.finished(result, rows + free if rows_first else free + rows)
 
 
-def _sparse_side(product: Product) -> layouts.SparseSide:
+def _sparse_side(product: Product) -> SparseSide:
     groups = product.left_free, product.summed
     rows, columns = (axes_of(product.left_labels, product.batch + x) for x in groups)
     is_portable = targets.current().is_portable
     if not is_portable and (layer := slices.as_layer(product.left, product.dtype)):
         own_rows, own_columns = (tuple(n + 1 for n in axes) for axes in (rows, columns))
-        pattern = layer.stack.pattern
-        if pattern.affords_dense(pattern.extent((0, *own_rows))):
-            return layouts.SparseSide(
-                layer.stack, own_rows, own_columns, product.work_dtype, layer.index
-            )
-    stored = product.left.summands_for(product.dtype)
-    return layouts.SparseSide(stored, rows, columns, product.work_dtype)
+        if layer.stack.pattern.affords_dense(layer.stack.pattern.extent((0, *own_rows))):
+            return SparseSide(layer.stack, own_rows, own_columns, product.work_dtype, layer.number)
+    return SparseSide(product.left.summands_for(product.dtype), rows, columns, product.work_dtype)
 
 
 def sparse_times_sparse(product: Product) -> Value:
     left, right = product.left, product.right
-    assert left.support is not None and right.support is not None
     rows, inner = product.batch + product.left_free, product.batch + product.summed
     columns = product.right_free
-    size, counts = math.prod(product.shape), (left.support.bound, right.support.bound)
-    likely = left.support.likely, right.support.likely
-    terms = likely[0] * likely[1] / product.extent(inner)
+    size, counts = math.prod(product.shape), (left.sparsity.bound, right.sparsity.bound)
+    terms = left.sparsity.likely * right.sparsity.likely / product.extent(inner)
     reach = min(counts[0] * product.extent(columns), counts[1] * product.extent(product.left_free))
     bound = min(size, counts[0] * counts[1], reach)
 
-    def operands() -> spgemm.Product:
-        with planner().escaping(None):  # a factor may have more entries than the result
-            a, b = left.summands_for(product.dtype), right.summands_for(product.dtype)
-        left_side = spgemm.Side(
-            a.pattern, *(axes_of(product.left_labels, x) for x in (rows, inner))
-        )
-        right_side = spgemm.Side(
-            b.pattern, *(axes_of(product.right_labels, x) for x in (inner, columns))
-        )
-        return spgemm.Product(a, left_side, b, right_side, product.work_dtype)
+    @planner().setting(escape=None)  # a factor may have more entries than the result
+    def side(own: Product, *groups: Labels) -> SparseSide:
+        rows, columns = (axes_of(own.left_labels, group) for group in groups)
+        return SparseSide(own.left.summands_for(own.dtype), rows, columns, own.work_dtype)
+
+    def sides() -> spgemm.Sides:
+        return side(product, rows, inner), side(product.swapped(), inner, columns)
 
     def build() -> Array:
         costs = {None: 3 * terms + 6 * counts[0] + size / 4} | _costs_once_dense(product)
         is_worth_choosing = product.terms > thresholds.LEAST_CHOSEN
         best = min(costs, key=costs.__getitem__) if is_worth_choosing else None
-        array = best() if best else product.finished(operands().dense(), rows + columns)
+        array = best() if best else product.finished(spgemm.dense(sides()), rows + columns)
         what = f"the product of two sparse arrays at {value.site.line}"
         return remarks.made_dense(array, what, remarks.Cause.ENTRIES)
 
     def sample(pattern: Pattern) -> Array:
-        mask = spgemm.Side(pattern, *(axes_of(product.labels, x) for x in (rows, columns)))
-        return operands().at(mask).astype(product.dtype)
+        axes = (axes_of(product.labels, group) for group in (rows, columns))
+        return spgemm.at(sides(), pattern, *axes).astype(product.dtype)
 
     def entries() -> Stored:
-        found = operands().entries(bound)
+        found = spgemm.entries(sides(), bound)
         pattern = found.pattern.project(axes_of(rows + columns, product.labels))
         return Stored.here(pattern, found.values.astype(product.dtype))
 
-    sources = left.support.sources | right.support.sources
-    support = Support(
-        zeros(product.shape, product.dtype), bound, max(min(terms, bound), 1), False, sources
-    )
+    fill, sources = zeros(product.shape, product.dtype), left.sources | right.sources
+    support = Support(fill, bound, max(min(terms, bound), 1), False, sources)
     value = product.lazy(build=build, sample=sample, entries=entries, support=support)
     return value
 
@@ -164,8 +142,7 @@ def _costs_once_dense(product: Product) -> dict[Any, float]:
 
 def _kernel_cycles(product: Product) -> float:
     """With its right operand dense."""
-    assert product.left.support is not None
-    entries, itemsize = product.left.support.bound, product.work_dtype.itemsize
+    entries, itemsize = product.left.sparsity.bound, product.work_dtype.itemsize
     turns = not set(product.right_labels[-1:]) & set(product.right_free)
     return gemm.spmm_cycles(product.size, entries, itemsize, planner().machine, transposes=turns)
 

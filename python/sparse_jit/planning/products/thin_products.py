@@ -7,9 +7,9 @@ as so thin a product does, and runs a batch of small ones on one thread.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,15 +24,13 @@ from ..costs import gemm, thresholds
 from ..kernels import families
 from ..kernels.families import Argument
 from ..state import Array, planner
-from ..values import Value
 from ..values.broadcasts import untransposed
 from .product import Labels, Product
 
 _DTYPE = np.dtype(np.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Side:
+class _Side(NamedTuple):
     """An operand as it lies in memory, with the strides of its batch, free and summed axes."""
 
     array: Array
@@ -43,9 +41,9 @@ class _Side:
 
 def by_kernel(product: Product) -> Array | None:
     """None where XLA does as well."""
-    dtypes = {product.left.dtype, product.right.dtype, product.dtype}
+    is_plain = product.has_one_dtype and product.dtype == _DTYPE
     # With several devices, XLA can divide its own matmul among them, and not a kernel.
-    if dtypes != {_DTYPE} or targets.current() != Target.KERNELS or jax.device_count("cpu") > 1:
+    if not is_plain or targets.current() != Target.KERNELS or jax.device_count("cpu") > 1:
         return None
     # Either the right operand is transposed, or the result is.
     is_result_smaller = product.size.summed > 2 * product.size.rows
@@ -53,32 +51,30 @@ def by_kernel(product: Product) -> Array | None:
         product = product.swapped()
     if (schedule := gemm.strips(product.size, _DTYPE.itemsize, planner().machine)) is None:
         return None
-    left = _side(product, product.left, product.left_labels, product.left_free)
-    right = _side(product, product.right, product.right_labels, product.right_free)
+    left, right = _side(product, product.summed), _side(product.swapped(), product.summed)
     parts, _, _, each = schedule.size
     if schedule.size == product.size:
         result = _multiply(left, right, schedule)
     else:
-        left, right = (dataclasses.replace(x, batch=x.summed * each) for x in (left, right))
+        left, right = (x._replace(batch=x.summed * each) for x in (left, right))
         result = _multiply(left, right, schedule, parts * each - product.size.summed).sum(0)
     return product.finished(result, product.batch + product.left_free + product.right_free)
 
 
 def _lies_by_terms(product: Product) -> bool:
     """Whether what the left operand gives to one term of the sum is contiguous."""
-    _, labels = untransposed(product.left, product.left_labels)
-    strides = _strides(product, labels, product.left_free)
+    strides = _strides(product, product.summed)
     return strides is not None and strides[1] == 1
 
 
-def _strides(product: Product, labels: Labels, free: Labels) -> list[int] | None:
-    """As in `_Side`. None unless the axes of each kind lie together, and no batch is innermost."""
+def _strides(product: Product, summed: Labels) -> list[int] | None:
+    """Of the left operand. None unless each kind of axes lies together, and no batch innermost."""
 
     def longer_than_one(given: Sequence[int]) -> list[int]:
         return [label for label in given if product.extent([label]) > 1]
 
-    own, strides = longer_than_one(labels), []
-    for group in map(longer_than_one, (product.batch, free, product.summed)):
+    own, strides = longer_than_one(untransposed(product.left, product.left_labels)[1]), []
+    for group in map(longer_than_one, (product.batch, product.left_free, summed)):
         first = own.index(group[0]) if group else 0
         if own[first : first + len(group)] != group:
             return None
@@ -86,11 +82,10 @@ def _strides(product: Product, labels: Labels, free: Labels) -> list[int] | None
     return strides if 1 in strides[1:] else None
 
 
-def _side(product: Product, value: Value, labels: Labels, free: Labels) -> _Side:
-    source, order = untransposed(value, labels)
-    if (strides := _strides(product, order, free)) is not None:
-        return _Side(source.dense(), *strides)
-    array = product.merged(value.dense(), labels, product.batch, free, product.summed)
+def _side(product: Product, summed: Labels) -> _Side:
+    if (strides := _strides(product, summed)) is not None:
+        return _Side(untransposed(product.left, product.left_labels)[0].dense(), *strides)
+    array = product.merged(product.batch, product.left_free, summed)
     return _Side(array, math.prod(array.shape[1:]), array.shape[2], 1)
 
 
@@ -107,9 +102,8 @@ def _multiply(left: _Side, right: _Side, schedule: gemm.Strips, overlap: int = 0
     strips = Operand((math.ceil(rows / at_once), summed, at_once), _DTYPE, Format(Layout.STRIPS))
     whole = Operand((columns, summed) if turns else (summed, columns), _DTYPE)
     pack = batches > 1 and right.summed >= thresholds.COLLIDING_PITCH
-    (result,) = families.product_by_strips(
+    return families.product_by_strips(
         [Argument(strips, (left.array,)), Argument(whole, (right.array,))],
-        [((batches, rows, columns), _DTYPE)], work, int(turns), True,
+        (batches, rows, columns), work, int(turns), True,
         options=LoopOptions(width, pack), strides=strides, reason=reason,
     )  # fmt: skip
-    return result

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +15,18 @@ from jax import lax
 from sparse_jit_passes.support import tuning
 from sparse_jit_passes.support.attributes import LoopOptions, Result
 
-from ...backend import index_ops, targets
+from ...backend import targets
 from ...backend.kernel import Operand
 from ..costs import thresholds, tiles
-from ..kernels import families, joins, portable
+from ..kernels import families, portable
 from ..kernels.families import Argument
+from ..kernels.monoid import MAX, MIN, SUM, Monoid
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, indices, planner
 from ..state.indices import pick
-from ..values import Value, broadcast, terms
+from ..values import Value, broadcast, terms, union_of
 from ..values.terms import Term, Unsuitable
 
-_EXTREMES = ("reduce_max", "reduce_min")
 # The axes of a kernel's loops that an operand has: of the rows, the columns and the lanes.
 _ENTRIES, _ROWS, _COLUMNS, _LANES = (0, 1), (0, 2), (1, 2), (2,)
 
@@ -37,13 +38,13 @@ class Totals(NamedTuple):
     counts: Array
 
 
-def over_entries(operation: str, value: Value, axes: Axes) -> Totals | None:
+def over_entries(monoid: Monoid, value: Value, axes: Axes) -> Totals | None:
     """Outside those elements the value equals its fill. None if it is better listed."""
     with contextlib.suppress(Unsuitable):
         term = _at_own_entries(value, among=tuple(range(value.ndim)))
         # The gradient of a maximum finds it again by its bits, and XLA may be the one to look.
-        if operation == "reduce_sum" or (operation in _EXTREMES and term.is_exact):
-            return _by_rows(term, operation, axes)
+        if monoid is SUM or (monoid in (MAX, MIN) and term.is_exact):
+            return _by_rows(term, monoid, axes)
     return None
 
 
@@ -60,28 +61,22 @@ def summed_lanes(value: Value, axes: Axes) -> Stored | None:
 def summed_at(value: Value, axes: Axes, pattern: Pattern) -> Array | None:
     """A sample of its sum over `axes`. None if its lines are better listed."""
     kept, length = indices.others(value.ndim, axes), math.prod(pick(value.shape, axes))
-    if (
-        value.is_built
-        or value.is_listed
-        or length == 1
-        or pattern.nse * length < thresholds.LEAST_FUSED
-    ):
-        return None
-    places = [kept.index(n) if n in kept else None for n in range(value.ndim)]
-    with contextlib.suppress(Unsuitable):
-        return _at_entries(Term(value, pattern.project(places), axes))
+    is_long = length > 1 and pattern.nse * length >= thresholds.LEAST_FUSED
+    if is_long and not value.is_built and not value.is_listed:
+        with contextlib.suppress(Unsuitable):
+            own = pattern.project(indices.find(kept, range(value.ndim)))
+            return _at_entries(Term(value, own, axes))
     return None
 
 
 def _at_own_entries(value: Value, among: Axes) -> Term:
     """On a pattern that has all of its entries, if it is repeated along the lanes."""
-    assert value.support is not None
-    if value.ndim < 3 or value.is_listed or value.support.bound < thresholds.LEAST_FUSED:
+    if value.ndim < 3 or value.is_listed or value.sparsity.bound < thresholds.LEAST_FUSED:
         raise Unsuitable
     drivers = terms.drivers(value, {})
     lanes = {n for n in among if value.shape[n] > 1}.difference(*(x.varies for x in drivers))
     while lanes:
-        pattern = joins.union([terms.narrowed(x, lanes).stored().pattern for x in drivers])
+        pattern = union_of([terms.narrowed(x, lanes) for x in drivers])
         try:
             return Term(value, pattern, tuple(sorted(lanes)))
         except Unsuitable as error:  # such as a weight for each entry and attention head
@@ -131,11 +126,11 @@ class _Loops:
             whole = broadcast(leaf, range(leaf.ndim), term.pattern.shape)
             return self.matrix.arranged(whole.at(term.pattern).astype(self.dtype))
         axes = [*(self.sides[span[0]] if span != _LANES else ()), *term.lanes]
-        places = [axes.index(n) if n in axes else None for n in range(leaf.ndim)]
+        places = indices.find(axes, range(leaf.ndim))
         array = broadcast(leaf, places, pick(term.value.shape, axes)).dense().astype(self.dtype)
         return array.reshape(self.length if span == _LANES else (-1, self.length))
 
-    def _portably(self, arrays: list[Array], shape: Any, operation: str, axis: int) -> Array:
+    def _portably(self, arrays: list[Array], monoid: Monoid | None) -> Array:
         matrix, arithmetic = self.matrix, self.term.arithmetic(list(range(len(arrays))))
 
         def term(rows: Array, columns: Array, places: Array) -> Array:
@@ -145,29 +140,21 @@ class _Loops:
                 for x, span in zip(arrays, self.spans, strict=True)
             ]
             whole = (jnp.broadcast_to(x, (len(rows), self.length)) for x in leaves)
-            return arithmetic.by_xla(*whole) if axis == 1 else arithmetic.by_xla(*whole).sum(1)
+            return arithmetic.by_xla(*whole) if monoid else arithmetic.by_xla(*whole).sum(1)
 
-        rows = index_ops.expand(matrix.positions, matrix.nse)
-        vectors = rows, matrix.coordinates, indices.count_up(matrix.nse)
-        if axis == 2:
+        vectors = matrix.rows(), matrix.coordinates, indices.count_up(matrix.nse)
+        if monoid is None:
             return portable.at_entries(term, vectors, self.length)
-        like = jax.ShapeDtypeStruct(shape, self.dtype)
-        return portable.along_rows(operation, matrix, term, vectors, like)
+        like = jax.ShapeDtypeStruct((matrix.shape[0], self.length), self.dtype)
+        return portable.along_rows(monoid, matrix, term, vectors, like)
 
-    def run(
-        self,
-        family: families.Family,
-        shape: Any,
-        operation: str,
-        axis: int,
-        options: LoopOptions,
-        **fields: Any,
-    ) -> Array:
-        matrix, spans = self.matrix, self.spans
-        arrays = [self._array(*each) for each in zip(self.term.leaves, spans, strict=True)]
+    def run(self, monoid: Monoid | None, options: LoopOptions) -> Array:
+        """Reduces along the rows. Without a monoid, it sums the lanes of each entry."""
+        matrix, spans, machine = self.matrix, self.spans, planner().machine
+        arrays = list(map(self._array, self.term.leaves, spans))
         first = spans.index(_ENTRIES) if _ENTRIES in spans else None
         if targets.current().is_portable:
-            return self._portably(arrays, shape, operation, axis)
+            return self._portably(arrays, monoid)
         others = sorted(set(range(len(spans))) - {first}, key=lambda n: (spans[n] == _ENTRIES, n))
         at_entries = Operand(matrix.shape, self.dtype, values="entries")
         ones = Argument.pattern(matrix, self.dtype)
@@ -176,17 +163,20 @@ class _Loops:
             dense = Argument.dense(arrays[n])
             arguments.append(Argument(at_entries, dense.buffers) if spans[n] == _ENTRIES else dense)
         term = self.term.arithmetic([first, *others])
-        vectors = self.length / planner().machine.lanes(self.dtype.itemsize)
+        vectors = self.length / machine.lanes(self.dtype.itemsize)
         work = matrix.nse * (4 + vectors * (len(term.operations) + 15 * term.function_count + 1))
         column_bytes = matrix.shape[1] * self.length * self.dtype.itemsize
-        ahead = tiles.prefetch_distance(planner().machine, column_bytes * spans.count(_COLUMNS))
-        return family(
-            arguments, [(shape, self.dtype)], work, (_ENTRIES, *pick(spans, others)), operation,
-            axis, term=term, options=options._replace(prefetch=ahead), **fields,
-        )[0]  # fmt: skip
+        ahead = tiles.prefetch_distance(machine, column_bytes * spans.count(_COLUMNS))
+        own, options = (_ENTRIES, *pick(spans, others)), options._replace(prefetch=ahead)
+        if monoid is None:
+            sums = functools.partial(families.terms_at_entries, term=term, options=options)
+            return sums(arguments, [matrix.nse], work, own, SUM.name, 2, result=Result.SAMPLED)
+        totals = functools.partial(families.terms_by_rows, term=term, options=options)
+        shape = matrix.shape[0], self.length
+        return totals(arguments, shape, work, own, monoid.name, 1, stored_only=True)
 
 
-def _by_rows(term: Term, operation: str, axes: Axes) -> Totals:
+def _by_rows(term: Term, monoid: Monoid, axes: Axes) -> Totals:
     """What is not reduced along the rows, XLA reduces afterwards."""
     shape, kept = term.value.shape, indices.others(term.value.ndim, axes)
     rows, columns = _sides(term, kept)
@@ -194,31 +184,19 @@ def _by_rows(term: Term, operation: str, axes: Axes) -> Totals:
     # In registers: the totals, what is being computed, and the leaves that last along a row.
     held = 2 + loops.spans.count(_ROWS) + loops.spans.count(_LANES)
     width = tiles.tile_width(planner().machine, loops.length, loops.dtype.itemsize, held)
-    result = loops.matrix.shape[0], loops.length
-    block = families.block_of_reduction(operation, loops.dtype)
-    options = LoopOptions(width, block=block)
-    values = loops.run(families.terms_by_rows, result, operation, 1, options, stored_only=True)
-    positions, own = loops.matrix.positions, (*rows, *term.lanes)
-    counts = jnp.broadcast_to((positions[1:] - positions[:-1])[:, None], result)
+    options = LoopOptions(width, block=families.block_of_reduction(monoid, loops.dtype))
+    values, own = loops.run(monoid, options), (*rows, *term.lanes)
+    counts = jnp.broadcast_to(loops.matrix.lengths()[:, None], values.shape)
 
-    def finished(array: Array, reduce: Any) -> Array:
+    def finished(array: Array, by: Monoid) -> Array:
         left = [n for n in own if n not in axes]
-        array = reduce(array.reshape(pick(shape, own)), [own.index(n) for n in own if n in axes])
+        array = by.reduce(array.reshape(pick(shape, own)), [own.index(n) for n in own if n in axes])
         return lax.transpose(array, [left.index(n) for n in sorted(left)]).reshape(-1)
 
-    return Totals(finished(values, getattr(lax, operation)), finished(counts, lax.reduce_sum))
+    return Totals(finished(values, monoid), finished(counts, SUM))
 
 
 def _at_entries(term: Term) -> Array:
     loops = _Loops(term, *_sides(term))
-    matrix = loops.matrix
     width = tuning.reduction_width(planner().machine, loops.length, loops.dtype.itemsize)
-    sums = loops.run(
-        families.terms_at_entries,
-        (matrix.nse,),
-        "reduce_sum",
-        2,
-        LoopOptions(width),
-        result=Result.SAMPLED,
-    )
-    return matrix.restored(sums, term.pattern.scope)
+    return loops.matrix.restored(loops.run(None, LoopOptions(width)), term.pattern.scope)

@@ -19,7 +19,8 @@ from ..costs import thresholds
 from ..kernels import spmm
 from ..kernels.layouts import SparseSide
 from ..patterns import Matrix, Pattern, Stored
-from ..state import Array, indices, planner
+from ..state import Array, indices, loop_body, planner
+from ..state.indices import pick
 from ..values import Constant, Value, broadcast, maps
 
 Labels = tuple[int, ...]
@@ -55,13 +56,10 @@ def sum_over_gaps(
         return [sizes.get(n, 1) for n in names]
 
     def product(parts: Sequence[Factor], names: Labels) -> Value:
-        places = [[names.index(n) if n in names else None for n in x.labels] for x in parts]
-        wide = (broadcast(x.value, at, extents(names)) for x, at in zip(parts, places, strict=True))
+        wide = (broadcast(x.value, indices.find(names, x.labels), extents(names)) for x in parts)
         return functools.reduce(maps.multiply, wide)
 
-    coords = {
-        n: x for n, x, size in zip(own, pattern.coords, pattern.shape, strict=True) if size > 1
-    }
+    coords = {own[n]: x for n, x in enumerate(pattern.coords) if pattern.shape[n] > 1}
     summed = tuple(n for n in coords if n not in labels)
     one = Factor(Constant(1, (), factors[0].value.dtype), ())
     inside = [x for x in factors if set(x.labels) & set(summed)] or [one]
@@ -75,9 +73,7 @@ def sum_over_gaps(
     table = product(inside, (*rank, *batch, *summed, *columns))
     height, width, depth = (math.prod(extents(x)) for x in (batch + summed, columns, rank))
     indices.check_count(2 * (height + math.prod(extents(lines)) + pattern.nse), planner().site.call)
-    listed = [
-        indices.linearize([coords[n] for n in x], extents(x), pattern.nse) for x in (lines, summed)
-    ]
+    listed = [indices.linearize(pick(coords, x), extents(x), pattern.nse) for x in (lines, summed)]
     own_shape = math.prod(extents(lines)), math.prod(extents(summed))
     gaps = _gaps(Pattern.listing(listed, own_shape, pattern.valid), math.prod(extents(batch)))
     room = int(min(thresholds.GAP_TABLE_BYTES, planner().max_dense_bytes)) // table.dtype.itemsize
@@ -93,24 +89,19 @@ def sum_over_gaps(
         ]
         return table.at(Pattern.listing(where, table.shape, None)).reshape(height, at_once)
 
+    @loop_body
     def add_layer(layer: Array, total: Array) -> Array:
-        def some_columns(first: Array) -> Array:
-            with planner().nested(is_loop=True):
-                return _range_sums(gaps, part_of_table(layer, first))
-
-        with planner().nested(is_loop=True):
-            parts = lax.map(some_columns, indices.count_up(-(-width // at_once)) * at_once)
-            sums = placed(parts.transpose(1, 0, 2).reshape(own_shape[0], -1)[:, :width], columns)
-            for scale in scales:
-                sums *= scale[layer if len(scale) > 1 else 0]
-            return total + sums
+        some_columns = loop_body(lambda first: _range_sums(gaps, part_of_table(layer, first)))
+        parts = lax.map(some_columns, indices.count_up(-(-width // at_once)) * at_once)
+        sums = placed(parts.transpose(1, 0, 2).reshape(own_shape[0], -1)[:, :width], columns)
+        for scale in scales:
+            sums *= scale[layer if len(scale) > 1 else 0]
+        return total + sums
 
     def placed(array: Array, trailing: Labels) -> Array:
         """From the order of the lines to that of the result."""
         names = (*lines, *trailing, *(n for n in labels if n not in lines + trailing))
-        array = array.reshape(
-            extents(lines + trailing) + [1] * (len(names) - len(lines + trailing))
-        )
+        array = array.reshape([sizes.get(n, 1) if n in lines + trailing else 1 for n in names])
         return array.transpose([names.index(n) for n in labels])
 
     scales = []
@@ -148,20 +139,18 @@ def _range_sums(gaps: _Gaps, table: Array) -> Array:
     table = jnp.pad(table, ((0, 2 + len(table) % 2), (0, 0)))
     zero_row, height = len(table) - 1, len(gaps.positions) - 1
 
+    @loop_body
     def climb(state: tuple[Array, ...]) -> tuple[Array, ...]:
         sums, level, begins, ends = state
         # An end that its parent does not share is added now.
         is_odd = (jnp.stack([begins, ends], 1) % 2 == 1) & (begins < ends)[:, None]
         nodes = jnp.where(is_odd, jnp.stack([begins, ends - 1], 1), zero_row).reshape(-1)
-        with planner().nested(is_loop=True):
-            matrix = Matrix((height, len(level)), 2 * gaps.positions, nodes)
-            picks = Pattern.of_matrix(matrix, is_canonical=False)
-            ones = Stored.here(picks, jnp.ones(picks.nse, level.dtype))
-            found = spmm.multiply(SparseSide(ones, (0,), (1,), level.dtype), level)
+        matrix = Matrix((height, len(level)), 2 * gaps.positions, nodes)
+        ones = Stored.ones(Pattern.of_matrix(matrix, is_canonical=False), level.dtype)
+        found = spmm.multiply(SparseSide(ones, (0,), (1,), level.dtype), level)
         parents = jnp.pad(level[::2] + level[1::2], ((0, len(level) // 2), (0, 0)))
         return sums + found, parents, (begins + 1) // 2, ends // 2
 
     nothing = jnp.zeros((height, table.shape[1]), table.dtype)
     start: tuple[Array, ...] = nothing, table, gaps.begins, gaps.ends
-    sums: Array = lax.while_loop(lambda state: (state[2] < state[3]).any(), climb, start)[0]
-    return sums
+    return lax.while_loop(lambda state: (state[2] < state[3]).any(), climb, start)[0]

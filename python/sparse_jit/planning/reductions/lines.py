@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...backend import portable_indices
-from ..kernels import joins
 from ..patterns import Pattern
 from ..state import Array, indices
-from ..values import Lazy, Value
+from ..values import Lazy, Value, union_of
 
 
 class Lines:
@@ -22,7 +21,7 @@ class Lines:
         self.axis, self.length = axis, values[0].shape[axis]
         self.kept = indices.others(values[0].ndim, [axis])
         order, shape = [*self.kept, axis], indices.pick(values[0].shape, self.kept)
-        own = joins.union([value.stored().pattern for value in values if value.support])
+        own = union_of(values)
         form = own.project(order).canonical()
         self.pattern, leading = form.pattern, tuple(range(len(shape)))
         self.matrix, self.rows = self.pattern.lines(leading), self.pattern.key(leading)
@@ -51,8 +50,3 @@ class ReadInPlaces(Lazy):
     def __init__(self, like: Value, operands: Sequence[Value], **forms: Any) -> None:
         super().__init__(like.shape, like.dtype, operands, **forms)
         self.prefers_sampling = True
-
-
-def first_places(value: Value, axis: int, count: int) -> Array:
-    shape = indices.replaced(value.shape, axis, count)
-    return value.at(Pattern.corner(shape, value.shape, unique=True, ordered=True)).reshape(shape)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
+from ..kernels.monoid import SUM, Monoid
 from ..patterns import Pattern
 from ..state import Array, indices, planner
 from ..values import Value
 from .lines import Lines, ReadInPlaces, bisect
-from .monoids import SUM, Monoid
 
 
 class Cumulative(ReadInPlaces):
@@ -22,8 +22,9 @@ class Cumulative(ReadInPlaces):
 
     @property
     def is_stepwise(self) -> bool:
-        """Whether it is a vector that changes only at its operand's entries."""
-        return self.ndim == 1 and self.monoid is SUM and self.operand.has_zero_fill
+        """Whether it is a vector that changes only at its operand's entries, and is not built."""
+        is_sum = self.ndim == 1 and self.monoid is SUM
+        return is_sum and self.operand.has_zero_fill and not self.is_built
 
     @functools.cached_property
     def lines(self) -> Lines:
@@ -45,8 +46,7 @@ class Cumulative(ReadInPlaces):
             place = indices.masked(indices.count_up(len(first)) - first, lines.pattern.valid)
             start = lines.values[0].astype(dtype), jnp.ones((), place.dtype)
             last = place.max()
-            totals: Array = lax.while_loop(lambda x: (x[1] > 0) & (x[1] <= last), double, start)[0]
-            return totals
+            return lax.while_loop(lambda x: (x[1] > 0) & (x[1] <= last), double, start)[0]
 
     def _prefixes_at(self, pattern: Pattern) -> Array:
         lines, monoid, prefixes = self.lines, self.monoid, self._prefixes

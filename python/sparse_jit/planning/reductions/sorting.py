@@ -11,6 +11,7 @@ from jax import lax
 
 from ...backend import index_ops
 from ..kernels import families
+from ..kernels.monoid import SUM
 from ..patterns import Pattern
 from ..state import Array, indices, planner
 from ..values import Value, maps
@@ -50,14 +51,11 @@ class _Order:
             digits += [(own >> shift).astype(np.uint16).astype(np.int32) for shift in shifts]
         stays, (height, _), nse = lines.pattern.mask() & ~is_tied, lines.matrix.shape, len(own)
         # Equal keys keep the order of the entries, which is that of their columns.
-        self.sorted = index_ops.rank(
-            [lines.rows, *digits, indices.count_up(nse)],
-            [height, *[1 << 16] * len(digits), nse],
-            stays,
-        )[1]
+        every = [lines.rows, *digits, indices.count_up(nse)]
+        self.sorted = index_ops.rank(every, [height, *[1 << 16] * len(digits), nse], stays)[1]
         rows = indices.masked(lines.rows, stays, -1)
         self.positions, _, self.unsorted = index_ops.compress(rows, rows, height)
-        self.below = families.reduce_rows("reduce_sum", lines.matrix, is_below.astype(np.int32))
+        self.below = families.reduce_rows(SUM, lines.matrix, is_below.astype(np.int32))
 
     def _place(self, pattern: Pattern) -> tuple[Array, Array, Array, Array]:
         """The line; whether the place has a gap; which gap if so; and which entry if not."""
@@ -97,7 +95,7 @@ def before_sorting(value: Value, axes: Sequence[int]) -> Value:
     @functools.cache
     def unsorted(part: Value) -> Value:
         if isinstance(part, maps.Map) and part.prefers_sampling:
-            return maps.apply(part.op, list(map(unsorted, part.operands)), part.dtype)
+            return part.on(list(map(unsorted, part.operands)))
         if isinstance(part, _Sorted) and part.order[0] in axes:
             orders.add(part.order)
             return part.unsorted

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 import numpy as np
-from jax import lax
 
-from ...backend import index_ops
 from ...errors import ArgumentError
 from ..patterns import Stored
-from ..state import indices
 from ..state.rewriting import rewrite
-from ..values import Constant, Lazy, Support, Value, diagonals, maps, wide, zeros
+from ..values import Constant, Lazy, Support, Value, diagonals, like, wide, zeros
 from ..values.broadcasts import Iota
 from ..values.maps import Map, all_equal
 from . import fills
@@ -78,7 +74,7 @@ def _drop_masked_fill(value: Map) -> Value | None:
     if value.op.name not in ("mul", "select_n") or value.fits or value.fill.is_broadcast:
         return None
     weights = next((x for x in value.operands if x.support and x.fill.is_broadcast), None)
-    if weights is None or weights.support is None or not fills.is_masked_out(weights.fill):
+    if weights is None or not fills.is_masked_out(weights.fill):
         return None
     if factors_of(value.fill) is not None:
         return None
@@ -88,15 +84,12 @@ def _drop_masked_fill(value: Map) -> Value | None:
     )
 
     def entries() -> Stored:
-        others = (weights.fill.compact() != 0).any().astype(np.int32)
-        stored, passed = weights.stored(), index_ops.require(others, 0, message) == 0
-        return Stored.here(stored.pattern, indices.masked(stored.values, passed))
+        others = (weights.fill.compact() != 0).any()
+        return weights.stored().unless(others, message)
 
-    support = dataclasses.replace(weights.support, fill=zeros(value.shape, weights.dtype))
-    checked = Lazy(value.shape, weights.dtype, [weights], entries=entries, support=support)
-    return maps.apply(
-        value.op, [checked if x is weights else x for x in value.operands], value.dtype
-    )
+    support = weights.sparsity.but(fill=zeros(value.shape, weights.dtype))
+    checked = like(weights, [weights], entries=entries, support=support)
+    return value.on([checked if x is weights else x for x in value.operands])
 
 
 @rewrite(
@@ -117,8 +110,7 @@ def _list_diagonal(test: Map) -> Value | None:
     count = math.prod(shape) // (shape[one.axis] * shape[other.axis]) * (end - begin)
 
     def entries() -> Stored:
-        pattern = diagonals.pattern_of(shape, one.axis, other.axis, shift)
-        return Stored.here(pattern, lax.full((pattern.nse,), True))
+        return Stored.ones(diagonals.pattern_of(shape, one.axis, other.axis, shift), bool)
 
     support = Support(zeros(shape, test.dtype), count, returns_sparse=False, is_fixed=True)
     is_main = not shift and shape == (end, end)

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-
-from jax import lax
 
 from ..costs import thresholds
 from ..state import indices, planner
 from ..values import Broadcast, Factors, Lazy, Value, broadcast, maps, zeros
 from ..values.broadcasts import transpose
-from ..values.maps import Map, Op
+from ..values.maps import Map
 from ..values.rearrange import concatenate
 
 
@@ -25,17 +22,15 @@ def factors_of(value: Value) -> Factors | None:
         return value.factors()
     name, first, last = value.op.name, value.operands[0], value.operands[-1]
     if name == "neg" or (name == "sub" and first.is_zero):
-        if (inner := factors_of(last)) is None:
-            return None
-        negated = maps.apply(Op(lax.neg_p), [inner.left], inner.left.dtype)
-        return dataclasses.replace(inner, left=negated)
+        inner = factors_of(last)
+        return inner and inner.but(left=maps.negative(inner.left))
     if name == "add" and (first.is_zero or last.is_zero):
         return factors_of(last if first.is_zero else first)
     if name == "add":
         return _side_by_side(factors_of(first), factors_of(last)) if value.ndim == 2 else None
 
     def applied(*operands: Value) -> Value:
-        return maps.apply(value.op, operands, value.dtype)
+        return value.on(operands)
 
     if name == "div":
         return _scaled(applied, first, last)
@@ -70,7 +65,7 @@ def _scaled(apply: Callable[[Value, Value], Value], product: Value, scale: Value
         if set(along) <= set(side.left_labels) and side.left.dtype == product.dtype:
             axes = [side.left_labels.index(label) for label in along]
             each = broadcast(without_repeats(scale), axes, side.left.shape)
-            return dataclasses.replace(side, left=apply(side.left, each))
+            return side.but(left=apply(side.left, each))
     return None
 
 
@@ -96,9 +91,8 @@ def _outer(one: Value, other: Value) -> Factors | None:
     if not is_outer or len(one.varies | other.varies) < one.ndim:
         return None
     left, right = (tuple(sorted(value.varies)) for value in (one, other))
-    return Factors(
-        without_repeats(one), left, without_repeats(other), right, tuple(range(one.ndim))
-    )
+    labels = tuple(range(one.ndim))
+    return Factors(without_repeats(one), left, without_repeats(other), right, labels)
 
 
 def has_few_entries(value: Value) -> bool:
@@ -106,8 +100,7 @@ def has_few_entries(value: Value) -> bool:
 
 
 def _storage(value: Value) -> float:
-    support = value.support if value.is_sparse else None
-    return value.size if support is None else support.likely
+    return value.sparsity.likely if value.is_sparse else value.size
 
 
 def _least_storage(value: Value) -> float:

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..costs import thresholds
+from ..kernels.monoid import MAX
 from ..patterns import Stored
 from ..products.contraction import contract
 from ..products.product import Labels, axes_of
 from ..reductions import gaps, monoids
 from ..reductions.gaps import Factor
-from ..state import Array, indices, planner
-from ..values import Broadcast, Dense, Factors, Lazy, Sparse, Value, broadcast, maps
+from ..state import Array, branch, indices
+from ..values import Broadcast, Dense, Factors, Sparse, Value, broadcast, like, maps
 from .factoring import factors_of, has_few_entries, virtual_factors, without_repeats
 
 
@@ -50,14 +51,6 @@ def _is_very_low(value: Value) -> bool:
     return name == "sub" and _is_very_low(operands[0])
 
 
-class _FillsPart(Lazy):
-    """Of a result that is dense anyway, so it is no sparse array's partner."""
-
-    @property
-    def is_given(self) -> bool:
-        return True
-
-
 def linear_in(
     value: Value,
     function: Callable[[Value], Value],
@@ -70,11 +63,10 @@ def linear_in(
     `is_harmless` judges the size of the fill at those entries that are much smaller than it.
     That of a product is `fill_size`, the sum of its absolute terms, since those may cancel.
     """
-    assert value.support is not None
-    stored, sources, of_fill = value.stored(), value.support.sources, function(value.fill)
+    stored, of_fill = value.stored(), function(value.fill)
 
     def at_entries(values: Array) -> Value:
-        return Sparse(Stored.here(stored.pattern, values), sources)
+        return Sparse(Stored.here(stored.pattern, values), value.sources)
 
     below = value.fill.at(stored.pattern)
     if value.dtype.kind not in "fc":  # integers wrap, and so are exact
@@ -92,17 +84,14 @@ def linear_in(
         is_safe &= everywhere(jnp.isfinite(stored.values - below))
         is_safe &= jnp.isfinite(of_fill.compact()).all()
 
-    def exactly() -> Array:
-        with planner().nested(is_loop=False):
-            return over_gaps()
-
     def build() -> Array:
         quick = of_fill.compact()
-        chosen: Array = lax.cond(is_safe, lambda: jnp.broadcast_to(quick, of_fill.shape), exactly)
-        return chosen
+        return lax.cond(is_safe, lambda: jnp.broadcast_to(quick, of_fill.shape), branch(over_gaps))
 
-    excess = at_entries(stored.values - jnp.where(is_safe, below, 0))
-    return maps.add(function(excess), _FillsPart(of_fill.shape, of_fill.dtype, [], build=build))
+    of_entries = function(at_entries(stored.values - jnp.where(is_safe, below, 0)))
+    rest = like(of_fill, [], build=build)
+    rest.is_given = True  # the result is dense anyway, so this is no sparse array's partner
+    return maps.add(of_entries, rest)
 
 
 def apart(factors: Factors, function: Callable[[Value], Value]) -> Value:
@@ -110,9 +99,8 @@ def apart(factors: Factors, function: Callable[[Value], Value]) -> Value:
     value, own = factors.left, factors.left_labels
     right = Factor(factors.right, factors.right_labels)
     summed = [axis for axis, label in enumerate(own) if label not in factors.labels]
-    fill = factors_of_fill(value.fill, own, max(own + right.labels) + 1)
-    sizes = dict(zip(own + right.labels, value.shape + right.value.shape, strict=True))
-    shape = [sizes[label] for label in factors.labels]
+    fill = factors_of_fill(value.fill, own, factors.fresh_label)
+    shape = factors.shape
 
     def over_gaps() -> Array:
         pattern = value.stored().pattern
@@ -160,19 +148,15 @@ def factors_of_fill(fill: Value, own: Labels, fresh: int) -> list[Factor]:
 
 def _magnitudes(value: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     """No more than its absolute values, and no less than their maximum over `axes`."""
-    size, largest = maps.absolute(value), monoids.MONOIDS["reduce_max"]
+    size = maps.absolute(value)
     if not value.is_sparse:
-        return size, monoids.lazily(largest, size, tuple(axes))
-    assert size.support is not None
-    entries = Sparse(size.stored(), size.support.sources)
-    of_entries = monoids.reduce(largest, entries, tuple(axes)).dense()
-    return entries, Dense(jnp.maximum(of_entries, largest.reduce(size.fill.compact(), axes)))
+        return size, monoids.lazily(MAX, size, tuple(axes))
+    entries = Sparse(size.stored(), size.sources)
+    of_entries = monoids.reduce(MAX, entries, tuple(axes)).dense()
+    return entries, Dense(jnp.maximum(of_entries, MAX.reduce(size.fill.compact(), axes)))
 
 
 def has_a_cheap_fill(value: Value) -> bool:
     """A broadcast, or a product: one too large to build, or one that the entries are added to."""
-    fill, is_avoidable = (
-        value.fill,
-        not value.fits or (has_few_entries(value) and is_shifted(value)),
-    )
-    return fill.is_broadcast or (is_avoidable and virtual_factors(fill) is not None)
+    is_avoidable = not value.fits or (has_few_entries(value) and is_shifted(value))
+    return value.fill.is_broadcast or (is_avoidable and virtual_factors(value.fill) is not None)

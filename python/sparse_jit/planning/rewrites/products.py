@@ -5,7 +5,6 @@ Each is offered the product both ways round, so it need only look for its shape 
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,20 +14,9 @@ from ..products.contraction import as_product, contract, total
 from ..products.product import Product, axes_of
 from ..state import indices, planner
 from ..state.rewriting import rewrite
-from ..values import (
-    Broadcast,
-    Dense,
-    Factors,
-    Lazy,
-    Support,
-    Value,
-    View,
-    broadcast,
-    maps,
-    vectors,
-    zeros,
-)
+from ..values import Broadcast, Dense, Factors, Support, Value, View, broadcast, like, maps, vectors
 from ..values.diagonals import diagonal_of, is_diagonal, without_diagonal
+from ..values.kinds import zeros
 from . import fills, scaling
 from .factoring import virtual_factors, without_repeats
 
@@ -44,11 +32,16 @@ def _scale_by_diagonal(product: Product) -> Value | None:
         return None
     if not (square.is_large and square.has_zero_fill and is_diagonal(square)):
         return None
+    line, other = (maps.convert(x, dtype) for x in (diagonal_of(square), other))
+    return as_product(maps.convert(_times_diagonal(product, line, other), product.dtype))
+
+
+def _times_diagonal(product: Product, line: Value, other: Value) -> Value:
+    """With `line` on the diagonal of the left operand, and `other` as the right one."""
     (free,) = axes_of(product.labels, product.left_free)
     axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
-    scale = broadcast(maps.convert(diagonal_of(square), dtype), [free], product.shape)
-    scaled = maps.multiply(scale, broadcast(maps.convert(other, dtype), axes, product.shape))
-    return as_product(maps.convert(scaled, product.dtype))
+    scale = broadcast(line, [free], product.shape)
+    return maps.multiply(scale, broadcast(other, axes, product.shape))
 
 
 @rewrite(
@@ -61,30 +54,30 @@ def _reassociate(product: Product, *, is_ours: bool = False) -> Value | None:
     """It `is_ours` to regroup if it is part of a sparse value."""
     outer, c = product.left, product.right
     inner = virtual_factors(outer)
-    if inner is None or not outer.dtype == c.dtype == product.dtype:
+    if inner is None or not product.has_one_dtype:
         return None
     is_ours |= any(x.is_sparse for x in (outer, c, inner.left, inner.right))
-    is_ours |= tuple(sorted(outer.shape)) in planner().sparse_extents  # a gradient, most likely
+    is_ours |= planner().may_be_gradient(outer.shape)
     if outer.fits and not is_ours:
         return None  # dense code is XLA's, as it is written
-    fresh = itertools.count(max(product.left_labels + product.right_labels) + 1)
-    names = dict(zip(inner.labels, product.left_labels, strict=True))
-    names |= {
-        n: next(fresh) for n in inner.left_labels + inner.right_labels if n not in inner.labels
-    }
-    left, right = (tuple(names[n] for n in x) for x in (inner.left_labels, inner.right_labels))
-    pairs, shapes = [(inner.left, left), (inner.right, right)], inner.left.shape + inner.right.shape
-    sizes = dict(zip(left + right + product.right_labels, shapes + c.shape, strict=True))
+    names, fresh = dict(zip(inner.labels, product.left_labels, strict=True)), product.fresh_label
+    between = (n for n in inner.left_labels + inner.right_labels if n not in inner.labels)
+    names |= dict(zip(between, itertools.count(fresh)))
     options = []
-    for (a, a_labels), (b, b_labels) in (pairs, pairs[::-1]):
+    for side in (inner, inner.swapped()):
+        a_labels, b_labels = (indices.pick(names, x) for x in (side.left_labels, side.right_labels))
         every = dict.fromkeys(b_labels + product.right_labels)
         kept = tuple(n for n in every if n in a_labels + product.labels)
-        options.append((math.prod(sizes[n] for n in kept), a, a_labels, b, b_labels, kept))
-    size, a, a_labels, b, b_labels, kept = min(options, key=lambda option: option[0])
-    if thresholds.REASSOCIATION_GAIN * size > outer.size:
+        options.append(
+            (Factors(side.right, b_labels, c, product.right_labels, kept), side, a_labels)
+        )
+    first, side, a_labels = min(options, key=lambda option: math.prod(option[0].shape))
+    if thresholds.REASSOCIATION_GAIN * math.prod(first.shape) > outer.size:
         return None
-    first = contract(Factors(b, b_labels, c, product.right_labels, kept), product.work_dtype)
-    return contract(Factors(a, a_labels, first, kept, product.labels), product.dtype)
+    right = contract(first, product.work_dtype)
+    return contract(
+        Factors(side.left, a_labels, right, first.labels, product.labels), product.dtype
+    )
 
 
 @rewrite(
@@ -99,12 +92,11 @@ def _unbroadcast(product: Product) -> Value | None:
         return None
     if value.is_zero:
         return zeros(product.shape, product.dtype)
-    shape = indices.pick(value.shape, kept)
     if not value.is_sparse:
         one = without_repeats(value, kept)
     elif isinstance(value, Broadcast) and all(axis is None or axis in kept for axis in value.axes):
         one = broadcast(
-            value.operand, [None if n is None else kept.index(n) for n in value.axes], shape
+            value.operand, indices.find(kept, value.axes), indices.pick(value.shape, kept)
         )
     else:
         return None
@@ -128,7 +120,7 @@ def _times_one_copy(product: Product, one: Value, kept: Sequence[int]) -> Value:
 def _multiply_vectors(product: Product) -> Value | None:
     value, other = product.left, product.right
     outline = vectors.Outline.of(value) if value.is_sparse and value.has_zero_fill else None
-    if outline is None or value.support is None or product.dtype.kind not in "fc":
+    if outline is None or product.dtype.kind not in "fc":
         return None
     across = [n for n in indices.others(value.ndim, outline.lanes) if value.shape[n] > 1]
     places = {product.left_labels[n]: n for n in across}
@@ -141,19 +133,16 @@ def _multiply_vectors(product: Product) -> Value | None:
         )
     if summed := tuple(label for label in places if label not in product.labels):
         kept = (*places, *(label for label in product.labels if label not in places))
-        each = contract(dataclasses.replace(product, labels=kept), product.dtype)
+        each = contract(product.but(labels=kept), product.dtype)
         rest = [label for label in kept if label not in summed]
-        return broadcast(
-            total(each, axes_of(kept, summed)), axes_of(product.labels, rest), product.shape
-        )
+        sums = total(each, axes_of(kept, summed))
+        return broadcast(sums, axes_of(product.labels, rest), product.shape)
     axes = [product.labels.index(n) if n in places else None for n in product.left_labels]
     outlines = outline.carried(axes, product.shape)
-    supports = [x.support for x in outlines if x.support]
-    support = Support.joint(zeros(product.shape, product.dtype), supports)
-    result: Value = Lazy(
-        product.shape, product.dtype, [value, other], vectors=product.vectors_at,
-        outlines=lambda: outlines, entries=lambda: vectors.listed(result, outlines),
-        support=dataclasses.replace(support, returns_sparse=False),
+    support = Support.joint(zeros(product.shape, product.dtype), outlines).but(returns_sparse=False)
+    result: Value = like(
+        product, [value, other], vectors=product.vectors_at, outlines=lambda: outlines,
+        entries=lambda: vectors.listed(result, outlines), support=support,
     )  # fmt: skip
     return result
 
@@ -168,27 +157,27 @@ def _distribute(product: Product) -> Value | None:
     value, dtype = product.left, product.dtype
     if not value.comes_from_sparse or product.right.support or not product.summed:
         return None
-    is_wide = value.dtype == product.right.dtype == dtype == product.work_dtype
+    is_wide = product.has_one_dtype and dtype == product.work_dtype
     if not is_wide or dtype.kind not in "fc" or (parts := _terms_of(value)) is None:
         return None
-    op, terms_of_sum = parts
-    sides = [dataclasses.replace(product, left=term) for term in terms_of_sum]
+    whole, terms_of_sum = parts
+    sides = [product.but(left=term) for term in terms_of_sum]
     quicker = [_reassociate(side, is_ours=True) or _distribute(side) for side in sides]
     is_cheap = (found or x.has_zero_fill for found, x in zip(quicker, terms_of_sum, strict=True))
     if not any(quicker) or not all(is_cheap):
         return None
     results = [found or contract(side, dtype) for found, side in zip(quicker, sides, strict=True)]
-    return _still(product, maps.apply(op, results, dtype))
+    return _still(product, whole.on(results))
 
 
-def _terms_of(value: Value) -> tuple[maps.Op, list[Value]] | None:
+def _terms_of(value: Value) -> tuple[maps.Map, list[Value]] | None:
     """Of a sum or a difference that does not exist yet."""
     if value.is_built or value.is_listed:
         return None
     if isinstance(value, Broadcast) and value.repeats == 1 and (inner := _terms_of(value.operand)):
         return inner[0], [broadcast(term, value.axes, value.shape) for term in inner[1]]
     if isinstance(value, maps.Map) and value.op.name in ("add", "sub"):
-        return value.op, value.operands
+        return value, value.operands
     return None
 
 
@@ -199,27 +188,21 @@ def _terms_of(value: Value) -> tuple[maps.Op, list[Value]] | None:
 )  # fmt: skip
 def _split_diagonal(product: Product) -> Value | None:
     value, other, dtype = product.left, product.right, product.dtype
-    is_plain = value.dtype == other.dtype == dtype == product.work_dtype and dtype.kind in "fc"
+    is_plain = product.has_one_dtype and dtype == product.work_dtype and dtype.kind in "fc"
     is_matrix = len(product.left_free) == len(product.summed) == 1 and value.ndim == 2
-    is_hoisted = planner().scope.is_loop and value.scope is not planner().scope
+    is_hoisted = value.scope.is_outside_loop
     if not (is_plain and is_matrix) or other.support or is_hoisted or not value.has_zero_fill:
         return None
-    op, terms = _terms_of(value) or (None, [])
+    whole, terms = _terms_of(value) or (None, [])
     rest = [term for term in terms if not is_diagonal(term)]
-    if op is None or len(rest) != 1 or not rest[0].has_zero_fill or not rest[0].comes_from_sparse:
+    if whole is None or len(rest) != 1 or not (rest[0].has_zero_fill and rest[0].is_cheap_to_list):
         return None
-    assert rest[0].support is not None
-    if rest[0].support.expected or rest[0].support.bound < thresholds.LEAST_CONVERTED:
+    if rest[0].sparsity.bound < thresholds.LEAST_CONVERTED:
         return None
-    apart = contract(dataclasses.replace(product, left=without_diagonal(rest[0])), dtype)
-    (free,) = axes_of(product.labels, product.left_free)
-    axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
-    line = broadcast(maps.apply(op, list(map(diagonal_of, terms)), dtype), [free], product.shape)
-    along = maps.multiply(line, broadcast(other, axes, product.shape))
-    is_negated = op.name == "sub" and rest[0] is terms[1]
-    return _still(
-        product, maps.apply(op, [along, apart], dtype) if is_negated else maps.add(apart, along)
-    )
+    apart = contract(product.but(left=without_diagonal(rest[0])), dtype)
+    along = _times_diagonal(product, whole.on(list(map(diagonal_of, terms))), other)
+    is_negated = whole.op.name == "sub" and rest[0] is terms[1]
+    return _still(product, whole.on([along, apart]) if is_negated else maps.add(apart, along))
 
 
 @rewrite(
@@ -233,18 +216,15 @@ def _split_fill(product: Product) -> Value | None:
         return None
     dtype, other = product.work_dtype, product.right
     is_within_right = other.is_sparse and not product.left_free
-    if product.extent(product.summed) == 1 or (
-        is_within_right and (other.has_zero_fill or not product.right_free)
-    ):
+    is_within_right &= other.has_zero_fill or not product.right_free
+    if product.extent(product.summed) == 1 or is_within_right:
         return _still(product, as_product(product.elementwise()))
     if not fills.has_a_cheap_fill(value):
-        dense = Dense(value.dense(), given=True)
-        return contract(dataclasses.replace(product, left=dense), product.dtype)
+        return contract(product.but(left=Dense(value.dense(), given=True)), product.dtype)
 
     def times_right(part: Value) -> Value:
         if not part.is_sparse and not part.is_broadcast:
-            converted = maps.convert(product.right, dtype)
-            of_fill = dataclasses.replace(product, left=part, right=converted, dtype=dtype)
+            of_fill = product.but(left=part, right=maps.convert(other, dtype), dtype=dtype)
             if (reordered := _reassociate(of_fill, is_ours=True)) is not None:
                 return reordered
         if part.is_sparse or len(part.varies) == part.ndim:
@@ -252,7 +232,7 @@ def _split_fill(product: Product) -> Value | None:
         return _times_one_copy(product, without_repeats(part), sorted(part.varies))
 
     left, right = (maps.convert(x, dtype) for x in (value, other))
-    result = fills.apart(dataclasses.replace(product, left=left, right=right), times_right)
+    result = fills.apart(product.but(left=left, right=right), times_right)
     return _still(product, maps.convert(result, product.dtype))
 
 

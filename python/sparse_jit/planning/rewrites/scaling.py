@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from ..values import Broadcast, Constant, Lazy, Value, broadcast, maps, slices
 from .factoring import without_repeats
 
 
-def _taken_apart(value: Value) -> tuple[maps.Op, Value, Value] | None:
+def _taken_apart(value: Value) -> tuple[maps.Map, Value, Value] | None:
     """The operation, the sparse operand and the scale."""
     if isinstance(value, Broadcast) and value.repeats == 1:
         if (inner := _taken_apart(value.operand)) is None:
@@ -35,7 +34,7 @@ def _taken_apart(value: Value) -> tuple[maps.Op, Value, Value] | None:
         sparse, scale = scale, sparse
     is_scale = not scale.support and scale.is_broadcast
     is_alike = sparse.dtype == scale.dtype == value.dtype
-    return (value.op, sparse, scale) if is_scale and is_alike and sparse.has_zero_fill else None
+    return (value, sparse, scale) if is_scale and is_alike and sparse.has_zero_fill else None
 
 
 def _lines_in_use(sparse: Value, axes: Axes, dtype: Any) -> Value:
@@ -55,7 +54,7 @@ def _lines_in_use(sparse: Value, axes: Axes, dtype: Any) -> Value:
             return marked(sparse.summands().pattern, axes).reshape(shape)
         every = marked(layer.stack.pattern, (0, *(n + 1 for n in axes)))
         with inspecting(planner().scope):
-            return lax.dynamic_index_in_dim(every.reshape(-1, *shape), layer.index, keepdims=False)
+            return lax.dynamic_index_in_dim(every.reshape(-1, *shape), layer.number, keepdims=False)
 
     return Lazy(shape, np.dtype(bool), [sparse], build=build)
 
@@ -66,9 +65,8 @@ def _unscaled(sparse: Value) -> Value:
 
 def _is_moderate(scale: Value) -> bool:
     constant = scale.constant()
-    return constant is not None and bool(
-        1 / thresholds.MODERATE_SCALE <= abs(constant) <= thresholds.MODERATE_SCALE
-    )
+    most = thresholds.MODERATE_SCALE
+    return constant is not None and bool(1 / most <= abs(constant) <= most)
 
 
 def _is_quantized(sparse: Value) -> bool:
@@ -78,10 +76,8 @@ def _is_quantized(sparse: Value) -> bool:
     return source is not None and (source == np.float16 or not jnp.issubdtype(source, jnp.floating))
 
 
-def _entries(sparse: Value, dtype: Any) -> Stored | None:
+def _entries(sparse: Value, dtype: Any) -> Stored:
     """Its own, or those of the stack that it is a layer of."""
-    if sparse.support is None or not sparse.support.is_cheap_to_list:
-        return None
     layer = slices.as_layer(sparse, dtype)
     return layer.stack if layer else sparse.summands()
 
@@ -89,13 +85,12 @@ def _entries(sparse: Value, dtype: Any) -> Stored | None:
 def moved_out(product: Product) -> Value | None:
     """With the result or the dense factor scaled instead, if that has few elements."""
     value, dense, dtype = product.left, product.right, product.dtype
-    is_plain = value.dtype == dense.dtype == dtype and dtype in (np.float32, np.float64)
-    is_hoisted = planner().scope.is_loop and value.scope is not planner().scope
-    if not is_plain or is_hoisted or dense.support or not product.summed:
+    is_plain = product.has_one_dtype and dtype in (np.float32, np.float64)
+    if not is_plain or value.scope.is_outside_loop or dense.support or not product.summed:
         return None
     if value.support is None or (parts := _taken_apart(value)) is None:
         return None
-    op, sparse, scale = parts
+    whole, sparse, scale = parts
     axes = tuple(sorted(scale.varies))
     along = indices.pick(product.left_labels, axes)
     most = thresholds.SCALED_PER_ENTRY * value.support.likely
@@ -104,9 +99,11 @@ def moved_out(product: Product) -> Value | None:
     is_worth_it = value.support.likely >= thresholds.LEAST_CONVERTED
     is_worth_it &= product.terms > thresholds.LEAST_CHOSEN
     # Another scale may be there to bring huge or tiny entries into range.
-    is_safe = _is_moderate(scale) or _is_quantized(_unscaled(sparse))
-    stored = _entries(_unscaled(sparse), dtype) if suited and is_worth_it and is_safe else None
-    if stored is None or not (stored.is_reused or stored.pattern.entries.prepared):
+    is_safe = _is_quantized(weight := _unscaled(sparse)) or _is_moderate(scale)
+    if not (suited and is_worth_it and is_safe and weight.is_cheap_to_list):
+        return None
+    stored = _entries(weight, dtype)
+    if not (stored.is_reused or stored.pattern.entries.prepared):
         return None
     each = without_repeats(scale, axes)
     if _is_moderate(scale):
@@ -117,11 +114,9 @@ def moved_out(product: Product) -> Value | None:
         each = maps.where(in_use, each, Constant(1, in_use.shape, dtype))
 
     def scaled(target: Value, labels: tuple[int, ...]) -> Value:
-        return maps.apply(
-            op, [target, broadcast(each, axes_of(labels, along), target.shape)], dtype
-        )
+        return whole.on([target, broadcast(each, axes_of(labels, along), target.shape)])
 
     if min(suited, key=product.extent) == product.labels:
-        return scaled(contract(dataclasses.replace(product, left=sparse), dtype), product.labels)
+        return scaled(contract(product.but(left=sparse), dtype), product.labels)
     right = scaled(dense, product.right_labels)
-    return contract(dataclasses.replace(product, left=sparse, right=right), dtype)
+    return contract(product.but(left=sparse, right=right), dtype)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
 
-import jax.numpy as jnp
 import numpy as np
 
 from ..costs import thresholds
 from ..patterns import Matrix, Pattern, Stored
 from ..products import sparse_products
-from ..products.product import Product
+from ..products.product import Product, axes_of
 from ..state import Array, deepest, indices, inspecting, planner
 from ..state.rewriting import rewrite
-from ..values import Constant, Dense, Lazy, Support, Value, broadcast, cells, terms, zeros
+from ..values import Constant, Dense, Support, Value, broadcast, cells, like, terms, zeros
 from ..values.broadcasts import Iota
 from ..values.maps import Map
 
@@ -60,10 +57,9 @@ def _list_mask(value: Map) -> Value | None:
         return value.at(own)
 
     axes = sorted(value.varies)
-    places = [axes.index(n) if n in axes else None for n in range(value.ndim)]
-    support = Support(
-        Constant(fill, shape, value.dtype), count, returns_sparse=False, is_fixed=True
-    )
+    places = indices.find(axes, range(value.ndim))
+    rest = Constant(fill, shape, value.dtype)
+    support = Support(rest, count, returns_sparse=False, is_fixed=True)
     mask = cells.Mask(
         shape, value.dtype, value.operands, build=lambda: value.compact().reshape(shape),
         sample=sample, entries=entries, support=support, positional=value.positional,
@@ -92,13 +88,11 @@ def _list_one_hot(test: Map) -> Value | None:
             coords = [own if n == axis else coord for n, coord in enumerate(grid.coords)]
             keep, is_last = (own >= 0) & (own <= shape[axis] - 1), axis == test.ndim - 1
             pattern = grid.renamed(coords, shape, keep, unique=True, ordered=is_last, cached=False)
-        return Stored.here(pattern, jnp.ones(pattern.nse, bool))
+        return Stored.ones(pattern, bool)
 
     support = Support(zeros(shape, test.dtype), test.size // shape[axis], returns_sparse=False)
-    return Lazy(
-        shape, test.dtype, [labels], build=test.dense, sample=test.at, entries=entries,
-        support=support, varies=test.varies,
-    )  # fmt: skip
+    forms = {"build": test.dense, "sample": test.at, "entries": entries}
+    return like(test, [labels], support=support, varies=test.varies, **forms)
 
 
 def _is_iota(value: Value) -> bool:
@@ -119,67 +113,54 @@ def _join_patterns(value: Map) -> Value | None:
     is_crossed = one.varies - other.varies and other.varies - one.varies
     if not is_crossed or (value.fits and value.support.bound <= thresholds.SMALL_CAPACITY):
         return None
-    with contextlib.suppress(terms.Unsuitable):
-        axes = tuple(sorted(one.varies | other.varies))
+    axes = tuple(sorted(one.varies | other.varies))
+    try:
         product = Product(*_marks(one), *_marks(other), axes, np.dtype(np.int32))
-        pairs = (
-            sparse_products.sparse_times_sparse(product) if product.batch else _every_pair(product)
-        )
-        pairs = broadcast(pairs, axes, value.shape)
-        assert pairs.support is not None
-        if thresholds.SAMPLE_ENOUGH * pairs.support.likely > value.support.likely:
-            return None
+    except terms.Unsuitable:
+        return None
+    join = sparse_products.sparse_times_sparse if product.batch else _every_pair
+    pairs = broadcast(join(product), axes, value.shape)
+    if thresholds.SAMPLE_ENOUGH * pairs.sparsity.likely > value.support.likely:
+        return None
 
-        def entries() -> Stored:
-            pattern = pairs.stored().pattern
-            return Stored.here(pattern, value.at(pattern))
+    def entries() -> Stored:
+        return Stored.here(pairs.stored().pattern, value.at(pairs.stored().pattern))
 
-        support = dataclasses.replace(
-            value.support, bound=pairs.support.bound, expected=pairs.support.expected, share=1
-        )
-        build = None if value.comes_from_sparse else value.dense
-        return Lazy(
-            value.shape, value.dtype, value.operands, build=build, sample=value.at,
-            entries=entries, support=support, varies=value.varies,
-        )  # fmt: skip
-    return None
+    support = value.support.but(
+        bound=pairs.sparsity.bound, expected=pairs.sparsity.expected, share=1
+    )
+    forms = {"build": None if value.comes_from_sparse else value.dense, "sample": value.at}
+    return like(
+        value, value.operands, entries=entries, support=support, varies=value.varies, **forms
+    )
 
 
 def _marks(value: Value) -> tuple[Value, tuple[int, ...]]:
     """One at each entry, with only the axes that it varies along; and those axes."""
     axes, dtype = tuple(sorted(value.varies)), np.dtype(np.int32)
-    narrow, shape = (
-        terms.narrowed(value, indices.others(value.ndim, axes)),
-        indices.pick(value.shape, axes),
-    )
+    narrow = terms.narrowed(value, indices.others(value.ndim, axes))
+    fill = zeros(indices.pick(value.shape, axes), dtype)
 
     def entries() -> Stored:
-        pattern = narrow.stored().pattern.project(axes)
-        return Stored.here(pattern, jnp.ones(pattern.nse, dtype))
+        return Stored.ones(narrow.stored().pattern.project(axes), dtype)
 
-    assert narrow.support is not None
-    support = dataclasses.replace(narrow.support, fill=zeros(shape, dtype))
-    return Lazy(shape, dtype, [narrow], entries=entries, support=support), axes
+    return like(fill, [narrow], entries=entries, support=narrow.sparsity.but(fill=fill)), axes
 
 
 def _every_pair(product: Product) -> Value:
-    supports = [x.support for x in (product.left, product.right) if x.support]
-
     def entries() -> Stored:
-        left, right = (x.stored().pattern for x in (product.left, product.right))
+        left, right = (x.stored().pattern for x in operands)
         indices.check_count(left.nse * right.nse, planner().site.call)
         with inspecting(deepest(left.scope, right.scope), *product.shape):
-            *first, valid = (jnp.repeat(x, right.nse) for x in (*left.coords, left.mask()))
-            *second, also = (jnp.tile(x, left.nse) for x in (*right.coords, right.mask()))
-            coords = dict(
-                zip(product.left_labels + product.right_labels, first + second, strict=True)
+            listed = [*(coord[:, None] for coord in left.coords), *right.coords]
+            order = axes_of(product.left_labels + product.right_labels, product.labels)
+            grid, valid = (left.nse, right.nse), left.mask()[:, None] & right.mask()
+            facts = {"unique": True, "cached": left.cached and right.cached}
+            pattern = Pattern.of_grid(
+                grid, indices.pick(listed, order), product.shape, valid, **facts
             )
-            pattern = Pattern.listing(
-                [coords[n] for n in product.labels], product.shape, valid & also, unique=True,
-                cached=left.entries.cached and right.entries.cached,
-            )  # fmt: skip
-        return Stored.here(pattern, jnp.ones(pattern.nse, product.dtype))
+        return Stored.ones(pattern, product.dtype)
 
-    bound = math.prod(support.bound for support in supports)
-    support = Support.joint(zeros(product.shape, product.dtype), supports, bound)
-    return product.lazy(entries=entries, support=dataclasses.replace(support, share=1))
+    operands, fill = (product.left, product.right), zeros(product.shape, product.dtype)
+    support = Support.joint(fill, operands, math.prod(x.sparsity.bound for x in operands))
+    return product.lazy(entries=entries, support=support.but(share=1))

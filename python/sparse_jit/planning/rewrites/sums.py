@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ from jax import lax
 
 from ..costs import thresholds
 from ..kernels import families
+from ..kernels.monoid import SUM
 from ..patterns import Pattern
 from ..products.contraction import Sum, contract, total
 from ..products.product import axes_of
 from ..reductions import gaps, monoids
 from ..reductions.gaps import Factor
-from ..state import Array, indices, planner
+from ..state import Array, branch, indices
 from ..state.rewriting import rewrite
 from ..values import Constant, Factors, Lazy, Sparse, Value, maps, terms
 from . import fills
@@ -34,7 +34,7 @@ def _sum_over_factors(operation: Sum) -> Value | None:
     if (factors := virtual_factors(value)) is None:
         return None
     kept = indices.pick(factors.labels, indices.others(value.ndim, operation.axes))
-    return contract(dataclasses.replace(factors, labels=kept), value.dtype)
+    return contract(factors.but(labels=kept), value.dtype)
 
 
 @rewrite(
@@ -48,7 +48,7 @@ def _sum_masked_softmax(operation: Sum) -> Value | None:
         return None
     if value.op.name == "neg":  # as in the softmax's own rule for its gradient
         inner = _sum_masked_softmax(Sum(value.operands[0], axes))
-        return inner and maps.apply(value.op, [inner], value.dtype)
+        return inner and value.on([inner])
     is_wide = value.dtype in (np.float32, np.float64)
     if not has_few_entries(value) or not is_wide or value.fill.varies.isdisjoint(axes):
         return None
@@ -58,7 +58,7 @@ def _sum_masked_softmax(operation: Sum) -> Value | None:
     if not weights.fill.varies < weights.varies:
         return None
     with contextlib.suppress(terms.Unsuitable):
-        weights = terms.narrowed(weights, indices.others(value.ndim, list(weights.varies)))
+        weights = terms.narrowed(weights, indices.others(value.ndim, weights.varies))
     if not value.fill.is_broadcast and factors_of(value.fill) is None:
         return None
     own, kept = tuple(range(value.ndim)), indices.others(value.ndim, axes)
@@ -90,14 +90,14 @@ def _sum_of_squares(operation: Sum) -> Value | None:
         return None
     if base.fill.is_broadcast or virtual_factors(base.fill) is None:
         return None
-    row, sources = 1 - axes[-1], value.support.sources
+    row = 1 - axes[-1]
     factors = sorted(fills.factors_of_fill(base.fill, (0, 1), 2), key=lambda x: row not in x.labels)
     if [{0, 1}.intersection(x.labels) for x in factors] != [{row}, {1 - row}]:
         return None
 
     def build() -> Array:
         stored = value.stored()
-        entries = monoids.sum_over(Sparse(stored, sources), [1 - row]).dense()
+        entries = monoids.sum_over(Sparse(stored, value.sources), [1 - row]).dense()
         return entries + _squares_in_gaps(stored.pattern, row, factors).astype(value.dtype)
 
     lines = Lazy([value.shape[row]], value.dtype, [value], build=build)
@@ -116,17 +116,16 @@ def _squares_in_gaps(pattern: Pattern, row: int, factors: list[Factor]) -> Array
         u, v = u.astype(np.float64), v.astype(np.float64)
         whole = (u @ (v.T @ v) * u).sum(1)
         squares = families.masked_product(matrix, u, v, None) ** 2
-        rest = jnp.maximum(whole - families.reduce_rows("reduce_sum", matrix, squares), 0)
+        rest = jnp.maximum(whole - families.reduce_rows(SUM, matrix, squares), 0)
         if is_widened:
             return rest.astype(np.float32)
 
+    @branch
     def exactly() -> Array:
         again = [Factor(x, tuple(n if n < 2 else -n for n in labels)) for x, labels in factors]
-        with planner().nested(is_loop=False):
-            return gaps.sum_over_gaps(pattern, (0, 1), factors + again, (row,), [len(u)])
+        return gaps.sum_over_gaps(pattern, (0, 1), factors + again, (row,), [len(u)])
 
-    chosen: Array = lax.cond((thresholds.MOST_HIDDEN * rest >= whole).all(), lambda: rest, exactly)
-    return chosen
+    return lax.cond((thresholds.MOST_HIDDEN * rest >= whole).all(), lambda: rest, exactly)
 
 
 @rewrite(

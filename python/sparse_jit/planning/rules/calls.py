@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -28,9 +29,12 @@ def _inline(step: Step, *operands: Value) -> list[Value]:
 @rule(Family.CALLS, "call_hi_primitive", takes_anything=True)
 def _expand(step: Step, *operands: Value) -> list[Value]:
     """What later versions of JAX may make of `custom_jvp` and `custom_vjp`."""
-    expansion = functools.partial(step.equation.primitive.to_lojax, **step.params)
+    return _through(step.equation.primitive.to_lojax, step, operands)
+
+
+def _through(function: Any, step: Step, operands: Sequence[Value]) -> list[Value]:
     avals = (atom.aval for atom in step.equation.invars)
-    return step.evaluate(jax.make_jaxpr(lambda *xs: expansion(*xs))(*avals), operands)
+    return step.evaluate(jax.make_jaxpr(lambda *xs: function(*xs, **step.params))(*avals), operands)
 
 
 @rule(Family.CALLS, "custom_linear_solve", takes_anything=True)
@@ -43,7 +47,7 @@ def _solve(step: Step, *operands: Value) -> list[Value]:
 @rule(Family.CALLS, CALL_PRIMITIVE, takes_anything=True)
 def _own_call(step: Step, *operands: Value) -> list[Value]:
     call = step.params["call"]
-    interface = Interface.of(call, operands)
+    interface = Interface(call, operands)
     values = step.evaluate(call.program, interface.inputs)
     results: list[list[Value]] = [[value] for value in values]
     for n in ordering.result_order(call.program):
@@ -56,8 +60,5 @@ def _own_call(step: Step, *operands: Value) -> list[Value]:
 @rule(Family.CALLS, *_OF_EQUINOX, takes_anything=True)
 def _by_implementation(step: Step, *operands: Value) -> list[Value] | None:
     """Equinox and lineax wrap ordinary JAX code in these, for the sake of their transforms."""
-    if all(x.is_built for x in operands):
-        return None
-    implementation = functools.partial(step.equation.primitive.impl, **step.params)
-    avals = (atom.aval for atom in step.equation.invars)
-    return step.evaluate(jax.make_jaxpr(lambda *xs: implementation(*xs))(*avals), operands)
+    is_dense = all(x.is_built for x in operands)
+    return None if is_dense else _through(step.equation.primitive.impl, step, operands)

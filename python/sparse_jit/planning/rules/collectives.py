@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,19 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..patterns import Pattern, Stored
-from ..state import Array, Shape, planner, sharding
-from ..values import Dense, Lazy, Sparse, Value, conventions, rearrange
-from ..values.conventions import AsEntries, Description
+from ..state import Array, Shape, branch, planner, sharding
+from ..values import Dense, Sparse, Value, conventions, like, rearrange
+from ..values.conventions import AsEntries, Convention, Description
 from .control import needs_planning, resampled
 from .table import Family, Step, rule
 
 
 def _gathered(pattern: Pattern, axes: Any) -> Pattern:
     """The entries of every device, end to end."""
-    *coords, valid = (
-        lax.all_gather(x, axes, tiled=True) for x in (*pattern.coords, pattern.mask())
-    )
-    return Pattern.listing(coords, pattern.shape, valid)
+    coords = [lax.all_gather(coord, axes, tiled=True) for coord in pattern.coords]
+    return Pattern.listing(coords, pattern.shape, lax.all_gather(pattern.mask(), axes, tiled=True))
 
 
 @rule(Family.DEVICES, "psum", "psum_invariant", takes_anything=True)
@@ -35,41 +34,31 @@ def _sum(step: Step, *operands: Value) -> list[Value] | None:
 
 def _summed(value: Value, axes: Any, tracks_variance: bool) -> Value:
     def sample(pattern: Pattern) -> Array | None:
-        if pattern.entries.uniform and (tracks_variance or pattern.entries.cached):
-            summed: Array = lax.psum(value.at(pattern), axes)
-            return summed
+        if pattern.entries.uniform and (tracks_variance or pattern.cached):
+            return lax.psum(value.at(pattern), axes)
         if value.fits and value.size <= pattern.nse * lax.axis_size(axes):
             return None
         # Each device may ask for other entries.
-        own: Array = lax.psum_scatter(value.at(_gathered(pattern, axes)), axes, tiled=True)
-        return own
+        return lax.psum_scatter(value.at(_gathered(pattern, axes)), axes, tiled=True)
 
-    if value.is_sparse and value.has_zero_fill and value.support and value.size:
+    if value.is_sparse and value.has_zero_fill and value.size:
         stored = value.summands()
-        everything = Stored.here(
-            _gathered(stored.pattern, axes), lax.all_gather(stored.values, axes, tiled=True)
-        )
-        return Sparse(everything, value.support.sources, returns_sparse=False)
+        pattern = _gathered(stored.pattern, axes)
+        everything = Stored.here(pattern, lax.all_gather(stored.values, axes, tiled=True))
+        return Sparse(everything, value.sources, returns_sparse=False)
     if value.is_built or value.ndim < 2:
         return Dense(lax.psum(value.dense(), axes))
-    return Lazy(
-        value.shape, value.dtype, [], build=lambda: lax.psum(value.dense(), axes), sample=sample
-    )
+    return like(value, [], build=lambda: lax.psum(value.dense(), axes), sample=sample)
 
 
 def _names(spec: Any) -> tuple[Any, ...]:
-    return tuple(
-        name for each in spec if each for name in (each if isinstance(each, tuple) else (each,))
-    )
+    return tuple(jax.tree.leaves(tuple(spec)))
 
 
 def _starts(spec: Any, local: Shape) -> list[Array]:
     """Where this device's shard begins."""
-    names = [*spec, *[None] * (len(local) - len(spec))]
-    return [
-        lax.axis_index(n) * size if n else jnp.int32(0)
-        for n, size in zip(names, local, strict=True)
-    ]
+    pairs = itertools.zip_longest(spec, local)
+    return [lax.axis_index(names) * size if names else jnp.int32(0) for names, size in pairs]
 
 
 def _run_sharded(
@@ -79,25 +68,20 @@ def _run_sharded(
     params, jaxpr = step.params, step.params["jaxpr"]
     kinds = [conventions.convention_for([Description.of(operand, -1)]) for operand in operands]
 
+    def received(kind: Convention, packed: Any, spec: Any, variable: Any) -> Value:
+        value, local = kind.unpack(packed), variable.aval.shape
+        if not (isinstance(kind, AsEntries) and _names(spec)):
+            return value
+        return rearrange.moving_window(value, list(map(Dense, _starts(spec, local))), local)
+
+    @branch
     def body(packed: Any, extra: Any) -> Any:
-        with planner().isolated():
-            values = []
-            for kind, each, spec, variable in zip(
-                kinds, packed, params["in_specs"], jaxpr.invars, strict=True
-            ):
-                value = kind.unpack(each)
-                if isinstance(kind, AsEntries) and _names(spec):
-                    local = variable.aval.shape
-                    value = rearrange.moving_window(
-                        value, [Dense(x) for x in _starts(spec, local)], local
-                    )
-                values.append(value)
+        with planner().setting(root=planner().scope, capacities=None):  # no work can move out
+            values = list(map(received, kinds, packed, params["in_specs"], jaxpr.invars))
             return finish(step.evaluate(jaxpr, values), extra)
 
-    specs = [
-        jax.P() if isinstance(kind, AsEntries) else spec
-        for kind, spec in zip(kinds, params["in_specs"], strict=True)
-    ]
+    given = zip(kinds, params["in_specs"], strict=True)
+    specs = [jax.P() if isinstance(kind, AsEntries) else spec for kind, spec in given]
     mapped = jax.shard_map(
         body, mesh=params["mesh"], in_specs=(specs, jax.P()), out_specs=out_specs,
         axis_names=params["newly_manual_axes"], check_vma=False,
@@ -116,36 +100,28 @@ def _shard_map(step: Step, *operands: Value) -> list[Value]:
             return value
         return rearrange.embed(value, _starts(specs[n], value.shape), step.avals[n].shape)
 
+    def sent(n: int, value: Value) -> Any:
+        is_sparse = value.is_sparse and value.has_zero_fill
+        described = Description.of(whole(n, value), -1) if is_sparse else None
+        kinds.append(kind := conventions.convention_for([described]))
+        is_listed = isinstance(kind, AsEntries)
+        return (None, kind.pack(whole(n, value))) if is_listed else (value.dense(), None)
+
     def finish(values: list[Value], _: Any) -> Any:
-        results = []
-        for n, value in enumerate(values):
-            is_sparse = value.is_sparse and value.has_zero_fill
-            described = Description.of(whole(n, value), -1) if is_sparse else None
-            kinds.append(kind := conventions.convention_for([described]))
-            is_listed = isinstance(kind, AsEntries)
-            results.append(
-                (None, kind.pack(whole(n, value))) if is_listed else (value.dense(), None)
-            )
-        return results
+        return [sent(n, value) for n, value in enumerate(values)]
 
     def resample(n: int, pattern: Pattern) -> Array:
         def sample(values: list[Value], wanted: Any) -> Array:
-            own = whole(n, values[n]).at(
-                Pattern.listing(wanted[0], pattern.shape, wanted[1], uniform=True)
-            )
-            summed: Array = lax.psum(own, _names(specs[n])) if _names(specs[n]) else own
-            return summed
+            value = whole(n, values[n])
+            own = value.at(Pattern.listing(wanted[0], pattern.shape, wanted[1], uniform=True))
+            return lax.psum(own, _names(specs[n])) if _names(specs[n]) else own
 
-        sampled: Array = _run_sharded(
-            step, operands, (pattern.coords, pattern.mask()), sample, jax.P()
-        )
-        return sampled
+        return _run_sharded(step, operands, (pattern.coords, pattern.mask()), sample, jax.P())
 
     if not needs_planning(step, operands):
         return resampled(step, step.run_dense(operands), resample)
-    pairs = _run_sharded(
-        step, operands, (), finish, [(spec, jax.P(_names(spec) or None)) for spec in specs]
-    )
+    out_specs = [(spec, jax.P(_names(spec) or None)) for spec in specs]
+    pairs = _run_sharded(step, operands, (), finish, out_specs)
     results = [
         kind.unpack_many(packed, aval.shape) if isinstance(kind, AsEntries) else Dense(dense)
         for kind, (dense, packed), aval in zip(kinds, pairs, step.avals, strict=True)

@@ -17,12 +17,11 @@ from ..costs import thresholds
 from ..patterns import Pattern
 from ..patterns.demands import Demands
 from ..solves import crossing, parts
-from ..state import Array, planner
+from ..state import Array, branch
 from ..state.jaxprs import equations, has_effects
-from ..values import Dense, Lazy, Value, conventions
-from ..values.conventions import Description
+from ..values import Dense, Lazy, Value, conventions, like
 from .calls import CALL_PRIMITIVE
-from .table import RULES, Family, Step, rule
+from .table import Family, Step, primitives_of, rule
 
 # Emits the operation again, and returns one of its results at a pattern's entries.
 Resample = Callable[[int, Pattern], Array]
@@ -34,9 +33,7 @@ class Resampled(Lazy):
 
 def mentions_sparse(jaxpr: Any) -> bool:
     names = {equation.primitive.name for equation in equations(jaxpr)}
-    return any(
-        n == CALL_PRIMITIVE or (n in RULES and RULES[n].family == Family.OBJECTS) for n in names
-    )
+    return CALL_PRIMITIVE in names or not names.isdisjoint(primitives_of(Family.OBJECTS))
 
 
 def may_make_structure(jaxpr: Any) -> bool:
@@ -46,9 +43,8 @@ def may_make_structure(jaxpr: Any) -> bool:
 
     def may_be_source(equation: Any, aval: Any) -> bool:
         if equation.primitive.name in ("lt", "le", "gt", "ge", "eq", "ne"):
-            return sum(size > 1 for size in aval.shape) > 1 and jnp.issubdtype(
-                equation.invars[0].aval.dtype, np.integer
-            )
+            is_of_integers = jnp.issubdtype(equation.invars[0].aval.dtype, np.integer)
+            return is_of_integers and sum(size > 1 for size in aval.shape) > 1
         is_large = aval.size >= thresholds.LEAST_STRUCTURED
         return is_large and equation.primitive.name.startswith(("scatter", "gather"))
 
@@ -99,20 +95,18 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
 def _conventions(branches: Sequence[Callable[[], list[Value]]]) -> list[conventions.Convention]:
     crossings: list[crossing.Crossing] = []
 
-    def folded(branch: Callable[[], list[Value]]) -> list[Value]:
-        crossings.append(crossing.Crossing.of(results := branch()))
+    def folded(run: Callable[[], list[Value]]) -> list[Value]:
+        crossings.append(crossing.Crossing.of(results := run()))
         return crossings[0].folded(results)
 
     def joint(run: Callable[[Any], list[Value]]) -> list[conventions.Convention]:
-        def probed(branch: Any) -> list[Description | None]:
-            return conventions.probe(lambda _: run(branch), (), is_loop=False)
-
-        return list(map(conventions.convention_for, zip(*map(probed, branches), strict=True)))
+        found = [conventions.probe(functools.partial(run, x), branch) for x in branches]
+        return list(map(conventions.convention_for, zip(*found, strict=True)))
 
     try:
         kinds = joint(folded)
     except crossing.Mismatch:
-        return joint(lambda branch: branch())
+        return joint(lambda run: run())
     return crossings[0].conventions(kinds)
 
 
@@ -125,19 +119,15 @@ def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
         return step.evaluate(own[0], operands) if own else step.run_dense([index, *operands])
 
     def switch(finish: Callable[[list[Value]], Any]) -> Any:
-        def run(branch: Any) -> Any:
-            with planner().nested(is_loop=False):
-                return finish(step.evaluate(branch, operands))
-
-        return lax.switch(index.dense(), [functools.partial(run, branch) for branch in branches])
+        run = branch(lambda jaxpr: finish(step.evaluate(jaxpr, operands)))
+        return lax.switch(index.dense(), [functools.partial(run, x) for x in branches])
 
     def resample(n: int, pattern: Pattern) -> Array:
         return switch(lambda values: values[n].at(pattern))
 
     def on_demand(n: int, aval: Any) -> Lazy:
         build = functools.partial(switch, lambda values: values[n].dense())
-        sample = functools.partial(resample, n)
-        return Lazy(aval.shape, aval.dtype, operands, build=build, sample=sample)
+        return like(aval, operands, build=build, sample=functools.partial(resample, n))
 
     if not needs_planning(step, operands):
         return resampled(step, step.run_dense([index, *operands]), resample)

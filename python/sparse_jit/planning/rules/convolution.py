@@ -9,7 +9,7 @@ from ..patterns import Pattern
 from ..products import contraction, sliding
 from ..products.product import axes_of
 from ..state import Array, Shape, planner
-from ..values import Constant, Factors, Lazy, Value, broadcast, broadcasts, rearrange
+from ..values import Constant, Factors, Value, broadcast, broadcasts, rearrange
 from .table import Family, Step, rule
 
 
@@ -23,10 +23,7 @@ def _patches(image: Value, step: Step, taps: Shape, sizes: Shape) -> Value:
     is_turned = math.prod(taps) > max(math.prod(sizes), thresholds.SHORT_AXIS)
     if is_turned:
         taps, sizes, strides, gaps = sizes, taps, gaps, strides
-    edges = [
-        (*ends, gap - 1)
-        for ends, gap in zip(params["padding"], params["lhs_dilation"], strict=True)
-    ]
+    edges = [(*params["padding"][n], gap - 1) for n, gap in enumerate(params["lhs_dilation"])]
     image = rearrange.pad(image, Constant(0, (), image.dtype), [(0, 0, 0)] * 2 + edges)
     for n in reversed(range(rank)):
         axis, stride = image.ndim - rank + n, strides[n]
@@ -41,7 +38,7 @@ def _patches(image: Value, step: Step, taps: Shape, sizes: Shape) -> Value:
 def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     if image.is_sparse or filter.is_sparse:
         return _as_product(step, image, filter)
-    if tuple(sorted(step.aval.shape)) not in planner().sparse_extents:
+    if not planner().may_be_gradient(step.aval.shape):
         return None
 
     def sample(pattern: Pattern) -> Array | None:
@@ -49,10 +46,7 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
         is_few = thresholds.FILTER_SPARSITY * pattern.nse <= step.aval.size
         return _as_product(step, image, filter).at(pattern) if is_few else None
 
-    operands = [image, filter]
-    return Lazy(
-        step.aval.shape, step.aval.dtype, operands, build=step.builder(operands), sample=sample
-    )
+    return step.lazy([image, filter], sample=sample)
 
 
 def _as_product(step: Step, image: Value, filter: Value) -> Value:
@@ -60,9 +54,7 @@ def _as_product(step: Step, image: Value, filter: Value) -> Value:
     image = broadcasts.transpose(image, image_axes)
     filter = broadcasts.transpose(filter, filter_axes)
     shape = tuple(step.aval.shape[axis] for axis in result_axes)
-    if (
-        result := sliding.convolved(image, filter, step.params, shape, step.aval.dtype)
-    ) is not None:
+    if result := sliding.convolved(image, filter, step.params, shape, step.aval.dtype):
         return broadcast(result, result_axes, step.aval.shape)
     (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
     by_batch, by_feature = step.params["batch_group_count"], step.params["feature_group_count"]
@@ -83,8 +75,6 @@ def _as_product(step: Step, image: Value, filter: Value) -> Value:
         order = (member, *space, unit, group, *tap_labels, channel)
         patches, own = broadcasts.transpose(patches, axes_of(own, order)), order
     factors = Factors(filter, (group, feature, channel, *tap_labels), patches, own, turned)
-    result = broadcasts.transpose(
-        contraction.contract(factors, step.aval.dtype), axes_of(turned, labels)
-    )
-    result = rearrange.reshape(result, shape)
+    result = contraction.contract(factors, step.aval.dtype)
+    result = rearrange.reshape(broadcasts.transpose(result, axes_of(turned, labels)), shape)
     return contraction.as_product(broadcast(result, result_axes, step.aval.shape))

@@ -12,41 +12,25 @@ from ..indexing import combining, counting, windows
 from ..indexing.addressing import Addressing, Coordinate
 from ..indexing.gather import gather
 from ..indexing.scatter import scatter
-from ..reductions import monoids
+from ..kernels.monoid import MAX, MIN, MONOIDS, PRODUCT
 from ..solves import parts
 from ..state import Shape, indices, planner
-from ..values import (
-    Dense,
-    Lazy,
-    Value,
-    broadcast,
-    broadcasts,
-    layers,
-    maps,
-    rearrange,
-    terms,
-    zeros,
-)
+from ..values import Dense, Value, broadcast, broadcasts, layers, maps, rearrange, terms, zeros
 from .table import Family, Step, rule
 
-_COMBINING = {
-    "scatter-mul": "reduce_prod",
-    "scatter-max": "reduce_max",
-    "scatter-min": "reduce_min",
-}
+_COMBINING = {"scatter-mul": PRODUCT, "scatter-max": MAX, "scatter-min": MIN}
 
 
 def _components(vectors: Value) -> list[Value]:
     """Along the last axis. Seeing through `concatenate` shows which axes each varies along."""
-    if isinstance(vectors, rearrange.Concatenation) and vectors.axis == vectors.ndim - 1:
+    last = vectors.ndim - 1
+    if isinstance(vectors, rearrange.Concatenation) and vectors.axis == last:
         return [component for part in vectors.parts for component in _components(part)]
-    if isinstance(vectors, broadcasts.Iota) and vectors.axis != vectors.ndim - 1:
-        return [terms.narrowed(vectors, [vectors.ndim - 1])] * vectors.shape[-1]
+    if isinstance(vectors, broadcasts.Iota) and vectors.axis != last:
+        return [terms.narrowed(vectors, [last])] * vectors.shape[-1]
     if vectors.is_sparse:
-        return layers.along(vectors, vectors.ndim - 1)
-    return [
-        rearrange.slice_along(vectors, vectors.ndim - 1, n, 1) for n in range(vectors.shape[-1])
-    ]
+        return layers.along(vectors, last)
+    return [rearrange.slice_along(vectors, last, n, 1) for n in range(vectors.shape[-1])]
 
 
 def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addressing:
@@ -55,9 +39,8 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
     window_axes, collapsed, indexed, target_batch, own_batch = step.params["dimension_numbers"]
     window_axes = [n + vectors.ndim - step.equation.invars[1].aval.ndim for n in window_axes]
     batch_axes = indices.others(len(shape), window_axes)
-    offsets = dict(
-        zip(indices.others(len(target), collapsed, target_batch), window_axes, strict=True)
-    )
+    windowed = indices.others(len(target), collapsed, target_batch)
+    offsets = dict(zip(windowed, window_axes, strict=True))
     offsets |= {axis: batch_axes[own] for axis, own in zip(target_batch, own_batch, strict=True)}
     starts = {
         axis: broadcast(component, [*batch_axes, None], shape)
@@ -67,8 +50,7 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
     for axis, extent in enumerate(target):
         size = shape[offsets[axis]] if axis in offsets else 1
         coordinates.append(Coordinate(starts.get(axis), offsets.get(axis), extent - size))
-    mode = step.params["mode"]
-    modes = lax.GatherScatterMode
+    mode, modes = step.params["mode"], lax.GatherScatterMode
     drops = mode == modes.FILL_OR_DROP if step.name == "gather" else mode != modes.CLIP
     if not drops:  # the only start that fits is zero
         coordinates = [x if x.most else Coordinate(None, x.offset_axis) for x in coordinates]
@@ -121,8 +103,7 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
 
 def _updated(step: Step, operand: Value, vectors: Value, updates: Value) -> Value:
     addressing = _addressing(step, operand.shape, vectors, updates.shape)
-    if step.name == "scatter-sub":
-        updates = maps.apply(maps.Op(lax.neg_p), [updates], updates.dtype)
+    updates = maps.negative(updates) if step.name == "scatter-sub" else updates
     return scatter(operand, updates, addressing, adds=step.name != "scatter")
 
 
@@ -147,7 +128,7 @@ def _one_of_many(step: Step, operand: Value, vector: Value, update: Value) -> Va
 
 @rule(Family.INDEXING, *_COMBINING)
 def _combine(step: Step, operand: Value, vectors: Value, updates: Value) -> Value | None:
-    monoid = monoids.MONOIDS[_COMBINING[step.name]]
+    monoid = _COMBINING[step.name]
     has_order = operand.dtype.kind != "c" or not monoid.is_idempotent
     if not _is_worth_a_rule(operand, updates) or operand.dtype == bool or not has_order:
         return None
@@ -176,7 +157,7 @@ def _is_worth_pooling(operand: Value) -> bool:
 def _pool(step: Step, operand: Value) -> Value | None:
     if not _is_worth_pooling(operand):
         return None
-    monoid, own = monoids.MONOIDS[step.name.replace("_window", "")], _windows(step, operand.shape)
+    monoid, own = MONOIDS[step.name.replace("_window", "")], _windows(step, operand.shape)
     return windows.pooled(monoid, operand, own, step.aval.shape, step.builder([operand]))
 
 
@@ -186,8 +167,7 @@ def _unpool(step: Step, source: Value, operand: Value) -> Value | None:
     if not _is_worth_pooling(operand) or math.prod(own.sizes) > thresholds.MOST_TAPS:
         return None
     sample = functools.partial(windows.routed, source, operand, own, step.params["select_prim"])
-    operands = [source, operand]
-    return Lazy(operand.shape, source.dtype, operands, build=step.builder(operands), sample=sample)
+    return step.lazy([source, operand], sample=sample)
 
 
 @rule(Family.INDEXING, "dynamic_update_slice")
@@ -199,7 +179,6 @@ def _update_slice(step: Step, operand: Value, update: Value, *starts: Value) -> 
         most = operand.shape[axis] - update.shape[axis]
         moving = broadcasts.broadcast_to(start, update.shape) if most else None
         coordinates.append(Coordinate(moving, axis, most))
-    result = scatter(
-        operand, update, Addressing(update.shape, operand.shape, coordinates, False), adds=False
-    )
+    addressing = Addressing(update.shape, operand.shape, coordinates, drops=False)
+    result = scatter(operand, update, addressing, adds=False)
     return step.dense_unless_sampled([operand, update, *starts], result)

@@ -20,20 +20,9 @@ from ..patterns import Pattern
 from ..patterns.demands import Demands
 from ..reductions import monoids
 from ..solves import crossing, parts
-from ..state import Array, indices, planner
+from ..state import Array, indices, loop_body, planner
 from ..state.signature import split
-from ..values import (
-    Constant,
-    Dense,
-    Lazy,
-    Value,
-    broadcast,
-    conventions,
-    layers,
-    maps,
-    rearrange,
-    slices,
-)
+from ..values import Constant, Dense, Value, broadcast, conventions, layers, like, maps
 from ..values.conventions import (
     AsDense,
     AsEntries,
@@ -43,13 +32,15 @@ from ..values.conventions import (
     Convention,
     Description,
 )
+from ..values.rearrange import concatenate, reshape
+from ..values.slices import LayerByLayer, moving_window
 from .control import needs_planning, resampled
 from .table import Family, Step, rule
 
+Body = Callable[[list[Value]], Sequence[Value]]
 
-def _conventions(
-    initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
-) -> list[Convention]:
+
+def _conventions(initial: Sequence[Value], body: Body, turns: int | None) -> list[Convention]:
     if (factors := crossing.Crossing.of(initial)).slots:
         with contextlib.suppress(crossing.Mismatch):
             folded = _sparing_invariants(
@@ -60,58 +51,46 @@ def _conventions(
 
 
 def _sparing_invariants(
-    initial: Sequence[Value], body: Callable[[list[Value]], Sequence[Value]], turns: int | None
+    initial: Sequence[Value], body: Body, turns: int | None
 ) -> list[Convention]:
     """A carry that no turn changes need not be built, as a solver's factors or a cotangent."""
-    is_lazy = [
-        not x.is_built and (parts.may_be_among(x) or not (x.support or x.fits)) for x in initial
-    ]
-    fixed = {n for n, value in enumerate(initial) if is_lazy[n] and value.varies}
+    lazy = {n: x for n, x in enumerate(initial) if not x.is_built and x.varies}
+    fixed = {n for n, x in lazy.items() if parts.may_be_among(x) or not (x.support or x.fits)}
+    changed = set[int]()
+
+    def turn(carries: list[Value]) -> Sequence[Value]:
+        given = dict(zip(moving, carries, strict=True))
+        results = body([given.get(n, value) for n, value in enumerate(initial)])
+        changed.update(n for n in fixed if results[n] is not initial[n])
+        return indices.pick(results, moving)
+
     while True:
-        moving, changed = [n for n in range(len(initial)) if n not in fixed], set[int]()
-
-        def turn(
-            carries: list[Value], moving: list[int] = moving, changed: set[int] = changed
-        ) -> Sequence[Value]:
-            given = dict(enumerate(initial)) | dict(zip(moving, carries, strict=True))
-            results = body(list(given.values()))
-            changed.update(n for n in given if n not in moving and results[n] is not initial[n])
-            return indices.pick(results, moving)
-
+        moving = indices.others(len(initial), fixed)
         kinds = _settle(indices.pick(initial, moving), turn, turns, must_probe=bool(fixed))
-        if not changed:
+        if changed.isdisjoint(fixed):
             own = dict(zip(moving, kinds, strict=True))
             return [own.get(n) or AsItWas(value) for n, value in enumerate(initial)]
         fixed -= changed
 
 
 def _settle(
-    initial: Sequence[Value],
-    body: Callable[[list[Value]], Sequence[Value]],
-    turns: int | None,
-    *,
-    must_probe: bool,
+    initial: Sequence[Value], body: Body, turns: int | None, *, must_probe: bool
 ) -> list[Convention]:
-    """A carrier for each carry that suits both its first value and what the body makes of it."""
+    """One for each carry that suits both its first value and what the body makes of it."""
     depth = planner().scope.depth
     seen = [[Description.of(value, depth)] for value in initial]
     kinds = [conventions.convention_for(each) for each in seen]
     if not must_probe and not any(each[0] for each in seen):
         return kinds
+
+    def traced(packed: Any) -> Sequence[Value]:
+        choices = zip(initial, conventions.unpack(kinds, packed), pending, strict=True)
+        return body([first if waits else value for first, value, waits in choices])
+
     for round in range(thresholds.CARRY_ROUNDS + len(initial) + 2):
         # A constant goes in as itself at first, to see whether the body makes it sparse.
-        pending = [
-            each[0] is not None and not any(x is None or x.sources for x in each) for each in seen
-        ]
-
-        def traced(
-            packed: Any, kinds: list[Convention] = kinds, pending: list[bool] = pending
-        ) -> Sequence[Value]:
-            values = conventions.unpack(kinds, packed)
-            choices = zip(initial, values, pending, strict=True)
-            return body([first if waits else value for first, value, waits in choices])
-
-        found = conventions.probe(traced, conventions.pack(kinds, initial), is_loop=True)
+        pending = [all(x is not None and not x.sources for x in each) for each in seen]
+        found = conventions.probe(traced, loop_body, conventions.pack(kinds, initial))
         settled = True
         for n, (kind, result) in enumerate(zip(kinds, found, strict=False)):
             if _is_stable(kind, result, seen[n][0] if pending[n] else None):
@@ -122,9 +101,8 @@ def _settle(
             is_other_constant = pending[n] and result is not None and not result.sources
             seen[n].append(None if is_other_constant else result)
             grown = conventions.convention_for(seen[n])
-            if len(seen[n]) > 2:  # the first turn may only replace it by a larger one
-                grown = _grown(kind, grown, turns)
-            kinds = [*kinds[:n], grown, *kinds[n + 1 :]]
+            # The first turn may only replace it by a larger one.
+            kinds[n] = _grown(kind, grown, turns) if len(seen[n]) > 2 else grown
         if settled:
             return kinds
     return [AsDense()] * len(initial)
@@ -136,19 +114,11 @@ def _is_stable(kind: Convention, result: Description | None, constant: Descripti
         return is_constant and result is not None and result.fill == constant.fill
     if not isinstance(kind, (AsValues, AsEntries)):
         return True
-    old = kind.description
-    if (
-        result is None
-        or not old.admits(result)
-        or result.sources - old.sources
-        or result.returns_sparse < old.returns_sparse
-    ):
+    if result is None or not kind.description.admits(result):
         return False
     if isinstance(kind, AsEntries):
         return result.nse <= kind.capacity or kind.is_final
-    return not result.sources or (
-        result.pattern is not None and joins.includes(kind.pattern, result.pattern)
-    )
+    return joins.includes(kind.pattern, result.pattern) if result.pattern else not result.sources
 
 
 def _grown(old: Convention, new: Convention, turns: int | None) -> Convention:
@@ -183,21 +153,18 @@ def _while(step: Step, *operands: Value) -> list[Value]:
         running = test(carries)  # under vmap: the members that have finished stay as they are
         return [_select(running, new, old) for new, old in zip(results, carries, strict=True)]
 
-    def run(kinds: list[Convention]) -> list[Any]:
-        def goes_on(packed: Any) -> Array:
-            with planner().nested(is_loop=True):
-                running = test(conventions.unpack(kinds, packed))
-                return monoids.sum_over(running, range(running.ndim)).dense()
-
-        def turn(packed: Any) -> Any:
-            with planner().nested(is_loop=True):
-                return conventions.pack(kinds, body(conventions.unpack(kinds, packed)))
-
-        return list(lax.while_loop(goes_on, turn, conventions.pack(kinds, initial)))
-
     def results(wanted: Mapping[int, Pattern]) -> list[Value]:
         own = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(kinds)]
-        return conventions.unpack(own, run(own))
+
+        def goes_on(packed: Any) -> Array:
+            running = test(conventions.unpack(own, packed))
+            return monoids.sum_over(running, range(running.ndim)).dense()
+
+        def turn(packed: Any) -> Any:
+            return conventions.pack(own, body(conventions.unpack(own, packed)))
+
+        start = conventions.pack(own, initial)
+        return conventions.unpack(own, lax.while_loop(loop_body(goes_on), loop_body(turn), start))
 
     is_planned = needs_planning(step, operands)
     kinds = _conventions(initial, body, None) if is_planned else [AsDense()] * len(initial)
@@ -235,51 +202,42 @@ class _Scan:
         return indices.count_up(self.length), [None if read else x.dense() for x, read in pairs]
 
     def body(self, carries: Sequence[Value], index: Array, rows: Sequence[Any]) -> list[Value]:
-        parts = [
-            read(index) if read else Dense(row)
-            for read, row in zip(self.readers, rows, strict=True)
-        ]
+        parts = [read(index) if read else Dense(rows[n]) for n, read in enumerate(self.readers)]
         return self.step.evaluate(self.step.params["jaxpr"], [*self.constants, *carries, *parts])
 
     def unrolled(self) -> list[Value]:
         """As the program asks. No value then needs to cross a loop."""
         order = slice(None, None, -1 if self.step.params["reverse"] else 1)
-        each = [
-            [rearrange.reshape(x, x.shape[1:]) for x in layers.along(s, 0)] for s in self.sequences
-        ]
+        each = [[reshape(x, x.shape[1:]) for x in layers.along(s, 0)] for s in self.sequences]
         carries, stacked = list(self.initial), []
         for turn in range(self.length)[order]:
             operands = [*self.constants, *carries, *(parts[turn] for parts in each)]
             results = self.step.evaluate(self.step.params["jaxpr"], operands)
             carries = results[: len(carries)]
-            stacked.append([rearrange.reshape(x, (1, *x.shape)) for x in results[len(carries) :]])
-        return carries + [rearrange.concatenate(x, 0) for x in zip(*stacked[order], strict=True)]
+            stacked.append([reshape(x, (1, *x.shape)) for x in results[len(carries) :]])
+        return carries + [concatenate(x, 0) for x in zip(*stacked[order], strict=True)]
 
     def settle(self) -> None:
         index, rows = jax.tree.map(lambda array: array[0], self.scanned())
-        count = len(self.initial)
-        self.kinds = _conventions(
-            self.initial, lambda x: self.body(x, index, rows)[:count], self.length
-        )
+        initial, turns = self.initial, self.length
+        self.kinds = _conventions(initial, lambda x: self.body(x, index, rows)[: len(x)], turns)
 
     def results(self, wanted: Mapping[int, Pattern]) -> list[Value]:
         """Those that are `wanted` at a pattern are known there alone."""
         count = len(self.kinds)
         kinds = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(self.kinds)]
-        stacks = {n: slices.LayerByLayer(pattern) for n, pattern in wanted.items() if n >= count}
+        stacks = {n: LayerByLayer(pattern) for n, pattern in wanted.items() if n >= count}
         stacked_as: dict[int, Convention] = {}
 
+        @loop_body
         def turn(carried: Any, scanned: Any) -> Any:
-            with planner().nested(is_loop=True):
-                results = self.body(conventions.unpack(kinds, carried[0]), *scanned)
-                for n in set(range(count, len(results))) - set(stacks):
-                    stacked_as[n] = conventions.convention_for([Description.of(results[n], -1)])
-                samples = {
-                    n: x.with_layer(carried[1][n], scanned[0], results[n])
-                    for n, x in stacks.items()
-                }
-                rows = {n: kind.pack(results[n]) for n, kind in stacked_as.items()}
-                return (conventions.pack(kinds, results[:count]), samples), rows
+            (packed, samples), (index, _) = carried, scanned
+            results = self.body(conventions.unpack(kinds, packed), *scanned)
+            for n in set(range(count, len(results))) - set(stacks):
+                stacked_as[n] = conventions.convention_for([Description.of(results[n], -1)])
+            samples = {n: x.with_layer(samples[n], index, results[n]) for n, x in stacks.items()}
+            rows = {n: kind.pack(results[n]) for n, kind in stacked_as.items()}
+            return (conventions.pack(kinds, results[:count]), samples), rows
 
         options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
         blanks = {n: stack.blank(self.step.avals[n].dtype) for n, stack in stacks.items()}
@@ -301,16 +259,15 @@ class _Scan:
 def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
     if not isinstance(sequence.dtype, np.dtype) or sequence.ndim < 2 or not sequence.size:
         return None
+    shape = sequence.shape[1:]
     if (constant := sequence.constant()) is not None:
-        return lambda index: Constant(constant, sequence.shape[1:], sequence.dtype)
+        return lambda index: Constant(constant, shape, sequence.dtype)
     if not sequence.is_sparse and (sequence.is_built or sequence.fits):
         return None
 
     def window(index: Array) -> Value:
         starts = [Dense(index), *[Constant(np.int32(0), (), index.dtype)] * (sequence.ndim - 1)]
-        return rearrange.reshape(
-            slices.moving_window(sequence, starts, (1, *sequence.shape[1:])), sequence.shape[1:]
-        )
+        return reshape(moving_window(sequence, starts, (1, *shape)), shape)
 
     return window
 
@@ -363,4 +320,4 @@ def _or_else(sampled: Value, in_full: Callable[[], list[Value]], n: int) -> Valu
                 other = in_full()[n]
             return other.at(pattern)
 
-    return Lazy(sampled.shape, sampled.dtype, [], build=lambda: in_full()[n].dense(), sample=sample)
+    return like(sampled, [], build=lambda: in_full()[n].dense(), sample=sample)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from jax import lax
 
+from ..kernels.monoid import MONOIDS
 from ..products import contraction
-from ..reductions import monoids, sorting
-from ..reductions.lines import ReadInPlaces, first_places
+from ..reductions import sorting
+from ..reductions.lines import ReadInPlaces
 from ..reductions.prefixes import Cumulative
 from ..solves import parts
 from ..solves.parts import Part, Role
@@ -20,7 +21,7 @@ from ..values import Value, known, layers, maps, rearrange, wide
 from ..values.broadcasts import Iota
 from .table import Family, Step, rule
 
-_CUMULATIVE = {f"cum{x}": monoids.MONOIDS[f"reduce_{x}"] for x in ("sum", "prod", "max", "min")}
+_CUMULATIVE = {f"cum{x}": MONOIDS[f"reduce_{x}"] for x in ("sum", "prod", "max", "min")}
 
 
 def _has_lines(values: Sequence[Value], axis: int) -> bool:
@@ -56,7 +57,7 @@ def _top_k(step: Step, operand: Value) -> list[Value] | None:
         return ~sorting.total_order(x) if params.get("is_max_k", True) else sorting.total_order(x)
 
     def first(value: Value) -> Value:
-        build = functools.partial(first_places, value, axis, step.aval.shape[axis])
+        build = functools.partial(value.corner, step.aval.shape, unique=True, ordered=True)
         places = rearrange.slice_along(value, axis, 0, step.aval.shape[axis])
         return ReadInPlaces(places, [value], build=build, sample=places.at)
 
@@ -81,6 +82,5 @@ def _cumulative(step: Step, operand: Value) -> Value | None:
     if not step.params["reverse"]:
         return Cumulative(monoid, operand, axis, build)
     backwards = rearrange.reverse(operand, [axis])
-    return rearrange.reverse(
-        Cumulative(monoid, backwards, axis, lambda: lax.rev(build(), [axis])), [axis]
-    )
+    prefixes = Cumulative(monoid, backwards, axis, lambda: lax.rev(build(), [axis]))
+    return rearrange.reverse(prefixes, [axis])

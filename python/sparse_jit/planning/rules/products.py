@@ -47,7 +47,7 @@ def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | 
     numbers = step.params["ragged_dot_dimension_numbers"]
     (ragged,), is_plain = numbers.lhs_ragged_dimensions, sizes.ndim == 1
     factors = factors_of(left, right, numbers.dot_dimension_numbers)
-    is_gradient = tuple(sorted(step.aval.shape)) in planner().sparse_extents
+    is_gradient = planner().may_be_gradient(step.aval.shape)
     if not (right.is_sparse or is_gradient) or not is_plain or step.params["group_offset"]:
         return None
     if numbers.dot_dimension_numbers[1][0]:
@@ -59,10 +59,10 @@ def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | 
     rows, shape = indices.count_up(left.shape[ragged]), (left.shape[ragged], sizes.size)
     own = jnp.searchsorted(jnp.cumsum(sizes.dense()), rows, "right", method="compare_all")
     pattern = Pattern.listing([rows, own], shape, own < sizes.size, unique=True, ordered=True)
-    ones = Sparse(Stored.here(pattern, jnp.ones(len(rows), left.dtype)), ["selection"])
+    ones = Sparse(Stored.ones(pattern, left.dtype))
     spread = (ragged, group, *indices.others(left.ndim, [ragged]))
-    each = contraction.contract(
-        Factors(ones, (ragged, group), left, factors.left_labels, spread), left.dtype
+    each = Factors(ones, (ragged, group), left, factors.left_labels, spread)
+    whole = factors.but(
+        left=contraction.contract(each, left.dtype), left_labels=spread, labels=labels
     )
-    whole = Factors(each, spread, right, factors.right_labels, labels)
     return contraction.as_product(contraction.contract(whole, step.aval.dtype))

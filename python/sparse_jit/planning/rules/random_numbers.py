@@ -19,7 +19,7 @@ from ... import settings
 from ...backend.index_ops import MOST_ENTRIES
 from ..patterns import Pattern
 from ..state import Array, indices
-from ..values import Lazy, Value
+from ..values import Value
 from .table import Family, Step, rule
 
 
@@ -63,5 +63,5 @@ def _random_bits(step: Step, keys: Value) -> Value | None:
         with jax.enable_x64(settings.is_x64() or math.prod(shape) > MOST_ENTRIES):
             return _bits_at([words[:, 0], words[:, 1]], position, dtype)
 
-    value = Lazy(shape, dtype, [keys], build=step.builder([keys]), sample=sample)
+    value = step.lazy([keys], sample=sample)
     return value if value.is_large else None

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from ...errors import ArgumentError
+from ..kernels.monoid import MONOIDS, SUM
 from ..products import contraction
 from ..reductions import monoids, sorting
 from ..solves import parts
@@ -16,19 +17,19 @@ from ..values.broadcasts import broadcast_to
 from .table import Family, Step, rule
 
 
-@rule(Family.REDUCTIONS, *monoids.MONOIDS)
+@rule(Family.REDUCTIONS, *MONOIDS)
 def _reduce(step: Step, operand: Value) -> Value | None:
-    monoid, axes = monoids.MONOIDS[step.name], tuple(step.params["axes"])
+    monoid, axes = MONOIDS[step.name], tuple(step.params["axes"])
     if not axes:
         return operand
     operand = sorting.before_sorting(operand, axes) if operand.prefers_sampling else operand
-    if monoid is monoids.SUM and (logarithms := parts.in_any_order(operand, axes)):
+    if monoid is SUM and (logarithms := parts.in_any_order(operand, axes)):
         return monoids.sum_over(logarithms, axes)
     if len(axes) == 1 and not operand.has_zero_fill and layers.are_better(operand, axes[0]):
         combine = functools.partial(maps.binary, monoid.combine)
         total = functools.reduce(combine, layers.along(operand, axes[0]))
         return contraction.as_product(rearrange.reshape(total, step.aval.shape))
-    if monoid is monoids.SUM and (operand.is_sparse or not operand.fits):
+    if monoid is SUM and (operand.is_sparse or not operand.fits):
         return contraction.total(operand, axes)
     has_no_order = operand.dtype.kind == "c" and step.name in ("reduce_max", "reduce_min")
     if not has_no_order and monoids.can_reduce(operand, axes):
@@ -70,7 +71,7 @@ def _reduce_with(step: Step, operand: Value, *others: Value) -> Value | None:
     body, axes = step.params["jaxpr"].jaxpr, tuple(step.params["dimensions"])
     names = [each.primitive.name for each in body.eqns if each.invars == body.invars]
     name = {"add": "sum", "mul": "prod"}.get(names[0], names[0]) if names else ""
-    monoid = monoids.MONOIDS.get(f"reduce_{name}") if len(body.eqns) == len(others) == 1 else None
+    monoid = MONOIDS.get(f"reduce_{name}") if len(body.eqns) == len(others) == 1 else None
     if monoid is None or operand.dtype.kind == "c" or not monoids.can_reduce(operand, axes):
         return None
     return maps.binary(monoid.combine, monoids.reduce(monoid, operand, axes), others[0])

@@ -56,9 +56,8 @@ def _triangular_solve(step: Step, matrix: Value, right: Value) -> Value | None:
     if not is_factorable(matrix):
         return None
     if conjugates and matrix.dtype.kind == "c":
-        matrix = maps.apply(
-            maps.Op(lax.conj_p, (("input_dtype", matrix.dtype),)), [matrix], matrix.dtype
-        )
+        conjugate = maps.Op(lax.conj_p, (("input_dtype", matrix.dtype),))
+        matrix = maps.apply(conjugate, [matrix], matrix.dtype)
     if transposes:
         matrix, lower = broadcasts.transpose(matrix, (*batch, column, row)), not lower
     return substituted(matrix, right, (*batch, along), lower=lower, unit=unit)

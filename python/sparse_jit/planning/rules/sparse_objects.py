@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from ..products import contraction
 from ..state import deepest, indices, inspecting, planner, remarks
 from ..state.jaxprs import bind
 from ..state.signature import Storage
-from ..values import Dense, Lazy, Value
+from ..values import Dense, Value, like
 from .products import factors_of
 from .table import Family, Step, rule
 
@@ -24,19 +25,20 @@ from .table import Family, Step, rule
 def _storage(shape: Sequence[int], index: Sequence[Value]) -> Storage:
     """`index` is BCOO's indices, or BCSR's indptr and indices."""
     if len(index) == 2:
-        n_batch = index[1].ndim - 1
-        return Storage(
-            Layout.CSR, tuple(shape), n_batch, len(shape) - n_batch - 2, container="BCSR"
+        format, container, n_batch, n_sparse = Layout.CSR, "BCSR", index[1].ndim - 1, 2
+    else:
+        format, container, n_batch, n_sparse = (
+            Layout.COO,
+            "BCOO",
+            index[0].ndim - 2,
+            index[0].shape[-1],
         )
-    n_batch = index[0].ndim - 2
-    n_dense = len(shape) - n_batch - index[0].shape[-1]
-    return Storage(Layout.COO, tuple(shape), n_batch, n_dense, container="BCOO")
+    return Storage(format, tuple(shape), n_batch, len(shape) - n_batch - n_sparse, None, container)
 
 
 def _array(shape: Sequence[int], data: Value, *index: Value) -> Value:
     """`index` is in JAX's order: indices, and then any indptr."""
-    if (product := planner().memo.get(("product", data, *index))) is not None:
-        assert isinstance(product, Value)
+    if product := planner().memo.get(("product", data, *index)):
         return product
     storage = _storage(shape, index[::-1])
     return boundary.sparse_from(storage, boundary.pattern_from(storage, index[::-1]), data)
@@ -45,10 +47,7 @@ def _array(shape: Sequence[int], data: Value, *index: Value) -> Value:
 def _product(step: Step, left: Value, right: Value) -> Value:
     factors = factors_of(left, right, step.params["dimension_numbers"])
     if not left.size or not right.size:
-        sizes = dict(
-            zip(factors.left_labels + factors.right_labels, left.shape + right.shape, strict=True)
-        )
-        return boundary.empty([sizes[label] for label in factors.labels], step.aval.dtype, ())
+        return boundary.empty(factors.shape, step.aval.dtype, ())
     return contraction.as_product(contraction.contract(factors, step.aval.dtype))
 
 
@@ -114,15 +113,13 @@ def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
     storage = _storage(product.shape, step.avals[1:])
     nse = storage.nse(step.avals[1:])
 
-    def buffer(n: int) -> Value:
-        def build() -> jax.Array:
-            array = encode.encode(encode.entries_of(product, nse), storage, nse).buffers[n]
-            what = "the buffers of a BCOO product"
-            return remarks.made_dense(array.astype(aval.dtype), what, remarks.Cause.OTHER)
+    def buffer(n: int) -> jax.Array:
+        array = encode.encode(encode.entries_of(product, nse), storage, nse).buffers[n]
+        what = "the buffers of a BCOO product"
+        return remarks.made_dense(array.astype(step.avals[n].dtype), what, remarks.Cause.OTHER)
 
-        aval = step.avals[n]
-        return Lazy(aval.shape, aval.dtype, [product], build=build)
-
-    results = [buffer(0), buffer(1)]
+    results: list[Value] = [
+        like(step.avals[n], [product], build=partial(buffer, n)) for n in (0, 1)
+    ]
     planner().memo["product", *results] = product
     return results

@@ -45,7 +45,7 @@ def _tile(step: Step, operand: Value) -> Value:
 
 @rule(Family.STRUCTURE, "slice")
 def _slice(step: Step, operand: Value) -> Value:
-    steps = step.params["strides"] or [1] * operand.ndim
+    steps = step.params["strides"] or ()
     if max(steps, default=1) > 1:
         return rearrange.window(operand, step.params["start_indices"], step.aval.shape, steps)
     return slices.window(operand, step.params["start_indices"], step.aval.shape)
@@ -62,13 +62,12 @@ def _split(step: Step, operand: Value) -> list[Value] | None:
         return None
     axis = step.params["axis"]
     sizes = [int(size) for size in step.params.get("sizes", [1] * operand.shape[axis])]
+    starts = itertools.accumulate(sizes, initial=0)
     return [
         rearrange.reshape(slices.slice_along(operand, axis, start, size), aval.shape)
         if size
         else Constant(0, aval.shape, aval.dtype)
-        for start, size, aval in zip(
-            itertools.accumulate(sizes, initial=0), sizes, step.avals, strict=False
-        )
+        for start, size, aval in zip(starts, sizes, step.avals, strict=False)
     ]
 
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..costs import thresholds
 from ..state import Array, planner, sharding
 from ..state.sites import Site
-from ..values import Dense, Lazy, Value
+from ..values import Dense, Lazy, Value, like
 
 # A rule takes the step and its operands. It returns None to have the step run dense.
 RuleFunction = Callable[..., Value | Sequence[Value] | None]
@@ -35,8 +34,7 @@ class Family(enum.StrEnum):
     OBJECTS = "BCOO and BCSR objects"
 
 
-@dataclasses.dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     function: RuleFunction
     family: Family
     takes_anything: bool  # keys, refs and tokens too
@@ -44,6 +42,10 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+
+
+def primitives_of(family: Family) -> set[str]:
+    return {name for name, each in RULES.items() if each.family == family}
 
 
 def rule(
@@ -56,47 +58,40 @@ def rule(
     return register
 
 
-@dataclasses.dataclass(frozen=True)
 class Step:
     """One equation of the user's program."""
 
-    equation: Any
-    site: Site
-    interpreter: Callable[..., list[Value]]
-
-    @property
-    def name(self) -> str:
-        return str(self.equation.primitive.name)
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return dict(self.equation.params)
-
-    @property
-    def avals(self) -> list[Any]:
-        return [variable.aval for variable in self.equation.outvars]
+    def __init__(self, equation: Any, site: Site, interpreter: Callable[..., list[Value]]) -> None:
+        self.equation, self.site, self.interpreter = equation, site, interpreter
+        self.name: str = equation.primitive.name
+        self.params: dict[str, Any] = equation.params
+        self.avals: list[Any] = [variable.aval for variable in equation.outvars]
 
     @property
     def aval(self) -> Any:
-        return self.equation.outvars[0].aval
+        return self.avals[0]
 
     def evaluate(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         return self.interpreter(jaxpr, arguments, self.site)
 
     def run_dense(self, operands: Sequence[Value]) -> list[Value]:
-        with planner().reading(self.site):
+        with planner().setting(reader=self.site):
             arrays = [x.dense() for x in operands]
         return list(map(Dense, sharding.run_as_typed(self.equation, arrays)))
 
     def builder(self, operands: Sequence[Value]) -> Callable[[], Array]:
         return lambda: self.run_dense(operands)[0].dense()
 
+    def lazy(self, operands: Sequence[Value], **forms: Any) -> Lazy:
+        """Its result, built by the user's own operation, and with other forms besides."""
+        return like(self.aval, operands, build=self.builder(operands), **forms)
+
     def lazily_dense(self, operands: Sequence[Value]) -> list[Lazy]:
         """The results of the user's own operation, which is run only if one is read."""
         whole = functools.cache(lambda: self.run_dense(operands))
 
         def result(n: int, aval: Any) -> Lazy:
-            return Lazy(aval.shape, aval.dtype, operands, build=lambda: whole()[n].dense())
+            return like(aval, operands, build=lambda: whole()[n].dense())
 
         return list(itertools.starmap(result, enumerate(self.avals)))
 
@@ -104,12 +99,8 @@ class Step:
         """`lazy`, but built by the user's own operation if nothing about it is sparse."""
         if any(operand.comes_from_sparse for operand in operands):
             return lazy
-        has_few_entries = (
-            lazy.support and thresholds.SAMPLE_ENOUGH * lazy.support.likely < lazy.size
-        )
-        support = lazy.support if has_few_entries else None
-        return Lazy(
-            lazy.shape, lazy.dtype, operands, build=self.builder(operands), sample=lazy.at,
-            entries=lazy.stored, summands=lazy.summands, varies=lazy.varies,
-            support=support and dataclasses.replace(support, returns_sparse=False),
+        own = lazy.support if thresholds.SAMPLE_ENOUGH * lazy.sparsity.likely < lazy.size else None
+        return self.lazy(
+            operands, sample=lazy.at, entries=lazy.stored, summands=lazy.summands,
+            varies=lazy.varies, support=own and own.but(returns_sparse=False),
         )  # fmt: skip

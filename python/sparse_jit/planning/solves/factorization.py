@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from ...errors import ArgumentError
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..products import contraction
 from ..state import Array, indices, planner, remarks
-from ..values import Factors, Lazy, Value, broadcast, broadcasts
+from ..values import Factors, Lazy, Value, broadcast, broadcasts, like
 from ..values.diagonals import diagonal_of, is_diagonal
 
 
@@ -59,12 +60,11 @@ class Factorization:
         _check_target()
         stored, is_hermitian = self.matrix.stored().canonical(), self.is_hermitian
         matrix = _part(stored, jnp.greater_equal if is_hermitian else None, f"half {is_hermitian}")
-        text = (
-            f"{planner().site} uses a sparse {'Cholesky' if is_hermitian else 'LU'} factorisation."
+        text = f"uses a sparse {'Cholesky' if is_hermitian else 'LU'} factorisation."
+        values = remarks.note(
+            stored.arranged(matrix, self.matrix.dtype), f"{planner().site} {text}"
         )
-        values = remarks.note(stored.arranged(matrix, self.matrix.dtype), text)
-        csr = matrix.positions, matrix.coordinates, values
-        return solves.Squares(csr, self.matrix.shape[-1], is_hermitian)
+        return solves.Squares((*matrix.csr, values), self.matrix.shape[-1], is_hermitian)
 
     def pivots(self) -> Array:
         return solves.pivots(self._squares()).reshape(self.matrix.shape[:-1])
@@ -77,21 +77,18 @@ class Factorization:
 
         def inverse_at(pattern: Pattern) -> Array:
             wanted = pattern.matrix(*([[1], [0]] if transposed else [[0], [1]]))
-            found = solves.inverse_at(self._squares(), wanted.positions, wanted.coordinates)
+            found = solves.inverse_at(self._squares(), *wanted.csr)
             return flip(wanted.restored(found, pattern.scope))
 
         def sample(pattern: Pattern) -> Array | None:
             """A sparse square on the right, as in the derivatives of a log-determinant."""
             size, others = self.matrix.shape[-1], indices.others(right.ndim, axes)
             columns = [axis for axis in others if right.shape[axis] > 1]
-            if not (
-                right.has_zero_fill
-                and len(columns) == 1
-                and right.size == self.matrix.size == size**2
-            ):
+            is_square = len(columns) == 1 and right.size == self.matrix.size == size**2
+            if not (is_square and right.has_zero_fill):
                 return None
             order = [axes[-1], *columns]
-            places = [order.index(n) if n in order else None for n in range(right.ndim)]
+            places = indices.find(order, range(right.ndim))
             square, own = broadcast(right, places, (size, size)), pattern.project(order)
             if is_diagonal(square):
                 return inverse_at(own) * indices.take(diagonal_of(square).dense(), own.coords[1])
@@ -100,12 +97,8 @@ class Factorization:
             inverse = Lazy(square.shape, right.dtype, [self.matrix], sample=inverse_at)
             return _traced_product(inverse, square, own)
 
-        operands = [self.matrix, right]
-        result = Lazy(
-            right.shape, right.dtype, operands, build=lambda: _by_vectors(right, axes, solve),
-            sample=sample,
-        )  # fmt: skip
-        return result
+        build = functools.partial(_by_vectors, right, axes, solve)
+        return like(right, [self.matrix, right], build=build, sample=sample)
 
 
 def _traced_product(inverse: Value, square: Value, pattern: Pattern) -> Array:
@@ -133,12 +126,11 @@ def substituted(triangle: Value, right: Value, axes: Axes, *, lower: bool, unit:
             return matrix.arranged(values / indices.take(diagonal, rows)), diagonal
 
         values, diagonal = stored.converted((matrix, unit), scaled)
-        squares = solves.Squares((matrix.positions, matrix.coordinates, values), size)
+        squares = solves.Squares((*matrix.csr, values), size)
 
         def solve(vectors: Array) -> Array:
-            return solves.substitute(
-                squares, vectors / diagonal.reshape(-1, 1, size), is_lower=lower
-            )
+            scaled = vectors / diagonal.reshape(-1, 1, size)
+            return solves.substitute(squares, scaled, is_lower=lower)
 
         return _by_vectors(right, axes, solve)
 

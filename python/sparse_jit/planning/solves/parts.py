@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from ..indexing.addressing import Addressing
 from ..patterns import Axes
 from ..state import Array, indices
-from ..values import Broadcast, Lazy, Value, broadcast, known, maps
+from ..values import Broadcast, Lazy, Value, broadcast, known
 from ..values.broadcasts import Iota
 from ..values.maps import Map
 from ..values.rearrange import Renamed
@@ -81,9 +81,7 @@ def meaning_of(value: Value) -> Meaning | None:
         axes = tuple(place for place in places if place is not None)
         moved = dataclasses.replace(inner, axes=axes, right=value.renaming(inner.right))
         return moved if len(axes) == len(places) else None
-    return (
-        _of_map(value) if isinstance(value, Map) and value.op.name in ("conj", "select_n") else None
-    )
+    return _of_map(value) if isinstance(value, Map) else None
 
 
 def may_be_among(*values: Value) -> bool:
@@ -99,14 +97,11 @@ def _same_axis(old: Sequence[int], axis: int, new: Sequence[int]) -> int | None:
 def _of_map(value: Map) -> Meaning | None:
     test, *cases = value.operands
     if value.op.name == "conj":
-        inner = meaning_of(test)
-        is_factor = inner is not None and inner.role == Role.FACTORS
-        return (
-            dataclasses.replace(inner, conjugated=(not inner.conjugated[0],))
-            if inner and is_factor
-            else None
-        )
-    if len(cases) != 2 or not isinstance(test := getattr(test, "operand", test), Map):
+        if (inner := meaning_of(test)) is None or inner.role != Role.FACTORS:
+            return None
+        return dataclasses.replace(inner, conjugated=(not inner.conjugated[0],))
+    is_choice = value.op.name == "select_n" and len(cases) == 2
+    if not is_choice or not isinstance(test := getattr(test, "operand", test), Map):
         return None
     one, other = test.operands[0], test.operands[-1]
     if test.op.name == "lt" and other.is_zero and one is cases[0]:  # a negative index would wrap
@@ -152,9 +147,7 @@ def permuted(value: Value, addressing: Addressing, dense: Lazy, *, scatters: boo
     (target,), each = starts, enumerate(addressing.coordinates)
     places = {n: x.offset_axis for n, x in each if x.offset_axis is not None and x.most == 0}
     places[target] = order.axes[-1]
-    is_whole = math.prod(indices.pick(addressing.target, list(places))) == math.prod(
-        addressing.target
-    )
+    is_whole = all(size == 1 or n in places for n, size in enumerate(addressing.target))
     if not is_whole or addressing.shape[places[target]] != addressing.target[target]:
         return None
     if scatters and value.size != dense.size:
@@ -190,15 +183,10 @@ def in_any_order(value: Value, axes: Axes, is_inside: bool = False) -> Value | N
     """
     if isinstance(value, Part) and value.meaning.role == Role.DIAGONAL:
         own, shape = value.meaning, indices.pick(value.shape, value.meaning.axes)
-        roots = Lazy(
-            shape,
-            value.dtype,
-            [],
-            build=lambda: jnp.sqrt(own.factorization.pivots()).reshape(shape),
-        )
-        return (
-            broadcast(roots, own.axes, value.shape) if is_inside and own.axes[-1] in axes else None
-        )
+        pivots = own.factorization.pivots
+        roots = Lazy(shape, value.dtype, [], build=lambda: jnp.sqrt(pivots()).reshape(shape))
+        is_whole = is_inside and own.axes[-1] in axes
+        return broadcast(roots, own.axes, value.shape) if is_whole else None
     if not isinstance(value, Map):
         return None
     name, varying = value.op.name, [x for x in value.operands if x.varies]
@@ -207,6 +195,4 @@ def in_any_order(value: Value, axes: Axes, is_inside: bool = False) -> Value | N
     if len(set(varying)) != 1 or not (is_scaled or is_kept):
         return None
     inner = in_any_order(varying[0], axes, is_inside or name == "log")
-    return inner and maps.apply(
-        value.op, [inner if x.varies else x for x in value.operands], value.dtype
-    )
+    return inner and value.on([inner if x.varies else x for x in value.operands])

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -18,9 +18,8 @@ from ...backend import index_ops
 from ...errors import CapacityError
 from ..costs import thresholds
 from . import indices
+from .memo import Memo
 from .sites import Site
-
-T = TypeVar("T")
 
 # Ops under this name scope convert layouts. Staging may run them once and keep their results.
 INSPECT = "sparse_jit_inspect"
@@ -34,22 +33,25 @@ class Scope:
     depth: int = 0
     is_loop: bool = False
 
+    @property
+    def is_outside_loop(self) -> bool:
+        """Whether work in it is done once for all turns of the loop that is being planned."""
+        return planner().scope.is_loop and self is not planner().scope
+
 
 def deepest(*scopes: Scope) -> Scope:
     return max(scopes, key=lambda scope: scope.depth, default=planner().root)
 
 
-@dataclasses.dataclass(frozen=True)
-class Resizable:
+class Resizable(NamedTuple):
     """A buffer whose capacity a direct call may correct, having seen the count."""
 
     capacity: int
-    count: jax.Array
+    needed: jax.Array
     site: Site
 
 
-@dataclasses.dataclass(frozen=True)
-class Escape:
+class Escape(NamedTuple):
     """A value that is about to leave its scope, and so must have a static size."""
 
     what: str
@@ -62,10 +64,10 @@ class Planner:
         """`capacities` is None where shapes are static, and else what earlier runs found."""
         self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
         self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
-        self.machine, self.depends_on_runs = machine.host(), False
-        self.lists_entries = False
+        self.machine, self.depends_on_runs, self.lists_entries = machine.host(), False, False
         self.resizables: list[Resizable] = []
         self.root = self.scope = Scope(_current_trace())
+        # The step whose work is emitted; the one that asked; and the one that runs dense on it.
         self.site = self.consumer = self.reader = Site("an argument")
         self.result: Any = None  # the value that is being built as a dense result
         self.result_limit: int | None = None  # replaces max_dense_bytes meanwhile
@@ -73,7 +75,7 @@ class Planner:
         self.sparse_shapes: set[tuple[int, ...]] = set()  # of the arrays that came in as sparse
         self.sparse_extents: set[tuple[int, ...]] = set()  # of the arguments, each sorted
         self.fired: list[tuple[str, Site, Any]] = []  # each rewrite, with the value that it gave
-        self.memo: dict[Any, Any] = {}
+        self.memo = Memo()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -84,7 +86,7 @@ class Planner:
             _planner.reset(token)
 
     @contextlib.contextmanager
-    def _with(self, **fields: Any) -> Iterator[None]:
+    def setting(self, **fields: Any) -> Iterator[None]:
         before = {name: getattr(self, name) for name in fields}
         vars(self).update(fields)
         try:
@@ -92,44 +94,22 @@ class Planner:
         finally:
             vars(self).update(before)
 
-    def nested(self, *, is_loop: bool) -> contextlib.AbstractContextManager[None]:
-        """Enter from the body of a JAX control-flow operation."""
-        return self._with(scope=Scope(_current_trace(), self.scope.depth + 1, is_loop))
-
     @contextlib.contextmanager
-    def within(self, scope: Scope, site: Site | None = None) -> Iterator[None]:
-        site = site or self.site
+    def within(self, scope: Scope | None = None, site: Site | None = None) -> Iterator[None]:
+        scope, site = scope or self.scope, site or self.site
         line = source_info_util.user_context(site.origin.traceback)
-        with self._with(scope=scope, site=site), set_current_trace(scope.trace), line:
+        with self.setting(scope=scope, site=site), set_current_trace(scope.trace), line:
             yield
 
     @contextlib.contextmanager
     def planning(self, site: Site) -> Iterator[None]:
         line = source_info_util.user_context(site.origin.traceback)
-        with self._with(site=site, consumer=site), line:
+        with self.setting(site=site, consumer=site), line:
             yield
 
-    def reading(self, site: Site) -> contextlib.AbstractContextManager[None]:
-        """While the operands of a step that runs dense are built, perhaps long after it."""
-        return self._with(reader=site)
-
-    def escaping(self, escape: Escape | None) -> contextlib.AbstractContextManager[None]:
-        return self._with(escape=escape)
-
-    def building(self, result: Any, limit: int) -> contextlib.AbstractContextManager[None]:
-        return self._with(result=result, result_limit=limit)
-
-    @contextlib.contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Enter from the body of a `shard_map`, out of which no work can be moved."""
-        with self.nested(is_loop=False), self._with(root=self.scope, capacities=None):
-            yield
-
-    def once(self, key: Any, make: Callable[[], T]) -> T:
-        if key not in self.memo:
-            self.memo[key] = make()
-        made: T = self.memo[key]
-        return made
+    def may_be_gradient(self, shape: Sequence[int]) -> bool:
+        """Of a sparse argument, perhaps transposed."""
+        return tuple(sorted(shape)) in self.sparse_extents
 
     @property
     def can_resize(self) -> bool:
@@ -158,7 +138,7 @@ class Planner:
         """
         if self.can_resize:
             capacity = self.resizable(count_for, bound, max(given, least))
-            return capacity, self.resizables[-1].count * 0
+            return capacity, self.resizables[-1].needed * 0
         allowed = static or max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given)
         allowed, escape = min(allowed, index_ops.MOST_ENTRIES), self.escape
         if escape and escape.nse is not None and escape.site is self.site:
@@ -185,15 +165,22 @@ class Planner:
 
 
 _planner: contextvars.ContextVar[Planner] = contextvars.ContextVar("planner")
-
-
-def planner() -> Planner:
-    return _planner.get()
+planner = _planner.get
 
 
 def _current_trace() -> Any:
     with take_current_trace() as trace:
         return trace
+
+
+@contextlib.contextmanager
+def _nested(*, is_loop: bool) -> Iterator[None]:
+    with planner().setting(scope=Scope(_current_trace(), planner().scope.depth + 1, is_loop)):
+        yield
+
+
+# Decorators for the functions that JAX's control flow is given. Each call gets a scope.
+branch, loop_body = _nested(is_loop=False), _nested(is_loop=True)
 
 
 @contextlib.contextmanager

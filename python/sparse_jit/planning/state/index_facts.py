@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,26 +21,20 @@ class IndexFacts:
     full: bool = False  # and there is no padding
     cached: bool = True  # the conversions of these buffers will be kept
     runs: tuple[Runs | None, Runs | None] = (None, None)  # as it is stored, and transposed
+    uniform: bool = False  # the buffers are the same on every device
 
 
 def inspect_indices(storage: Storage, buffers: Sequence[Any], *, cached: bool = True) -> IndexFacts:
     is_plain = storage.format in (Layout.COO, Layout.CSR, Layout.CSC, Layout.BSR)
-    if (
-        not is_plain
-        or storage.n_batch
-        or not storage.sparse_shape
-        or not math.prod(storage.sparse_shape)
-    ):
+    if not is_plain or storage.n_batch or not storage.extents or 0 in storage.extents:
         return IndexFacts(cached=cached)
-    extents = storage.extents
-    arrays = list(map(indices.on_host, buffers))
+    extents, arrays = storage.extents, list(map(indices.on_host, buffers))
     count, nse = runtime.count_if_canonical(arrays, extents), storage.nse(buffers)
     found = IndexFacts(count >= 0, count == nse, cached)
     is_matrix = len(extents) == 2 and not storage.entry_shape
     if not cached or not is_matrix or count < max(thresholds.LEAST_CONVERTED, sum(extents) // 2):
         return found
-    counts = runtime.count_runs(arrays, extents, count)
-    if counts is None:
+    if (counts := runtime.count_runs(arrays, extents, count)) is None:
         return found
     runs = Runs.better(nse, extents[0], *counts[:2]), Runs.better(nse, extents[1], *counts[2:])
     return dataclasses.replace(found, runs=runs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from ...backend.index_ops import MOST_ENTRIES
+from ...backend.portable_indices import count_up as count_up
 from ...errors import CapacityError
 from ..costs import thresholds
 
@@ -47,10 +48,6 @@ def check_count(count: int, what: object) -> None:
 def affordable_span(entries: int) -> int:
     """The length of a dense array that costs no more than so many entries do."""
     return min(max(thresholds.SPAN_PER_ENTRY * entries, thresholds.LEAST_SPAN), MOST_ENTRIES)
-
-
-def count_up(count: int) -> Array:
-    return lax.iota(np.int32, count)
 
 
 def take(array: Array, index: Array) -> Array:
@@ -105,15 +102,20 @@ def delinearize(flat: Array, extents: Sequence[int]) -> list[Array]:
     return [flat.astype(index_dtype(extents[0])), *reversed(coords)] if extents else []
 
 
-def pick(items: Sequence[Any], places: Sequence[int]) -> tuple[Any, ...]:
+def pick(items: Sequence[Any] | Mapping[int, Any], places: Sequence[int]) -> tuple[Any, ...]:
     return tuple(items[place] for place in places)
+
+
+def find(items: Sequence[Any], wanted: Iterable[Any]) -> tuple[int | None, ...]:
+    """The place of each among `items`, or None."""
+    return tuple(items.index(each) if each in items else None for each in wanted)
 
 
 def replaced(items: Sequence[int], place: int, item: int) -> list[int]:
     return [item if n == place else old for n, old in enumerate(items)]
 
 
-def others(rank: int, *taken: Sequence[int]) -> tuple[int, ...]:
+def others(rank: int, *taken: Collection[int]) -> tuple[int, ...]:
     return tuple(axis for axis in range(rank) if not any(axis in axes for axes in taken))
 
 

@@ -58,17 +58,12 @@ class Remark:
         return repr(f"{self.topic}: {self.text}")
 
 
-def _attach(array: jax.Array, remark: Remark) -> jax.Array:
-    marked: jax.Array = remark_p.bind(array, remark=remark)
-    return marked
-
-
 def conversion(array: jax.Array, text: str) -> jax.Array:
-    return _attach(array, Remark(Topic.CONVERSION, f"{text}, for {planner().site}"))
+    return remark_p.bind(array, remark=Remark(Topic.CONVERSION, f"{text}, for {planner().site}"))
 
 
 def traced(constant: Any) -> jax.Array:
-    return _attach(sharding.as_constant(constant), Remark(Topic.CONSTANT, ""))
+    return remark_p.bind(sharding.as_constant(constant), remark=Remark(Topic.CONSTANT, ""))
 
 
 def is_constant(equation: Any) -> bool:
@@ -76,17 +71,16 @@ def is_constant(equation: Any) -> bool:
 
 
 def note(array: jax.Array, text: str) -> jax.Array:
-    return _attach(array, Remark(Topic.NOTE, text))
+    return remark_p.bind(array, remark=Remark(Topic.NOTE, text))
 
 
 def made_dense(array: jax.Array, what: str, cause: Cause, limit: int | None = None) -> jax.Array:
     """Tells the memory check why the array is there."""
-    limit = planner().max_dense_bytes if limit is None else limit
-    result = planner().result
+    limit, result = planner().max_dense_bytes if limit is None else limit, planner().result
     is_result = result is not None and result.size == array.size
     cause = Cause.of(result) if is_result else cause
     why = Densified(planner().consumer, cause, limit, is_result, planner().reader)
-    return _attach(array, Remark(Topic.DENSE, what, why))
+    return remark_p.bind(array, remark=Remark(Topic.DENSE, what, why))
 
 
 def type_text(array: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from ...backend.targets import Target
 from . import sharding
 from .indices import Shape
 from .jaxprs import equations
+from .memo import Memo
 
 T = TypeVar("T")
 
@@ -82,22 +84,15 @@ class Storage:
             return [nse]
         if self.format not in (Layout.DCSR, Layout.CSF):
             return [self.extents[0] + 1, nse]
-        lengths, nodes = [], 1
-        for level in range(len(self.sparse_shape)):
-            is_last = level == len(self.sparse_shape) - 1
-            children = nse if is_last else min(nse, math.prod(self.sparse_shape[: level + 1]))
-            lengths += [nodes + 1, children]
-            nodes = children
-        return lengths
+        inner = (min(nse, math.prod(self.extents[:n])) for n in range(1, len(self.extents)))
+        levels = itertools.pairwise([1, *inner, nse][: len(self.extents) + 1])
+        return [length for parents, nodes in levels for length in (parents + 1, nodes)]
 
     def typed_like(self, aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
         """For a buffer, or for the whole: on the mesh of `aval`, and sharded as its batch axes."""
-        return aval.update(
-            shape=tuple(shape),
-            dtype=np.dtype(dtype or aval.dtype),
-            weak_type=False,
-            sharding=sharding.along_leading(aval.sharding, self.n_batch, len(shape)),
-        )
+        placed = sharding.along_leading(aval.sharding, self.n_batch, len(shape))
+        dtype = np.dtype(dtype or aval.dtype)
+        return aval.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=placed)
 
     def batched(self, size: int) -> Storage:
         return dataclasses.replace(self, shape=(size, *self.shape), n_batch=self.n_batch + 1)
@@ -169,12 +164,14 @@ class Call:
     max_dense_bytes: int
     nse: int | None = None  # for what crosses a loop or a branch
     target: Target = Target.KERNELS
+    memo: Memo = dataclasses.field(default_factory=Memo, init=False)  # what is derived from it
 
     def on(self, target: Target) -> Call:
-        if target == self.target:
-            return self
-        call: Call = self.memo.setdefault(target, dataclasses.replace(self, target=target))
-        return call
+        make = functools.partial(dataclasses.replace, self, target=target)
+        return self if target == self.target else self.memo.once(target, make)
+
+    def for_arrays(self, operands: Sequence[Any]) -> Call:
+        return self.on(Target.for_arrays(operands))
 
     def __repr__(self) -> str:
         formats = [
@@ -182,11 +179,6 @@ class Call:
             for x in self.inputs
         ]
         return f"({', '.join(formats)}) -> ({', '.join(output.kind for output in self.outputs)})"
-
-    @functools.cached_property
-    def memo(self) -> dict[Any, Any]:
-        """What has been derived from it. It lives as long as the call does."""
-        return {}
 
     @functools.cached_property
     def is_placed(self) -> bool:
@@ -203,8 +195,5 @@ class Call:
 
 
 def split(items: Sequence[T], counts: Sequence[int]) -> list[Sequence[T]]:
-    parts, start = [], 0
-    for count in counts:
-        parts.append(items[start : start + count])
-        start += count
-    return parts
+    ends = itertools.accumulate(counts, initial=0)
+    return [items[start:end] for start, end in itertools.pairwise(ends)]

@@ -12,12 +12,8 @@ import jax
 from jax.extend import source_info_util
 
 _PACKAGE = f"{pathlib.Path(__file__).parents[2]}/"
-_LIBRARIES = (
-    _PACKAGE,
-    str(pathlib.Path(jax.__file__).parents[1]),
-    sysconfig.get_path("stdlib"),
-    "<frozen",
-)
+_JAX = str(pathlib.Path(jax.__file__).parents[1])
+_LIBRARIES = _PACKAGE, _JAX, sysconfig.get_path("stdlib"), "<frozen"
 source_info_util.register_exclusion(_PACKAGE)
 
 

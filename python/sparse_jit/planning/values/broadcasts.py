@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -41,12 +40,11 @@ class Broadcast(Value):
         self.operand, self.axes = operand, tuple(axes)
         self.added = [n for n in range(len(shape)) if n not in axes and shape[n] != 1]
         self.repeats = math.prod(indices.pick(shape, self.added))
-        support = operand.support and dataclasses.replace(
-            operand.support,
-            fill=broadcast(operand.fill, axes, shape),
-            bound=operand.support.bound * self.repeats,
-            expected=operand.support.expected * self.repeats,
-        )
+        self.origins = indices.find(self.axes, range(len(shape)))  # for each axis, the operand's
+        if support := operand.support:
+            bound, expected = support.bound * self.repeats, support.expected * self.repeats
+            fill = broadcast(operand.fill, axes, shape)
+            support = support.but(fill=fill, bound=bound, expected=expected)
         varies = [self.axes[axis] for axis in operand.varies]
         super().__init__(
             shape, operand.dtype, [operand], support=support, positional=operand.positional,
@@ -65,22 +63,20 @@ class Broadcast(Value):
         if inner is None or self.repeats > 1:
             return None
         # Axes of length one come and go freely. The left factor takes the new ones.
-        moved = dict(zip(self.axes, inner.labels, strict=True))
-        fresh = 1 + max(inner.left_labels + inner.right_labels, default=0)
+        moved, fresh = dict(zip(self.axes, inner.labels, strict=True)), inner.fresh_label
         labels = tuple(moved.get(axis, fresh + axis) for axis in range(self.ndim))
         added = tuple(label for label in labels if label >= fresh)
 
         def relabeled(value: Value, own: Shape, extra: Shape) -> tuple[Value, Shape]:
             kept = [n for n in own if n in labels or n not in inner.labels]
-            axes = [kept.index(n) if n in kept else None for n in own]
             shape = [value.shape[own.index(n)] for n in kept] + [1] * len(extra)
-            return broadcast(value, axes, shape), (*kept, *extra)
+            return broadcast(value, indices.find(kept, own), shape), (*kept, *extra)
 
         left = relabeled(inner.left, inner.left_labels, added)
         return Factors(*left, *relabeled(inner.right, inner.right_labels, ()), labels)
 
     def dense(self) -> Array:
-        if self.support and self.support.is_cheap_to_list:
+        if self.is_cheap_to_list:
             return super().dense()
         # Emitted anew at each use, so that XLA fuses it there rather than carry it into a loop.
         array = self.operand.dense()
@@ -105,22 +101,12 @@ class Broadcast(Value):
     def _list_summands(self) -> Stored:
         return self._moved(self.operand.summands())
 
-    @property
-    def sources(self) -> list[int | None]:
-        """For each of its axes, the operand's."""
-        return [self.axes.index(n) if n in self.axes else None for n in range(self.ndim)]
-
     def _moved(self, stored: Stored) -> Stored:
-        pattern = stored.pattern.project(self.sources)
         if self.repeats == 1:
-            return stored.moved(pattern)
-        assert self.support is not None
-        if pattern.nse * self.repeats > thresholds.STATIC_GROWTH * max(
-            self.support.likely, self.repeats
-        ):
-            stored = _without_padding(stored, self.repeats, self.support.likely)
-            pattern = stored.pattern.project(self.sources)
-        nse = pattern.nse * self.repeats
+            return stored.project(self.origins)
+        stored = _without_padding(stored, self.repeats, self.sparsity.likely)
+        pattern = stored.pattern.project(self.origins)
+        nse, extents = pattern.nse * self.repeats, indices.pick(self.shape, self.added)
         indices.check_count(nse, f"the broadcast at {self.site.call}")
         # Where the repeats can go without disturbing the order, they do.
         leading = self.added[0] < min((n for n in self.axes if n is not None), default=0)
@@ -131,9 +117,7 @@ class Broadcast(Value):
 
         def derive() -> Pattern:
             coords = [repeat(coord) for coord in pattern.coords]
-            copies = indices.delinearize(
-                indices.count_up(self.repeats), indices.pick(self.shape, self.added)
-            )
+            copies = indices.delinearize(indices.count_up(self.repeats), extents)
             for axis, coord in zip(self.added, copies, strict=True):
                 coords[axis] = repeat(coord, per_entry=False)
             kept = [n for n in range(self.ndim) if pattern.shape[n] > 1]
@@ -141,7 +125,7 @@ class Broadcast(Value):
             return Pattern.listing(
                 coords, self.shape, None if pattern.valid is None else repeat(pattern.valid),
                 unique=pattern.unique, ordered=pattern.in_order() and order == sorted(order),
-                cached=pattern.entries.cached,
+                cached=pattern.cached,
             )  # fmt: skip
 
         repeated = pattern.entries.once(("spread", pattern.axes, self.shape), derive)
@@ -150,6 +134,8 @@ class Broadcast(Value):
 
 def _without_padding(stored: Stored, repeats: int, likely: float) -> Stored:
     """Of a slice that has room for far more than it holds, such as one column of `eye`."""
+    if stored.pattern.nse * repeats <= thresholds.STATIC_GROWTH * max(likely, repeats):
+        return stored
     stored = stored.canonical()
     pattern, room = (
         stored.pattern,
@@ -159,9 +145,8 @@ def _without_padding(stored: Stored, repeats: int, likely: float) -> Stored:
         return stored
 
     def derive() -> Pattern:
-        capacity, check = planner().reserve(
-            lambda _: pattern.count(), pattern.nse, 1, math.ceil(room / repeats), 1
-        )
+        static = math.ceil(room / repeats)
+        capacity, check = planner().reserve(lambda _: pattern.count(), pattern.nse, 1, static, 1)
         return stored.shortened(capacity, check).pattern
 
     short = pattern.entries.once(("without padding", pattern.axes, repeats), derive)

@@ -91,19 +91,15 @@ class Cells(NamedTuple):
         return Cells(self.size, self.rows[keep], self.columns[keep])
 
     def sides(self, shape: tuple[int, int]) -> list[Numbers]:
-        places = self.rows, self.columns
-        return [
-            np.minimum(n - at * self.size, self.size) for n, at in zip(shape, places, strict=True)
-        ]
+        starts = self.rows * self.size, self.columns * self.size
+        return [np.minimum(n - start, self.size) for n, start in zip(shape, starts, strict=True)]
 
     def area(self, shape: tuple[int, int]) -> int:
         return int(np.dot(*self.sides(shape)))
 
     def quartered(self, shape: tuple[int, int]) -> Cells:
-        rows, columns = (
-            2 * self.rows[:, None] + [0, 0, 1, 1],
-            2 * self.columns[:, None] + [0, 1, 0, 1],
-        )
+        rows = 2 * self.rows[:, None] + [0, 0, 1, 1]
+        columns = 2 * self.columns[:, None] + [0, 1, 0, 1]
         quarters = Cells(self.size // 2, rows.ravel(), columns.ravel())
         return quarters.picked(np.minimum(*quarters.sides(shape)) > 0)
 
@@ -126,17 +122,12 @@ class Cells(NamedTuple):
         if value.dtype.kind == "c" or len(found) > thresholds.TERM_OPERATIONS:
             return np.nan, np.nan
         if (line := known.line(value)) is not None:
-            places = (
-                (self.rows if row_axis in value.varies else self.columns) if value.varies else 0
-            )
+            places = self.rows if row_axis in value.varies else self.columns if value.varies else 0
             starts = np.arange(0, len(line), self.size)
             low, high = (x.reduceat(line.astype(float), starts) for x in (np.minimum, np.maximum))
             return low[places], high[places]
-        parts = (
-            terms.parts_of(value)
-            if len(value.varies) > 1 and value.depth < thresholds.DEEPEST_CHAIN
-            else None
-        )
+        is_open = len(value.varies) > 1 and value.depth < thresholds.DEEPEST_CHAIN
+        parts = terms.parts_of(value) if is_open else None
         rules = _ON_NUMBERS | _ON_TRUTHS if value.dtype == bool else _ON_NUMBERS
         if parts is None or parts[0].op.name not in rules:
             return np.nan, np.nan
@@ -163,9 +154,8 @@ def search(matrix: Value) -> tuple[float, list[Cells]] | None:
         sure, unsure = sum(each.area(shape) for each in kept), cells.area(shape)
         is_last = cells.size == 1 or not 0 < 4 * len(cells.rows) <= thresholds.MOST_CELLS
         is_late = len(cells.rows) > thresholds.COARSEST_CELLS**3
-        if thresholds.FIXED_SPARSITY * (sure + unsure * (is_last or is_late / 2)) > math.prod(
-            shape
-        ):
+        covered = sure + unsure * (is_last or is_late / 2)
+        if thresholds.FIXED_SPARSITY * covered > math.prod(shape):
             return None
         if is_last:
             return fill, [*kept, cells]

@@ -15,10 +15,11 @@ import numpy as np
 from ..kernels import joins
 from ..patterns import CANONICAL, Pattern, Stored
 from ..state import Array, Shape, indices, planner
-from ..state.context import Escape
 from .broadcasts import broadcast_to
 from .kinds import Constant, Dense, Lazy, Sparse
 from .value import Value
+
+_CROSSING = "what crosses a loop or a branch"
 
 
 class NeedsWholeArray(Exception):
@@ -43,25 +44,24 @@ class Description:
         """None for a value that must cross as a dense array. A constant has no entries."""
         if not value.size or not value.shape or not isinstance(value.dtype, np.dtype):
             return None
-        fill, varies, support = value.fill.constant(), value.fill.varies, value.support
+        fill, varies = value.fill.constant(), value.fill.varies
         if fill is None and not (value.is_large and value.fill.is_broadcast):
             return None
-        if support is None:
+        if value.support is None:
             return cls(value.shape, value.dtype, fill, frozenset(), True, 0, None, varies)
         if not value.is_sparse:
             return None
-        with planner().escaping(
-            Escape("what crosses a loop or a branch", value.site, planner().nse or None)
-        ):
-            pattern = value.stored().pattern
+        pattern = value.escaping(_CROSSING, planner().nse or None).pattern
         lasting = pattern if pattern.scope.depth <= outer_depth else None
-        sources = support.sources or frozenset(["structure"])
-        origin = sources, support.returns_sparse and value.comes_from_sparse
+        returns_sparse = value.support.returns_sparse and value.comes_from_sparse
+        origin = value.sources or frozenset(["structure"]), returns_sparse
         return cls(value.shape, value.dtype, fill, *origin, pattern.nse, lasting, varies)
 
     def admits(self, other: Description) -> bool:
-        """Whether the fill of `other` can be carried as its own is."""
-        return other.fill_varies <= self.fill_varies and self.fill in (None, other.fill)
+        """Whether it holds for `other` too, but for the pattern."""
+        has_fill = other.fill_varies <= self.fill_varies and self.fill in (None, other.fill)
+        has_origin = other.sources <= self.sources and other.returns_sparse >= self.returns_sparse
+        return has_fill and has_origin
 
     def value(self, pattern: Pattern, values: Array, fill: Array | None = None) -> Value:
         own = Constant(self.fill, (), self.dtype) if fill is None else Dense(fill)
@@ -124,12 +124,9 @@ class AsEntries(Convention):
 
     def pack(self, value: Value) -> Any:
         if value.support is None:
-            stored = Stored.here(Pattern.empty(value.shape), jnp.zeros(1, value.dtype))
+            stored = Stored.nothing(value.shape, value.dtype)
         else:
-            with planner().escaping(
-                Escape("what crosses a loop or a branch", value.site, self.capacity)
-            ):
-                stored = value.stored().canonical()
+            stored = value.escaping(_CROSSING, self.capacity).canonical()
         count = stored.pattern.count()
         if stored.pattern.nse > self.capacity:
             count = planner().require(count, self.capacity)
@@ -138,9 +135,8 @@ class AsEntries(Convention):
 
     def unpack(self, packed: Any) -> Value:
         coords, valid, values = packed
-        return self.description.value(
-            Pattern.listing(coords, self.description.shape, valid, **CANONICAL), values
-        )
+        pattern = Pattern.listing(coords, self.description.shape, valid, **CANONICAL)
+        return self.description.value(pattern, values)
 
     def unpack_many(self, packed: Any, shape: Shape) -> Value:
         """Several of them, end to end, whose coordinates are in `shape` and do not collide."""
@@ -199,15 +195,10 @@ def unpack(kinds: Sequence[Convention], packed: Sequence[Any]) -> list[Value]:
 
 
 def probe(
-    body: Callable[[Any], Sequence[Value]], packed: Any, *, is_loop: bool
+    body: Callable[..., Sequence[Value]], nested: Any, *packed: Any
 ) -> list[Description | None]:
-    """Trace `body` only to see what kinds of value come out."""
-    depth = planner().scope.depth
-    found: list[Description | None] = []
-
-    def traced(inner: Any) -> None:
-        with planner().nested(is_loop=is_loop):
-            found.extend(Description.of(value, depth) for value in body(inner))
-
-    jax.make_jaxpr(traced)(packed)
+    """Trace `body`, as a `branch` or a `loop_body`, only to see what kinds of value come out."""
+    depth, found = planner().scope.depth, list[Description | None]()
+    describe = nested(lambda *x: found.extend(Description.of(value, depth) for value in body(*x)))
+    jax.make_jaxpr(describe)(*packed)
     return found

@@ -41,13 +41,12 @@ def pattern_of(shape: Shape, rows: int = 0, columns: int = 1, shift: int = 0) ->
             coords[columns] = coords[rows] + shift
             return line.renamed(coords, shape, unique=True, ordered=len(shape) == 2)
 
-    return planner().once(("diagonal", shape, rows, columns, shift, planner().root), listed)
+    return planner().memo.once(("diagonal", shape, rows, columns, shift, planner().root), listed)
 
 
 def diagonal_of(square: Value) -> Value:
-    return Lazy(
-        square.shape[:1], square.dtype, [square], build=lambda: square.at(pattern_of(square.shape))
-    )
+    shape = square.shape
+    return Lazy(shape[:1], square.dtype, [square], build=lambda: square.at(pattern_of(shape)))
 
 
 def without_diagonal(square: Value) -> Value:

@@ -18,7 +18,7 @@ class Dense(Value):
 
     def __init__(self, array: Any, *, given: bool = False, cached: bool = False) -> None:
         super().__init__(getattr(array, "shape", ()), getattr(array, "dtype", None))
-        self._array, self._given = sharding.replicated(array), given
+        self._array, self.is_given = sharding.replicated(array), given
         self.cached = cached  # it follows from constants of the program
         self.known: Any = None  # the constant itself
 
@@ -29,10 +29,6 @@ class Dense(Value):
             value = cls(remarks.traced(constant), given=True, cached=True)
         value.known = constant
         return value
-
-    @property
-    def is_given(self) -> bool:
-        return self._given
 
 
 class Constant(Value):
@@ -62,16 +58,14 @@ class Sparse(Value):
     def __init__(
         self,
         stored: Stored,
-        sources: Iterable[str],
+        sources: Iterable[str] = ("selection",),
         fill: Value | None = None,
         returns_sparse: bool = True,
     ) -> None:
         shape, dtype = stored.pattern.shape, stored.values.dtype
         fill = fill or zeros(shape, dtype)
-        bound = min(stored.pattern.nse, fill.size)
-        super().__init__(
-            shape, dtype, support=Support(fill, bound, 0, returns_sparse, frozenset(sources))
-        )
+        bound, sources = min(stored.pattern.nse, fill.size), frozenset(sources)
+        super().__init__(shape, dtype, support=Support(fill, bound, 0, returns_sparse, sources))
         self._summands, self.scope = stored, deepest(stored.scope, fill.scope)
 
     def _list(self) -> Stored:
@@ -138,15 +132,18 @@ class Lazy(Value):
         return self._factors() if self._factors and not self.is_built else None
 
 
+def like(value: Any, operands: Sequence[Value], **forms: Any) -> Lazy:
+    """With the shape and dtype of a value or an abstract one."""
+    return Lazy(value.shape, value.dtype, operands, **forms)
+
+
 class View(Lazy):
     """The same elements, with other claims about them."""
 
-    def __init__(
-        self, inner: Value, support: Support | None, factors: Factors | None = None
-    ) -> None:
+    def __init__(self, inner: Value, support: Support | None, own: Factors | None = None) -> None:
         super().__init__(
             inner.shape, inner.dtype, [inner], build=inner.dense, sample=inner.at,
             entries=inner.stored, summands=inner.summands, varies=inner.varies, support=support,
-            factors=lambda: factors or inner.factors(),
+            factors=lambda: own or inner.factors(),
         )  # fmt: skip
         self.inner = inner

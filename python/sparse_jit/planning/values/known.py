@@ -17,7 +17,7 @@ from .value import Value
 def line(value: Value) -> np.ndarray[Any, Any] | None:
     """Its elements along the one axis that it varies along, or its only one. None if unknown."""
     is_line = len(value.varies) <= 1
-    return planner().once(("known", value), lambda: _evaluated(value)) if is_line else None
+    return planner().memo.once(("known", value), lambda: _evaluated(value)) if is_line else None
 
 
 def _evaluated(value: Value) -> np.ndarray[Any, Any] | None:

@@ -15,18 +15,20 @@ from .value import Value
 
 def are_better(value: Value, axis: int) -> bool:
     """Whether it has few layers, and each is too large to be dense."""
-    if value.support is None or not value.is_sparse or value.shape[axis] > thresholds.SHORT_AXIS:
+    if not value.is_sparse or value.shape[axis] > thresholds.SHORT_AXIS:
         return False
     size = value.size // value.shape[axis]
     is_large = size * value.dtype.itemsize > planner().max_dense_bytes
-    return is_large or size > indices.affordable_span(value.support.bound)
+    return is_large or size > indices.affordable_span(value.sparsity.bound)
 
 
 def along(value: Value, axis: int) -> list[Value]:
     """Each keeps that axis, with length one. Sparse ones keep their patterns and constant fills."""
     if value.shape[axis] == 1:
         return [value]
-    return planner().once(("layers", value, axis, planner().scope), lambda: _split(value, axis))
+    return planner().memo.once(
+        ("layers", value, axis, planner().scope), lambda: _split(value, axis)
+    )
 
 
 def _split(value: Value, axis: int) -> list[Value]:
@@ -37,9 +39,9 @@ def _split(value: Value, axis: int) -> list[Value]:
         return [layer for part in value.parts for layer in along(part, axis)]
     if isinstance(value, maps.Map):
         each = zip(*(along(operand, axis) for operand in value.operands), strict=True)
-        return [maps.apply(value.op, operands, value.dtype) for operands in each]
+        return list(map(value.on, each))
     if isinstance(value, Broadcast):
-        source = value.sources[axis]
+        source = value.origins[axis]
         parts = [value.operand] * length if source is None else along(value.operand, source)
         return [broadcast(part, value.axes, shape) for part in parts]
     return [rearrange.slice_along(value, axis, n, 1) for n in range(length)]

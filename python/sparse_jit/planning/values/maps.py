@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +18,11 @@ from ... import settings
 from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Pattern, Stored
-from ..state import Array, Scope, indices, planner
+from ..state import Array, indices, planner
 from ..state.rewriting import rewritten
 from .broadcasts import broadcast_to
 from .kinds import Constant, Sparse, zeros
-from .value import Support, Value
+from .value import Support, Value, union_of
 
 # The operands whose unstored zeros make the result zero, whatever the others hold.
 _ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}
@@ -42,8 +41,7 @@ class Op:
         return self.primitive.name
 
     def __call__(self, *arrays: Any) -> Array:
-        result: Array = self.primitive.bind(*arrays, **dict(self.params))
-        return result
+        return self.primitive.bind(*arrays, **dict(self.params))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -58,10 +56,9 @@ def _evaluate(op: Op, scalars: tuple[tuple[bytes, np.dtype[Any]], ...]) -> Any:
 class Map(Value):
     def __init__(self, op: Op, operands: Sequence[Value], dtype: Any) -> None:
         self.op, self.operands = op, list(operands)
-        self.shape, self.dtype = operands[0].shape, dtype
+        self.shape, self.size, self.dtype = operands[0].shape, operands[0].size, dtype
         self.drivers: list[Value] = []  # its pattern is theirs, merged or intersected
         self.intersects = False
-        self._in_scope: dict[Scope, Array] = {}
         self.keep: tuple[Value, bool] | None = None  # a test of position that selects entries
         # With a dense operand its sample gathers, which XLA does not vectorize at any length.
         self._reads_entries_alone: bool = all(
@@ -94,20 +91,16 @@ class Map(Value):
 
         So does a masking score that is added to a product, which is less than its last bit.
         """
-        size, (first, second) = math.prod(self.shape), self.operands
-        fits = size * self.dtype.itemsize <= planner().max_dense_bytes
-        is_float = jnp.issubdtype(self.dtype, jnp.floating)
-        if not is_float or (fits and size < thresholds.LEAST_STRUCTURED) or first is second:
+        (first, second), sign = self.operands, 1 if self.op.name == "add" else -1
+        is_small = self.fits and self.size < thresholds.LEAST_STRUCTURED
+        if not jnp.issubdtype(self.dtype, jnp.floating) or is_small or first is second:
             return None
         finer = max(float(np.finfo("f4").eps / jnp.finfo(self.dtype).eps), 1)
-        for own, other, sign in (
-            (first, second, 1),
-            (second, first, 1 if self.op.name == "add" else -1),
-        ):
+        for own, other, scale in ((first, second, 1), (second, first, sign)):
             if not own.is_sparse or (constant := own.fill.constant()) is None:
                 continue
-            fill = Constant(sign * constant, self.shape, self.dtype)
-            if sign * constant <= thresholds.ABSORBING_SCORE * finer and _is_scaled_product(other):
+            fill = Constant(scale * constant, self.shape, self.dtype)
+            if scale * constant <= thresholds.ABSORBING_SCORE * finer and _is_scaled_product(other):
                 return self._intersection([own], fill)
             # A softmax subtracts its maximum, which may be that infinity.
             if np.isinf(constant) and self.op.name == "add":
@@ -121,32 +114,22 @@ class Map(Value):
         self.drivers = [operand for operand in dict.fromkeys(operands) if operand.support]
         if (constant := fill.constant()) is not None:
             fill = Constant(constant, self.shape, self.dtype)
-        return Support.joint(fill, [driver.support for driver in self.drivers if driver.support])
+        return Support.joint(fill, self.drivers)
 
     def _intersection(self, operands: Sequence[Value], fill: Value) -> Support:
-        supports = {operand: operand.support for operand in operands if operand.support}
-        self.drivers = sorted(
-            supports,
-            key=lambda x: (not x.is_sparse, not supports[x].is_cheap_to_list, supports[x].bound),
-        )
+        own = [operand for operand in dict.fromkeys(operands) if operand.support]
+        own.sort(key=lambda x: (not x.is_sparse, not x.is_cheap_to_list, x.sparsity.bound))
         # A diagonal has far fewer entries than a sparse vector that is repeated for every column.
-        least = min(self.drivers, key=lambda x: (bool(supports[x].expected), supports[x].bound))
-        size, bound = math.prod(self.shape), supports[self.drivers[0]].bound
-        is_thick = thresholds.SPARSE_ENOUGH * bound >= size > thresholds.SMALL_BYTES
-        if is_thick and not supports[least].expected:
-            self.drivers.sort(key=lambda x: x is not least)
-        self.intersects = True
-        every = Support.joint(fill, list(supports.values()))
-        returns_sparse = any(support.returns_sparse for support in supports.values())
-        first = supports[self.drivers[0]]
-        expected = first.expected if first.sources or not every.sources else 0
-        return dataclasses.replace(
-            first,
-            fill=fill,
-            expected=expected,
-            returns_sparse=returns_sparse,
-            sources=every.sources,
-        )
+        least = min(own, key=lambda x: (bool(x.sparsity.expected), x.sparsity.bound))
+        is_thick = thresholds.SPARSE_ENOUGH * own[0].sparsity.bound >= self.size
+        if is_thick and self.size > thresholds.SMALL_BYTES and not least.sparsity.expected:
+            own.sort(key=lambda x: x is not least)
+        self.drivers, self.intersects = own, True
+        first, sources = own[0].sparsity, frozenset().union(*(x.sources for x in own))
+        return first.but(
+            fill=fill, expected=first.expected if first.sources or not sources else 0,
+            returns_sparse=any(x.sparsity.returns_sparse for x in own), sources=sources,
+        )  # fmt: skip
 
     def _selection(self) -> Support | None:
         test, *cases = self.operands
@@ -172,6 +155,10 @@ class Map(Value):
             scalars.append((scalar.tobytes(), scalar.dtype))
         return _evaluate(self.op, tuple(scalars))
 
+    def on(self, operands: Sequence[Value]) -> Value:
+        """The same operation on others."""
+        return apply(self.op, operands, self.dtype)
+
     def constant(self) -> Any:
         return self._folded if self.positional and not self.varies else None
 
@@ -179,10 +166,7 @@ class Map(Value):
         if not self.positional:
             return super().dense()
         # Emitted in each scope that uses it, so that XLA fuses it there.
-        scope = planner().scope
-        if scope not in self._in_scope:
-            self._in_scope[scope] = self._build()
-        return self._in_scope[scope]
+        return planner().memo.once(("dense", self, planner().scope), self._build)
 
     def _build(self) -> Array:
         if self.is_sparse and self.comes_from_sparse:
@@ -203,15 +187,15 @@ class Map(Value):
 
     def _list(self) -> Stored:
         if not self.intersects:
-            pattern = joins.union([driver.stored().pattern for driver in self.drivers])
+            pattern = union_of(self.drivers)
             return Stored.here(self._kept(pattern), self.at(pattern))
         first, *rest = self.drivers
         whole = pattern = first.stored().pattern
         for other in rest:
-            assert other.support is not None
-            is_at_hand = other.is_listed or isinstance(other, Sparse)
-            is_cheap = is_at_hand or other.support.bound <= thresholds.MOST_TO_INTERSECT * whole.nse
-            if not other.support.expected and is_cheap:
+            are_few = other.sparsity.bound <= thresholds.MOST_TO_INTERSECT * whole.nse
+            if not other.sparsity.expected and (
+                other.is_listed or isinstance(other, Sparse) or are_few
+            ):
                 pattern = _intersect(whole, pattern, other.stored().pattern)
         return Stored.here(pattern, self.at(whole))
 
@@ -268,24 +252,17 @@ def _intersect(whole: Pattern, kept: Pattern, other: Pattern) -> Pattern:
     if joins.includes(other, whole):
         return kept
     found = joins.locate(whole, other)
+    key = "intersect", kept.axes, other
     return kept.entries.once(
-        ("intersect", kept.axes, other),
-        lambda: kept.selected(found >= 0, cached=other.entries.cached),
-        other.entries,
+        key, lambda: kept.selected(found >= 0, cached=other.cached), other.entries
     )
 
 
 def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
     """The operands may be scalars, or have axes of length one."""
-    shape = _common_shape(operands)
+    shape = tuple(map(max, zip(*(x.shape for x in operands if x.shape), strict=True)))
     value = Map(op, [broadcast_to(operand, shape) for operand in operands], dtype)
-    result: Value = rewritten(value) or value
-    return result
-
-
-def _common_shape(operands: Sequence[Value]) -> tuple[int, ...]:
-    shapes = [operand.shape for operand in operands if operand.shape]
-    return tuple(max(sizes) for sizes in zip(*shapes, strict=True))
+    return rewritten(value) or value
 
 
 def binary_op(function: Any, left: Value, right: Value) -> tuple[Op, Any]:
@@ -307,6 +284,10 @@ def add(left: Value, right: Value) -> Value:
 
 def multiply(left: Value, right: Value) -> Value:
     return binary(lax.bitwise_and if left.dtype == bool else lax.mul, left, right)
+
+
+def negative(value: Value) -> Value:
+    return apply(Op(lax.neg_p), [value], value.dtype)
 
 
 def absolute(value: Value) -> Value:

@@ -18,11 +18,12 @@ from ..patterns import Axes, Pattern, Stored
 from ..state import Array, Shape, deepest, indices, inspecting, planner
 from . import vectors
 from .broadcasts import broadcast
-from .kinds import Constant, Dense, Lazy
+from .kinds import Constant, Dense, Lazy, like
 from .value import Support, Value
 
+Mask = Array | None
 # Coordinates to coordinates, with a mask of the ones that have a counterpart.
-Rename = Callable[[list[Array]], tuple[list[Array], Array | None]]
+Rename = Callable[[list[Array]], tuple[list[Array], Mask]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,13 +43,11 @@ class Renaming:
     leading: int = 0  # so many axes stay as they are; `on_vectors` does the rest
     on_vectors: Callable[[Array, int], Array] | None = None  # with so many axes merged into one
 
-    def _renamed(
-        self, pattern: Pattern, rename: Rename, shape: Shape
-    ) -> tuple[Pattern, Array | None]:
+    def _renamed(self, pattern: Pattern, rename: Rename, shape: Shape) -> tuple[Pattern, Mask]:
         scopes = [operand.scope for operand in self.operands]
         with pattern.deriving(*scopes, shape=(*shape, self.span)):
             coords, keep = rename(pattern.coords)
-            cached = pattern.entries.cached and all(x.positional for x in self.operands)
+            cached = pattern.cached and all(x.positional for x in self.operands)
             ordered = self.keeps_order and pattern.in_order()
             facts = {"unique": pattern.unique, "ordered": ordered, "cached": cached}
             return pattern.renamed(coords, shape, keep, **facts), keep
@@ -56,15 +55,13 @@ class Renaming:
     def on_each_layer(self, stack: Stored) -> Stored:
         """Of those along its first axis."""
 
-        def forward(coords: list[Array]) -> tuple[list[Array], Array | None]:
+        def forward(coords: list[Array]) -> tuple[list[Array], Mask]:
             renamed, keep = self.forward(coords[1:])
             return [coords[0], *renamed], keep
 
-        old = stack.pattern
-        shape = old.shape[0], *self.shape
-        return stack.moved(
-            old.entries.once((self, old.axes), lambda: self._renamed(old, forward, shape)[0])
-        )
+        old, shape = stack.pattern, (stack.pattern.shape[0], *self.shape)
+        new, _ = old.entries.once((self, old.axes), lambda: self._renamed(old, forward, shape))
+        return stack.moved(new)
 
     def __call__(self, value: Value) -> Value:
         constant = value.constant()
@@ -86,9 +83,8 @@ class Renaming:
             if not self.on_vectors or first > self.leading or lanes[:1] not in ((first,), ()):
                 return None
             source = pattern.project([*range(first), *[None] * (value.ndim - first)])
-            return self.on_vectors(
-                vectors.at(value, source, tuple(range(first, value.ndim))), first
-            )
+            each = vectors.at(value, source, tuple(range(first, value.ndim)))
+            return self.on_vectors(each, first)
 
         def outlines() -> list[Value] | None:
             outline = vectors.Outline.of(value)
@@ -102,12 +98,11 @@ class Renaming:
             fill = self(value.fill)
             bound = min(support.bound, fill.size)
             likely = support.bound * support.share * min(fill.size / value.size, 1)
-            share = min(likely / max(bound, 1), 1)
-            support = dataclasses.replace(support, fill=fill, bound=bound, share=share)
+            support = support.but(fill=fill, bound=bound, share=min(likely / max(bound, 1), 1))
         operands = [value, *self.operands, *([self.outside] if self.outside else [])]
         builds_sparsely = value.comes_from_sparse and value.is_sparse
         return Renamed(
-            self, value, operands, sample=sample, support=support,
+            self, operands, sample=sample, support=support,
             build=None if builds_sparsely else lambda: self.dense(value.dense()),
             entries=lambda: _trimmed(push(value.stored())), summands=lambda: push(value.summands()),
             varies=self.varies(value.varies), picks_from=None if builds_sparsely else value,
@@ -124,18 +119,14 @@ def _is_mostly_margin(shape: Shape, *parts: Value) -> bool:
 def _with_every_element(value: Value, fill: Any) -> Value:
     """As an entry, so that what is put around it can be a fill."""
     support = Support(Constant(fill, value.shape, value.dtype), value.size, returns_sparse=False)
-    return Lazy(
-        value.shape, value.dtype, [value], build=value.dense, sample=value.at,
-        entries=value.every_element, support=support,
-    )  # fmt: skip
+    forms = {"build": value.dense, "sample": value.at, "entries": value.every_element}
+    return like(value, [value], support=support, **forms)
 
 
 class Renamed(Lazy):
-    def __init__(
-        self, renaming: Renaming, operand: Value, operands: Sequence[Value], **forms: Any
-    ) -> None:
-        super().__init__(renaming.shape, operand.dtype, operands, **forms)
-        self.renaming, self.operand = renaming, operand
+    def __init__(self, renaming: Renaming, operands: Sequence[Value], **forms: Any) -> None:
+        super().__init__(renaming.shape, operands[0].dtype, operands, **forms)
+        self.renaming, self.operand = renaming, operands[0]
 
 
 def _trimmed(stored: Stored) -> Stored:
@@ -175,22 +166,18 @@ def _in_common(old: Shape, new: Shape) -> int:
 
 def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
     """The shortest runs of axes that hold the same elements before and after."""
-    ends = [
-        {size: n + 1 for n, size in enumerate(itertools.accumulate(s, lambda a, b: a * b))}
-        for s in (old, new)
-    ]
+    ends = [{math.prod(s[:n]): n for n in range(1, len(s) + 1)} for s in (old, new)]
     cuts = [(0, 0), *((ends[0][size], ends[1][size]) for size in ends[0] if size in ends[1])]
     return [(range(a[0], b[0]), range(a[1], b[1])) for a, b in itertools.pairwise(cuts)]
 
 
 def _inward(starts: Sequence[Any], steps: Sequence[int], shape: Shape, outer: Shape) -> Rename:
     """From `start + step * n` to n."""
+    sizes = list(zip(shape, outer, strict=True))
 
-    def rename(coords: list[Array]) -> tuple[list[Array], Array | None]:
+    def rename(coords: list[Array]) -> tuple[list[Array], Mask]:
         result, keep = [], None
-        for coord, start, step, size, whole in zip(
-            coords, starts, steps, shape, outer, strict=True
-        ):
+        for coord, start, step, (size, whole) in zip(coords, starts, steps, sizes, strict=True):
             if isinstance(start, int) and (start, step, size) == (0, 1, whole):
                 result.append(coord)
                 continue
@@ -203,7 +190,7 @@ def _inward(starts: Sequence[Any], steps: Sequence[int], shape: Shape, outer: Sh
 
 
 def _outward(starts: Sequence[Any], steps: Sequence[int], outer: Shape, may_leave: bool) -> Rename:
-    def rename(coords: list[Array]) -> tuple[list[Array], Array | None]:
+    def rename(coords: list[Array]) -> tuple[list[Array], Mask]:
         result, keep = [], None
         for coord, start, step, whole in zip(coords, starts, steps, outer, strict=True):
             dtype = jnp.promote_types(coord.dtype, indices.index_dtype(whole))
@@ -215,16 +202,11 @@ def _outward(starts: Sequence[Any], steps: Sequence[int], outer: Shape, may_leav
     return rename
 
 
-def window(
-    value: Value, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int]
-) -> Value:
-    shape, starts = tuple(shape), [int(start) for start in starts]
+def window(value: Value, starts: Sequence[int], shape: Sequence[int], steps: Shape = ()) -> Value:
+    shape, starts, steps = tuple(shape), list(map(int, starts)), steps or (1,) * value.ndim
     if shape == value.shape:
         return value
-    limits = [
-        start + (size - 1) * step + 1
-        for start, size, step in zip(starts, shape, steps, strict=True)
-    ]
+    limits = [starts[n] + (size - 1) * steps[n] + 1 for n, size in enumerate(shape)]
 
     def sliced(array: Array, n: int) -> Array:
         return lax.slice(array, [0, *starts[n:]], [len(array), *limits[n:]], [1, *steps[n:]])
@@ -232,14 +214,13 @@ def window(
     return Renaming(
         shape, lambda array: lax.slice(array, starts, limits, steps),
         _inward(starts, steps, shape, value.shape), _outward(starts, steps, value.shape, False),
-        leading=_in_common(value.shape, shape),
-        on_vectors=sliced,
+        leading=_in_common(value.shape, shape), on_vectors=sliced,
     )(value)  # fmt: skip
 
 
 def slice_along(value: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
     starts = indices.replaced([0] * value.ndim, axis, start)
-    steps = indices.replaced([1] * value.ndim, axis, step)
+    steps = tuple(indices.replaced([1] * value.ndim, axis, step))
     return window(value, starts, indices.replaced(value.shape, axis, size), steps)
 
 
@@ -276,9 +257,8 @@ def embed(value: Value, starts: Sequence[Array], shape: Shape) -> Value:
 
 
 def clamp_start(start: Array, most: int) -> Array:
-    return jnp.clip(start, 0, min(most, np.iinfo(start.dtype).max)).astype(
-        indices.index_dtype(most + 1)
-    )
+    clamped = jnp.clip(start, 0, min(most, np.iinfo(start.dtype).max))
+    return clamped.astype(indices.index_dtype(most + 1))
 
 
 def pad(value: Value, outside: Value, config: Sequence[tuple[int, int, int]]) -> Value:
@@ -311,9 +291,7 @@ class Concatenation(Lazy):
     def __init__(self, parts: Sequence[Value], axis: int) -> None:
         self.parts, self.axis = parts, axis
         self.starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
-        shape = tuple(
-            self.starts[-1] if n == axis else size for n, size in enumerate(parts[0].shape)
-        )
+        shape = tuple(indices.replaced(parts[0].shape, axis, self.starts[-1]))
         self.whole: list[Value] = []  # the dense parts that are listed, element by element
         varies = frozenset([axis]).union(*(part.varies for part in parts))
         super().__init__(
@@ -335,21 +313,16 @@ class Concatenation(Lazy):
         return [x for each in suited for x in each.carried(range(self.ndim), self.shape)]
 
     def _derive_support(self, shape: Shape) -> Support | None:
-        supports = [part.support for part in self.parts if part.support]
-        if not supports:
+        if not (sparse := [part for part in self.parts if part.support]):
             return None
-        constant = supports[0].fill.constant()
+        constant = sparse[0].fill.constant()
         odd = [part for part in self.parts if constant is None or part.fill.constant() != constant]
         extra = sum(part.size for part in odd)
         if constant is None or thresholds.SAMPLE_ENOUGH * extra > math.prod(shape):
-            return Support.joint(
-                concatenate([part.fill for part in self.parts], self.axis), supports
-            )
+            return Support.joint(concatenate([x.fill for x in self.parts], self.axis), sparse)
         self.whole = odd
-        joint = Support.joint(Constant(constant, shape, self.parts[0].dtype), supports)
-        return dataclasses.replace(
-            joint, bound=joint.bound + extra, returns_sparse=joint.returns_sparse and not odd
-        )
+        joint = Support.joint(Constant(constant, shape, self.parts[0].dtype), sparse)
+        return joint.but(bound=joint.bound + extra, returns_sparse=joint.returns_sparse and not odd)
 
     def _join_arrays(self) -> Array:
         if self.comes_from_sparse and self.is_sparse:
@@ -387,7 +360,7 @@ class Concatenation(Lazy):
                 [jnp.concatenate(each) for each in zip(*shifted, strict=True)], self.shape,
                 jnp.concatenate([pattern.mask() for pattern in patterns]), unique=True,
                 ordered=is_outermost and all(p.in_order() for p in patterns),
-                cached=all(pattern.entries.cached for pattern in patterns),
+                cached=all(pattern.cached for pattern in patterns),
             )  # fmt: skip
         return Stored.here(joined, jnp.concatenate([stored.values for stored, _ in pieces]))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from jax import lax
 
 from ..costs import thresholds
 from ..patterns import CANONICAL, Pattern, Stored
-from ..state import Array, deepest, indices, inspecting, planner
+from ..state import Array, branch, deepest, indices, inspecting, planner
 from . import maps, rearrange
 from .broadcasts import Broadcast
 from .kinds import Constant, Lazy, Sparse
@@ -68,21 +68,18 @@ class LayerByLayer:
     def with_layer(self, sample: Array, index: Array, layer: Value) -> Array:
         first, end = self.positions[index], self.positions[index + 1]
 
+        @branch
         def add(turn: Array, sample: Array) -> Array:
             start = first + turn * self.at_once
-            with planner().nested(is_loop=False):
-                places = start + indices.count_up(self.at_once)
-                coords = [indices.take(coord, places) for coord in self.form.pattern.coords[1:]]
-                values = layer.at(Pattern.listing(coords, layer.shape, places < end, **CANONICAL))
-            before = lax.dynamic_slice_in_dim(sample, start, self.at_once)
-            return lax.dynamic_update_slice(
-                sample, jnp.where(places < end, values, before), [start]
+            places = start + indices.count_up(self.at_once)
+            coords = [indices.take(coord, places) for coord in self.form.pattern.coords[1:]]
+            values = layer.at(Pattern.listing(coords, layer.shape, places < end, **CANONICAL))
+            values = jnp.where(
+                places < end, values, lax.dynamic_slice(sample, [start], places.shape)
             )
+            return lax.dynamic_update_slice(sample, values, [start])
 
-        result: Array = lax.fori_loop(
-            np.int32(0), (end - first - 1) // self.at_once + 1, add, sample
-        )
-        return result
+        return lax.fori_loop(np.int32(0), (end - first - 1) // self.at_once + 1, add, sample)
 
     def finished(self, sample: Array) -> Array:
         return self.form.backward(sample[: -self.at_once])
@@ -107,13 +104,12 @@ class Slice(Lazy):
     def _sample_whole(self, pattern: Pattern) -> Array | None:
         """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
         is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
-        assert self.whole.support is not None
-        is_searched = thresholds.SEARCHED_RATIO * pattern.nse <= self.whole.support.bound
+        is_searched = thresholds.SEARCHED_RATIO * pattern.nse <= self.whole.sparsity.bound
         return None if is_at_hand and not is_searched else self.window.at(pattern)
 
     def _repays_sorting(self, whole: Pattern) -> bool:
         """If one sort serves many calls or turns. Otherwise a pass over the entries is quicker."""
-        return whole.entries.cached or whole.scope is not self.scope
+        return whole.cached or whole.scope is not self.scope
 
     def _own_summands(self) -> Stored:
         repays = self._repays_sorting(self.whole.summands().pattern)
@@ -121,14 +117,12 @@ class Slice(Lazy):
 
     def _entries(self) -> Stored:
         order = [self.axis, *indices.others(self.ndim, [self.axis])]
-        whole = self.whole.stored()
-        whole = whole.moved(whole.pattern.project(order))
-        is_fixed = self._start.positional
+        whole, is_fixed = self.whole.stored().project(order), self._start.positional
         if not self._repays_sorting(whole.pattern):
             return self.window.stored()
         slices, start = Slices.of(whole.pattern, self.shape[self.axis]), self.start()
         with inspecting(deepest(whole.pattern.scope, self._start.scope)):
-            pattern, places = slices.at(start, cached=is_fixed and whole.pattern.entries.cached)
+            pattern, places = slices.at(start, cached=is_fixed and whole.pattern.cached)
         pattern, whole = pattern.project(np.argsort(order).tolist()), whole.canonical()
         if not is_fixed:
             return Stored.here(pattern, indices.take(whole.values, places))
@@ -141,7 +135,7 @@ def window(value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
         size, start = shape[axis], Constant(starts[axis], (), np.dtype(np.int32))
         value = Slice(rearrange.slice_along(value, axis, starts[axis], size), value, axis, start)
         starts = indices.replaced(starts, axis, 0)
-    return rearrange.window(value, starts, shape, [1] * value.ndim)
+    return rearrange.window(value, starts, shape)
 
 
 def slice_along(value: Value, axis: int, start: int, size: int) -> Value:
@@ -151,10 +145,8 @@ def slice_along(value: Value, axis: int, start: int, size: int) -> Value:
 
 def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
     if (axis := _axis_to_cut(value, shape)) is not None:
-        plain = rearrange.moving_window(
-            value, starts, indices.replaced(value.shape, axis, shape[axis])
-        )
-        value = Slice(plain, value, axis, starts[axis])
+        cut = indices.replaced(value.shape, axis, shape[axis])
+        value = Slice(rearrange.moving_window(value, starts, cut), value, axis, starts[axis])
         if value.shape == tuple(shape):
             return value
     return rearrange.moving_window(value, starts, shape)
@@ -162,18 +154,17 @@ def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -
 
 def _axis_to_cut(whole: Value, shape: Sequence[int]) -> int | None:
     """The first along which little is left, if it is short enough to have positions."""
-    if whole.support is None or not whole.support.is_cheap_to_list or whole.ndim < 2:
+    if not whole.is_cheap_to_list or whole.ndim < 2:
         return None
-    longest = indices.affordable_span(whole.support.bound)
+    longest = indices.affordable_span(whole.sparsity.bound)
     return next((n for n, size in enumerate(shape) if 2 * size <= whole.shape[n] <= longest), None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """A value, as one of those that lie along the first axis of `stack`."""
 
     stack: Stored
-    index: Array
+    number: Array
 
 
 def as_layer(value: Value, dtype: Any) -> Layer | None:
@@ -181,19 +172,18 @@ def as_layer(value: Value, dtype: Any) -> Layer | None:
     if not value.has_zero_fill:
         return None
     if isinstance(value, Slice) and value.shape[value.axis] == 1:
-        stack = value.whole.summands_for(dtype)
         axes = [value.axis, *(None if n == value.axis else n for n in range(value.ndim))]
-        return Layer(stack.moved(stack.pattern.project(axes)), value.start())
+        return Layer(value.whole.summands_for(dtype).project(axes), value.start())
     if isinstance(value, Slice):
         return as_layer(value.window, dtype)
     if isinstance(value, rearrange.Renamed) and not value.renaming.operands:
         inner = as_layer(value.operand, dtype)
-        return inner and Layer(value.renaming.on_each_layer(inner.stack), inner.index)
+        return inner and Layer(value.renaming.on_each_layer(inner.stack), inner.number)
     if isinstance(value, Broadcast) and value.repeats == 1:
         inner = as_layer(value.operand, dtype)
-        axes = [0, *(None if n is None else n + 1 for n in value.sources)]
-        return inner and Layer(inner.stack.moved(inner.stack.pattern.project(axes)), inner.index)
+        axes = [0, *(None if n is None else n + 1 for n in value.origins)]
+        return inner and Layer(inner.stack.project(axes), inner.number)
     if isinstance(value, maps.Map) and value.is_cast:
         inner = as_layer(value.operands[0], dtype)
-        return inner and Layer(inner.stack.cast(value.dtype), inner.index)
+        return inner and Layer(inner.stack.cast(value.dtype), inner.number)
     return None

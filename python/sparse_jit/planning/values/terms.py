@@ -6,7 +6,6 @@ listed, since a kernel can compute it from the entries and from the rows of `x` 
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
@@ -80,11 +79,8 @@ def narrowed(value: Value, axes: Collection[int]) -> Value:
         return broadcast(inner, value.axes, shape)
     if (parts := parts_of(value)) is None:
         raise Unsuitable
-    memo, key = planner().memo, ("narrowed", value, shape, planner().scope)
-    if key not in memo:
-        memo[key] = maps.apply(parts[0].op, [narrowed(x, axes) for x in parts[1]], value.dtype)
-    result: Value = memo[key]
-    return result
+    key = "narrowed", value, shape, planner().scope
+    return planner().memo.once(key, lambda: parts[0].on([narrowed(x, axes) for x in parts[1]]))
 
 
 class _Node(NamedTuple):
@@ -92,19 +88,15 @@ class _Node(NamedTuple):
     is_exact: bool = True  # XLA would give it the same bits
 
 
-@dataclasses.dataclass
 class Term:
     """A value as `arithmetic` on its `leaves`, which have length one where they do not vary."""
 
-    value: Value
-    pattern: Pattern  # where it is wanted, with length one along the `lanes`
-    lanes: Axes
-
-    def __post_init__(self) -> None:
+    def __init__(self, value: Value, pattern: Pattern, lanes: Axes) -> None:
+        """It is wanted at `pattern`, which has length one along the `lanes`."""
+        self.value, self.pattern, self.lanes, self._visits = value, pattern, lanes, 0
         self.leaves: list[Value] = []
         self._operations: list[Operation] = []
         self._nodes: dict[object, _Node] = {}
-        self._visits = 0
         if self.value.dtype.kind != "f" or self.value.dtype.itemsize < 4:
             raise Unsuitable
         self.is_exact = self._visit(self.value).is_exact
@@ -140,7 +132,7 @@ class Term:
             return _Node(float(constant).hex())
         if len(self.leaves) == thresholds.TERM_LEAVES:
             raise Unsuitable
-        self.leaves.append(narrowed(value, indices.others(value.ndim, list(value.varies))))
+        self.leaves.append(narrowed(value, indices.others(value.ndim, value.varies)))
         place = -len(self.leaves)
         is_bool = value.dtype == bool
         return _Node(self._add(Operation(lax.ne_p, (), (place, (0.0).hex()))) if is_bool else place)

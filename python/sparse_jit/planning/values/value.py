@@ -22,6 +22,7 @@ from ..kernels import joins
 from ..patterns import Axes, Pattern, Stored
 from ..patterns.stored import scatter
 from ..state import Array, Scope, Shape, deepest, indices, planner, remarks
+from ..state.context import Escape
 
 _serials = itertools.count()
 
@@ -42,13 +43,13 @@ class Support:
     def likely(self) -> float:
         return self.expected or self.bound * self.share
 
-    @property
-    def is_cheap_to_list(self) -> bool:
-        """Whether listing the entries is cheap for certain."""
-        return bool(self.sources) and not self.expected
+    def but(self, **changes: Any) -> Support:
+        return dataclasses.replace(self, **changes)
 
     @classmethod
-    def joint(cls, fill: Value, parts: Sequence[Support], bound: int | None = None) -> Support:
+    def joint(cls, fill: Value, values: Iterable[Value], bound: int | None = None) -> Support:
+        """Of what has the entries of all of those."""
+        parts = [value.support for value in values if value.support]
         bound = min(sum(part.bound for part in parts) if bound is None else bound, fill.size)
         return cls(
             fill,
@@ -71,14 +72,31 @@ class Factors:
     right_labels: tuple[int, ...]
     labels: tuple[int, ...]
 
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
     def swapped(self) -> Self:
-        return dataclasses.replace(
-            self, left=self.right, left_labels=self.right_labels,
-            right=self.left, right_labels=self.left_labels,
-        )  # fmt: skip
+        turned = self.but(left=self.right, left_labels=self.right_labels)
+        return turned.but(right=self.left, right_labels=self.left_labels)
+
+    @property
+    def fresh_label(self) -> int:
+        """It and all later ones are unused."""
+        return 1 + max(self.left_labels + self.right_labels, default=0)
+
+    def extents(self, labels: Sequence[int]) -> Shape:
+        labelled = self.left_labels + self.right_labels
+        sizes = dict(zip(labelled, self.left.shape + self.right.shape, strict=True))
+        return indices.pick(sizes, labels)
+
+    @property
+    def shape(self) -> Shape:
+        return self.extents(self.labels)
 
 
 class Value:
+    is_given = False  # the caller has built it already
+
     def __init__(
         self,
         shape: Sequence[int],
@@ -91,10 +109,11 @@ class Value:
     ) -> None:
         self.shape: Shape = tuple(shape)
         self.dtype, self.support, self.site = dtype, support, planner().site
-        self.size = math.prod(self.shape)
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.inputs, self.serial = list(operands), next(_serials)  # for printing
-        along = range(len(self.shape)) if varies is None else varies
+        along = range(self.ndim) if varies is None else varies
         self.varies = frozenset(axis for axis in along if self.shape[axis] != 1)
+        self.is_broadcast = len(self.varies) < sum(size > 1 for size in self.shape)
         self.positional = positional  # it follows from the coordinates alone
         # It is dense only on paper: a few elements cost far less than the array, even if that fits.
         self.prefers_sampling: bool = any(
@@ -150,10 +169,6 @@ class Value:
     # What rules ask.
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def nbytes(self) -> int:
         return int(self.size * self.dtype.itemsize)
 
@@ -174,12 +189,22 @@ class Value:
         return self.nbytes <= planner().max_dense_bytes
 
     @property
-    def is_broadcast(self) -> bool:
-        return len(self.varies) < sum(size > 1 for size in self.shape)
+    def sparsity(self) -> Support:
+        """Its support. Without one, any element may be an entry."""
+        return self.support or Support(self, self.size, returns_sparse=False)
 
     @property
     def fill(self) -> Value:
         return self.support.fill if self.support else self
+
+    @property
+    def sources(self) -> frozenset[str]:
+        return self.sparsity.sources
+
+    @property
+    def is_cheap_to_list(self) -> bool:
+        """Whether it is for certain."""
+        return self.comes_from_sparse and not self.sparsity.expected
 
     @property
     def is_zero(self) -> bool:
@@ -192,31 +217,24 @@ class Value:
 
     @property
     def comes_from_sparse(self) -> bool:
-        return self.support is not None and bool(self.support.sources)
+        return bool(self.sources)
 
     @property
     def is_sparse_by_contract(self) -> bool:
         """Whether it would be, as a result."""
-        is_returned = self.support is not None and self.support.returns_sparse
-        return is_returned and self.comes_from_sparse and self.has_zero_fill
+        return self.sparsity.returns_sparse and self.comes_from_sparse and self.has_zero_fill
 
     @property
     def is_sparse(self) -> bool:
         """Whether an operation does better to go by its entries than by a dense array."""
-        if self.support is None or self.support.is_cheap_to_list:
-            return self.support is not None
-        if not self.support.sources:  # dense code that happens to have structure, such as `eye`
-            least = thresholds.FIXED_SPARSITY if self.support.is_fixed else thresholds.MADE_SPARSITY
-            pays = least * self.support.likely <= self.size and not self.is_built
-            return (pays and self.size >= thresholds.LEAST_STRUCTURED) or (
-                not self.fits and self.support.bound < self.size
-            )
-        if self.support.returns_sparse:
-            return True
-        has_few_entries = (
-            self.is_large and thresholds.SPARSE_ENOUGH * self.support.expected < self.size
-        )
-        return not self.fits or (has_few_entries and not self.is_built)
+        if (own := self.support) is None or self.is_cheap_to_list:
+            return own is not None
+        if not own.sources:  # dense code that happens to have structure, such as `eye`
+            least = thresholds.FIXED_SPARSITY if own.is_fixed else thresholds.MADE_SPARSITY
+            pays = max(least * own.likely, thresholds.LEAST_STRUCTURED) <= self.size
+            return (pays and not self.is_built) or (not self.fits and own.bound < self.size)
+        are_few = self.is_large and thresholds.SPARSE_ENOUGH * own.expected < self.size
+        return own.returns_sparse or not self.fits or (are_few and not self.is_built)
 
     def is_too_large_for(self, part: Value) -> bool:
         """Whether it had better not be built for the sake of `part`."""
@@ -236,9 +254,8 @@ class Value:
 
     def dense(self) -> Array:
         if self._array is None:
-            with self._working(), planner().escaping(None):
-                is_cheap = self.support is not None and self.support.is_cheap_to_list
-                self._array = self._scatter() if is_cheap else self._build()
+            with self._working(), planner().setting(escape=None):
+                self._array = self._scatter() if self.is_cheap_to_list else self._build()
             self.depth = 0
         return self._array
 
@@ -260,9 +277,13 @@ class Value:
         if self._stored is None:
             with self._working():
                 self._stored = self._list().distinct()
-            planner().lists_entries = True
-            self.depth = 0
+            planner().lists_entries, self.depth = True, 0
         return self._stored
+
+    def escaping(self, what: str, nse: int | None) -> Stored:
+        """Its entries, for a use outside this scope that gives them `nse` places."""
+        with planner().setting(escape=Escape(what, self.site, nse)):
+            return self.stored()
 
     def summands(self) -> Stored:
         """Its entries, perhaps with duplicates: all that a linear operation needs."""
@@ -283,9 +304,14 @@ class Value:
     def compact(self) -> Array:
         """Dense, but of length one along the axes that it does not vary along."""
         shape = [size if axis in self.varies else 1 for axis, size in enumerate(self.shape)]
-        if tuple(shape) == self.shape:
-            return self.dense()
-        return self.at(Pattern.corner(shape, self.shape)).reshape(shape)
+        return self.dense() if tuple(shape) == self.shape else self.corner(shape)
+
+    def corner(self, sizes: Sequence[int], **facts: Any) -> Array:
+        """Its first elements along each axis, as a sample."""
+        return self.at(Pattern.corner(sizes, self.shape, **facts)).reshape(sizes)
+
+    def by_sampling(self) -> Array:
+        return self.at(Pattern.full(self.shape)).reshape(self.shape)
 
     # The ways of getting one form from another.
 
@@ -299,11 +325,6 @@ class Value:
             return indices.take(array.reshape(-1), pattern.key(range(self.ndim)))
         return array.at[tuple(pattern.coords)].get(mode="promise_in_bounds")
 
-    @property
-    def is_given(self) -> bool:
-        """Whether the caller has built it already."""
-        return False
-
     def _look_up(self, pattern: Pattern) -> Array:
         stored = self.stored()
         if pattern.is_within(stored.pattern):
@@ -312,15 +333,19 @@ class Value:
         return indices.take_or(stored.values, found, self.fill.at(pattern))
 
     def _scatter(self) -> Array:
-        adds = self.has_zero_fill
-        stored = self.summands() if adds else self.stored()
-        if not adds:
-            dense = scatter(stored.pattern, stored.values, self.fill.dense(), adds=False)
+        def onto_zeros(values: Array) -> Array:
+            return scatter(stored.pattern, values, jnp.zeros(self.shape, self.dtype))
+
+        if self.has_zero_fill:
+            stored = self.summands()
+            array = stored.converted(("dense", stored.pattern.axes), onto_zeros)
         else:
-            dense = stored.converted(
-                ("dense", stored.pattern.axes),
-                lambda values: scatter(stored.pattern, values, jnp.zeros(self.shape, self.dtype)),
-            )
-        return remarks.made_dense(
-            dense, "a sparse array", remarks.Cause.of(self), planner().result_limit
-        )
+            stored = self.stored()
+            array = scatter(stored.pattern, stored.values, self.fill.dense(), adds=False)
+        cause = remarks.Cause.of(self)
+        return remarks.made_dense(array, "a sparse array", cause, planner().result_limit)
+
+
+def union_of(values: Iterable[Value]) -> Pattern:
+    """Of the entries of those that have a support."""
+    return joins.union([value.stored().pattern for value in values if value.support])

@@ -15,15 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..costs import thresholds
-from ..kernels import joins
 from ..patterns import Axes, Pattern, Stored
-from ..state import Array, indices, planner
+from ..state import Array, Shape, indices, planner
 from ..state.indices import pick
 from . import terms
 from .broadcasts import Broadcast, broadcast
 from .kinds import View
 from .maps import Map
-from .value import Value
+from .value import Value, union_of
 
 
 class Outline(NamedTuple):
@@ -47,7 +46,7 @@ class Outline(NamedTuple):
 
     @property
     def pattern(self) -> Pattern:
-        return joins.union([driver.stored().pattern for driver in self.drivers])
+        return union_of(self.drivers)
 
     def carried(self, axes: Sequence[int | None], shape: Sequence[int]) -> list[Value]:
         """For a value of that shape, in which its own axes are `axes`."""
@@ -58,11 +57,11 @@ def at(value: Value, pattern: Pattern, lanes: Axes) -> Array:
     """`[entries, *lanes]`. The pattern has the value's rank, and length one along the lanes."""
 
     def compute() -> Array:
-        with planner().within(planner().scope, value.site):
+        with planner().within(site=value.site):
             found = _computed(value, pattern, lanes)
         return jnp.broadcast_to(found, (pattern.nse, *pick(value.shape, lanes)))
 
-    return planner().once(("vectors", value, pattern, lanes, planner().scope), compute)
+    return planner().memo.once(("vectors", value, pattern, lanes, planner().scope), compute)
 
 
 def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:
@@ -89,7 +88,7 @@ def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:
     return value.at(spread(pattern, lanes, value.shape)).reshape(-1, *pick(value.shape, lanes))
 
 
-def spread(pattern: Pattern, lanes: Axes, shape: Sequence[int]) -> Pattern:
+def spread(pattern: Pattern, lanes: Axes, shape: Shape) -> Pattern:
     """With an entry for each element of each vector."""
     grid = pattern.nse, math.prod(pick(shape, lanes))
     indices.check_count(math.prod(grid), planner().site.call)
@@ -97,18 +96,14 @@ def spread(pattern: Pattern, lanes: Axes, shape: Sequence[int]) -> Pattern:
     def derive() -> Pattern:
         along = dict(zip(lanes, Pattern.full(pick(shape, lanes)).coords, strict=True))
         coords = [along.get(n, coord[:, None]) for n, coord in enumerate(pattern.coords)]
-        *flat, valid = (
-            jnp.broadcast_to(x, grid).ravel() for x in (*coords, pattern.mask()[:, None])
-        )
-        return Pattern.listing(
-            flat, shape, valid, unique=pattern.unique, cached=pattern.entries.cached
-        )
+        facts = {"unique": pattern.unique, "cached": pattern.cached}
+        return Pattern.of_grid(grid, coords, shape, pattern.mask()[:, None], **facts)
 
-    return pattern.entries.once(("with lanes", pattern.axes, lanes, tuple(shape)), derive)
+    return pattern.entries.once(("with lanes", pattern.axes, lanes, shape), derive)
 
 
 def listed(value: Value, outlines: Sequence[Value]) -> Stored:
     """Its entries one by one, for a use that knows nothing of vectors."""
-    lanes = indices.others(value.ndim, *(list(x.varies) for x in outlines))
-    pattern = joins.union([terms.narrowed(x, lanes).stored().pattern for x in outlines])
+    lanes = indices.others(value.ndim, *(x.varies for x in outlines))
+    pattern = union_of([terms.narrowed(x, lanes) for x in outlines])
     return Stored.here(spread(pattern, lanes, value.shape), at(value, pattern, lanes).ravel())

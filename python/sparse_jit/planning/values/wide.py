@@ -27,7 +27,7 @@ def computed(function: Callable[..., Array], operands: Sequence[Value], dtype: A
     """`function`, with 64 bits for the operands that have the dtype of the counts among them."""
     first = next(x for x in operands if isinstance(x, WideCounts))
     arrays = [x.counts if isinstance(x, WideCounts) else x.dense() for x in operands]
-    with jax.enable_x64(True), planner().within(planner().scope):
+    with jax.enable_x64(True), planner().within():
         wide = (x.astype(np.int64) if x.dtype == first.dtype else x for x in arrays)
         result = function(*wide)
     return WideCounts(result, dtype, first.total) if dtype == first.dtype else Dense(result)
