@@ -102,17 +102,6 @@ def test_only_what_saves_a_pass_and_is_needed_nowhere_else(function, taken):
     check(whole, *arguments)
 
 
-@pytest.mark.parametrize("subscripts, taken", [("hqd,hkd->hqk", ["add"]), ("qhd,khd->hqk", [])])
-def test_not_what_xla_does_as_it_repacks_a_batch(subscripts, taken):
-    def attend(a, x, b):
-        heads = (a @ x + b).reshape(12, 3, 4)
-        return jnp.einsum(subscripts, heads, x.reshape(heads.shape))
-
-    arguments = bcsr(W), normal(12, 12), normal(12, seed=1)
-    assert fused(attend, *arguments) == taken
-    check(attend, *arguments)
-
-
 def test_two_products_and_a_loop():
     def function(a, x):
         step = lambda _, x: jnp.minimum(a @ x + x @ a, 1)  # noqa: E731

@@ -30,7 +30,7 @@ def _case(
     name: str, off: dict[str, float], function: Callable[..., Any], *operands: Any, **options: Any
 ) -> Case:
     """`function` must take SciPy's arrays too."""
-    setup = c.ours(function, *operands, **options)
+    setup = options.pop("called", c.ours)(function, *operands, **options)
 
     def without() -> Callable[[], Any]:
         with mock.patch.multiple(thresholds, **off):
@@ -71,10 +71,11 @@ def cases() -> Iterator[Case]:
         "a scale that moves", {"SCALED_PER_ENTRY": 0}, lambda x, w, s: x @ (w.astype("f4") * s),
         normal(8, 768), (20 * random(768, 3072, 0.1)).astype(np.int8), normal(3072),
     )  # fmt: skip
-    yield _case(
-        "an epilogue", {"EPILOGUE_EQUATIONS": 0}, lambda a, x, b: jax.nn.relu(a @ x + b),
-        random(8000, 2000, 2e-3), normal(2000, 64), normal(64),
-    )  # fmt: skip
+    for name, called in (("an epilogue", c.ours), ("the same on checked indices", c.under_jit)):
+        yield _case(
+            name, {"EPILOGUE_EQUATIONS": 0}, lambda a, x, b: jax.nn.relu(a @ x + b),
+            random(8000, 2000, 3e-3), normal(2000, 64), normal(64), called=called,
+        )  # fmt: skip
     yield _case(
         "XLA for a full mask", {"FULL_MASK": 2}, lambda m, u, v: m * (u @ v.T),
         random(1000, 1000, 0.7), normal(1000, 512), normal(1000, 512, seed=1),

@@ -55,9 +55,8 @@ def added(operand: Value, updates: Value, addressing: Addressing) -> Value | Non
         fills = addressing.with_starts(lambda start: start.fill)
         parts = [(updates.at(listed), addressing, listed, None)]
         if updates.fill.varies:
-            others = maps.where(
-                Sparse(Stored.ones(listed, bool)), zeros((), updates.dtype), updates
-            )
+            is_listed = Sparse(Stored.ones(listed, bool))
+            others = maps.where(is_listed, zeros((), updates.dtype), updates)
             rest = contraction.total(others, range(updates.ndim)).dense()
             parts.append((jnp.reshape(rest, 1), fills, first, None))
         else:

@@ -64,9 +64,8 @@ def gather(
 
     if selected.support is None:
         return maps.where(in_range(), selected, filler)
-    support = selected.support.but(
-        returns_sparse=value.sparsity.returns_sparse, sources=value.sources
-    )
+    own = value.sparsity
+    support = selected.support.but(returns_sparse=own.returns_sparse, sources=own.sources)
     build = _builder(selected) if value.comes_from_sparse else build
     if filler.is_zero:
         rows = _row_reader(value, addressing, support.bound)
@@ -184,12 +183,9 @@ def _points(
 
 def _gather_with_fill(value: Value, addressing: Addressing, outside: object) -> Value:
     stored, constant = value.stored(), value.fill.constant()
-    marks = Sparse(Stored.ones(stored.pattern, bool), value.sources)
+    marks, values = (Sparse(x, value.sources) for x in (Stored.ones(stored.pattern, bool), stored))
     if constant is None or addressing.drops:
         fill = by_elements(value.fill, addressing, outside)
     else:
         fill = Constant(constant, addressing.shape, value.dtype)
-    is_entry, values = (
-        by_elements(x, addressing, 0) for x in (marks, Sparse(stored, value.sources))
-    )
-    return maps.where(is_entry, values, fill)
+    return maps.where(by_elements(marks, addressing, 0), by_elements(values, addressing, 0), fill)

@@ -176,17 +176,15 @@ def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
     (nse, length), dtype, machine = vectors.shape, vectors.dtype, planner().machine
     if length == 1 or nse == 1:
         return jnp.stack([reduce_rows(monoid, matrix, matrix.arranged(x)) for x in vectors.T], 1)
-    ones = Argument.pattern(
-        Matrix((matrix.shape[0], nse), matrix.positions, matrix.entries()), dtype
-    )
+    picks = Matrix((matrix.shape[0], nse), matrix.positions, matrix.entries())
     options = LoopOptions(
         tiles.tile_width(machine, length, dtype.itemsize, 2),
         prefetch=tiles.prefetch_distance(machine, vectors.size * dtype.itemsize),
         block=block_of_reduction(monoid, dtype),
     )
     return terms_by_rows(
-        [ones, Argument.dense(vectors)], (matrix.shape[0], length), vectors.size,
-        ((0, 1), (1, 2)), monoid.name, 1, stored_only=True, options=options,
+        [Argument.pattern(picks, dtype), Argument.dense(vectors)], (matrix.shape[0], length),
+        vectors.size, ((0, 1), (1, 2)), monoid.name, 1, stored_only=True, options=options,
     )  # fmt: skip
 
 
@@ -206,15 +204,13 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
         sums = _summed_over_devices(functools.partial(masked_product, factors=None), mask, u, v)
         return sums if factors is None else sums * factors
     size = Extents(1, *mask.shape, u.shape[1])
-    length, options, work, reason = sddmm.schedule(size, mask.nse, u.dtype, planner().machine)
+    length, options, work, why = sddmm.schedule(size, mask.nse, u.dtype, planner().machine)
     if extra := length - u.shape[1]:
         u, v = (jnp.pad(x, ((0, 0), (0, extra))) for x in (u, v))
     first = Argument.pattern(mask, u.dtype, "ones" if factors is None else "factors")
     first = first if factors is None else first._replace(buffers=(*first.buffers, factors))
-    arguments = [first, Argument.dense(u), Argument.dense(v)]
-    return _masked(
-        arguments, [mask.nse], work, result=Result.SAMPLED, options=options, reason=reason
-    )
+    operands = [first, Argument.dense(u), Argument.dense(v)]
+    return _masked(operands, [mask.nse], work, result=Result.SAMPLED, options=options, reason=why)
 
 
 def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
@@ -239,9 +235,8 @@ def masked_inner_products(mask: Matrix, left: Argument, right: Argument) -> Arra
 def locate(wanted: Matrix, stored: Matrix) -> Array:
     """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
     arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
-    return (
-        _lookup(arguments, [wanted.nse], 8 * (wanted.nse + stored.nse), result=Result.SAMPLED) - 1
-    )
+    work = 8 * (wanted.nse + stored.nse)
+    return _lookup(arguments, [wanted.nse], work, result=Result.SAMPLED) - 1
 
 
 @portably(portable.union)

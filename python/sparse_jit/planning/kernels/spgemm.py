@@ -59,9 +59,8 @@ def _outer_axes(left: SparseSide, right: SparseSide) -> tuple[Pattern, Pattern]:
 
 def _inspecting(sides: Sides, *more: Pattern) -> Any:
     patterns = [*(side.pattern for side in sides), *more]
-    return inspecting(
-        deepest(*(x.scope for x in patterns)), *(n for x in patterns for n in x.shape)
-    )
+    extents = (extent for pattern in patterns for extent in pattern.shape)
+    return inspecting(deepest(*(pattern.scope for pattern in patterns)), *extents)
 
 
 def _values(sides: Sides, matrices: Sequence[Matrix]) -> list[Array]:

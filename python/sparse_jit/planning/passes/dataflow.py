@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from jax.extend.core import Literal
@@ -13,23 +13,15 @@ from ..state.jaxprs import variables
 _MAY_KEEP_ORDER = ("reshape", "broadcast_in_dim", "squeeze", "slice", "pad", "transpose")
 
 
-def keeps_order(shape: Sequence[int], permutation: Sequence[int]) -> bool:
-    """Whether a transposition moves only axes of length one."""
-    axes = [axis for axis in permutation if shape[axis] > 1]
-    return axes == sorted(axes)
-
-
 def keeps_every_byte(equation: Any) -> bool:
-    parameters = equation.params
-    axes = list(parameters.get("broadcast_dimensions", ()))
-    return (
-        equation.primitive.name in _MAY_KEEP_ORDER
-        and equation.invars[0].aval.size == equation.outvars[0].aval.size
-        and axes == sorted(axes)
-        and keeps_order(equation.invars[0].aval.shape, parameters.get("permutation", ()))
-        and not any(map(any, parameters.get("padding_config", ())))
-        and (equation.primitive.name != "reshape" or parameters["dimensions"] is None)
-    )
+    if equation.primitive.name not in _MAY_KEEP_ORDER:
+        return False
+    params, old, new = equation.params, equation.invars[0].aval, equation.outvars[0].aval
+    axes = [axis for axis in params.get("permutation", ()) if old.shape[axis] > 1]
+    axes += params.get("broadcast_dimensions", ())
+    is_padded = any(map(any, params.get("padding_config", ())))
+    is_turned = equation.primitive.name == "reshape" and params["dimensions"] is not None
+    return old.size == new.size and axes == sorted(axes) and not is_padded and not is_turned
 
 
 class Dataflow:
@@ -47,12 +39,6 @@ class Dataflow:
         """The equation, or None for an input or a literal."""
         at = None if isinstance(atom, Literal) else self.makers.get(atom)
         return None if at is None else self.equations[at]
-
-    def before_reshapes(self, atom: Any) -> Any:
-        """The first variable that has its bytes."""
-        while (maker := self.maker(atom)) is not None and keeps_every_byte(maker):
-            atom = maker.invars[0]
-        return atom
 
     def before_broadcasts(self, atom: Any) -> tuple[Any, list[int]]:
         """What it repeats, and the axes along which that runs."""

@@ -1,7 +1,7 @@
 """Moving the cheap arithmetic after a product, such as a bias and a ReLU, into its kernel.
 
 That saves XLA a pass over the result, and often leaves it nothing to do at all. It is done on the
-finished plan, where every use of a product is known. A reshape before a kernel goes too.
+finished plan, where every use of a product is known.
 """
 
 from __future__ import annotations
@@ -18,9 +18,8 @@ from ...backend.arithmetic import CHEAP, Epilogue, Operation, Reach
 from ...backend.custom_call import kernel_p
 from ..costs import thresholds
 from ..rules.table import Family, primitives_of
-from ..state.indices import others
 from ..state.jaxprs import variables
-from .dataflow import Dataflow, keeps_every_byte, keeps_order
+from .dataflow import Dataflow, keeps_every_byte
 
 
 def fused(program: Any) -> Any:
@@ -35,18 +34,8 @@ def fused(program: Any) -> Any:
             if chain := _Chain(flow, start, taken).longest():
                 taken.update(chain)
                 equations[chain[-1]] = _joined(flow, start, chain)
-    if any(equation.primitive is kernel_p for equation in equations):
-        flow = Dataflow(equations, jaxpr.outvars)
-        equations = [_without_reshapes(flow, equation) for equation in equations]
     is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
     return jaxpr if is_same else jaxpr.replace(eqns=equations)
-
-
-def _without_reshapes(flow: Dataflow, equation: Any) -> Any:
-    """A kernel reads flat buffers. XLA would fuse a reshape, and divide to find each element."""
-    if equation.primitive is not kernel_p:
-        return equation
-    return equation.replace(invars=list(map(flow.before_reshapes, equation.invars)))
 
 
 def _fused_within(equation: Any) -> Any:
@@ -141,25 +130,13 @@ class _Chain:
             if reader is not None and keeps_every_byte(reader):
                 if self._is_needed_whole(reader.outvars[0]):
                     return True
-            elif reader is None or not (_is_elementwise(reader) or _repacks(reader, variable)):
+            elif reader is None or not _is_elementwise(reader):
                 return True
         return False
 
 
 def _is_elementwise(equation: Any) -> bool:
     return equation.primitive.name in primitives_of(Family.ELEMENTWISE)
-
-
-def _repacks(equation: Any, operand: Any) -> bool:
-    """Whether it is a matmul for which XLA first moves the operand's batch axes to the front."""
-    if equation.primitive.name != "dot_general":
-        return False
-    shape, batches = operand.aval.shape, equation.params["dimension_numbers"][1]
-    return not any(
-        keeps_order(shape, [*batch, *others(len(shape), batch)])
-        for x, batch in zip(equation.invars, batches, strict=True)
-        if x is operand
-    )
 
 
 def _reach(flow: Dataflow, atom: Any, shape: tuple[int, ...]) -> tuple[Any, Reach | None]:

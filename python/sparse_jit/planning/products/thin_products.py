@@ -8,7 +8,6 @@ as so thin a product does, and runs a batch of small ones on one thread.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -45,10 +44,6 @@ def by_kernel(product: Product) -> Array | None:
     # With several devices, XLA can divide its own matmul among them, and not a kernel.
     if not is_plain or targets.current() != Target.KERNELS or jax.device_count("cpu") > 1:
         return None
-    # Either the right operand is transposed, or the result is.
-    is_result_smaller = product.size.summed > 2 * product.size.rows
-    if is_result_smaller and _lies_by_terms(product) and not _lies_by_terms(product.swapped()):
-        product = product.swapped()
     if (schedule := gemm.strips(product.size, _DTYPE.itemsize, planner().machine)) is None:
         return None
     left, right = _side(product, product.summed), _side(product.swapped(), product.summed)
@@ -61,31 +56,17 @@ def by_kernel(product: Product) -> Array | None:
     return product.finished(result, product.batch + product.left_free + product.right_free)
 
 
-def _lies_by_terms(product: Product) -> bool:
-    """Whether what the left operand gives to one term of the sum is contiguous."""
-    strides = _strides(product, product.summed)
-    return strides is not None and strides[1] == 1
-
-
-def _strides(product: Product, summed: Labels) -> list[int] | None:
-    """Of the left operand. None unless each kind of axes lies together, and no batch innermost."""
-
-    def longer_than_one(given: Sequence[int]) -> list[int]:
-        return [label for label in given if product.extent([label]) > 1]
-
-    own, strides = longer_than_one(untransposed(product.left, product.left_labels)[1]), []
-    for group in map(longer_than_one, (product.batch, product.left_free, summed)):
-        first = own.index(group[0]) if group else 0
-        if own[first : first + len(group)] != group:
-            return None
-        strides.append(product.extent(own[first + len(group) :]))
-    return strides if 1 in strides[1:] else None
-
-
 def _side(product: Product, summed: Labels) -> _Side:
-    if (strides := _strides(product, summed)) is not None:
-        return _Side(untransposed(product.left, product.left_labels)[0].dense(), *strides)
-    array = product.merged(product.batch, product.left_free, summed)
+    """The left operand. It is copied unless each kind of axes lies together, and no batch last."""
+    source, labels = untransposed(product.left, product.left_labels)
+    groups = product.batch, product.left_free, summed
+    own, *kinds = ([n for n in x if product.extent([n]) > 1] for x in (labels, *groups))
+    ends = [own.index(kind[-1]) + 1 if kind else 0 for kind in kinds]
+    are_whole = all(own[end - len(x) : end] == x for x, end in zip(kinds, ends, strict=True))
+    strides = [product.extent(own[end:]) for end in ends]
+    if are_whole and 1 in strides[1:]:
+        return _Side(source.dense(), *strides)
+    array = product.merged(*groups)
     return _Side(array, math.prod(array.shape[1:]), array.shape[2], 1)
 
 

@@ -68,16 +68,13 @@ def _reassociate(product: Product, *, is_ours: bool = False) -> Value | None:
         a_labels, b_labels = (indices.pick(names, x) for x in (side.left_labels, side.right_labels))
         every = dict.fromkeys(b_labels + product.right_labels)
         kept = tuple(n for n in every if n in a_labels + product.labels)
-        options.append(
-            (Factors(side.right, b_labels, c, product.right_labels, kept), side, a_labels)
-        )
-    first, side, a_labels = min(options, key=lambda option: math.prod(option[0].shape))
+        first = Factors(side.right, b_labels, c, product.right_labels, kept)
+        options.append((first, side.left, a_labels))
+    first, a, a_labels = min(options, key=lambda option: math.prod(option[0].shape))
     if thresholds.REASSOCIATION_GAIN * math.prod(first.shape) > outer.size:
         return None
     right = contract(first, product.work_dtype)
-    return contract(
-        Factors(side.left, a_labels, right, first.labels, product.labels), product.dtype
-    )
+    return contract(Factors(a, a_labels, right, first.labels, product.labels), product.dtype)
 
 
 @rewrite(

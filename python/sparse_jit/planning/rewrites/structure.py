@@ -126,13 +126,12 @@ def _join_patterns(value: Map) -> Value | None:
     def entries() -> Stored:
         return Stored.here(pairs.stored().pattern, value.at(pairs.stored().pattern))
 
-    support = value.support.but(
-        bound=pairs.sparsity.bound, expected=pairs.sparsity.expected, share=1
-    )
-    forms = {"build": None if value.comes_from_sparse else value.dense, "sample": value.at}
+    found = pairs.sparsity
     return like(
-        value, value.operands, entries=entries, support=support, varies=value.varies, **forms
-    )
+        value, value.operands, build=None if value.comes_from_sparse else value.dense,
+        sample=value.at, entries=entries, varies=value.varies,
+        support=value.support.but(bound=found.bound, expected=found.expected, share=1),
+    )  # fmt: skip
 
 
 def _marks(value: Value) -> tuple[Value, tuple[int, ...]]:
@@ -152,15 +151,13 @@ def _every_pair(product: Product) -> Value:
         left, right = (x.stored().pattern for x in operands)
         indices.check_count(left.nse * right.nse, planner().site.call)
         with inspecting(deepest(left.scope, right.scope), *product.shape):
-            listed = [*(coord[:, None] for coord in left.coords), *right.coords]
-            order = axes_of(product.left_labels + product.right_labels, product.labels)
+            coords = indices.pick([*(x[:, None] for x in left.coords), *right.coords], order)
             grid, valid = (left.nse, right.nse), left.mask()[:, None] & right.mask()
             facts = {"unique": True, "cached": left.cached and right.cached}
-            pattern = Pattern.of_grid(
-                grid, indices.pick(listed, order), product.shape, valid, **facts
-            )
+            pattern = Pattern.of_grid(grid, coords, product.shape, valid, **facts)
         return Stored.ones(pattern, product.dtype)
 
+    order = axes_of(product.left_labels + product.right_labels, product.labels)
     operands, fill = (product.left, product.right), zeros(product.shape, product.dtype)
     support = Support.joint(fill, operands, math.prod(x.sparsity.bound for x in operands))
     return product.lazy(entries=entries, support=support.but(share=1))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
 from ..patterns import Pattern, Stored
-from ..products import contraction, thin_products
+from ..products import thin_products
+from ..products.contraction import as_product, contract
 from ..products.orientation import reoriented
 from ..products.product import Product
 from ..state import Array, indices, planner
@@ -38,7 +39,7 @@ def _dot_general(step: Step, left: Value, right: Value) -> Value:
                 return result
         return step.builder([left, right])()
 
-    return contraction.as_product(contraction.contract(factors, step.aval.dtype, build))
+    return as_product(contract(factors, step.aval.dtype, build))
 
 
 @rule(Family.PRODUCTS, "ragged_dot_general")
@@ -61,8 +62,6 @@ def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | 
     pattern = Pattern.listing([rows, own], shape, own < sizes.size, unique=True, ordered=True)
     ones = Sparse(Stored.ones(pattern, left.dtype))
     spread = (ragged, group, *indices.others(left.ndim, [ragged]))
-    each = Factors(ones, (ragged, group), left, factors.left_labels, spread)
-    whole = factors.but(
-        left=contraction.contract(each, left.dtype), left_labels=spread, labels=labels
-    )
-    return contraction.as_product(contraction.contract(whole, step.aval.dtype))
+    each = contract(Factors(ones, (ragged, group), left, factors.left_labels, spread), left.dtype)
+    whole = factors.but(left=each, left_labels=spread, labels=labels)
+    return as_product(contract(whole, step.aval.dtype))

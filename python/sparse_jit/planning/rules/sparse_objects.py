@@ -25,15 +25,10 @@ from .table import Family, Step, rule
 def _storage(shape: Sequence[int], index: Sequence[Value]) -> Storage:
     """`index` is BCOO's indices, or BCSR's indptr and indices."""
     if len(index) == 2:
-        format, container, n_batch, n_sparse = Layout.CSR, "BCSR", index[1].ndim - 1, 2
-    else:
-        format, container, n_batch, n_sparse = (
-            Layout.COO,
-            "BCOO",
-            index[0].ndim - 2,
-            index[0].shape[-1],
-        )
-    return Storage(format, tuple(shape), n_batch, len(shape) - n_batch - n_sparse, None, container)
+        batch = index[1].ndim - 1
+        return Storage(Layout.CSR, tuple(shape), batch, len(shape) - batch - 2, container="BCSR")
+    batch, levels = index[0].ndim - 2, index[0].shape[-1]
+    return Storage(Layout.COO, tuple(shape), batch, len(shape) - batch - levels, container="BCOO")
 
 
 def _array(shape: Sequence[int], data: Value, *index: Value) -> Value:
@@ -106,7 +101,7 @@ def _transpose(step: Step, data: Value, index: Value) -> list[Value]:
 
 
 @rule(Family.OBJECTS, "bcoo_spdot_general", takes_anything=True)
-def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
+def _times_sparse(step: Step, *buffers: Value) -> Sequence[Value]:
     """JAX sizes these buffers for the worst case, so they are built only if they are read."""
     left = _array(step.params["lhs_spinfo"].shape, *buffers[:2])
     product = _product(step, left, _array(step.params["rhs_spinfo"].shape, *buffers[2:]))
@@ -118,8 +113,6 @@ def _times_sparse(step: Step, *buffers: Value) -> list[Value]:
         what = "the buffers of a BCOO product"
         return remarks.made_dense(array.astype(step.avals[n].dtype), what, remarks.Cause.OTHER)
 
-    results: list[Value] = [
-        like(step.avals[n], [product], build=partial(buffer, n)) for n in (0, 1)
-    ]
+    results = [like(x, [product], build=partial(buffer, n)) for n, x in enumerate(step.avals)]
     planner().memo["product", *results] = product
     return results

@@ -60,10 +60,9 @@ class Factorization:
         _check_target()
         stored, is_hermitian = self.matrix.stored().canonical(), self.is_hermitian
         matrix = _part(stored, jnp.greater_equal if is_hermitian else None, f"half {is_hermitian}")
-        text = f"uses a sparse {'Cholesky' if is_hermitian else 'LU'} factorisation."
-        values = remarks.note(
-            stored.arranged(matrix, self.matrix.dtype), f"{planner().site} {text}"
-        )
+        kind = "Cholesky" if is_hermitian else "LU"
+        text = f"{planner().site} uses a sparse {kind} factorisation."
+        values = remarks.note(stored.arranged(matrix, self.matrix.dtype), text)
         return solves.Squares((*matrix.csr, values), self.matrix.shape[-1], is_hermitian)
 
     def pivots(self) -> Array:

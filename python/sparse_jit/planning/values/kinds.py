@@ -58,7 +58,7 @@ class Sparse(Value):
     def __init__(
         self,
         stored: Stored,
-        sources: Iterable[str] = ("selection",),
+        sources: Iterable[str] = ("selection",),  # of the planner's own making
         fill: Value | None = None,
         returns_sparse: bool = True,
     ) -> None:

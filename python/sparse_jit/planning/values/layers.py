@@ -24,14 +24,13 @@ def are_better(value: Value, axis: int) -> bool:
 
 def along(value: Value, axis: int) -> list[Value]:
     """Each keeps that axis, with length one. Sparse ones keep their patterns and constant fills."""
-    if value.shape[axis] == 1:
-        return [value]
-    return planner().memo.once(
-        ("layers", value, axis, planner().scope), lambda: _split(value, axis)
-    )
+    key = "layers", value, axis, planner().scope
+    return planner().memo.once(key, lambda: _split(value, axis))
 
 
 def _split(value: Value, axis: int) -> list[Value]:
+    if value.shape[axis] == 1:
+        return [value]
     if isinstance(value, View):
         return along(value.inner, axis)
     length, shape = value.shape[axis], indices.replaced(value.shape, axis, 1)

@@ -193,9 +193,8 @@ class Map(Value):
         whole = pattern = first.stored().pattern
         for other in rest:
             are_few = other.sparsity.bound <= thresholds.MOST_TO_INTERSECT * whole.nse
-            if not other.sparsity.expected and (
-                other.is_listed or isinstance(other, Sparse) or are_few
-            ):
+            is_cheap = other.is_listed or isinstance(other, Sparse) or are_few
+            if is_cheap and not other.sparsity.expected:
                 pattern = _intersect(whole, pattern, other.stored().pattern)
         return Stored.here(pattern, self.at(whole))
 

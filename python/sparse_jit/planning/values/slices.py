@@ -74,10 +74,8 @@ class LayerByLayer:
             places = start + indices.count_up(self.at_once)
             coords = [indices.take(coord, places) for coord in self.form.pattern.coords[1:]]
             values = layer.at(Pattern.listing(coords, layer.shape, places < end, **CANONICAL))
-            values = jnp.where(
-                places < end, values, lax.dynamic_slice(sample, [start], places.shape)
-            )
-            return lax.dynamic_update_slice(sample, values, [start])
+            old = lax.dynamic_slice_in_dim(sample, start, self.at_once)
+            return lax.dynamic_update_slice(sample, jnp.where(places < end, values, old), [start])
 
         return lax.fori_loop(np.int32(0), (end - first - 1) // self.at_once + 1, add, sample)
 

@@ -203,7 +203,7 @@ class Value:
 
     @property
     def is_cheap_to_list(self) -> bool:
-        """Whether it is for certain."""
+        """For certain: it comes from a sparse array, and through no product."""
         return self.comes_from_sparse and not self.sparsity.expected
 
     @property
