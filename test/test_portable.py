@@ -66,9 +66,19 @@ def test_memory_follows_the_entries(portable):
     assert both.lower(a, x).compile().memory_analysis().temp_size_in_bytes < 1e6 * 256 * 4 / 8
 
 
-def test_a_long_sum_is_accurate(portable):
-    column = sp.csr_array(np.full((3_000_000, 2), [0.1, 0], "f4"))
-    assert_close(sparse_jit(lambda a: a.mean(0))(bcsr(column)), np.array([0.1, 0]), 1e-6)
+@pytest.mark.parametrize("convert", [bcsr, bcoo])
+def test_a_long_sum_is_accurate(convert, portable):
+    column, x = (
+        sp.csr_array(np.full((2_000_000, 2), [0.1, 0], "f4")),
+        jnp.full((2_000_000, 2), 5e-7),
+    )
+    means = sparse_jit(lambda a, x: (a.mean(0), x[:, 0] @ a, (a.T @ x)[:, 1]))
+    assert_close(means(convert(column), x), (np.array([0.1, 0]),) * 3, 1e-6)
+
+
+def test_short_rows_in_a_wide_matrix(portable):
+    a, x = random_csr(5000, 50_000, 60_000), normal(50_000, 3)
+    assert_close(sparse_jit(jnp.matmul)(bcoo(a), x), a @ x)
 
 
 def test_a_product_that_outgrows_its_room(portable):

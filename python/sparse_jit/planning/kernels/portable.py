@@ -92,10 +92,32 @@ def multiply(
     def term(values: Array, columns: Array) -> Array:
         return lax.expand_dims(values, range(1, dense.ndim)) * take(dense, columns)
 
-    vectors = side.stored.values.astype(side.dtype), pattern.key(side.columns)
-    start = jnp.zeros((height, *dense.shape[1:]), side.dtype)
-    result = scattered(SUM, start, rows, term, vectors, pattern.in_order(side.rows))
+    values, columns = side.stored.values.astype(side.dtype), pattern.key(side.columns)
+    like = jax.ShapeDtypeStruct((height, *dense.shape[1:]), side.dtype)
+
+    def at_once() -> Array:
+        is_sorted = pattern.in_order(side.rows)
+        return scattered(SUM, jnp.zeros_like(like), rows, term, (values, columns), is_sorted)
+
+    def in_blocks() -> Array:
+        positions, coordinates, order = index_ops.compress(rows, columns, height)
+        matrix = Matrix(side.shape, positions, coordinates, order)
+        return along_rows(SUM, matrix, term, (matrix.arranged(values), coordinates), like)
+
+    if side.dtype.kind in "fc" and min(len(dense), pattern.nse) > thresholds.LONG_ROW:
+        with pattern.deriving():
+            is_long = _has_a_long_row(rows, height)
+        result = lax.cond(is_long, in_blocks, at_once)
+    else:
+        result = at_once()
     return result if rows_first else result.T
+
+
+def _has_a_long_row(rows: Array, height: int) -> Array:
+    """Judged by a sample, since counting them all takes as long as a product with a vector."""
+    sample = jnp.sort(rows[:: thresholds.ROW_SAMPLING])
+    run = thresholds.LONG_ROW // thresholds.ROW_SAMPLING // 2
+    return ((sample[run:] == sample[:-run]) & (sample[run:] < height)).any()
 
 
 def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
