@@ -79,6 +79,10 @@ def check_program(choose, **options):
 
 def by_jax(array):
     array = array.to_bcoo() if isinstance(array, SparseArray) else array
+    if isinstance(array, BCOO) and array.n_sparse == array.ndim > 0 and array.size:
+        # The gradient of JAX's todense fails under vmap, if the indices alone are batched.
+        places = jnp.zeros(array.shape, array.dtype).at[tuple(array.indices.T)]
+        return places.add(array.data, mode="drop")
     return array.todense() if is_sparse(array) else array
 
 

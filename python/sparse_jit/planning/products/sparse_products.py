@@ -47,7 +47,7 @@ def sparse_times_dense(product: Product) -> Value:
         """Only the terms that meet the pattern, as for the gradient of `diag(v) @ A`."""
         is_few = thresholds.SPARSE_ENOUGH * pattern.nse <= math.prod(product.shape)
         is_costly = right.is_large and not right.is_built
-        is_avoidable = pattern.nse <= max(product.shape) and is_costly
+        is_avoidable = pattern.nse <= max(product.shape, default=1) and is_costly
         if support or not is_few or not pattern.unique or (result.fits and not is_avoidable):
             return None
         return product.elementwise(Sparse(Stored.ones(pattern, product.work_dtype))).at(pattern)
