@@ -44,7 +44,8 @@ from helpers import bcsr, check, pruned
 pool = lambda a: jax.lax.reduce_window(a, 0.0, jax.lax.add, (4, 5), (4, 5), "VALID") ** 2
 check(pool, bcsr(pruned(40, 50)), max_dense_bytes=1000)
 """
-    in_new_process(code + use)
+    without_ours = "from sparse_jit.planning.rules import RULES; del RULES['reduce_window_sum']\n"
+    in_new_process(without_ours + code + use)
 
 
 def test_commands(tmp_path):

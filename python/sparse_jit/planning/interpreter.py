@@ -42,9 +42,8 @@ def evaluate(
 
 def is_numeric(aval: Any) -> bool:
     """Keys, refs and tokens are not."""
-    if not isinstance(aval, jax.core.ShapedArray) or not isinstance(aval.dtype, np.dtype):
-        return False
-    return bool(aval.dtype != jax.dtypes.float0)
+    is_array = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
+    return is_array and aval.dtype != jax.dtypes.float0
 
 
 def _constant(constant: Any, aval: Any) -> Value:

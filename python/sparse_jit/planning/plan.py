@@ -93,8 +93,9 @@ def plain(aval: Any) -> Any:
     return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
 
 
-def _is_uniform(avals: Sequence[Any]) -> bool:
-    return not any(aval.mat.varying for aval in avals)
+def _with_uniformity(found: IndexFacts | None, avals: Sequence[Any]) -> IndexFacts:
+    is_uniform = not any(aval.mat.varying for aval in avals)
+    return dataclasses.replace(found or IndexFacts(cached=False), uniform=is_uniform)
 
 
 def trace_values(
@@ -105,17 +106,18 @@ def trace_values(
     demands: Demands | None = None,
 ) -> ClosedJaxpr:
     """The jaxpr of the arrays that `finish` returns."""
-    uniform = [_is_uniform(buffers) for buffers in call.index_buffers(avals)]
+    given = facts.index_facts or [None] * len(call.patterns)
+    index_facts = list(map(_with_uniformity, given, call.index_buffers(avals)))
 
     def traced(*operands: Any) -> Any:
         planner = Planner(call.max_dense_bytes, call.nse or 0, facts.capacities)
         with planner.active(), targets.planning_for(call.target):
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             planner.kept_values = {values[n] for n in facts.kept_inputs(call)}
-            interface = Interface(call, values, facts.index_facts, uniform)
+            interface = Interface(call, values, index_facts)
             planner.sparse_extents = {tuple(sorted(x.shape)) for x in interface.inputs if x.support}
-            planner.memo["demands"] = demands or Demands()
-            Demands.current().patterns = interface.patterns
+            planner.memo["demands"] = current = demands or Demands()
+            current.patterns = interface.patterns
             return finish(planner, interface)
 
     return in_clean_context(call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals)))

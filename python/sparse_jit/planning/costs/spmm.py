@@ -234,9 +234,8 @@ def _scattered(problem: Problem, machine: Machine) -> Schedule | None:
         return None
     # Each part clears a result and has it added up. More of them also keep long sums short.
     affordable = entries // max(thresholds.ENTRIES_PER_PARTIAL_SUM * rows, thresholds.LEAST_PART)
-    wanted = max(
-        machine.cores // math.gcd(machine.cores, tile_count), problem.inner // thresholds.LONG_ROW
-    )
+    for_threads = machine.cores // math.gcd(machine.cores, tile_count)
+    wanted = max(for_threads, problem.inner // thresholds.LONG_ROW)
     unrolled = _partial_sums(entries / problem.inner, 0) * (problem.stored_as == Layout.CSC)
     options = LoopOptions(width, sums=unrolled, parts=max(min(wanted, affordable), 1))
     reason = "it lies by columns or in no order, and moving it would outlast the product"
@@ -376,10 +375,8 @@ def _one_panel(
 
 def _reach(problem: Problem) -> int:
     """Among how many dense rows a stretch of its rows picks. Few, in a mesh or a band."""
-    entries, runs = (
-        thresholds.ROWS_IN_REACH * problem.entries // problem.rows,
-        problem.transposed_runs,
-    )
+    entries = thresholds.ROWS_IN_REACH * problem.entries // problem.rows
+    runs = problem.transposed_runs
     is_by_chance = entries >= thresholds.LEAST_RUN_FILL * problem.inner
     return entries // runs.fill if runs and not is_by_chance else problem.inner
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -25,19 +25,16 @@ from ..values import Dense, Sparse, Support, Value, zeros
 from . import encode
 from .encode import Settled
 
+Facts = IndexFacts | None
 
-def pattern_from(
-    storage: Storage,
-    buffers: Sequence[Value],
-    found: IndexFacts | None = None,
-    uniform: bool = False,
-) -> Pattern:
+
+def pattern_from(storage: Storage, buffers: Sequence[Value], found: Facts = None) -> Pattern:
     """Decoded once, however often the program mentions the same buffers."""
 
     def decoded() -> Pattern:
-        facts = dataclasses.replace(found or IndexFacts(cached=False), uniform=uniform)
+        facts = found or IndexFacts(cached=False)
         constants = [x.known for x in buffers if isinstance(x, Dense) and x.cached]
-        if found is None and len(constants) == len(buffers):
+        if len(constants) == len(buffers):
             is_known = all(x is not None for x in constants)
             facts = inspect_indices(storage, constants) if is_known else IndexFacts()
             facts = dataclasses.replace(facts, uniform=True)
@@ -80,20 +77,13 @@ def sampled(value: Value, storage: Storage, pattern: Pattern, nse: int) -> Array
 class Interface:
     """The patterns of a call, between which its program runs."""
 
-    def __init__(
-        self,
-        call: Call,
-        operands: Sequence[Value],
-        index_facts: Sequence[IndexFacts | None] = (),
-        uniform: Sequence[bool] = (),
-    ) -> None:
+    def __init__(self, call: Call, operands: Sequence[Value], facts: Sequence[Facts] = ()) -> None:
         self.call, self.patterns, self.nses = call, list[Pattern](), list[int]()
         planner().sparse_shapes.update(slot.storage.shape for slot in call.patterns)
-        given = itertools.zip_longest(call.index_buffers(operands), index_facts, uniform)
-        for slot, (buffers, found, is_uniform) in zip(call.patterns, given, strict=True):
+        for slot, buffers, found in zip_longest(call.patterns, call.index_buffers(operands), facts):
             if slot.constants is not None:
                 buffers = list(map(Dense.of_constant, slot.constants))
-            self.patterns.append(pattern_from(slot.storage, buffers, found, bool(is_uniform)))
+            self.patterns.append(pattern_from(slot.storage, buffers, found))
             self.nses.append(slot.storage.nse(buffers))
         self.inputs = list(map(self._input, call.inputs, operands))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ class _Numbering(NamedTuple):
     def of(cls, *parts: Pattern) -> _Numbering:
         return cls(*joins.shared_keys(*parts), joins.afford_dense_keys(parts))
 
+    @property
+    def second(self) -> _Numbering:
+        """For the second of the numbered patterns."""
+        return self._replace(keys=self.keys[1:])
+
     def coords(self, source: Pattern, keys: Array) -> list[Array]:
         """Those of `source`, the first of the numbered patterns, that `keys` stand for."""
         if self.is_plain:
@@ -39,18 +45,17 @@ class _Numbering(NamedTuple):
         return [indices.take(indices.place(c, where, self.extent), keys) for c in source.coords]
 
 
-def _matrix(own: Pattern, axes: Any, rows: _Numbering, columns: _Numbering, at: Axes) -> Matrix:
-    """`at` says which of either numbering's patterns is its own."""
+def _matrix(own: Pattern, axes: Sequence[Axes], rows: _Numbering, columns: _Numbering) -> Matrix:
     if rows.is_plain and columns.is_plain:
         return own.matrix(*axes)
-    return own.compressed(rows.keys[at[0]], columns.keys[at[1]], (rows.extent, columns.extent))
+    return own.compressed(rows.keys[0], columns.keys[0], (rows.extent, columns.extent))
 
 
 def _matrices(sides: Sides, rows: _Numbering, columns: _Numbering) -> list[Matrix]:
     left, right = sides
     inner = _Numbering.of(left.pattern.project(left.columns), right.pattern.project(right.rows))
-    first = _matrix(left.pattern, (left.rows, left.columns), rows, inner, (0, 0))
-    return [first, _matrix(right.pattern, (right.rows, right.columns), inner, columns, (1, 0))]
+    first = _matrix(left.pattern, (left.rows, left.columns), rows, inner)
+    return [first, _matrix(right.pattern, (right.rows, right.columns), inner.second, columns)]
 
 
 def _outer_axes(left: SparseSide, right: SparseSide) -> tuple[Pattern, Pattern]:
@@ -94,27 +99,27 @@ def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
     with _inspecting(sides, mask):
         rows, columns = map(_Numbering.of, _outer_axes(*sides), map(mask.project, axes))
         left, right = matrices = _matrices(sides, rows, columns)
-        wanted = _matrix(mask, axes, rows, columns, (1, 1))
+        wanted = _matrix(mask, axes, rows.second, columns.second)
     operands = wanted, matrices, _values(sides, matrices)
+    by_rows = partial(families.product_values, *operands)
     most_terms = left.nse * min(right.nse, right.shape[1])
     if most_terms <= thresholds.FEW_TERMS or targets.current().is_portable:
-        values = families.product_values(*operands)
+        values = by_rows()
     else:
         with _inspecting(sides, mask):
             is_dear = _rows_are_dear(wanted, left, right)
-        by_merging, by_rows = _by_inner_products, families.product_values
-        values = lax.cond(is_dear, lambda: by_merging(*operands), lambda: by_rows(*operands))
+        values = lax.cond(is_dear, partial(_by_inner_products, *operands), by_rows)
     return wanted.restored(values, deepest(mask.scope, *(side.pattern.scope for side in sides)))
 
 
 def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
     """Whether whole rows of the product take far more terms than the wanted entries do."""
-    in_row = [matrix.lengths().astype(np.float32) for matrix in (wanted, left, right)]
-    by_rows = indices.masked(indices.take(in_row[2], left.coordinates), left.valid()).sum()
-    in_column = lax.full((right.shape[1],), 0, np.float32)
-    in_column = in_column.at[right.coordinates].add(right.valid().astype(np.float32))
+    in_mask, in_left, in_right = (x.lengths().astype(np.float32) for x in (wanted, left, right))
+    by_rows = indices.masked(indices.take(in_right, left.coordinates), left.valid()).sum()
+    blank = lax.full((right.shape[1],), 0, np.float32)
+    in_column = blank.at[right.coordinates].add(right.valid().astype(np.float32))
     merges = indices.masked(indices.take(in_column, wanted.coordinates), wanted.valid()).sum()
-    merges += (in_row[0] * in_row[1]).sum()
+    merges += (in_mask * in_left).sum()
     return by_rows > 4 * merges + 50.0 * (wanted.nse + left.nse + right.nse)
 
 

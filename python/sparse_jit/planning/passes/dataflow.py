@@ -40,6 +40,12 @@ class Dataflow:
         at = None if isinstance(atom, Literal) else self.makers.get(atom)
         return None if at is None else self.equations[at]
 
+    def before_reshapes(self, atom: Any) -> Any:
+        """The first variable that has its bytes."""
+        while (maker := self.maker(atom)) is not None and keeps_every_byte(maker):
+            atom = maker.invars[0]
+        return atom
+
     def before_broadcasts(self, atom: Any) -> tuple[Any, list[int]]:
         """What it repeats, and the axes along which that runs."""
         axes, maker = [n for n, size in enumerate(atom.aval.shape) if size > 1], self.maker(atom)

@@ -34,8 +34,15 @@ def fused(program: Any) -> Any:
             if chain := _Chain(flow, start, taken).longest():
                 taken.update(chain)
                 equations[chain[-1]] = _joined(flow, start, chain)
+    flow = Dataflow(equations, jaxpr.outvars)
+    equations = [_without_reshapes(flow, x) if x.primitive is kernel_p else x for x in equations]
     is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
     return jaxpr if is_same else jaxpr.replace(eqns=equations)
+
+
+def _without_reshapes(flow: Dataflow, kernel: Any) -> Any:
+    """It reads flat buffers. The memory check would take a reshaped one for another array."""
+    return kernel.replace(invars=list(map(flow.before_reshapes, kernel.invars)))
 
 
 def _fused_within(equation: Any) -> Any:

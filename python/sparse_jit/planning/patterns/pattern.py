@@ -16,7 +16,6 @@ from ...backend import index_ops
 from ..costs.grouping import Runs
 from ..state import Array, Scope, Shape, deepest, indices, inspecting, planner, remarks
 from ..state.indices import pick
-from ..state.memo import Memo
 from ..state.signature import Storage
 
 T = TypeVar("T")
@@ -112,11 +111,13 @@ class Entries:
     given: RawIndices | None = None
     prepared: tuple[Storage, Sequence[Array]] | None = None  # the buffers that it is listed from
     table: Array | None = None  # int32, with `coords` as its columns; only if it is `cached`
-    memo: Memo = dataclasses.field(default_factory=Memo, init=False)
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:
-        scope = deepest(self.scope, *(other.scope for other in others))
-        return self.memo.once(key, inspecting(scope, *self.extents)(derive))
+        if key not in self.memo:
+            with inspecting(deepest(self.scope, *(x.scope for x in others)), *self.extents):
+                self.memo[key] = derive()
+        return self.memo[key]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,7 +250,7 @@ class Pattern:
 
         Those that meet add up. If none can, pass `unique=self.unique`, which spares a sort.
         """
-        facts = {"cached": self.cached, "packed": self.entries.packed and keep is None} | facts
+        facts = {"cached": self.cached} | facts | {"packed": self.entries.packed and keep is None}
         return Pattern.listing(coords, shape, indices.both(self.valid, keep), nse=self.nse, **facts)
 
     def selected(self, keep: Array, *, cached: bool = True) -> Pattern:

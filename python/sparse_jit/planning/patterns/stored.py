@@ -65,12 +65,13 @@ class Stored:
         """`pattern` is its own, or another listing of the same entries in the current scope."""
         return self if pattern == self.pattern else Stored.here(pattern, self.values)
 
-    def converted(self, key: Any, convert: Callable[[Array], T], *scopes: Scope) -> T:
+    def converted(self, key: Any, convert: Callable[[Array], T]) -> T:
         """`convert(values)`, made once and as far outside any loops as it can be."""
-        scope, key = deepest(self.scope, *scopes), ("values", id(self.values), key)
-        there = inspecting(scope) if self.is_argument else planner().within(scope)
-        make = there(lambda: (convert(self.values), self.values))  # the id stays theirs
-        return self.pattern.entries.memo.once(key, make)[0]
+        memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
+        if key not in memo:
+            with inspecting(self.scope) if self.is_argument else planner().within(self.scope):
+                memo[key] = convert(self.values), self.values  # holding them keeps the id theirs
+        return memo[key][0]
 
     def in_rows(self, rows: Axes, columns: Axes, dtype: Any) -> tuple[Matrix, Array]:
         """As a matrix, with its values in that order. Its own `order` may be left out."""

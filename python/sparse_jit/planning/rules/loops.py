@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,7 +59,7 @@ def _sparing_invariants(
     fixed = {n for n, x in lazy.items() if parts.may_be_among(x) or not (x.support or x.fits)}
     changed = set[int]()
 
-    def turn(carries: list[Value]) -> Sequence[Value]:
+    def turn(moving: Sequence[int], carries: list[Value]) -> Sequence[Value]:
         given = dict(zip(moving, carries, strict=True))
         results = body([given.get(n, value) for n, value in enumerate(initial)])
         changed.update(n for n in fixed if results[n] is not initial[n])
@@ -66,7 +67,8 @@ def _sparing_invariants(
 
     while True:
         moving = indices.others(len(initial), fixed)
-        kinds = _settle(indices.pick(initial, moving), turn, turns, must_probe=bool(fixed))
+        firsts = indices.pick(initial, moving)
+        kinds = _settle(firsts, partial(turn, moving), turns, must_probe=bool(fixed))
         if changed.isdisjoint(fixed):
             own = dict(zip(moving, kinds, strict=True))
             return [own.get(n) or AsItWas(value) for n, value in enumerate(initial)]
@@ -83,14 +85,15 @@ def _settle(
     if not must_probe and not any(each[0] for each in seen):
         return kinds
 
-    def traced(packed: Any) -> Sequence[Value]:
+    def traced(pending: list[bool], packed: Any) -> Sequence[Value]:
         choices = zip(initial, conventions.unpack(kinds, packed), pending, strict=True)
         return body([first if waits else value for first, value, waits in choices])
 
     for round in range(thresholds.CARRY_ROUNDS + len(initial) + 2):
         # A constant goes in as itself at first, to see whether the body makes it sparse.
         pending = [all(x is not None and not x.sources for x in each) for each in seen]
-        found = conventions.probe(traced, loop_body, conventions.pack(kinds, initial))
+        packed = conventions.pack(kinds, initial)
+        found = conventions.probe(partial(traced, pending), loop_body, packed)
         settled = True
         for n, (kind, result) in enumerate(zip(kinds, found, strict=False)):
             if _is_stable(kind, result, seen[n][0] if pending[n] else None):

@@ -46,9 +46,7 @@ def _tile(step: Step, operand: Value) -> Value:
 @rule(Family.STRUCTURE, "slice")
 def _slice(step: Step, operand: Value) -> Value:
     steps = step.params["strides"] or ()
-    if max(steps, default=1) > 1:
-        return rearrange.window(operand, step.params["start_indices"], step.aval.shape, steps)
-    return slices.window(operand, step.params["start_indices"], step.aval.shape)
+    return slices.window(operand, step.params["start_indices"], step.aval.shape, steps)
 
 
 @rule(Family.STRUCTURE, "dynamic_slice")

@@ -52,6 +52,8 @@ def rule(
     family: Family, *names: str, takes_anything: bool = False, takes_empty: bool = False
 ) -> Callable[[RuleFunction], RuleFunction]:
     def register(function: RuleFunction) -> RuleFunction:
+        if taken := RULES.keys() & names:
+            raise ValueError(f"{min(taken)} has a rule already")
         RULES.update(dict.fromkeys(names, Rule(function, family, takes_anything, takes_empty)))
         return function
 
@@ -64,7 +66,7 @@ class Step:
     def __init__(self, equation: Any, site: Site, interpreter: Callable[..., list[Value]]) -> None:
         self.equation, self.site, self.interpreter = equation, site, interpreter
         self.name: str = equation.primitive.name
-        self.params: dict[str, Any] = equation.params
+        self.params: dict[str, Any] = dict(equation.params)
         self.avals: list[Any] = [variable.aval for variable in equation.outvars]
 
     @property

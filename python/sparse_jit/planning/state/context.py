@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 from jax.extend import source_info_util
@@ -20,6 +20,9 @@ from ..costs import thresholds
 from . import indices
 from .memo import Memo
 from .sites import Site
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # Ops under this name scope convert layouts. Staging may run them once and keep their results.
 INSPECT = "sparse_jit_inspect"
@@ -173,14 +176,18 @@ def _current_trace() -> Any:
         return trace
 
 
-@contextlib.contextmanager
-def _nested(*, is_loop: bool) -> Iterator[None]:
-    with planner().setting(scope=Scope(_current_trace(), planner().scope.depth + 1, is_loop)):
-        yield
+def branch(function: Callable[P, R], *, is_loop: bool = False) -> Callable[P, R]:
+    """For a function that JAX's control flow is given. Each call of it gets a scope."""
+
+    def nested(*args: P.args, **kwargs: P.kwargs) -> R:
+        with planner().setting(scope=Scope(_current_trace(), planner().scope.depth + 1, is_loop)):
+            return function(*args, **kwargs)
+
+    return nested
 
 
-# Decorators for the functions that JAX's control flow is given. Each call gets a scope.
-branch, loop_body = _nested(is_loop=False), _nested(is_loop=True)
+def loop_body(function: Callable[P, R]) -> Callable[P, R]:
+    return branch(function, is_loop=True)
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ class Storage:
         if self.format not in (Layout.DCSR, Layout.CSF):
             return [self.extents[0] + 1, nse]
         inner = (min(nse, math.prod(self.extents[:n])) for n in range(1, len(self.extents)))
-        levels = itertools.pairwise([1, *inner, nse][: len(self.extents) + 1])
+        levels = itertools.pairwise([1, *inner, nse] if self.extents else [])
         return [length for parents, nodes in levels for length in (parents + 1, nodes)]
 
     def typed_like(self, aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:

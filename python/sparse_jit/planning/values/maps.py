@@ -100,7 +100,8 @@ class Map(Value):
             if not own.is_sparse or (constant := own.fill.constant()) is None:
                 continue
             fill = Constant(scale * constant, self.shape, self.dtype)
-            if scale * constant <= thresholds.ABSORBING_SCORE * finer and _is_scaled_product(other):
+            is_masking = scale * float(constant) <= thresholds.ABSORBING_SCORE * finer
+            if is_masking and _is_scaled_product(other):
                 return self._intersection([own], fill)
             # A softmax subtracts its maximum, which may be that infinity.
             if np.isinf(constant) and self.op.name == "add":

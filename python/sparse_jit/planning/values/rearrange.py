@@ -294,10 +294,8 @@ class Concatenation(Lazy):
         shape = tuple(indices.replaced(parts[0].shape, axis, self.starts[-1]))
         self.whole: list[Value] = []  # the dense parts that are listed, element by element
         varies = frozenset([axis]).union(*(part.varies for part in parts))
-        super().__init__(
-            shape, parts[0].dtype, parts, build=self._join_arrays, sample=self._sample_parts,
-            entries=self._join_entries, support=self._derive_support(shape), varies=varies,
-        )  # fmt: skip
+        facts: dict[str, Any] = {"support": self._derive_support(shape), "varies": varies}
+        super().__init__(shape, parts[0].dtype, parts, sample=self._sample_parts, **facts)
 
     def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
         if self.axis not in lanes:
@@ -324,7 +322,7 @@ class Concatenation(Lazy):
         joint = Support.joint(Constant(constant, shape, self.parts[0].dtype), sparse)
         return joint.but(bound=joint.bound + extra, returns_sparse=joint.returns_sparse and not odd)
 
-    def _join_arrays(self) -> Array:
+    def _build(self) -> Array:
         if self.comes_from_sparse and self.is_sparse:
             return self._scatter()
         return lax.concatenate([part.dense() for part in self.parts], self.axis)
@@ -344,7 +342,7 @@ class Concatenation(Lazy):
             result = lax.select(inside, part.at(source), result)
         return result
 
-    def _join_entries(self) -> Stored:
+    def _list(self) -> Stored:
         pieces = []
         for part, start in zip(self.parts, self.starts, strict=False):
             if part in self.whole:

@@ -16,7 +16,7 @@ from jax import lax
 
 from ..costs import thresholds
 from ..patterns import CANONICAL, Pattern, Stored
-from ..state import Array, branch, deepest, indices, inspecting, planner
+from ..state import Array, Shape, branch, deepest, indices, inspecting, planner
 from . import maps, rearrange
 from .broadcasts import Broadcast
 from .kinds import Constant, Lazy, Sparse
@@ -87,11 +87,8 @@ class Slice(Lazy):
     """`window`, which cuts `whole` along one axis alone."""
 
     def __init__(self, window: Value, whole: Value, axis: int, start: Value) -> None:
-        super().__init__(
-            window.shape, window.dtype, [whole, start], entries=self._entries,
-            summands=self._own_summands, sample=self._sample_whole,
-            support=window.support, varies=window.varies,
-        )  # fmt: skip
+        facts: dict[str, Any] = {"support": window.support, "varies": window.varies}
+        super().__init__(window.shape, window.dtype, [whole, start], sample=self._in_whole, **facts)
         self.window, self.whole, self.axis, self._start = window, whole, axis, start
 
     def start(self) -> Array:
@@ -99,7 +96,7 @@ class Slice(Lazy):
         with inspecting(self._start.scope):
             return rearrange.clamp_start(jnp.asarray(self._start.dense()), most)
 
-    def _sample_whole(self, pattern: Pattern) -> Array | None:
+    def _in_whole(self, pattern: Pattern) -> Array | None:
         """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
         is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
         is_searched = thresholds.SEARCHED_RATIO * pattern.nse <= self.whole.sparsity.bound
@@ -109,11 +106,11 @@ class Slice(Lazy):
         """If one sort serves many calls or turns. Otherwise a pass over the entries is quicker."""
         return whole.cached or whole.scope is not self.scope
 
-    def _own_summands(self) -> Stored:
+    def _list_summands(self) -> Stored:
         repays = self._repays_sorting(self.whole.summands().pattern)
         return self.stored() if repays else self.window.summands()
 
-    def _entries(self) -> Stored:
+    def _list(self) -> Stored:
         order = [self.axis, *indices.others(self.ndim, [self.axis])]
         whole, is_fixed = self.whole.stored().project(order), self._start.positional
         if not self._repays_sorting(whole.pattern):
@@ -128,12 +125,12 @@ class Slice(Lazy):
         return dataclasses.replace(whole, pattern=pattern, values=values, narrow=None)
 
 
-def window(value: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
-    if (axis := _axis_to_cut(value, shape)) is not None:
+def window(value: Value, starts: Sequence[int], shape: Sequence[int], steps: Shape = ()) -> Value:
+    if max(steps, default=1) == 1 and (axis := _axis_to_cut(value, shape)) is not None:
         size, start = shape[axis], Constant(starts[axis], (), np.dtype(np.int32))
         value = Slice(rearrange.slice_along(value, axis, starts[axis], size), value, axis, start)
         starts = indices.replaced(starts, axis, 0)
-    return rearrange.window(value, starts, shape)
+    return rearrange.window(value, starts, shape, steps)
 
 
 def slice_along(value: Value, axis: int, start: int, size: int) -> Value:

@@ -76,8 +76,8 @@ class Factors:
         return dataclasses.replace(self, **changes)
 
     def swapped(self) -> Self:
-        turned = self.but(left=self.right, left_labels=self.right_labels)
-        return turned.but(right=self.left, right_labels=self.left_labels)
+        labels = {"left_labels": self.right_labels, "right_labels": self.left_labels}
+        return self.but(left=self.right, right=self.left, **labels)
 
     @property
     def fresh_label(self) -> int:
@@ -199,7 +199,7 @@ class Value:
 
     @property
     def sources(self) -> frozenset[str]:
-        return self.sparsity.sources
+        return self.support.sources if self.support else frozenset()
 
     @property
     def is_cheap_to_list(self) -> bool:
