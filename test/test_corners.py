@@ -43,7 +43,7 @@ SPARSE_THROUGHOUT = {
         0, 3, lambda _, c: c + jnp.roll(c, 1, 0), a
     ),
     "stacked results": lambda a, b, x: lax.scan(lambda _, s: (0, a * s), 0, x[0])[1],
-    "a scale that is a product": lambda a, b, x: a * (b[3] @ x[:, 0]),
+    "one entry, scaled by a product": lambda a, b, x: a[:1, :1] * (b[3] @ x[:, 0]),
     "no turns": lambda a, b, x: lax.scan(lambda c, _: (c + b, 1.0), a, length=0),
     "pairs of entries": lambda a, b, x: jnp.kron(a[:40], b[:30]).sum(1),
     "integers with a fill": lambda a, b, x: (a.astype(int) + 1) @ (9 * x).astype(int),
