@@ -1,5 +1,6 @@
 """The lowering to plain XLA, as on a GPU and under `jax.export`."""
 
+import functools
 import pickle
 import random
 import subprocess
@@ -92,6 +93,37 @@ def test_a_product_that_outgrows_its_room(portable):
 def test_a_program_for_a_gpu_holds_no_call_of_ours():
     traced = jax.jit(sparse_jit(PROGRAMS["products"])).trace(bcsr(A), bcoo(B), X)
     assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def matmuls_on_a_gpu(function):
+    arguments = bcsr(pruned(400, 400, density=0.7)), normal(400, 128)
+    exported = jax.export.export(jax.jit(sparse_jit(function)), platforms=["cuda"])(*arguments)
+    return [line for line in exported.mlir_module().splitlines() if "hlo.dot_general" in line]
+
+
+exact = functools.partial(jnp.matmul, precision="highest")
+PRECISE = {
+    "a full matrix": lambda a, x: exact(a, x),
+    "a regrouped chain": lambda a, x: exact(a + exact(x[:, :2], x[:, :2].T), x),
+    "a weight for each edge": lambda a, x: exact(
+        jnp.sin(a[:, :, None] * (x[:, None, :8] - x[:, :8])), x[:8, :8]
+    ).sum(1),
+    "operands that are turned": lambda a, x: (a.sum(), exact(x.T, x.reshape(128, 400).T)),
+    "JAX's sparse product": lambda a, x: bcoo(pruned(400, 400, density=0.7)) @ (x + a.sum()),
+}
+
+
+@pytest.mark.parametrize("name", PRECISE)
+def test_a_gpu_keeps_the_precision_of_matmuls(name):
+    matmuls = matmuls_on_a_gpu(PRECISE[name])
+    assert matmuls and all("HIGHEST" in line for line in matmuls)
+
+
+def test_a_gpu_rounds_where_the_program_allows_it():
+    (default,) = matmuls_on_a_gpu(jnp.matmul)
+    with jax.default_matmul_precision("highest"):
+        (precise,) = matmuls_on_a_gpu(jnp.matmul)
+    assert "HIGHEST" in precise and "HIGHEST" not in default
 
 
 ELSEWHERE = """

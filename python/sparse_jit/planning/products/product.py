@@ -14,7 +14,7 @@ from jax import lax
 from ..costs.gemm import Extents
 from ..patterns import Axes, Pattern
 from ..reductions import monoids
-from ..state import Array, indices
+from ..state import Array, indices, planner
 from ..values import Factors, Lazy, Value, broadcast, maps, vectors
 
 Labels = tuple[int, ...]
@@ -30,6 +30,7 @@ class Product(Factors):
     """Factors in which each label stands in two places at least."""
 
     dtype: Any = None
+    precision: Any = dataclasses.field(default_factory=lambda: planner().site.precision)
 
     @property
     def batch(self) -> Labels:
@@ -90,7 +91,7 @@ class Product(Factors):
         free = [
             n for n in self.left_labels + self.right_labels if n not in self.summed + self.batch
         ]
-        result = then(lax.dot_general(left, right, (summed, batch)))
+        result = then(lax.dot_general(left, right, (summed, batch), self.precision))
         return self.finished(result, (*self.batch, *free))
 
     def elementwise(self, mask: Value | None = None) -> Value:
@@ -131,7 +132,9 @@ class Product(Factors):
             return terms.sum(range(len(result), len(every)), self.work_dtype).astype(self.dtype)
         numbers = {label: n for n, label in enumerate(dict.fromkeys(own + other))}
         own, other, kept = ([numbers[label] for label in each] for each in (own, other, result))
-        return jnp.einsum(left, own, right, other, kept).astype(self.dtype)
+        return jnp.einsum(left, own, right, other, kept, precision=self.precision).astype(
+            self.dtype
+        )
 
     def lazy(self, **forms: Any) -> Value:
         return Lazy(self.shape, self.dtype, [self.left, self.right], factors=lambda: self, **forms)

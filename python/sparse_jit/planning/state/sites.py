@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
+from jax.lax import Precision
 
 _PACKAGE = f"{pathlib.Path(__file__).parents[2]}/"
 _JAX = str(pathlib.Path(jax.__file__).parents[1])
@@ -25,12 +26,16 @@ class Site:
     source_info: Any = None
     caller: Site | None = None
     jitted: str = ""  # the name of the function, if the operation is a `jit`
+    # Of the matmuls that are emitted for it. With None, a GPU rounds their operands to 10 bits.
+    precision: Precision | None = Precision.HIGHEST
 
     @classmethod
     def of(cls, equation: Any, caller: Site | None = None) -> Site:
         name = equation.primitive.name
         jitted = equation.params["name"] if name == "jit" else ""
-        return cls(name, equation.source_info, caller, jitted)
+        may_round = equation.params.get("precision", ()) in (None, (Precision.DEFAULT,) * 2)
+        precision = None if may_round else Precision.HIGHEST
+        return cls(name, equation.source_info, caller, jitted, precision)
 
     @functools.cached_property
     def _frames(self) -> list[Any]:
