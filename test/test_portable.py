@@ -14,7 +14,17 @@ import scipy.sparse as sp
 from jax import lax
 
 import random_at_size
-from helpers import HUGE, assert_close, bcoo, bcsr, check, normal, pruned, random_csr
+from helpers import (
+    HUGE,
+    assert_close,
+    bcoo,
+    bcsr,
+    check,
+    in_new_process,
+    normal,
+    pruned,
+    random_csr,
+)
 from sparse_jit import SparseJitError, asarray, prepare, sparse_jit
 from sparse_jit.planning.costs import thresholds
 
@@ -124,6 +134,35 @@ def test_a_gpu_rounds_where_the_program_allows_it():
     with jax.default_matmul_precision("highest"):
         (precise,) = matmuls_on_a_gpu(jnp.matmul)
     assert "HIGHEST" in precise and "HIGHEST" not in default
+
+
+def test_each_platform_gets_its_own_branch():
+    def scaled(a, x):
+        ways = {"cpu": lambda: (2 * a, x + 1), "cuda": lambda: (a.T, jnp.tan(x))}
+        a, x = lax.platform_dependent(**ways, default=lambda: (3 * a, x))
+        return a @ x + jnp.diagonal(a)[:, None]
+
+    function, arguments = jax.jit(sparse_jit(scaled, max_dense_bytes=9000)), (bcsr(B), X)
+    for platforms in (["cpu"], ["cuda"], ["cpu", "cuda"]):
+        exported = jax.export.export(function, platforms=platforms)(*arguments)
+        assert ("tan " in exported.mlir_module()) == ("cuda" in platforms)
+    assert_close((function(*arguments), exported.call(*arguments)), (scaled(B, X),) * 2)
+
+
+def test_without_jaxs_cpu_backend(portable):
+    """As under `JAX_PLATFORMS=cuda`. A CPU under another name stands in for the GPU."""
+    in_new_process("""
+    import pytest
+    from jaxlib.xla_client import make_cpu_client
+    from sparse_jit import prepare
+
+    jax.extend.backend.register_backend_factory("other", make_cpu_client)
+    jax.config.update("jax_platforms", "other")
+    w, x = pruned(40, 40), normal(40, 3)
+    check(jax.grad(lambda w, x: jnp.sin(w @ x).sum(), 1), asarray(w), x)
+    with pytest.raises(SparseJitError, match="JAX_PLATFORMS leaves out. Use asarray"):
+        prepare(w)
+    """)
 
 
 ELSEWHERE = """

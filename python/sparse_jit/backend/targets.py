@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.extend.backend import backends
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,6 +46,11 @@ class Target(enum.Enum):
         platforms = {device.platform for each in set(placed) for device in each.device_set}
         is_divided = not all(each.is_fully_replicated for each in placed)
         return cls.on(platforms or [default], is_divided=is_divided)
+
+
+def cpu_devices() -> list[Any]:
+    """There are none under `JAX_PLATFORMS=cuda`."""
+    return jax.devices("cpu") if "cpu" in backends() else []
 
 
 _current = contextvars.ContextVar("target", default=Target.KERNELS)

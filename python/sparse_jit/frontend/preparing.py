@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from .. import settings
 from ..arrays import containers
 from ..arrays.sparse_array import SparseArray
 from ..backend import index_ops
+from ..backend.targets import cpu_devices
 from ..errors import ArgumentError
 from ..planning.costs import spmm
 from ..planning.costs.grouping import Grouping
@@ -82,12 +84,23 @@ def _prepared(matrix: Any, by_columns: bool, batch: int, static: bool | None) ->
     for data, positions, columns in zip(*stacked, strict=True):
         csr = [positions, columns, np.zeros(0, np.int32)]
         grouping = schedule.grouping
-        *index, order = _in_groups(csr, width, grouping) if grouping else _in_bitmap(csr, width)
+        with _on_the_cpu():
+            *index, order = _in_groups(csr, width, grouping) if grouping else _in_bitmap(csr, width)
         values = np.append(data, np.zeros(1, data.dtype))[np.minimum(order, len(data))]
         layers.append([values, *index])
     buffers = [_stacked(each, storage.batch_shape) for each in zip(*layers, strict=True)]
     storage = dataclasses.replace(storage, format=schedule.layout, by_columns=by_columns)
     return SparseArray._of(storage, buffers, static=static)
+
+
+def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Only the runtime makes these layouts, even if JAX's default device is a GPU."""
+    if not cpu_devices():
+        raise ArgumentError(
+            "prepare makes layouts for the CPU, which JAX_PLATFORMS leaves out. "
+            "Use asarray, which is as quick on other devices."
+        )
+    return jax.default_device("cpu")
 
 
 def _in_bitmap(csr: list[Any], width: int) -> Buffers:

@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 from sparse_jit_passes.support.formats import Layout
 
 from .. import settings
-from ..backend.targets import Target
+from ..backend.targets import Target, cpu_devices
 from ..execution.executable import Executable
 from ..execution.inlining import as_function
 from ..execution.runner import JitOptions
@@ -39,7 +39,7 @@ def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
 def parameters(call: Call) -> dict[str, Any]:
     """An outer `jit` looks into jaxprs among these, for its meshes and for what needs devices."""
     placed = {"placed": call.program} if call.is_placed else {}
-    divided = {"divided": _asking_for_devices()} if jax.device_count("cpu") > 1 else {}
+    divided = {"divided": _asking_for_devices()} if len(cpu_devices()) > 1 else {}
     return {"call": call} | placed | divided
 
 

@@ -110,17 +110,34 @@ def _conventions(branches: Sequence[Callable[[], list[Value]]]) -> list[conventi
     return crossings[0].conventions(kinds)
 
 
+def _platforms() -> set[str]:
+    """That the plan may run on."""
+    return {"cpu", "cuda", "rocm", "tpu"} if targets.current().is_portable else {"cpu"}
+
+
+def _by_platform(step: Step) -> dict[str, Any]:
+    """The branches of `lax.platform_dependent`. Nothing for any other `cond`."""
+    pairs = zip(step.params["branches"], step.params.get("branches_platforms") or (), strict=False)
+    # The default comes last, and has no names.
+    return {
+        name: x for x, names in reversed(list(pairs)) for name in sorted(_platforms())
+        if names is None or name in names
+    }  # fmt: skip
+
+
 @rule(Family.CONTROL, "cond", takes_anything=True)
 def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
-    branches = step.params["branches"]
-    if platforms := step.params.get("branches_platforms"):
-        name = "any" if targets.current().is_portable else "cpu"
-        own = [x for x, names in zip(branches, platforms, strict=True) if name in (names or [name])]
-        return step.evaluate(own[0], operands) if own else step.run_dense([index, *operands])
+    by_platform = _by_platform(step)
+    branches = list(dict.fromkeys(by_platform.values())) or step.params["branches"]
+    if by_platform.keys() == _platforms() and len(branches) == 1:
+        return step.evaluate(branches[0], operands)
 
     def switch(finish: Callable[[list[Value]], Any]) -> Any:
         run = branch(lambda jaxpr: finish(step.evaluate(jaxpr, operands)))
-        return lax.switch(index.dense(), [functools.partial(run, x) for x in branches])
+        runs = {x: functools.partial(run, x) for x in branches}
+        if by_platform:
+            return lax.platform_dependent(**{name: runs[x] for name, x in by_platform.items()})
+        return lax.switch(index.dense(), [runs[x] for x in branches])
 
     def resample(n: int, pattern: Pattern) -> Array:
         return switch(lambda values: values[n].at(pattern))
