@@ -51,7 +51,7 @@ def portable(monkeypatch):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_family_in_many_chunks(name, portable, monkeypatch):
     monkeypatch.setattr(thresholds, "PORTABLE_CHUNK", 500)
-    monkeypatch.setattr(thresholds, "PORTABLE_BLOCK", 7)
+    monkeypatch.setattr(thresholds, "REDUCTION_BLOCK", 7)
     arguments = bcsr(A), bcoo(B), X
     check(PROGRAMS[name], *arguments, tolerance=1e-4)
     ours = sparse_jit(PROGRAMS[name])

@@ -82,8 +82,12 @@ def test_zero_over_zero_marks_what_is_missing():
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
-def test_long_sums_are_as_accurate_as_dense_ones(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "portable"),
+    [("float32", "0"), ("float64", "0"), ("complex64", "0"), ("float64", "1")],
+)
+def test_long_sums_are_as_accurate_as_dense_ones(dtype, portable, monkeypatch):
+    monkeypatch.setenv("SPARSE_JIT_PORTABLE", portable)
     length, term = 1_000_003, np.array(0.7, dtype)
     dense = np.zeros((length, 4), dtype)
     dense[:, 1], dense[:200, 2], dense[:, 3], dense[5000, 3] = term, term, term, np.inf

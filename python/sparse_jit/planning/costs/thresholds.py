@@ -142,5 +142,4 @@ KERNELS_TO_OVERLAP = 8  # kernels: so many are compiled while XLA compiles (vit)
 
 # The portable lowering.
 PORTABLE_CHUNK = 1 << 22  # elements: the most that a temporary of entries by columns has (portable)
-PORTABLE_BLOCK = 128  # terms: that a long sum adds up at a time (judged)
 ROW_SAMPLING = 1021  # entries: one in so many, a prime, is looked at to find long rows (portable)

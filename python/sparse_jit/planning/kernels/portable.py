@@ -69,8 +69,8 @@ def along_rows(
     rows, (height, *lanes) = matrix.rows(), like.shape
     blocks, count = indices.count_up(matrix.nse), matrix.nse
     is_sum, is_sorted = monoid is SUM and like.dtype.kind in "fc", True
-    while is_sum and count > thresholds.PORTABLE_BLOCK:
-        blocks, count = blocks // thresholds.PORTABLE_BLOCK, count // thresholds.PORTABLE_BLOCK + 1
+    while is_sum and count > (block := thresholds.REDUCTION_BLOCK):
+        blocks, count = blocks // block, count // block + 1
         pieces, blank = rows + blocks, jnp.zeros((height + count, *lanes), like.dtype)
         pieces = indices.masked(pieces, rows < height, len(blank))
         sums = scattered(monoid, blank, pieces, term, vectors, is_sorted)
