@@ -131,7 +131,8 @@ UNARY = [
     lambda x: jnp.choose((x != 0).astype(int), [x + 1, x], mode="clip"),
     lambda x: jnp.piecewise(x, [x.real > 0], [lambda y: y + 1, abs]),
     lambda x: jnp.interp(x.real, jnp.array([-2.0, 0, 2]), jnp.array([1.0, 0, 3])),
-    lambda x: jax.ops.segment_max(x, jnp.arange(len(x)) // 2, (len(x) + 1) // 2),
+    # An empty segment is -inf, and the contract leaves `0 * inf` open.
+    lambda x: jnp.nan_to_num(jax.ops.segment_max(x, jnp.arange(len(x)) // 2, len(x)), neginf=-3),
     lambda x: x.at[jnp.array([0, 1, 0])].multiply(2), lambda x: x.at[:1].min(x[-1:] - 1),
     lambda x: lax.reduce_window(x, 0, lax.add, (2,) * x.ndim, (1,) * x.ndim, "SAME"),
     lambda x: lax.reduce_window(x * 1.0, -np.inf, lax.max, (2,) * x.ndim, (2,) * x.ndim, "SAME"),
