@@ -23,7 +23,7 @@ from ..costs.gemm import Extents
 from ..patterns import Axes, Matrix
 from ..state import Array, indices, planner
 from . import dividing, portable
-from .monoid import SUM, Monoid
+from .monoid import Monoid
 
 _CSR = Format(Layout.CSR)
 _INT32 = np.dtype(np.int32)
@@ -156,17 +156,12 @@ _union = Family(_merge, "rows, the entries of either operand")
 _lookup = Family(_intersect, "rows, the entries of both operands")
 
 
-def block_of_reduction(monoid: Monoid, dtype: Any) -> int:
-    """The terms that a long row adds up at a time: as many as in XLA's own sums. 0 for all."""
-    return thresholds.REDUCTION_BLOCK if monoid is SUM and dtype.kind in "fc" else 0
-
-
 @portably(portable.reduce_rows)
 def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
     """Of the stored entries alone."""
     # The coordinates are not read, so one kernel serves every width.
     sparse = Argument.sparse(dataclasses.replace(matrix, shape=(matrix.shape[0], 2)), values)
-    options, shape = LoopOptions(block=block_of_reduction(monoid, values.dtype)), matrix.shape[:1]
+    options, shape = LoopOptions(block=monoid.block(values.dtype)), matrix.shape[:1]
     return _rows([sparse], shape, 2 * matrix.nse, monoid.name, stored_only=True, options=options)
 
 
@@ -180,7 +175,7 @@ def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
     options = LoopOptions(
         tiles.tile_width(machine, length, dtype.itemsize, 2),
         prefetch=tiles.prefetch_distance(machine, vectors.size * dtype.itemsize),
-        block=block_of_reduction(monoid, dtype),
+        block=monoid.block(dtype),
     )
     return terms_by_rows(
         [Argument.pattern(picks, dtype), Argument.dense(vectors)], (matrix.shape[0], length),

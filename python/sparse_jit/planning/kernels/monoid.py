@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..costs import thresholds
 from ..state import Array
 
 
@@ -24,6 +25,10 @@ class Monoid(NamedTuple):
     @property
     def is_idempotent(self) -> bool:
         return self.repeat is _once
+
+    def block(self, dtype: Any) -> int:
+        """The terms that a long row adds up at a time: as many as in XLA's own sums. 0 for all."""
+        return thresholds.REDUCTION_BLOCK if self is SUM and dtype.kind in "fc" else 0
 
     def with_copies(self, total: Array, element: Array, count: Array) -> Array:
         return jnp.where(count > 0, self.combine(total, self.repeat(element, count)), total)

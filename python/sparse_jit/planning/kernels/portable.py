@@ -68,8 +68,8 @@ def along_rows(
     """`like` has the shape and dtype of the result. A long sum goes in blocks, to stay accurate."""
     rows, (height, *lanes) = matrix.rows(), like.shape
     blocks, count = indices.count_up(matrix.nse), matrix.nse
-    is_sum, is_sorted = monoid is SUM and like.dtype.kind in "fc", True
-    while is_sum and count > (block := thresholds.REDUCTION_BLOCK):
+    block, is_sorted = monoid.block(like.dtype), True
+    while block and count > block:
         blocks, count = blocks // block, count // block + 1
         pieces, blank = rows + blocks, jnp.zeros((height + count, *lanes), like.dtype)
         pieces = indices.masked(pieces, rows < height, len(blank))

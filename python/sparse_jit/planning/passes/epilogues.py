@@ -28,13 +28,11 @@ def fused(program: Any) -> Any:
         inner = fused(jaxpr)
         return program if inner is jaxpr else ClosedJaxpr(inner, program.consts)
     equations = [_fused_within(equation) for equation in jaxpr.eqns]
-    if any(map(_takes_epilogue, equations)):
-        flow, taken = Dataflow(equations, jaxpr.outvars), set[int]()
-        for start in [at for at, each in enumerate(equations) if _takes_epilogue(each)]:
-            if chain := _Chain(flow, start, taken).longest():
-                taken.update(chain)
-                equations[chain[-1]] = _joined(flow, start, chain)
-    flow = Dataflow(equations, jaxpr.outvars)
+    flow, taken = Dataflow(equations, jaxpr.outvars), set[int]()
+    for start in [at for at, each in enumerate(equations) if _takes_epilogue(each)]:
+        if chain := _Chain(flow, start, taken).longest():
+            taken.update(chain)
+            equations[chain[-1]] = _joined(flow, start, chain)
     equations = [_without_reshapes(flow, x) if x.primitive is kernel_p else x for x in equations]
     is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
     return jaxpr if is_same else jaxpr.replace(eqns=equations)

@@ -16,6 +16,7 @@ from ...backend import index_ops
 from ..costs.grouping import Runs
 from ..state import Array, Scope, Shape, deepest, indices, inspecting, planner, remarks
 from ..state.indices import pick
+from ..state.memo import Memo
 from ..state.signature import Storage
 
 T = TypeVar("T")
@@ -111,13 +112,14 @@ class Entries:
     given: RawIndices | None = None
     prepared: tuple[Storage, Sequence[Array]] | None = None  # the buffers that it is listed from
     table: Array | None = None  # int32, with `coords` as its columns; only if it is `cached`
-    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+    memo: Memo = dataclasses.field(default_factory=Memo, init=False)
 
     def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:
-        if key not in self.memo:
+        def make() -> T:
             with inspecting(deepest(self.scope, *(x.scope for x in others)), *self.extents):
-                self.memo[key] = derive()
-        return self.memo[key]
+                return derive()
+
+        return self.memo.once(key, make)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,11 +67,12 @@ class Stored:
 
     def converted(self, key: Any, convert: Callable[[Array], T]) -> T:
         """`convert(values)`, made once and as far outside any loops as it can be."""
-        memo, key = self.pattern.entries.memo, ("values", id(self.values), key)
-        if key not in memo:
+
+        def make() -> tuple[T, Array]:
             with inspecting(self.scope) if self.is_argument else planner().within(self.scope):
-                memo[key] = convert(self.values), self.values  # holding them keeps the id theirs
-        return memo[key][0]
+                return convert(self.values), self.values  # holding them keeps the id theirs
+
+        return self.pattern.entries.memo.once(("values", id(self.values), key), make)[0]
 
     def in_rows(self, rows: Axes, columns: Axes, dtype: Any) -> tuple[Matrix, Array]:
         """As a matrix, with its values in that order. Its own `order` may be left out."""

@@ -132,9 +132,8 @@ class Product(Factors):
             return terms.sum(range(len(result), len(every)), self.work_dtype).astype(self.dtype)
         numbers = {label: n for n, label in enumerate(dict.fromkeys(own + other))}
         own, other, kept = ([numbers[label] for label in each] for each in (own, other, result))
-        return jnp.einsum(left, own, right, other, kept, precision=self.precision).astype(
-            self.dtype
-        )
+        array = jnp.einsum(left, own, right, other, kept, precision=self.precision)
+        return array.astype(self.dtype)
 
     def lazy(self, **forms: Any) -> Value:
         return Lazy(self.shape, self.dtype, [self.left, self.right], factors=lambda: self, **forms)

@@ -184,7 +184,7 @@ def _by_rows(term: Term, monoid: Monoid, axes: Axes) -> Totals:
     # In registers: the totals, what is being computed, and the leaves that last along a row.
     held = 2 + loops.spans.count(_ROWS) + loops.spans.count(_LANES)
     width = tiles.tile_width(planner().machine, loops.length, loops.dtype.itemsize, held)
-    options = LoopOptions(width, block=families.block_of_reduction(monoid, loops.dtype))
+    options = LoopOptions(width, block=monoid.block(loops.dtype))
     values, own = loops.run(monoid, options), (*rows, *term.lanes)
     counts = jnp.broadcast_to(loops.matrix.lengths()[:, None], values.shape)
 

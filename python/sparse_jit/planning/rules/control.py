@@ -117,12 +117,13 @@ def _platforms() -> set[str]:
 
 def _by_platform(step: Step) -> dict[str, Any]:
     """The branches of `lax.platform_dependent`. Nothing for any other `cond`."""
-    pairs = zip(step.params["branches"], step.params.get("branches_platforms") or (), strict=False)
-    # The default comes last, and has no names.
-    return {
-        name: x for x, names in reversed(list(pairs)) for name in sorted(_platforms())
-        if names is None or name in names
-    }  # fmt: skip
+    found: dict[str, Any] = {}
+    for n, names in enumerate(step.params.get("branches_platforms") or ()):
+        # The default comes last, and has no names.
+        served = _platforms() if names is None else _platforms().intersection(names)
+        for name in sorted(served):
+            found.setdefault(name, step.params["branches"][n])
+    return found
 
 
 @rule(Family.CONTROL, "cond", takes_anything=True)

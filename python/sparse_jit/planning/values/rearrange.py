@@ -294,8 +294,10 @@ class Concatenation(Lazy):
         shape = tuple(indices.replaced(parts[0].shape, axis, self.starts[-1]))
         self.whole: list[Value] = []  # the dense parts that are listed, element by element
         varies = frozenset([axis]).union(*(part.varies for part in parts))
-        facts: dict[str, Any] = {"support": self._derive_support(shape), "varies": varies}
-        super().__init__(shape, parts[0].dtype, parts, sample=self._sample_parts, **facts)
+        support = self._derive_support(shape)
+        super().__init__(
+            shape, parts[0].dtype, parts, sample=self._sample_parts, support=support, varies=varies
+        )
 
     def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
         if self.axis not in lanes:

@@ -87,8 +87,10 @@ class Slice(Lazy):
     """`window`, which cuts `whole` along one axis alone."""
 
     def __init__(self, window: Value, whole: Value, axis: int, start: Value) -> None:
-        facts: dict[str, Any] = {"support": window.support, "varies": window.varies}
-        super().__init__(window.shape, window.dtype, [whole, start], sample=self._in_whole, **facts)
+        super().__init__(
+            window.shape, window.dtype, [whole, start], sample=self._sample_whole,
+            support=window.support, varies=window.varies,
+        )  # fmt: skip
         self.window, self.whole, self.axis, self._start = window, whole, axis, start
 
     def start(self) -> Array:
@@ -96,7 +98,7 @@ class Slice(Lazy):
         with inspecting(self._start.scope):
             return rearrange.clamp_start(jnp.asarray(self._start.dense()), most)
 
-    def _in_whole(self, pattern: Pattern) -> Array | None:
+    def _sample_whole(self, pattern: Pattern) -> Array | None:
         """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
         is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
         is_searched = thresholds.SEARCHED_RATIO * pattern.nse <= self.whole.sparsity.bound

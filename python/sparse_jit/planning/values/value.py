@@ -76,8 +76,10 @@ class Factors:
         return dataclasses.replace(self, **changes)
 
     def swapped(self) -> Self:
-        labels = {"left_labels": self.right_labels, "right_labels": self.left_labels}
-        return self.but(left=self.right, right=self.left, **labels)
+        return self.but(
+            left=self.right, left_labels=self.right_labels,
+            right=self.left, right_labels=self.left_labels,
+        )  # fmt: skip
 
     @property
     def fresh_label(self) -> int:
