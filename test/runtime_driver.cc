@@ -15,6 +15,7 @@
 #include "indices/row_groups.h"
 #include "indices/row_order.h"
 #include "indices/runs.h"
+#include "memory_limits.h"
 #include "tasks.h"
 #include "indices/well_formed.h"
 
@@ -354,7 +355,7 @@ void CheckPackStrip() {
   for (auto [at, place] : places) CHECK(order[n++] == place && words[at.first] >> at.second & 1);
 }
 
-void CheckQuotas(const std::string& root) {
+void CheckControlGroups(const std::string& root) {
   auto write = [&](const std::string& path, const char* text) {
     std::filesystem::create_directories(std::filesystem::path(root + path).parent_path());
     std::ofstream(root + path) << text;
@@ -373,10 +374,23 @@ void CheckQuotas(const std::string& root) {
   CHECK(WithinQuotas(64, root) == 64);
   write("/sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
   CHECK(WithinQuotas(64, root) == 1);
+
+  write("/proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 4000 kB\n");
+  CHECK(MeasureMemory(root).free == 4000 * 1024 && MeasureMemory(root).limit > 1e8);
+  write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000\n");
+  write("/sys/fs/cgroup/memory/memory.usage_in_bytes", "2500000\n");
+  write("/sys/fs/cgroup/memory/memory.stat", "inactive_file 7\ntotal_inactive_file 500000\n");
+  CHECK(MeasureMemory(root).limit == 3000000 && MeasureMemory(root).free == 1000000);
+  write("/proc/self/cgroup", "0::/pod/box\n");
+  write("/sys/fs/cgroup/pod/box/memory.max", "max\n");
+  write("/sys/fs/cgroup/pod/memory.max", "2000000\n");
+  write("/sys/fs/cgroup/pod/memory.current", "1900000\n");
+  write("/sys/fs/cgroup/pod/memory.stat", "anon 1000000\ninactive_file 200000\nactive_file 100000\n");
+  CHECK(MeasureMemory(root).limit == 2000000 && MeasureMemory(root).free == 400000);
 }
 
 int main(int, char** arguments) {
-  CheckQuotas(arguments[0] + std::string("-root"));
+  CheckControlGroups(arguments[0] + std::string("-root"));
   CheckSuccession();
   CheckRecall();
   for (int round = 0; round < 1500; ++round) CheckIndices(round % 3 * round % 60);

@@ -93,6 +93,30 @@ def test_second_derivatives(name):
     assert_close(along_itself(ours, a), along_itself(PROGRAMS[name], dense) * (dense != 0), 1e-11)
 
 
+ONE_TRIANGLE = {
+    "upper": lambda a, b: sl.cho_solve(sl.cho_factor(a), b),
+    "lower": lambda a, b: sl.cho_solve(sl.cho_factor(a, lower=True), several(b)),
+    "log-determinant": lambda a, b: jnp.log(jnp.diag(sl.cholesky(a)).real).sum() * b / 99,
+}
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+@pytest.mark.parametrize("name", ONE_TRIANGLE)
+def test_the_gradient_of_a_factor_of_one_triangle(name, dtype):
+    function, a = ONE_TRIANGLE[name], asarray(positive(dtype=dtype), static=True)
+    b = normal(SIDE**2, dtype=dtype)
+    want = jax.jit(gradient(function, b))(a.todense())[a.coords]
+    assert_close(jax.jit(gradient(sparse_jit(function), b))(a).data, want, 1e-10)
+
+
+def test_that_gradient_is_sparse_and_agrees_with_differences_at_size():
+    a, b = asarray(positive(LARGE), static=True), normal(LARGE**2, dtype="f8")
+    loss = jax.jit(lambda x: sparse_jit(ONE_TRIANGLE["upper"])(a.with_data(x), b) @ b)
+    step = 1e-5 * normal(a.nse, dtype="f8")
+    change = (loss(a.data + step) - loss(a.data - step)) / 2
+    assert_close(jax.grad(loss)(a.data) @ step, change, 1e-6)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
 def test_single_precision(dtype):
     check(jnp.linalg.solve, bcoo(general(dtype=dtype)), normal(SIDE**2, dtype=dtype))
@@ -168,35 +192,36 @@ def test_a_factor_that_is_read_has_the_dense_values_or_is_refused():
         sparse_jit(sample)(bcsr(positive(LARGE)), jnp.ones(LARGE**2))
 
 
-def test_singular_and_indefinite_matrices():
+def test_only_a_zero_pivot_or_a_failed_cholesky_is_not_finite():
     def everything(a, b):
         return jnp.linalg.solve(a, b), POSITIVE["pos"](a, b), tuple(jnp.linalg.slogdet(a))
 
     good, b, ours = positive(), jnp.ones(SIDE**2), sparse_jit(everything)
-    links = abs(good)
-    laplacian = sp.diags_array(links.sum(1)) - links  # singular, but no pivot is exactly zero
-    for singular in (good * (np.arange(SIDE**2) != 5), laplacian, 0 * good):
+    twins = sp.csr_array(sp.block_diag([good[2:, 2:], np.ones((2, 2))]))
+    for singular in (good * (np.arange(SIDE**2) != 5), twins, 0 * good):
         x, y, determinant = ours(bcsr(singular), b)
         assert np.isnan(x).all() and np.isnan(y).all() and determinant == (0, -np.inf)
     x, y, _ = ours(bcsr(-good), b)
     assert_close(x, spsolve(-good, np.asarray(b)))
     assert np.isnan(y).all()
+    good[9, 9] = np.inf  # a penalty that pins one unknown
+    assert_close(ours(bcsr(good), b)[0], jnp.linalg.solve(good.toarray(), b), 1e-12)
     good.data[7] = np.nan
     assert np.isnan(ours(bcsr(good), b)[0]).any()
 
 
 @pytest.mark.parametrize("shift", [0, 1e-11])
-def test_a_large_laplacian_is_singular_only_without_a_shift(shift):
-    links = (general(150) != 0).astype(float)
+def test_inverse_iteration_finds_the_null_vector_of_a_laplacian(shift):
+    links = abs(positive(150))
     a = sp.diags_array(links.sum(1) + shift) - links
-    for matrix in (a, a * np.linspace(1, 2, 150**2)):
-        x = sparse_jit(jnp.linalg.solve)(bcsr(matrix), jnp.ones(150**2))
-        assert np.isnan(x).all() if shift == 0 else np.isclose(x[0] * shift, 1, 1e-2)
+    for units in (1, np.linspace(1, 2, 150**2)):
+        x = sparse_jit(jnp.linalg.solve)(bcsr(a * units), jnp.ones(150**2)) * units
+        assert_close(x / x[0], np.ones(150**2), 1e-7)
 
 
 def test_too_much_fill_is_refused_with_its_size():
     a = random_csr(150_000, 150_000, 600_000) + 9 * sp.eye_array(150_000)
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"more than \d+.\d GB.*gmres"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"more than \d+.\d+ GB.*gmres"):
         sparse_jit(jnp.linalg.solve)(bcsr(a), jnp.ones(150_000)).block_until_ready()
 
 

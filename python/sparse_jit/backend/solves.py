@@ -14,13 +14,17 @@ import jax
 from ..runtime.solves import library
 from .custom_call import call_index_op
 
-FACTORING = ("solve", "pivots", "inverse_at")
+FACTORING = ("solve", "pivots", "determinant", "inverse_at")
 
 
 class Squares(NamedTuple):
     csr: Sequence[jax.Array]  # positions, coordinates and values
     size: int
     is_hermitian: bool = False
+
+    @property
+    def members(self) -> int:
+        return (self.csr[0].size - 1) // self.size
 
 
 def _call(
@@ -37,8 +41,13 @@ def solve(a: Squares, right: jax.Array, *, is_transposed: bool) -> jax.Array:
 
 
 def pivots(a: Squares) -> jax.Array:
-    """`[matrices, size]`, in some order. Their product is the determinant."""
-    return _call("pivots", a, [], ((a.csr[0].size - 1) // a.size, a.size))
+    """Of Hermitian matrices, `[matrices, size]` in any order. Their product is the determinant."""
+    return _call("pivots", a, [], (a.members, a.size))
+
+
+def determinant(a: Squares) -> jax.Array:
+    """`[matrices, 2]`: the sign of each, and the logarithm of its absolute value."""
+    return _call("determinant", a, [], (a.members, 2))
 
 
 def inverse_at(a: Squares, positions: jax.Array, coordinates: jax.Array) -> jax.Array:
@@ -47,5 +56,5 @@ def inverse_at(a: Squares, positions: jax.Array, coordinates: jax.Array) -> jax.
 
 
 def substitute(a: Squares, right: jax.Array, *, is_lower: bool) -> jax.Array:
-    """As `solve`, for a triangle whose diagonal is one, and is not stored."""
+    """As `solve`, for a triangle whose rows are sorted and all store their diagonal."""
     return _call("substitute", a, [right], right.shape, is_lower=is_lower)

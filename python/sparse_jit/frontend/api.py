@@ -22,6 +22,7 @@ from ..planning.plan import CallFacts, make_plan
 from ..planning.rules.control import may_make_structure, mentions_sparse
 from ..planning.state import sharding
 from ..planning.state.jaxprs import named_axes
+from ..runtime.solves import release_all_factors
 from . import tracing, under_transforms
 from .arguments import Arguments, restore
 from .explain import Report, report
@@ -195,7 +196,8 @@ class SparseJit(Generic[P, R]):
         return report(getattr(self._function, "__name__", "function"), arguments, traced)
 
     def clear_cache(self) -> None:
-        """Forget traces, plans and kept conversions."""
+        """Forget traces, plans and kept conversions, and the factors of all direct solves."""
+        release_all_factors()
         self._cache = settings.per_trace_context(_Cache)
         self._dense.clear_cache()
         self._staged.clear_cache()

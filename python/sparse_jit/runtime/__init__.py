@@ -63,7 +63,7 @@ def library() -> ctypes.CDLL:
             other_build = os.environ.get("SPARSE_JIT_RUNTIME")
             loaded = load("libsparse_jit_runtime.so", _HANDLERS, other_build)
             _keep_freed_memory()
-            for name in ("arena_peak", "count_if_canonical"):
+            for name in ("arena_peak", "memory_limit", "count_if_canonical"):
                 getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64
             _loaded.append(loaded)
         return _loaded[0]
@@ -102,6 +102,11 @@ def shortcut(bound: tuple[Any, ...]) -> Callable[[tuple[Any, ...], dict[str, Any
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
     take: Callable[..., Any] = prototype(("sparse_jit_shortcut", library()))(bound)
     return take
+
+
+def memory_limit() -> int:
+    """The bytes that the machine, the container and `ulimit` allow this process."""
+    return int(library().sparse_jit_memory_limit())
 
 
 def arena_peak_bytes() -> int:

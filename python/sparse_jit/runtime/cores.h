@@ -11,6 +11,8 @@
 #include <sched.h>
 #endif
 
+#include "control_groups.h"
+
 namespace sparse_jit {
 
 // Of one control group, in either version's files. `cores` if it sets none.
@@ -26,14 +28,7 @@ inline int64_t WithinQuota(const std::string& group, int64_t cores) {
 // A container often sees every core, but has a quota of time. Threads that spin beyond it would
 // use that up, and the whole process would then be stopped for the rest of each period.
 inline int64_t WithinQuotas(int64_t cores, const std::string& root = "") {
-  std::ifstream groups(root + "/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {  // number:controllers:path
-    size_t first = line.find(':') + 1, second = line.find(':', first);
-    if (second == line.npos) continue;
-    std::string mount = root + "/sys/fs/cgroup/" + line.substr(first, second - first);
-    for (size_t end = line.size(); end != line.npos && end > second; end = line.rfind('/', end - 1))
-      cores = WithinQuota(mount + line.substr(second + 1, end - second - 1), cores);
-  }
+  for (const std::string& group : ControlGroups(root)) cores = WithinQuota(group, cores);
   return cores;
 }
 

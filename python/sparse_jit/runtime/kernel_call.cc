@@ -9,6 +9,7 @@
 
 #include "arena.h"
 #include "exports.h"
+#include "memory_limits.h"
 #include "tasks.h"
 
 namespace sparse_jit {
@@ -199,5 +200,8 @@ SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
 
 // The most that all arenas have held at once, since the last time that this was asked.
 SPARSE_JIT_EXPORT int64_t sparse_jit_arena_peak() { return arena_peak_bytes.exchange(arena_bytes); }
+
+// The most that this process may ever have, in bytes.
+SPARSE_JIT_EXPORT int64_t sparse_jit_memory_limit() { return MeasureMemory().limit; }
 
 }  // namespace sparse_jit

@@ -39,7 +39,8 @@ class _Linearized:
 
 
 def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Linearized:
-    program, run = call.program, _as_function(with_whole_solves(call.program))
+    program = call.program
+    run = _as_function(with_whole_solves(program, call.max_dense_bytes))
     inexact = [
         n for n, aval in enumerate(program.out_avals) if jnp.issubdtype(aval.dtype, jnp.inexact)
     ]

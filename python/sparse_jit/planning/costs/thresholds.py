@@ -28,6 +28,7 @@ LEAST_MERGED_ROWS = 1024  # rows: it may take so many whatever the entries (judg
 GAP_TABLE_BYTES = 1 << 24  # bytes: of the partial sums over gaps that exist at a time (judged)
 SHORT_AXIS = 16  # elements: so short an axis of a huge array is taken layer by layer (judged)
 MOST_TAPS = 256  # elements: of a window that is read at each of a pattern's entries (judged)
+MOST_BY_DENSE_RULE = 1 << 22  # elements: JAX differentiates such a Cholesky factor in 1 s (manual)
 
 # Static sizes
 SMALL_CAPACITY = 4096  # entries: padding up to this costs less than compiling again (judged)

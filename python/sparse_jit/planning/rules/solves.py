@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
@@ -76,8 +75,7 @@ def log_determinant(step: Step, body: Any, operands: Sequence[Value]) -> list[Va
     are_scalars = all(x.shape == operands[0].shape[:-2] and x.dtype != bool for x in step.avals)
     if not are_scalars or not all("lu" in x and "triangular_solve" not in x for x in used):
         return None
-    pivots = Factorization(operands[0], is_hermitian=False).pivots()
-    sign, logarithm = jnp.sign(jnp.sign(pivots).prod(-1)), jnp.log(abs(pivots)).sum(-1)
+    sign, logarithm = Factorization(operands[0], is_hermitian=False).slogdet()
     return [Dense(logarithm if "log" in names else sign) for names in used]
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from ...backend import solves, targets
+from ...backend import index_ops, solves, targets
 from ...errors import ArgumentError
-from ..patterns import Axes, Matrix, Pattern, Stored
+from ..patterns import Axes, Matrix, Pattern
 from ..products import contraction
 from ..state import Array, indices, planner, remarks
 from ..values import Factors, Lazy, Value, broadcast, broadcasts, like
@@ -32,15 +32,17 @@ def _check_target() -> None:
         )
 
 
-def _part(stored: Stored, keeps: Callable[[Array, Array], Array] | None, name: str) -> Matrix:
-    """The entries that it `keeps`, given their rows and columns, in sorted rows."""
-    pattern, rank = stored.pattern, len(stored.pattern.shape)
+def _in_rows(pattern: Pattern, *, is_hermitian: bool) -> Matrix:
+    """The entries that are factored, of a canonical pattern."""
+    rank = len(pattern.shape)
 
     def derive() -> Matrix:
-        kept = pattern.selected(keeps(*pattern.coords[-2:])) if keeps else pattern
+        kept = (
+            pattern.selected(jnp.greater_equal(*pattern.coords[-2:])) if is_hermitian else pattern
+        )
         return kept.matrix(range(rank - 1), [rank - 1])
 
-    return pattern.entries.once((name, pattern.axes), derive)
+    return pattern.entries.once(("factored", is_hermitian, pattern.axes), derive)
 
 
 def _by_vectors(right: Value, axes: Axes, solve: Callable[[Array], Array]) -> Array:
@@ -59,7 +61,7 @@ class Factorization:
     def _squares(self) -> solves.Squares:
         _check_target()
         stored, is_hermitian = self.matrix.stored().canonical(), self.is_hermitian
-        matrix = _part(stored, jnp.greater_equal if is_hermitian else None, f"half {is_hermitian}")
+        matrix = _in_rows(stored.pattern, is_hermitian=is_hermitian)
         kind = "Cholesky" if is_hermitian else "LU"
         text = f"{planner().site} uses a sparse {kind} factorisation."
         values = remarks.note(stored.arranged(matrix, self.matrix.dtype), text)
@@ -67,6 +69,10 @@ class Factorization:
 
     def pivots(self) -> Array:
         return solves.pivots(self._squares()).reshape(self.matrix.shape[:-1])
+
+    def slogdet(self) -> tuple[Array, Array]:
+        pairs = solves.determinant(self._squares()).reshape(*self.matrix.shape[:-2], 2)
+        return pairs[..., 0], pairs[..., 1].real
 
     def solved(self, right: Value, axes: Axes, *, transposed: bool, conjugated: bool) -> Value:
         flip = jnp.conj if conjugated else jnp.asarray
@@ -106,6 +112,28 @@ def _traced_product(inverse: Value, square: Value, pattern: Pattern) -> Array:
     return contraction.contract(factors, square.dtype).at(pattern)
 
 
+def _with_whole_diagonal(pattern: Pattern, *, lower: bool) -> tuple[Matrix, Array]:
+    """A strict triangle of a canonical pattern, listed before a diagonal if `lower`, else after.
+
+    Also returned is the pattern's own entry at each place of that diagonal, or -1.
+    """
+    *batch, size, _ = pattern.shape
+    height = math.prod(batch) * size
+
+    def derive() -> tuple[Matrix, Array]:
+        rows = indices.masked(pattern.key(range(len(batch) + 1)), pattern.valid, height)
+        (row, column), every = pattern.coords[-2:], indices.count_up(height)
+        strict = jnp.where(row > column if lower else row < column, rows, height), column
+        pairs = zip(*[strict, (every, every % size)][:: 1 if lower else -1], strict=True)
+        listed_rows, listed_columns = map(jnp.concatenate, pairs)
+        positions, coordinates, order = index_ops.compress(listed_rows, listed_columns, height)
+        matrix = Matrix((height, size), positions, coordinates, order)
+        places = jnp.where(row == column, rows, height)
+        return matrix, indices.place(indices.count_up(pattern.nse), places, height, -1)
+
+    return pattern.entries.once(("triangle", lower, pattern.axes), derive)
+
+
 def substituted(triangle: Value, right: Value, axes: Axes, *, lower: bool, unit: bool) -> Value:
     """The solution with the lower or the upper triangle of a matrix."""
     size, dtype = triangle.shape[-1], triangle.dtype
@@ -113,24 +141,16 @@ def substituted(triangle: Value, right: Value, axes: Axes, *, lower: bool, unit:
     def build() -> Array:
         _check_target()
         stored = triangle.stored().canonical()
-        matrix = _part(stored, jnp.greater if lower else jnp.less, f"strict {lower}")
-        own = _part(stored, jnp.equal, "diagonal")
+        matrix, on_diagonal = _with_whole_diagonal(stored.pattern, lower=lower)
 
-        def scaled(values: Array) -> tuple[Array, Array]:
-            if unit:
-                return matrix.arranged(values), jnp.ones(matrix.shape[0], dtype)
-            first = indices.take(own.arranged(values), own.positions[:-1])
-            diagonal = jnp.where(jnp.diff(own.positions) > 0, first, 0)
-            rows = stored.pattern.key(range(triangle.ndim - 1))
-            return matrix.arranged(values / indices.take(diagonal, rows)), diagonal
+        def arranged(values: Array) -> Array:
+            diagonal = jnp.ones(on_diagonal.size, dtype)
+            if not unit:
+                diagonal = indices.take_or(values, on_diagonal, jnp.zeros_like(diagonal))
+            return matrix.arranged(jnp.concatenate([values, diagonal][:: 1 if lower else -1]))
 
-        values, diagonal = stored.converted((matrix, unit), scaled)
-        squares = solves.Squares((*matrix.csr, values), size)
-
-        def solve(vectors: Array) -> Array:
-            scaled = vectors / diagonal.reshape(-1, 1, size)
-            return solves.substitute(squares, scaled, is_lower=lower)
-
+        squares = solves.Squares((*matrix.csr, stored.converted((matrix, unit), arranged)), size)
+        solve = functools.partial(solves.substitute, squares, is_lower=lower)
         return _by_vectors(right, axes, solve)
 
     return Lazy(right.shape, dtype, [triangle, right], build=build)

@@ -5,34 +5,53 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
+import os
+import pathlib
+import sys
 
 import scipy.linalg.cython_blas
 
+from ...errors import CompileError
 from .. import load
 
+_HANDLERS = "solve", "pivots", "determinant", "inverse_at", "substitute"
 _ROUTINES = "dgemm", "zgemm", "dgemv", "zgemv", "dtrsm", "ztrsm"  # as in blas.h
+_METIS = {"cmeel-gklib": "libGKlib", "cmeel-metis": "libmetis"}  # the second needs the first
 
 
-def _loaded(distribution: str, name: str) -> ctypes.CDLL:
+def _library_path(distribution: str, name: str) -> str:
     files = importlib.metadata.files(distribution) or []
-    return ctypes.CDLL(str(next(x for x in files if x.name.startswith(name)).locate()))
+    return str(next(x for x in files if x.name.startswith(name)).locate())
 
 
-def _address(capsule: object) -> int:
+def _blas_address(capsule: object) -> int:
     python, api = ctypes.PYFUNCTYPE, ctypes.pythonapi
-    name = python(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
+    signature = python(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    if b" int *" not in signature:
+        raise CompileError(
+            "direct solves call SciPy's BLAS with 32-bit integers, and this SciPy is an ILP64 "
+            "build, whose BLAS takes 64. Install the usual one: pip install --force-reinstall "
+            "--only-binary scipy scipy"
+        )
     pointer = python(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(pointer(("PyCapsule_GetPointer", api))(capsule, name(capsule)))
+    return int(pointer(("PyCapsule_GetPointer", api))(capsule, signature))
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    _loaded("cmeel-gklib", "libGKlib")  # METIS needs it, and does not know where it is
-    addresses = [_address(scipy.linalg.cython_blas.__pyx_capi__[name]) for name in _ROUTINES]
+    addresses = [_blas_address(scipy.linalg.cython_blas.__pyx_capi__[name]) for name in _ROUTINES]
     routines = (ctypes.c_void_p * len(addresses))(*addresses)
-    own = load("libsparse_jit_solves.so", ["solve", "pivots", "inverse_at", "substitute"])
-    own.sparse_jit_use_libraries(_loaded("cmeel-metis", "libmetis").METIS_NodeND, routines)
-    return own
+    words = [sys.executable, "-I", "-S", str(pathlib.Path(__file__).with_name("dissect.py"))]
+    words += [_library_path(*each) for each in _METIS.items()]
+    command = (ctypes.c_char_p * len(words))(*map(os.fsencode, words))
+    loaded = load("libsparse_jit_solves.so", _HANDLERS)
+    loaded.sparse_jit_use_libraries(command, len(words), routines)
+    return loaded
+
+
+def release_all_factors() -> None:
+    if library.cache_info().currsize:  # or else nothing has been factored
+        library().sparse_jit_release_all_factors()
 
 
 def release_factors(addresses: list[int]) -> None:

@@ -1,134 +1,113 @@
 // What a factorisation needs to know of a pattern: an order that keeps the fill low, and its size.
 #pragma once
 
-#include <Eigen/OrderingMethods>
-#include <Eigen/SparseCore>
-#include <mutex>
-#include <numeric>
-#include <vector>
+#include "budget.h"
+#include "orders.h"
 
 namespace sparse_jit {
 
-using Ints = std::vector<int32_t>;
-using Numbered = Eigen::SparseMatrix<int32_t>;  // entry n holds n + 1, and its mirror image -n - 1
-
-// METIS_NodeND, once `__init__.py` has found it.
-inline int (*nested_dissection)(int*, int*, int*, int*, int*, int*, int*) = nullptr;
-
+// Each kind of LU is slower than the one before, and is stable for more matrices.
 enum class Method {
   kCholesky,  // of the lower triangle
   kDiagonal,  // LU, with pivots from the diagonal where they are large enough
   kPartial,   // LU, with the largest pivots
+  kBanded,    // the same, in an order that keeps entries from growing
 };
 
-struct Fill {
-  double entries = 0, multiplications = 0;  // of one triangle
-};
+// One square in compressed rows. Its positions need not start at zero.
+struct Rows {
+  const int32_t *positions, *columns;
+  int32_t size;
 
-// Of the Cholesky factor of a symmetric pattern in that order. It stops counting beyond `most`.
-inline Fill CountFill(const Numbered& symmetric, const Ints& place, double most) {
-  int32_t size = place.size();
-  Ints at(size), parent(size, -1), visitor(size), counts(size, 1);
-  for (int32_t n = 0; n < size; ++n) at[place[n]] = n;
-  Fill fill{double(size), 0};
-  for (int32_t row = 0; row < size && fill.entries <= most; ++row) {
-    visitor[row] = row;
-    for (Numbered::InnerIterator it(symmetric, at[row]); it; ++it)
-      for (int32_t n = place[it.row()]; n < row && visitor[n] != row; n = parent[n]) {
-        if (parent[n] < 0) parent[n] = row;
-        visitor[n] = row, fill.multiplications += counts[n]++, ++fill.entries;
-      }
+  int32_t count() const { return Start(size); }
+  int32_t Start(int32_t row) const { return positions[row] - positions[0]; }
+
+  // `visit` gets the row, the column and the number of each entry.
+  template <typename Visit>
+  void ForEach(Visit visit) const {
+    for (int32_t row = 0; row < size; ++row)
+      for (int32_t e = Start(row); e < Start(row + 1); ++e) visit(row, columns[e], e);
   }
-  return fill;
-}
+};
 
-inline Ints ByMinimumDegree(const Numbered& symmetric) {
-  Eigen::PermutationMatrix<Eigen::Dynamic> order;
-  Numbered graph = symmetric;
-  Eigen::internal::minimum_degree_ordering(graph, order);
-  Ints place(order.size());
-  for (int32_t n = 0; n < order.size(); ++n) place[order.indices()[n]] = n;
-  return place;
-}
-
-inline Ints ByNestedDissection(Numbered graph) {
-  static std::mutex mutex;  // METIS has global state
-  std::lock_guard lock(mutex);
-  graph.prune([](int row, int column, int32_t) { return row != column; });
-  int size = graph.rows();
-  Ints at(size), place(size);
-  int status = nested_dissection(&size, graph.outerIndexPtr(), graph.innerIndexPtr(), nullptr,
-                                 nullptr, at.data(), place.data());
-  if (status != 1) throw std::bad_alloc();
-  return place;
-}
-
-struct Analysis {
-  Ints positions, columns;  // as they were given
-  Method method;
+class Analysis {
+ public:
+  const Method method;
   Ints row_place, column_place;
   Numbered reordered;
-  Fill fill;
+  Fill fill;  // exact for Cholesky, and otherwise an estimate, or nothing
 
-  // `most` entries fit in memory.
-  Analysis(Ints given_positions, Ints given_columns, Method method, double most)
-      : positions(std::move(given_positions)), columns(std::move(given_columns)), method(method) {
-    row_place.resize(size());
+  // An order is looked for harder if it would have more than `most` entries.
+  Analysis(const Rows& rows, Method method, double most)
+      : method(method), row_place(rows.size), positions_(rows.positions, rows.positions + rows.size + 1),
+        columns_(rows.columns, rows.columns + rows.count()) {
     std::iota(row_place.begin(), row_place.end(), 0);
     column_place = row_place;
-    Numbered given = Reordered();
-    if (method == Method::kPartial) OrderColumns(given, most);
-    else OrderBoth(given, most);
+    Numbered core = Reordered();
+    double given = core.nonZeros();
+    Singletons singletons(core, method <= Method::kDiagonal);
+    column_place = singletons.Before(method <= Method::kDiagonal ? OrderBoth(core, most)
+                                                                 : OrderColumns(core, most));
+    if (method <= Method::kDiagonal) row_place = column_place;
+    fill.entries += given - core.nonZeros();
     reordered = Reordered();
   }
 
-  int32_t size() const { return positions.size() - 1; }
+  int32_t size() const { return row_place.size(); }
+
+  bool IsOf(const Rows& rows) const {
+    auto is_same_start = [&](int32_t one, int32_t other) {
+      return one - rows.positions[0] == other - positions_[0];
+    };
+    return std::equal(rows.columns, rows.columns + rows.count(), columns_.begin(), columns_.end()) &&
+           std::equal(rows.positions, rows.positions + rows.size + 1, positions_.begin(),
+                      positions_.end(), is_same_start);
+  }
 
  private:
   // Dissecting takes ten times as long, which only so costly a factorisation repays.
   static constexpr double kDissectedWork = 150;  // multiplications for each entry of the factor
+  static constexpr double kLeastDissected = 1e8;  // multiplications, which repay starting a process
 
   Numbered Reordered() const {
     std::vector<Eigen::Triplet<int32_t>> entries;
-    for (int32_t row = 0; row < size(); ++row)
-      for (int32_t e = positions[row]; e < positions[row + 1]; ++e) {
-        entries.emplace_back(row_place[row], column_place[columns[e]], e + 1);
-        if (method == Method::kCholesky && columns[e] != row)
-          entries.emplace_back(row_place[columns[e]], column_place[row], -e - 1);
-      }
+    Rows{positions_.data(), columns_.data(), size()}.ForEach([&](int32_t row, int32_t column, int32_t e) {
+      entries.emplace_back(row_place[row], column_place[column], e + 1);
+      if (method == Method::kCholesky && column != row)
+        entries.emplace_back(row_place[column], column_place[row], -e - 1);
+    });
     Numbered matrix(size(), size());
     matrix.setFromTriplets(entries.begin(), entries.end(), [](int32_t one, int32_t) { return one; });
     return matrix;
   }
 
-  static Numbered Symmetric(Numbered matrix) {
-    Numbered diagonal(matrix.rows(), matrix.cols());
-    diagonal.setIdentity();
-    matrix.coeffs() = 1;
-    return matrix + Numbered(matrix.transpose()) + diagonal;
+  Ints OrderBoth(const Numbered& matrix, double most) {
+    Numbered symmetric = Symmetric(matrix);
+    Ints place = ByMinimumDegree(symmetric);
+    fill = CountFill(symmetric, place, most);
+    double least = std::max(kDissectedWork * fill.entries, kLeastDissected);
+    if (fill.multiplications <= least && fill.entries <= most) return place;
+    Ints dissected = ByNestedDissection(symmetric);
+    Fill other = CountFill(symmetric, dissected, most);
+    if (other.entries >= fill.entries) return place;
+    fill = other;
+    return dissected;
   }
 
-  void OrderBoth(const Numbered& given, double most) {
-    Numbered symmetric = Symmetric(given);
-    fill = CountFill(symmetric, row_place = ByMinimumDegree(symmetric), most);
-    if (fill.multiplications > kDissectedWork * fill.entries || fill.entries > most) {
-      Ints dissected = ByNestedDissection(symmetric);
-      Fill other = CountFill(symmetric, dissected, most);
-      if (other.entries < fill.entries) fill = other, row_place = dissected;
-    }
-    column_place = row_place;
-  }
-
-  // Its fill depends on the pivots. That of the pattern made symmetric stands for it.
-  void OrderColumns(Numbered& given, double most) {
-    if (double(size()) * size() > most) {
-      Numbered symmetric = Symmetric(given);
+  // The estimate serves only to refuse a hopeless matrix at once, so it is the lower of two.
+  Ints OrderColumns(const Numbered& matrix, double most) {
+    Ints place = method == Method::kBanded ? ByDistance(matrix) : ByColumnDegree(matrix);
+    if (double(size()) * size() <= most) return place;
+    if (method == Method::kPartial) {
+      Numbered symmetric = Symmetric(matrix);
       fill = CountFill(symmetric, ByMinimumDegree(symmetric), most);
+      if (fill.entries <= most) return place;
     }
-    Eigen::PermutationMatrix<Eigen::Dynamic> order;
-    Eigen::COLAMDOrdering<int32_t>()(given, order);
-    column_place.assign(order.indices().begin(), order.indices().end());
+    fill = BoundFill(matrix, place, most);
+    return place;
   }
+
+  Ints positions_, columns_;  // as they were given
 };
 
 }  // namespace sparse_jit

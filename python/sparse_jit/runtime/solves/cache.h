@@ -49,9 +49,26 @@ class Cache {
     if (entries_.size() >= kMostKept) entries_.resize(kMostKept - 1);
   }
 
-  void Add(Entry entry) {
+  // Whether that gave back enough memory to be worth another try.
+  bool DropFactors() {
     std::lock_guard lock(mutex_);
+    double bytes = 0;
+    for (Entry& entry : entries_)
+      if (entry.factors.use_count() == 1) bytes += entry.bytes, entry.factors = nullptr;
+    return bytes > kLeastDropped;
+  }
+
+  // The factors that it `replaces` go. Their analysis stays, since new values will start with it.
+  void Add(Entry entry, const void* replaces) {
+    std::lock_guard lock(mutex_);
+    for (Entry& old : entries_)
+      if (old.factors.get() == replaces) old.factors = nullptr;
     entries_.push_front(std::move(entry));
+  }
+
+  void Clear() {
+    std::lock_guard lock(mutex_);
+    entries_.clear();
   }
 
   void Release(const void* owner) {
@@ -61,7 +78,7 @@ class Cache {
 
  private:
   static constexpr int kAlwaysKept = 2, kMostKept = 16;
-  static constexpr double kSpareBytes = 128 << 20;
+  static constexpr double kSpareBytes = 128 << 20, kLeastDropped = 16 << 20;
 
   std::mutex mutex_;
   std::list<Entry> entries_;

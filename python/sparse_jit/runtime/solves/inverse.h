@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "factors.h"
+#include "solver.h"
 
 namespace sparse_jit {
 
@@ -39,28 +39,34 @@ std::vector<Scalar> InvertAtEntries(const Eigen::SparseMatrix<Scalar>& packed) {
 template <typename Scalar>
 class Inverse {
  public:
-  explicit Inverse(const Factors<Scalar>& factors) : factors_(factors) {
-    if (!factors.HasFailed()) values_ = InvertAtEntries(packed_ = factors.Packed());
+  explicit Inverse(Solver<Scalar>& solver) : factors_(solver.AccurateFactors()), tolerance_(solver.tolerance) {
+    if (factors_.HasFailed()) return;
+    Budget().Require(kCopies * Factors<Scalar>::kEntryBytes * factors_.Entries());
+    values_ = InvertAtEntries(packed_ = factors_.Packed());
   }
 
   Scalar At(int32_t row, int32_t column) {
-    if (!values_.empty() && IsStored(column, row)) {
+    if (factors_.HasFailed()) return std::numeric_limits<double>::quiet_NaN();
+    if (IsStored(column, row)) {
       const int32_t *rows = packed_.innerIndexPtr(), *at = packed_.outerIndexPtr() + factors_.Column(row);
       int64_t place = std::lower_bound(rows + at[0], rows + at[1], factors_.Row(column)) - rows;
-      return values_[place] * factors_.Scale(column);
+      return values_[place] * factors_.ScaleOf(column, row);
     }
     if (std::exchange(solved_row_, row) != row)
-      solved_ = factors_.Solve(Factors<Scalar>::Vector::Unit(factors_.size(), row), true);
+      solved_ = factors_.Solve(Factors<Scalar>::Vector::Unit(factors_.size(), row), true, tolerance_).first;
     return solved_(column);
   }
 
  private:
+  static constexpr double kCopies = 6;  // of the factors, that exist while they are packed
+
   bool IsStored(int32_t row, int32_t column) const {
     const Analysis& pattern = *factors_.analysis;
     return pattern.reordered.coeff(pattern.row_place[row], pattern.column_place[column]);
   }
 
   const Factors<Scalar>& factors_;
+  double tolerance_;
   Eigen::SparseMatrix<Scalar> packed_;
   std::vector<Scalar> values_;
   typename Factors<Scalar>::Dense solved_;
