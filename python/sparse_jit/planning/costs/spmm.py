@@ -15,6 +15,8 @@ from sparse_jit_passes.support.tuning import MOST_VECTORS
 from . import thresholds, tiles
 from .grouping import Grouping, Runs, most_bands
 
+SINGLE_PRECISION = ("float32", "complex64")
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -91,6 +93,14 @@ def schedule(problem: Problem, machine: Machine) -> Schedule:
     pack = is_reused and is_cached and 0 < options.width < problem.columns and not options.parts
     work = chosen.work or (entries + 2 * problem.rows) * (1 + problem.columns / machine.lanes(size))
     return dataclasses.replace(chosen, options=options._replace(pack=pack), work=work)
+
+
+def longest_plain_row(problem: Problem, chosen: Schedule) -> int | None:
+    """The length from which a row needs wider sums. None where no row can."""
+    most = thresholds.LONG_ROW * (2 * chosen.options.parts or 1)
+    is_in_blocks = chosen.options.block or chosen.grouping or chosen.layout == Layout.BITMAP
+    may_be_long = problem.dtype in SINGLE_PRECISION and min(problem.inner, problem.entries) > most
+    return most if may_be_long and not is_in_blocks else None
 
 
 def in_same_layout(problem: Problem, machine: Machine, other: Schedule) -> Schedule:

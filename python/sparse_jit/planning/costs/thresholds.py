@@ -57,14 +57,15 @@ WORK_PER_THREAD = 10_000  # cycles: for fewer, another thread costs more than it
 OUTER_CACHE_BYTES = 16 << 20  # bytes: to count on, other processes having their share (scaling)
 PREFETCH_DISTANCE = 10  # entries: how far ahead the dense rows that they pick are fetched (spmm)
 REDUCTION_BLOCK = 32  # terms: a long row adds up so many at a time, as XLA's sums do (limit)
+LONG_ROW = 1 << 15  # terms: a plain sum of so many in f32 may err by 0.02% (limit)
+LONG_ROW_BLOCK = 256  # terms: so a row that may be longer adds up so many at a time (spmv)
+ROW_SAMPLING = 1021  # entries: one in so many, a prime, is looked at to find long rows (spmv)
 LEAST_CHOSEN = 1 << 18  # multiplications: for fewer, a call costs the same either way (tiny)
 
 # A sparse matrix times a dense one
 LEAST_CONVERTED = 2048  # entries: fewer take less time than the call does (tiny)
 LEAST_CHECKED = 1 << 15  # entries: for fewer, a fast path does not repay its compile (spmv)
 FULL_ENOUGH = 0.55  # density: beyond it XLA's matmul wins, unless the product is thin (sweep)
-LONG_ROW = 1 << 15  # terms: a plain sum of so many in f32 may err by 0.02% (limit)
-LONG_ROW_BLOCK = 256  # terms: so a row that may be longer adds up so many at a time (spmv)
 LEAST_SPLIT_ROW = 8  # entries: a row of so many has two sums; of four times that, four (spmv)
 STREAM_DISTANCE = 512  # entries: how far ahead those that come from memory are fetched (scaling)
 PACK_REUSE = 8  # entries per dense row: that repay copying a tile together (spmm)
@@ -143,4 +144,3 @@ KERNELS_TO_OVERLAP = 8  # kernels: so many are compiled while XLA compiles (vit)
 
 # The portable lowering.
 PORTABLE_CHUNK = 1 << 22  # elements: the most that a temporary of entries by columns has (portable)
-ROW_SAMPLING = 1021  # entries: one in so many, a prime, is looked at to find long rows (portable)

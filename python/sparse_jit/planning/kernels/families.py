@@ -22,7 +22,7 @@ from ..costs import sddmm, thresholds, tiles
 from ..costs.gemm import Extents
 from ..patterns import Axes, Matrix
 from ..state import Array, indices, planner
-from . import dividing, portable
+from . import dividing, long_sums, portable
 from .monoid import Monoid
 
 _CSR = Format(Layout.CSR)
@@ -47,6 +47,10 @@ class Argument(NamedTuple):
     @classmethod
     def pattern(cls, matrix: Matrix, dtype: Any = _INT32, values: str = "ones") -> Argument:
         return cls(Operand(matrix.shape, np.dtype(dtype), _CSR, values), matrix.csr)
+
+    def with_values(self, values: Array) -> Argument:
+        operand = dataclasses.replace(self.operand, dtype=values.dtype)
+        return self._replace(operand=operand, buffers=(*self.buffers[:-1], values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,8 +199,13 @@ def _summed_over_devices(product: Callable[..., Array], mask: Matrix, u: Array, 
 @portably(portable.masked_product)
 def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:
     """`u @ v.T` at each entry of `mask`, times its factor."""
+    lanes = 1 if u.dtype.kind == "c" else planner().machine.lanes(u.dtype.itemsize)
+    unscaled, most = functools.partial(masked_product, factors=None), lanes * thresholds.LONG_ROW
     if targets.current() == Target.DIVIDED:
-        sums = _summed_over_devices(functools.partial(masked_product, factors=None), mask, u, v)
+        sums = _summed_over_devices(unscaled, mask, u, v)
+        return sums if factors is None else sums * factors
+    if u.shape[1] > most:
+        sums = long_sums.in_pieces(functools.partial(unscaled, mask), u, v, most)
         return sums if factors is None else sums * factors
     size = Extents(1, *mask.shape, u.shape[1])
     length, options, work, why = sddmm.schedule(size, mask.nse, u.dtype, planner().machine)
@@ -212,6 +221,8 @@ def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
     """`u[i].T @ v[j]` at each entry (i, j) of `mask`."""
     if targets.current() == Target.DIVIDED:
         return _summed_over_devices(masked_blocks, mask, u, v)
+    if u.shape[1] > (most := thresholds.LONG_ROW):
+        return long_sums.in_pieces(functools.partial(masked_blocks, mask), u, v, most)
     return _blocks(
         [Argument.pattern(mask, u.dtype), Argument.dense(u), Argument.dense(v)],
         (mask.nse, u.shape[2], v.shape[2]), mask.nse * u.shape[1] * u.shape[2],

@@ -21,6 +21,7 @@ from ..costs import thresholds
 from ..patterns import Matrix
 from ..state import Array, Shape, indices, planner
 from ..state.indices import take
+from .long_sums import has_a_long_row
 from .monoid import SUM, Monoid
 
 Term = Callable[..., Array]  # from some vectors over entries, to a number or a vector for each
@@ -106,18 +107,11 @@ def multiply(
 
     if side.dtype.kind in "fc" and min(len(dense), pattern.nse) > thresholds.LONG_ROW:
         with pattern.deriving():
-            is_long = _has_a_long_row(rows, height)
+            is_long = has_a_long_row(rows, height, thresholds.LONG_ROW)
         result = lax.cond(is_long, in_blocks, at_once)
     else:
         result = at_once()
     return result if rows_first else result.T
-
-
-def _has_a_long_row(rows: Array, height: int) -> Array:
-    """Judged by a sample, since counting them all takes as long as a product with a vector."""
-    sample = jnp.sort(rows[:: thresholds.ROW_SAMPLING])
-    run = thresholds.LONG_ROW // thresholds.ROW_SAMPLING // 2
-    return ((sample[run:] == sample[:-run]) & (sample[run:] < height)).any()
 
 
 def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ from jax import lax
 
 from ...backend import targets
 from ..costs import thresholds
+from ..costs.spmm import SINGLE_PRECISION
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, branch, deepest, indices, inspecting
-from . import families, joins
+from . import families, joins, long_sums
 from .layouts import SparseSide
 
 # Batch axes count among the rows of both operands, and among the columns of the left one.
@@ -72,6 +73,17 @@ def _values(sides: Sides, matrices: Sequence[Matrix]) -> list[Array]:
     return [side.stored.arranged(x, side.dtype) for side, x in zip(sides, matrices, strict=True)]
 
 
+def _summed(sides: Sides, matrices: Sequence[Matrix], product: Callable[..., Array]) -> Array:
+    """`product(matrices, values)`. No sum has more terms than a row of the left one has entries."""
+    (left, right), values = matrices, _values(sides, matrices)
+    most_terms = min(left.shape[1], left.nse, right.nse)
+    if most_terms <= thresholds.LONG_ROW or values[0].dtype not in SINGLE_PRECISION:
+        return product(matrices, values)
+    with _inspecting(sides):
+        is_long = left.lengths().max() > thresholds.LONG_ROW
+    return long_sums.widened_if(is_long, lambda *values: product(matrices, values), *values)
+
+
 def entries(sides: Sides, bound: int) -> Stored:
     """With the axes of the left operand's rows, and then those of the right one's columns."""
     left, right = _outer_axes(*sides)
@@ -83,7 +95,7 @@ def entries(sides: Sides, bound: int) -> Stored:
         if shape != result.shape or not (rows.is_plain and columns.is_plain) or len(left.axes) != 1:
             coords = rows.coords(left, pattern.coords[0]) + columns.coords(right, pattern.coords[1])
             pattern = pattern.renamed(coords, shape, unique=True, ordered=True)
-    return Stored.here(pattern, families.product_values(result, matrices, _values(sides, matrices)))
+    return Stored.here(pattern, _summed(sides, matrices, partial(families.product_values, result)))
 
 
 def dense(sides: Sides) -> Array:
@@ -91,7 +103,7 @@ def dense(sides: Sides) -> Array:
         outer = _outer_axes(*sides)
         plain = (_Numbering([x.key(range(len(x.axes)))], math.prod(x.shape), True) for x in outer)
         matrices = _matrices(sides, *plain)
-    return families.product_to_dense(matrices, _values(sides, matrices))
+    return _summed(sides, matrices, families.product_to_dense)
 
 
 def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
@@ -100,16 +112,19 @@ def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
         rows, columns = map(_Numbering.of, _outer_axes(*sides), map(mask.project, axes))
         left, right = matrices = _matrices(sides, rows, columns)
         wanted = _matrix(mask, axes, rows.second, columns.second)
-    operands = wanted, matrices, _values(sides, matrices)
-    by_rows = partial(families.product_values, *operands)
+    product = partial(families.product_values, wanted)
     most_terms = left.nse * min(right.nse, right.shape[1])
-    if most_terms <= thresholds.FEW_TERMS or targets.current().is_portable:
-        values = by_rows()
-    else:
+    if most_terms > thresholds.FEW_TERMS and not targets.current().is_portable:
         with _inspecting(sides, mask):
             is_dear = _rows_are_dear(wanted, left, right)
-        values = lax.cond(is_dear, partial(_by_inner_products, *operands), by_rows)
+        product = partial(_either, is_dear, (partial(_by_inner_products, wanted), product))
+    values = _summed(sides, matrices, product)
     return wanted.restored(values, deepest(mask.scope, *(side.pattern.scope for side in sides)))
+
+
+def _either(test: Array, ways: Sequence[Callable[..., Array]], *operands: Any) -> Array:
+    result: Array = lax.cond(test, *(partial(way, *operands) for way in ways))
+    return result
 
 
 def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:

@@ -18,8 +18,8 @@ from ...backend.targets import Target, portably
 from ..costs import spmm
 from ..costs.spmm import Problem, Schedule
 from ..patterns import Pattern, Stored
-from ..state import Array, planner
-from . import dividing, families, fast_path, layouts, portable
+from ..state import Array, indices, planner
+from . import dividing, families, fast_path, layouts, long_sums, portable
 from .families import Argument
 from .layouts import SparseSide
 
@@ -46,7 +46,16 @@ def multiply(
         planner().depends_on_runs |= spmm.depends_on_runs(problem, machine)
         schedule = spmm.schedule(problem, machine)
         emit = _emit_in_shares if is_divided else _emit
-        return emit(_laid_out(own, schedule), dense, problem, schedule)
+        sparse = _laid_out(own, schedule)
+        if (length := spmm.longest_plain_row(problem, schedule)) is None:
+            return emit(sparse, dense, problem, schedule)
+
+        def with_numbers(values: Array, dense: Array) -> Array:
+            typed = dataclasses.replace(problem, dtype=values.dtype)
+            return emit(sparse.with_values(values), dense, typed, schedule)
+
+        is_long = _has_a_long_row(own, length)
+        return long_sums.widened_if(is_long, with_numbers, sparse.buffers[-1], dense)
 
     problem = _problem(side, columns, inner_first, rows_first)
     layout = spmm.schedule(problem, planner().machine).layout
@@ -55,6 +64,17 @@ def multiply(
     is_transposed = side.pattern.is_transposed(side.rows, side.columns)
     sorts = layout != Layout.CSC if is_transposed else columns > 1
     return fast_path.checked(side.pattern, side.rows, side.columns, on, sorts=sorts)
+
+
+def _has_a_long_row(side: SparseSide, length: int) -> Array:
+    """Of a layer: whether that holds for all the layers together."""
+    pattern, height = side.pattern, side.shape[0]
+
+    def derive() -> Array:
+        rows = indices.masked(pattern.key(side.rows), pattern.valid, height)
+        return long_sums.has_a_long_row(rows, height, length)
+
+    return pattern.entries.once(("long row", pattern.project(side.rows).axes, length), derive)
 
 
 def _of_members(pattern: Pattern, values: Array, dense: Array) -> Array:
