@@ -24,7 +24,7 @@ def _check_as_asked(results: Sequence[jax.Array], where: str) -> None:
         ("nan", jax.debug_nans.value, np.isnan),
         ("inf", jax.debug_infs.value, np.isinf),
     ):
-        if asked and any(is_invalid(x).any() for x in results):
+        if asked and any(is_invalid(np.asarray(x)).any() for x in results):
             raise FloatingPointError(f"invalid value ({name}) encountered in {where}")
 
 

@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import checkify
 
 from ..errors import CapacityError
-from . import targets
 
 Array = jax.Array
 _LARGEST = np.iinfo(np.int32).max
@@ -135,10 +133,7 @@ def rank(keys: Sequence[Array], extents: Sequence[int], valid: Array) -> list[Ar
 
 
 def require(count: Array, capacity: int, message: str) -> Array:
-    """XLA cannot raise an error by itself. An exported program has `checkify` carry it out."""
-    if targets.current() == targets.Target.EXPORTED:
-        checkify.check(count <= capacity, "too many entries")
-        return count
+    """XLA cannot raise an error by itself."""
 
     def fail(count: Any) -> Any:
         raise CapacityError(message.replace("{count}", str(count)))

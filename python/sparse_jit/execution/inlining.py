@@ -6,16 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import checkify
 
 from ..backend import index_ops
 from ..backend.custom_call import index_op_p
 from ..backend.targets import Target
-from ..errors import CapacityError
 from ..planning.costs import thresholds
 from ..planning.plan import CallFacts, Plan, make_plan
 from ..planning.state.index_facts import IndexFacts
@@ -31,8 +27,6 @@ def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
     """
     plan = make_plan(call, avals, CallFacts())
     general, checked = _staged(plan), _worth_checking(call, avals, plan)
-    if call.target == Target.EXPORTED and plan.program.effects - call.program.effects:
-        return _spoiled_by_errors(general, plan)
     if not checked:
         return general
     facts = IndexFacts(canonical=True, cached=False)
@@ -47,30 +41,13 @@ def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
     return sparse_call
 
 
-def _spoiled_by_errors(function: Callable[..., list[Any]], plan: Plan) -> Callable[..., list[Any]]:
-    """An exported program cannot raise an error. So a failed check makes all its results NaN."""
-    if not any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in plan.program.out_avals):
-        raise CapacityError(
-            "this function checks a count of entries as it runs. Exported, it could report a "
-            "failure only as NaN, and it has no floating-point result. Return one too."
-        )
-
-    def sparse_call(*operands: Any) -> list[Any]:
-        error, results = checkify.checkify(function)(*operands)
-        failed = jnp.stack([x.any() for x in jax.tree.leaves(error) if x.dtype == bool]).any()
-        is_float = (jnp.issubdtype(x.dtype, jnp.inexact) for x in results)
-        pairs = zip(results, is_float, strict=True)
-        return [jnp.where(failed, jnp.nan, x) if may else x for x, may in pairs]
-
-    return sparse_call
-
-
 def _worth_checking(call: Call, avals: Sequence[Any], plan: Plan) -> list[int]:
     """The patterns of large BCOO and BCSR matrices that the plan may be sorting."""
     if call.program.effects or call.target == Target.DIVIDED:
         return []  # devices might take different branches, and then wait for each other
     sorts = (x for x in plan.program.jaxpr.eqns if x.primitive is index_op_p)
-    sizes = {each.invars[0].aval.size for each in sorts if each.params["name"] == "rank"}
+    sorted_lists: list[Any] = [x.invars[0].aval for x in sorts if x.params["name"] == "rank"]
+    sizes = {aval.size for aval in sorted_lists}
 
     def suits(storage: Storage, buffers: Sequence[Any]) -> bool:
         is_matrix = len(storage.shape) == 2 and storage.sparse_shape == storage.shape

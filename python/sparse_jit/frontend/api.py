@@ -17,8 +17,7 @@ from ..backend.targets import Target
 from ..errors import ArgumentError, OptionError, SparseJitError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
-from ..planning.costs import thresholds
-from ..planning.plan import CallFacts, make_plan
+from ..planning.plan import CallFacts, first_plan
 from ..planning.rules.control import may_make_structure, mentions_sparse
 from ..planning.state import sharding
 from ..planning.state.jaxprs import named_axes
@@ -226,17 +225,16 @@ class SparseJit(Generic[P, R]):
 
 
 def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
-    """Of a function without sparse arrays. What `jax.jit` could run is never refused."""
+    """Of a function without sparse arrays. One that is beyond the machine gets our refusal."""
     operands = [*traced.closure, *arguments.operands]
     if any(isinstance(x, jax.Ref) for x in operands):
         return False
     try:
         call = traced.call.for_arrays(operands)
-        plan = make_plan(call, list(map(jax.typeof, operands)), CallFacts(capacities=()))
+        plan = first_plan(call, list(map(jax.typeof, operands)), CallFacts(capacities=()))
     except SparseJitError:
-        return False
-    refused = [array.nbytes for array in plan.dense_arrays if array.refusal]
-    return plan.lists_entries and (not refused or max(refused) > thresholds.HOPELESS_BYTES)
+        return True
+    return plan.lists_entries or bool(plan.refusal)
 
 
 def _remember(

@@ -81,11 +81,9 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
         for slot, own in zip(call.patterns, call.index_buffers(operands), strict=True)
     )
     plan = make_plan(call, list(map(jax.typeof, operands)), CallFacts(index_facts, ()))
-    kernels, found = plan.kernels, remarks.remarks_in(plan.program.jaxpr)
 
     def about(topic: Topic) -> list[str]:
-        texts = (remark.text for remark in found if remark.topic == topic)
-        return [f"  - {text}" for text in dict.fromkeys(texts)]
+        return [f"  - {text}" for text in remarks.texts_on(topic, plan.program.jaxpr)]
 
     sparse = [
         f"  - {arguments.name(leaf)}: {slot.storage.container} {slot.storage.format} "
@@ -96,9 +94,9 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
     sketches = {each.name: each.sketch for each in REWRITES}
     fired = {f"  - {name} ({sketches[name]}), for {site}": None for name, site in plan.rewrites}
     lines = [name, *_section("Sparse arguments", sparse), *_section("Rewrites", list(fired))]
-    listed = [line for n, params in enumerate(kernels, 1) for line in _kernel(n, params)]
+    listed = [line for n, params in enumerate(plan.kernels, 1) for line in _kernel(n, params)]
     lines += [_PORTABLE] if call.target.is_portable else _section("Kernels", listed)
     lines += _section("Conversions", about(Topic.CONVERSION))
     lines += _section("Made dense", [f"  - {x.refusal or x.text}" for x in plan.dense_arrays])
-    notes = about(Topic.NOTE)
+    notes = about(Topic.NOTE) + [f"  - {plan.excess}"] * bool(plan.excess)
     return Report("\n".join(lines + (_section("Note", notes) if notes else [])))

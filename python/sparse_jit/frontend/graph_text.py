@@ -9,7 +9,7 @@ from typing import Any
 from ..planning.interface.boundary import Interface
 from ..planning.interpreter import evaluate
 from ..planning.plan import CallFacts, trace_values
-from ..planning.state.context import Planner
+from ..planning.state.context import Approach, Planner
 from ..planning.state.remarks import type_text
 from ..planning.state.signature import Call
 from ..planning.values import Broadcast, Constant, Dense, Sparse, Value, View
@@ -19,7 +19,7 @@ from ..planning.values.rearrange import Concatenation, Renamed
 from ..planning.values.slices import Slice
 
 
-def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts) -> str:
+def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> str:
     """A loop or a branch is one node. The plan shows its body."""
     lines: list[str] = []
 
@@ -29,7 +29,7 @@ def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts) -> str:
         lines.extend([*map(printer.line, printer.numbers), f"return {printer.names(results)}\n"])
         return []
 
-    trace_values(call, avals, facts, finish)
+    trace_values(call, avals, facts, finish, approach)
     return "\n".join(lines)
 
 

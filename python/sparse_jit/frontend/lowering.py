@@ -64,7 +64,7 @@ class Lowered:
         avals = [*map(jax.typeof, self._traced.closure), *self._arguments.avals]
         runner = self._runner or Runner(call, avals, CallFacts(), JitOptions())
         if stage == PlannerStage.GRAPH:
-            return graph_text(call, runner.avals, runner.facts)
+            return graph_text(call, runner.avals, runner.facts, runner.plan.approach)
         if stage == PlannerStage.PLAN:
             return runner.as_text()
         found = {each["kernel"]: each["where"] for each in runner.plan.kernels}

@@ -13,7 +13,7 @@ from jax import lax
 from .. import transforms
 from ..arrays import containers
 from ..arrays.sparse_array import SparseArray, is_traced
-from ..planning.plan import CallFacts, make_plan
+from ..planning.plan import CallFacts, first_plan
 from ..planning.state import sharding
 from ..planning.state.signature import Call, Input, Kind, PatternSlot
 from .tracing import Traced
@@ -39,7 +39,7 @@ def _with_static_sizes(call: Call, operands: Sequence[Any]) -> Call:
         return call
 
     def settle() -> Call:
-        outputs = make_plan(call.for_arrays(operands), avals, CallFacts()).outputs
+        outputs = first_plan(call.for_arrays(operands), avals, CallFacts()).outputs
         return call.memo.once(outputs, lambda: dataclasses.replace(call, outputs=outputs))
 
     return call.memo.once(("settled", avals), settle)

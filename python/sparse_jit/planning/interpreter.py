@@ -57,6 +57,8 @@ def _constant(constant: Any, aval: Any) -> Value:
 
 def _apply(step: Step, operands: list[Value]) -> list[Value]:
     rule, results = rules.RULES.get(step.name), None
+    if planner().approach.is_dense:
+        return step.run_dense(operands)
     avals = [atom.aval for atom in (*step.equation.invars, *step.equation.outvars)]
     if rule is not None and rule.takes_anything:
         results = rule.function(step, *operands)

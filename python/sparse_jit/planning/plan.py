@@ -13,21 +13,29 @@ from jax.interpreters import partial_eval
 from .. import settings
 from ..backend import compiler, targets
 from ..backend.custom_call import kernel_p
-from ..errors import TooDenseError
+from ..backend.targets import Target
+from ..errors import SparseJitError, TooDenseError
 from . import rewrites  # noqa: F401
+from .costs import thresholds
 from .interface.boundary import Interface
 from .interface.encode import Settled
 from .interpreter import evaluate
-from .passes import epilogues, memory
+from .passes import epilogues, failures, memory
+from .passes.footprint import Footprint, Peak
 from .patterns.demands import Demands
-from .state.context import Planner
+from .rules.control import mentions_sparse
+from .state import remarks
+from .state.context import Approach, Planner
 from .state.index_facts import IndexFacts
 from .state.jaxprs import equations, named_axes
-from .state.signature import Call, Output
+from .state.remarks import Topic
+from .state.signature import Call, Kind, Output
 from .state.sites import Site
 from .values import Dense, Value
 
 T = TypeVar("T")
+
+USUAL, DENSE_PROGRAM = Approach(), Approach(is_dense=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +69,21 @@ class Plan:
     dense_arrays: list[memory.DenseArray]
     rewrites: list[tuple[str, Site]]  # that fired
     lists_entries: bool  # or else it is the dense program
+    approach: Approach
+    peak: Peak
+    excess: str  # the refusal, if the whole takes too much memory
+
+    @property
+    def refusal(self) -> str:
+        """Empty if it may run."""
+        return next((x.refusal for x in self.dense_arrays if x.refusal), self.excess)
 
     def check_memory(self) -> None:
-        for array in self.dense_arrays:
-            if array.refusal:
-                raise TooDenseError(array.refusal)
+        if self.refusal:
+            raise TooDenseError(self.refusal)
+
+    def has(self, topic: Topic) -> bool:
+        return bool(remarks.texts_on(topic, self.program.jaxpr))
 
     @property
     def kernels(self) -> list[dict[str, Any]]:
@@ -103,6 +121,7 @@ def trace_values(
     avals: Sequence[Any],
     facts: CallFacts,
     finish: Callable[[Planner, Interface], Any],
+    approach: Approach = USUAL,
     demands: Demands | None = None,
 ) -> ClosedJaxpr:
     """The jaxpr of the arrays that `finish` returns."""
@@ -111,6 +130,7 @@ def trace_values(
 
     def traced(*operands: Any) -> Any:
         planner = Planner(call.max_dense_bytes, call.nse or 0, facts.capacities)
+        planner.approach = approach
         with planner.active(), targets.planning_for(call.target):
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             planner.kept_values = {values[n] for n in facts.kept_inputs(call)}
@@ -123,7 +143,69 @@ def trace_values(
     return in_clean_context(call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals)))
 
 
+def is_all_dense(call: Call) -> bool:
+    """Whether `jax.jit` could be given it instead. Any structure is of its own making."""
+    has_dense_results = all(output.kind in (Kind.DENSE, Kind.AUTO) for output in call.outputs)
+    return not call.patterns and has_dense_results and not mentions_sparse(call.program.jaxpr)
+
+
 def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
+    """With what is to happen if one of its checks fails."""
+    return _with_fallback(first_plan(call, avals, facts), call, avals, facts)
+
+
+def first_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
+    """The usual one. But what `jax.jit` could run is never refused."""
+
+    def dense_program() -> Plan | None:
+        plan = _plan(call, avals, facts, DENSE_PROGRAM) if is_all_dense(call) else None
+        fits = plan and plan.peak.nbytes <= (memory.available(call) or thresholds.DEVICE_BYTES)
+        return plan if fits else None
+
+    try:
+        plan = _plan(call, avals, facts, USUAL)
+    except SparseJitError:
+        if dense := dense_program():
+            return dense
+        raise
+    return (plan.refusal and dense_program()) or plan
+
+
+def _with_fallback(plan: Plan, call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
+    if plan.refusal or not plan.has(Topic.CHECK):
+        return plan
+    other = _stand_in(plan, call, avals)
+    if other is None and call.target != Target.EXPORTED:
+        return plan
+    if other is not None and call.program.effects:
+        return other  # neither may its effects happen twice, nor its devices part ways
+    if other is None:
+        failures.refuse_silent_failures(plan.program, plan.outputs)
+    quiet = _plan(call, avals, facts, plan.approach._replace(raises_errors=False))
+    both = (
+        failures.or_else(quiet.program, other.program) if other else failures.or_nan(quiet.program)
+    )
+    program = in_clean_context(call, lambda make_jaxpr: make_jaxpr(both)(*map(plain, avals)))
+    return dataclasses.replace(plan, program=program)
+
+
+def _stand_in(plan: Plan, call: Call, avals: Sequence[Any]) -> Plan | None:
+    """For when a check fails: a plan that does not need it, if one fits in `max_dense_bytes`."""
+    if any(output.kind == Kind.NEW for output in plan.outputs):
+        return None
+    if not is_all_dense(call) and not plan.has(Topic.ASSUMPTION):
+        return None
+    approach = DENSE_PROGRAM if is_all_dense(call) else Approach(is_exact=True)
+    call = dataclasses.replace(call, outputs=plan.outputs)
+    try:
+        other = _with_fallback(_plan(call, avals, CallFacts(), approach), call, avals, CallFacts())
+    except SparseJitError:
+        return None
+    own, its = (Footprint(each.program.jaxpr).largest() for each in (plan, other))
+    return other if its <= max(call.max_dense_bytes, own) and not other.refusal else None
+
+
+def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> Plan:
     rounds: list[tuple[Planner, list[Settled]]] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
@@ -134,13 +216,16 @@ def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
 
     demands: Demands | None = Demands()
     while demands:  # once, but for each level of loops that gives a sparse array's gradient
-        traced = trace_values(call, avals, facts, finish, demands)
+        traced = trace_values(call, avals, facts, finish, approach, demands)
         demands = demands.improved()
     program, (planner, given) = without_dead_code(traced), rounds[-1]
     fused = epilogues.fused(program)
     program = program if fused is program else without_dead_code(fused)
     if planner.lists_entries and not call.target.is_portable:
         compiler.prepare()
+    footprint = Footprint(program.jaxpr)
+    peak = footprint.peak()
+    excess = memory.too_large_for_the_machine(peak, call)
     return Plan(
         program,
         tuple(each.output for each in given),
@@ -151,6 +236,9 @@ def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
         memory.dense_arrays(program, call, planner.sparse_shapes),
         [(name, site) for name, site, _ in planner.fired],
         planner.lists_entries,
+        approach,
+        peak,
+        excess or memory.too_many_entries(footprint, program, call),
     )
 
 

@@ -10,13 +10,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Literal
 
+from ..errors import SparseJitError
 from ..execution.staging import Stage
 from ..planning.interface.boundary import Interface
 from ..planning.interpreter import evaluate
-from ..planning.plan import CallFacts, trace_values
+from ..planning.plan import CallFacts, is_all_dense, trace_values
 from ..planning.rules.control import Resampled
 from ..planning.state.context import Planner
 from ..planning.state.jaxprs import bind, has_effects, variables
@@ -77,7 +79,24 @@ def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> li
             found.append(exists and not value.is_sparse)
         return []
 
-    trace_values(call, avals, CallFacts(), finish)
+    try:
+        trace_values(call, avals, CallFacts(), finish)
+    except SparseJitError:
+        if not is_all_dense(call):
+            raise
+        return [True] * (len(forward.out_avals) - len(call.outputs))
+    return found
+
+
+def _constant_indices(inputs: Sequence[Any], equations: Sequence[Any]) -> list[Any]:
+    """The integers that follow from constants. Saved, they would hide the structure they make."""
+    varying, found = set(inputs), []
+    for equation in equations:
+        if has_effects(equation) or not varying.isdisjoint(variables(equation.invars)):
+            varying.update(equation.outvars)
+        else:
+            arrays = (x for x in equation.outvars if isinstance(x.aval, jax.core.ShapedArray))
+            found += [x for x in arrays if jnp.issubdtype(x.aval.dtype, jnp.integer)]
     return found
 
 
@@ -110,6 +129,7 @@ def cut(call: Call, avals: Sequence[Any], joint: ClosedJaxpr) -> Halves:
             strict=True,
         )
     )
+    is_buffer |= dict.fromkeys(_constant_indices(inputs, known), False)
     needed = {variable for equation in linear for variable in variables(equation.invars)}
     saved, recomputed = [], []
     for equation in reversed(known):

@@ -14,7 +14,7 @@ from ...backend.index_ops import MOST_ENTRIES
 from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Matrix, Pattern, Stored
-from ..state import Array, indices, planner
+from ..state import Array, checks, indices, planner
 from ..values import Constant, Lazy, Sparse, Support, Value, layers, like, maps, union_of, zeros
 from ..values.rearrange import reshape
 from .addressing import Addressing, Group, reached
@@ -146,7 +146,7 @@ def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[]
         likely = math.ceil(nse * shape[0] / value.shape[0])
         static = max(2 * math.prod(shape), thresholds.SMALL_CAPACITY)
         static = min(static, max(nse, thresholds.STATIC_CAPACITY))
-        capacity, check = planner().reserve(lambda n: select(n)[0], most, 2 * likely, static)
+        capacity, check = checks.reserve(lambda n: select(n)[0], most, 2 * likely, static)
         _, positions, columns, taken = select(capacity)
         matrix = Matrix((shape[0], shape[1]), positions + check, columns)
         return Stored.here(Pattern.of_matrix(matrix, is_canonical=False, likely=likely), taken)

@@ -16,7 +16,7 @@ from ...backend.index_ops import MOST_ENTRIES
 from ...errors import TooDenseError
 from ..costs import thresholds
 from ..patterns import Pattern, Stored
-from ..state import Array, indices, planner, remarks
+from ..state import Array, checks, indices, planner, remarks
 from ..state.signature import Kind, Output, Storage
 from ..values import Value
 
@@ -44,13 +44,13 @@ def entries_of(value: Value, nse: int | None) -> Stored:
         stored = value.escaping("a sparse result", nse)
         return stored.unless((value.fill.compact() != 0).any(), message)
     if value.size > MOST_ENTRIES:
-        fix = "Keep them, as in where(A != 0, f(A), 0)" if value.support else "Take a slice first"
+        fix = "If only a sparse array's entries matter, write where(A != 0, f(A), 0)"
         raise TooDenseError(
             f"{value.site.call} loses track of the zeros, and a dense {remarks.type_text(value)} "
             f"is too large to search for a sparse result's entries. {fix}."
         )
     if nse is None and value.size > thresholds.STATIC_CAPACITY and not planner().can_resize:
-        raise planner().needs_nse("a sparse result", value.size)
+        raise checks.needs_nse("a sparse result", value.size)
     values = value.dense().reshape(-1)
     return Stored.here(Pattern.full(value.shape).selected(values != 0, cached=False), values)
 
@@ -74,7 +74,7 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
         count = counts.max()
         capacity, resizable = _capacity(storage, pattern, count, nse)
         if nse is not None and nse < pattern.nse:
-            counts = jnp.minimum(counts, planner().require(count, nse))
+            counts = jnp.minimum(counts, checks.within_capacity(count, nse))
         slots = lax.broadcasted_iota(np.int32, (len(counts), capacity), 1)
         valid, source = slots < counts[:, None], starts[:-1, None] + slots
 

@@ -21,7 +21,7 @@ from ...backend.targets import Target, portably
 from ..costs import sddmm, thresholds, tiles
 from ..costs.gemm import Extents
 from ..patterns import Axes, Matrix
-from ..state import Array, indices, planner
+from ..state import Array, checks, indices, planner
 from . import dividing, long_sums, portable
 from .monoid import Monoid
 
@@ -267,7 +267,7 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
     shape, work = (left.shape[0], right.shape[1]), _work(left, right)
     counts = _sparse_product(arguments, shape[:1], work, result=Result.COUNT)
     _, total = index_ops.offsets(counts, 0)
-    capacity, check = planner().reserve(lambda _: total, bound, left.nse + right.nse)
+    capacity, check = checks.reserve(lambda _: total, bound, left.nse + right.nse)
     positions, _ = index_ops.offsets(counts + check, capacity)
     unsorted = _sparse_product(arguments, [capacity], work, given=[positions], result=Result.FILL)
     return Matrix(shape, positions, index_ops.sort_rows(positions, unsorted), is_cleared=True)

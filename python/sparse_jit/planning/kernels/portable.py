@@ -19,7 +19,7 @@ from jax import lax
 from ...backend import index_ops, portable_indices
 from ..costs import thresholds
 from ..patterns import Matrix
-from ..state import Array, Shape, indices, planner
+from ..state import Array, Shape, checks, indices
 from ..state.indices import take
 from .long_sums import has_a_long_row
 from .monoid import SUM, Monoid
@@ -216,7 +216,7 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
         count = (rows < height).sum(dtype=np.int32) + lost
         return rows, columns, jnp.minimum(count, min(bound, index_ops.MOST_ENTRIES))
 
-    capacity, check = planner().reserve(lambda n: merged(n)[2], bound, left.nse + right.nse)
+    capacity, check = checks.reserve(lambda n: merged(n)[2], bound, left.nse + right.nse)
     rows, columns, _ = merged(capacity)
     positions = index_ops.compress(rows, columns, height)[0] + check
     return Matrix((height, right.shape[1]), positions, columns, is_cleared=True)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...backend import index_ops
-from ..state import Array, Scope, deepest, indices, inspecting, planner
+from ..state import Array, Scope, checks, deepest, indices, inspecting, planner
 from .pattern import CANONICAL, Axes, Matrix, Pattern
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Stored:
 
     def unless(self, count: Array, message: str) -> Stored:
         """A run-time error unless `count` is zero."""
-        passed = index_ops.require(count.astype(np.int32), 0, message) == 0
+        passed = checks.at_most(count.astype(np.int32), 0, message) == 0
         return Stored.here(self.pattern, indices.masked(self.values, passed))
 
     def on(self, pattern: Pattern) -> Stored:

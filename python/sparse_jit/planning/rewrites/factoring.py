@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..costs import thresholds
+from ..patterns import Axes
 from ..state import indices, planner
-from ..values import Broadcast, Factors, Lazy, Value, broadcast, maps, zeros
+from ..values import Broadcast, Constant, Factors, Lazy, Value, broadcast, maps, zeros
 from ..values.broadcasts import transpose
 from ..values.maps import Map
 from ..values.rearrange import concatenate
@@ -27,7 +28,7 @@ def factors_of(value: Value) -> Factors | None:
     if name == "add" and (first.is_zero or last.is_zero):
         return factors_of(last if first.is_zero else first)
     if name == "add":
-        return _side_by_side(factors_of(first), factors_of(last)) if value.ndim == 2 else None
+        return _side_by_side(first, last)
 
     def applied(*operands: Value) -> Value:
         return value.on(operands)
@@ -69,21 +70,47 @@ def _scaled(apply: Callable[[Value, Value], Value], product: Value, scale: Value
     return None
 
 
-def _side_by_side(one: Factors | None, other: Factors | None) -> Factors | None:
-    """The sum of two products of matrices, as one with a longer sum."""
-    sides: list[list[Value]] = [[], []]
-    for factors in (one, other):
-        if factors is None or factors.left.support or factors.right.support:
-            return None
-        own = factors if factors.labels[0] in factors.left_labels else factors.swapped()
-        halves = (own.left, own.left_labels), (own.right, own.right_labels)
-        for side, label, (part, labels) in zip(sides, own.labels, halves, strict=True):
-            if len(labels) != 2 or set(labels) & set(own.labels) != {label}:
-                return None
-            side.append(part if labels[0] == label else transpose(part, (1, 0)))
-    if len({part.dtype for side in sides for part in side}) > 1:
+def _side_by_side(first: Value, last: Value) -> Factors | None:
+    """A product plus another or plus a broadcast, as one product with a longer sum."""
+    one, other = factors_of(first), factors_of(last)
+    one, other, rest = (one, other, last) if one else (other, None, first)
+    if one is None or (halves := _halves(one)) is None:
         return None
-    return Factors(concatenate(sides[0], 1), (0, 2), concatenate(sides[1], 1), (1, 2), (0, 1))
+    others = _halves(other) if other else _of_rank_one(rest, list(halves))
+    if others is None or others.keys() != halves.keys():
+        return None
+    if len({part.dtype for part in (*halves.values(), *others.values())}) > 1:
+        return None
+    left, right = (
+        (concatenate([halves[axes], others[axes]], len(axes)), (*axes, first.ndim))
+        for axes in halves
+    )
+    return Factors(*left, *right, tuple(range(first.ndim)))
+
+
+def _halves(factors: Factors) -> dict[Axes, Value] | None:
+    """Its dense factors by the result's axes that they have. Their one summed axis comes last."""
+    halves = {}
+    for side in (factors, factors.swapped()):
+        own = side.left_labels
+        axes = tuple(n for n, label in enumerate(side.labels) if label in own)
+        summed = [label for label in own if label not in side.labels]
+        if side.left.support or len(summed) != 1 or summed[0] not in side.right_labels:
+            return None
+        order = [*indices.pick(side.labels, axes), *summed]
+        halves[axes] = transpose(side.left, [own.index(label) for label in order])
+    return halves if len(halves) == 2 else None
+
+
+def _of_rank_one(value: Value, spans: Sequence[Axes]) -> dict[Axes, Value] | None:
+    """As `_halves`, for a broadcast that varies only along the axes of one of them."""
+    own = next((axes for axes in spans if value.varies <= set(axes)), None)
+    if own is None or value.is_sparse:
+        return None
+    shapes = {axes: (*indices.pick(value.shape, axes), 1) for axes in spans}
+    halves: dict[Axes, Value] = {x: Constant(1, shapes[x], value.dtype) for x in spans}
+    places = indices.find(own, sorted(value.varies))
+    return halves | {own: broadcast(without_repeats(value), places, shapes[own])}
 
 
 def _outer(one: Value, other: Value) -> Factors | None:
@@ -111,7 +138,7 @@ def _least_storage(value: Value) -> float:
 
 
 def virtual_factors(value: Value) -> Factors | None:
-    """Of a product that is far larger than its factors."""
+    """Of a product that is far larger than its factors, or larger and too large to build."""
     factors = factors_of(value)
     if factors is None or not value.is_large or value.is_listed or value.dtype == bool:
         return None
@@ -121,4 +148,5 @@ def virtual_factors(value: Value) -> Factors | None:
     stored = max(map(_least_storage, operands))
     if planner().can_resize and value.is_sparse and _storage(value) < stored:
         return None  # listing its entries is cheaper still
-    return factors if value.size > thresholds.REASSOCIATION_GAIN * stored else None
+    gain = thresholds.REASSOCIATION_GAIN if value.fits else 1
+    return factors if value.size > gain * stored else None

@@ -15,12 +15,12 @@ from .solves import log_determinant
 from .table import Family, Step, rule
 
 CALL_PRIMITIVE = "sparse_call"
-_CALLS = "jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"
+INLINED = "jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"
 _OF_EQUINOX = ["linear_solve", "nonbatchable", "nondifferentiable", "nondifferentiable_backward"]
 _OF_EQUINOX += ["select_if_vmap", "maybe_set"]
 
 
-@rule(Family.CALLS, *_CALLS, takes_anything=True)
+@rule(Family.CALLS, *INLINED, takes_anything=True)
 def _inline(step: Step, *operands: Value) -> list[Value]:
     body = step.params.get("jaxpr", step.params.get("call_jaxpr"))
     return log_determinant(step, body, operands) or step.evaluate(body, operands)

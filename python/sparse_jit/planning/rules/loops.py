@@ -21,7 +21,7 @@ from ..patterns import Pattern
 from ..patterns.demands import Demands
 from ..reductions import monoids
 from ..solves import crossing, parts
-from ..state import Array, indices, loop_body, planner
+from ..state import Array, checks, indices, loop_body, planner
 from ..state.signature import split
 from ..values import Constant, Dense, Value, broadcast, conventions, layers, like, maps
 from ..values.conventions import (
@@ -137,7 +137,7 @@ def _grown(old: Convention, new: Convention, turns: int | None) -> Convention:
     if capacity > thresholds.CARRY_CAPACITY and not planner().nse:
         capacity = min(size, old.capacity + gain * (turns or size))
         if capacity > max(thresholds.CARRY_CAPACITY, thresholds.STATIC_GROWTH * old.capacity):
-            raise planner().needs_nse("a carry whose pattern grows", capacity)
+            raise checks.needs_nse("a carry whose pattern grows", capacity)
     return dataclasses.replace(new, capacity=capacity, is_final=True)
 
 

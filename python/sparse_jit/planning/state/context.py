@@ -15,8 +15,6 @@ from jax.extend.core import set_current_trace, take_current_trace
 from sparse_jit_passes.support import machine
 
 from ...backend import index_ops
-from ...errors import CapacityError
-from ..costs import thresholds
 from . import indices
 from .memo import Memo
 from .sites import Site
@@ -62,10 +60,19 @@ class Escape(NamedTuple):
     nse: int | None
 
 
+class Approach(NamedTuple):
+    """How a program is planned. The others stand in where the usual plan cannot serve."""
+
+    is_dense: bool = False  # every operation runs as it is written
+    is_exact: bool = False  # no mask is taken to hide what is added to it
+    raises_errors: bool = True  # else a failed check is left for `checkify` to report
+
+
 class Planner:
     def __init__(self, max_dense_bytes: int, nse: int, capacities: Sequence[int] | None) -> None:
         """`capacities` is None where shapes are static, and else what earlier runs found."""
         self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
+        self.approach = Approach()
         self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
         self.machine, self.depends_on_runs, self.lists_entries = machine.host(), False, False
         self.resizables: list[Resizable] = []
@@ -125,46 +132,6 @@ class Planner:
         capacity = max(min(known[0] if known else guess, bound, index_ops.MOST_ENTRIES), 1)
         self.resizables.append(Resizable(capacity, count_for(capacity), self.site))
         return capacity
-
-    def reserve(
-        self,
-        count_for: Callable[[int], jax.Array],
-        bound: int,
-        given: int,
-        static: int = 0,
-        least: int = thresholds.SMALL_CAPACITY,
-    ) -> tuple[int, jax.Array]:
-        """The capacity for at most `bound` entries that come from `given` others.
-
-        `count_for` takes that, and gives their number. Also returned is a zero that fails at run
-        time if they do not fit: add it to what must wait. `static` replaces the usual static room.
-        """
-        if self.can_resize:
-            capacity = self.resizable(count_for, bound, max(given, least))
-            return capacity, self.resizables[-1].needed * 0
-        allowed = static or max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given)
-        allowed, escape = min(allowed, index_ops.MOST_ENTRIES), self.escape
-        if escape and escape.nse is not None and escape.site is self.site:
-            capacity = escape.nse
-        elif escape and escape.nse is None and bound > allowed:
-            raise self.needs_nse(escape.what, bound)
-        else:
-            capacity = max(allowed, self.nse)
-        count = count_for(room := max(min(bound, capacity), 1))
-        return room, count * 0 if bound <= capacity else count - self.require(count, capacity)
-
-    def needs_nse(self, what: str, bound: int) -> CapacityError:
-        return CapacityError(
-            f"{self.site.call}: {what} needs a static size here, and may hold up to {bound:,} "
-            "entries. Pass nse= to sparse_jit."
-        )
-
-    def require(self, count: jax.Array, capacity: int) -> jax.Array:
-        message = (
-            f"sparse_jit: {self.site.call} gives {{count}} entries, more than the capacity of "
-            f"{capacity}. Pass nse= of at least that many."
-        )
-        return index_ops.require(count, capacity, message)
 
 
 _planner: contextvars.ContextVar[Planner] = contextvars.ContextVar("planner")

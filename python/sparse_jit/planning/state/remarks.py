@@ -42,6 +42,8 @@ class Densified(NamedTuple):
 
 
 class Topic(enum.StrEnum):
+    ASSUMPTION = enum.auto()  # which an exact plan would not make
+    CHECK = enum.auto()
     CONSTANT = enum.auto()
     CONVERSION = enum.auto()
     DENSE = enum.auto()
@@ -60,6 +62,11 @@ class Remark:
 
 def conversion(array: jax.Array, text: str) -> jax.Array:
     return remark_p.bind(array, remark=Remark(Topic.CONVERSION, f"{text}, for {planner().site}"))
+
+
+def marked(array: jax.Array, topic: Topic) -> jax.Array:
+    """With the line that is being planned."""
+    return remark_p.bind(array, remark=Remark(topic, planner().site.call))
 
 
 def traced(constant: Any) -> jax.Array:
@@ -95,5 +102,6 @@ def size_text(size: float) -> str:
     return f"{size:.3g} TB"
 
 
-def remarks_in(jaxpr: Any) -> list[Remark]:
-    return [eqn.params["remark"] for eqn in equations(jaxpr) if eqn.primitive is remark_p]
+def texts_on(topic: Topic, jaxpr: Any) -> list[str]:
+    found = (eqn.params["remark"] for eqn in equations(jaxpr) if eqn.primitive is remark_p)
+    return list(dict.fromkeys(remark.text for remark in found if remark.topic == topic))

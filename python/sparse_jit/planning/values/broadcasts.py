@@ -10,7 +10,7 @@ from jax import lax
 
 from ..costs import thresholds
 from ..patterns import Pattern, Stored
-from ..state import Array, Shape, indices, planner
+from ..state import Array, Shape, checks, indices
 from .kinds import Constant
 from .value import Factors, Value
 
@@ -146,7 +146,7 @@ def _without_padding(stored: Stored, repeats: int, likely: float) -> Stored:
 
     def derive() -> Pattern:
         static = math.ceil(room / repeats)
-        capacity, check = planner().reserve(lambda _: pattern.count(), pattern.nse, 1, static, 1)
+        capacity, check = checks.reserve(lambda _: pattern.count(), pattern.nse, 1, static, 1)
         return stored.shortened(capacity, check).pattern
 
     short = pattern.entries.once(("without padding", pattern.axes, repeats), derive)

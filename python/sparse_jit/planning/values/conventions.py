@@ -14,7 +14,7 @@ import numpy as np
 
 from ..kernels import joins
 from ..patterns import CANONICAL, Pattern, Stored
-from ..state import Array, Shape, indices, planner
+from ..state import Array, Shape, checks, indices, planner
 from .broadcasts import broadcast_to
 from .kinds import Constant, Dense, Lazy, Sparse
 from .value import Value
@@ -129,7 +129,7 @@ class AsEntries(Convention):
             stored = value.escaping(_CROSSING, self.capacity).canonical()
         count = stored.pattern.count()
         if stored.pattern.nse > self.capacity:
-            count = planner().require(count, self.capacity)
+            count = checks.within_capacity(count, self.capacity)
         short = stored.shortened(self.capacity)
         return short.pattern.coords, indices.count_up(self.capacity) < count, short.values
 

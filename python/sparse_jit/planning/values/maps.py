@@ -20,7 +20,8 @@ from ..kernels import joins
 from ..patterns import Pattern, Stored
 from ..state import Array, indices, planner
 from ..state.rewriting import rewritten
-from .broadcasts import broadcast_to
+from . import scores
+from .broadcasts import Broadcast, broadcast_to
 from .kinds import Constant, Sparse, zeros
 from .value import Support, Value, union_of
 
@@ -58,7 +59,7 @@ class Map(Value):
         self.op, self.operands = op, list(operands)
         self.shape, self.size, self.dtype = operands[0].shape, operands[0].size, dtype
         self.drivers: list[Value] = []  # its pattern is theirs, merged or intersected
-        self.intersects = False
+        self.intersects = self._hides_scores = False
         self.keep: tuple[Value, bool] | None = None  # a test of position that selects entries
         # With a dense operand its sample gathers, which XLA does not vectorize at any length.
         self._reads_entries_alone: bool = all(
@@ -75,8 +76,8 @@ class Map(Value):
         if not any(operand.support for operand in self.operands):
             return None
         absorbing = [self.operands[n] for n in _ABSORBING.get(self.op.name, ())]
-        if self.op.name == "div" and self.operands[1].is_sparse_by_contract:
-            absorbing = []  # 0 / 0 is NaN, which is how programs mark what is missing
+        if self.op.name == "div" and _marks_missing(*self.operands):
+            absorbing = []
         if zeroed := [operand for operand in absorbing if operand.has_zero_fill]:
             return self._intersection(zeroed, zeros(self.shape, self.dtype))
         if self.op.name in ("add", "sub") and (support := self._unbounded()):
@@ -84,12 +85,14 @@ class Map(Value):
         if self.op.name == "select_n" and (support := self._selection()):
             return support
         fill = apply(self.op, [operand.fill for operand in self.operands], self.dtype)
-        return self._union(self.operands, fill)
+        support = self._union(self.operands, fill)
+        # Once it is checked that a mask hides the scores, these give exactly zero in the gaps.
+        return support.but(doubt=None) if self.op.name in ("exp", "logistic") else support
 
     def _unbounded(self) -> Support | None:
         """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by.
 
-        So does a masking score that is added to a product, which is less than its last bit.
+        So does a masking score that is added to a product, subject to the checks of `scores`.
         """
         (first, second), sign = self.operands, 1 if self.op.name == "add" else -1
         is_small = self.fits and self.size < thresholds.LEAST_STRUCTURED
@@ -101,8 +104,11 @@ class Map(Value):
                 continue
             fill = Constant(scale * constant, self.shape, self.dtype)
             is_masking = scale * float(constant) <= thresholds.ABSORBING_SCORE * finer
-            if is_masking and _is_scaled_product(other):
+            if is_masking and np.isinf(constant) and scores.can_be_bounded(other):
                 return self._intersection([own], fill)
+            if is_masking and scores.can_be_bounded(other) and not planner().approach.is_exact:
+                self._hides_scores = True
+                return self._intersection([own], fill).but(doubt=scores.doubt(other, constant))
             # A softmax subtracts its maximum, which may be that infinity.
             if np.isinf(constant) and self.op.name == "add":
                 if other.fill.constant() is None:
@@ -128,7 +134,7 @@ class Map(Value):
         self.drivers, self.intersects = own, True
         first, sources = own[0].sparsity, frozenset().union(*(x.sources for x in own))
         return first.but(
-            fill=fill, expected=first.expected if first.sources or not sources else 0,
+            fill=fill, doubt=None, expected=first.expected if first.sources or not sources else 0,
             returns_sparse=any(x.sparsity.returns_sparse for x in own), sources=sources,
         )  # fmt: skip
 
@@ -170,7 +176,7 @@ class Map(Value):
         return planner().memo.once(("dense", self, planner().scope), self._build)
 
     def _build(self) -> Array:
-        if self.is_sparse and self.comes_from_sparse:
+        if self.is_sparse and self.comes_from_sparse and not self.sparsity.doubt:
             return self._scatter()
         return self.op(*(operand.dense() for operand in self.operands))
 
@@ -197,7 +203,10 @@ class Map(Value):
             is_cheap = other.is_listed or isinstance(other, Sparse) or are_few
             if is_cheap and not other.sparsity.expected:
                 pattern = _intersect(whole, pattern, other.stored().pattern)
-        return Stored.here(pattern, self.at(whole))
+        values = self.at(whole)
+        if self._hides_scores:
+            values = scores.unless_gaps_decide(self, lambda doubt: 2 * doubt >= 1, values)
+        return Stored.here(pattern, values)
 
     def _kept(self, pattern: Pattern) -> Pattern:
         if self.keep is None:
@@ -226,11 +235,17 @@ class Map(Value):
         return Stored.here(terms.pattern, self.op(*vectors))
 
 
-def _is_scaled_product(value: Value) -> bool:
-    if isinstance(value, Map) and value.op.name in ("mul", "div", "tanh", "convert_element_type"):
-        varying = [operand for operand in value.operands if operand.varies]
-        return len(varying) == 1 and _is_scaled_product(varying[0])
-    return value.factors() is not None
+def _marks_missing(numerator: Value, denominator: Value) -> bool:
+    """Whether its gaps give `0 / 0`, which is NaN. Only a dense denominator lets them stay zero."""
+    if denominator.is_sparse_by_contract:
+        return True
+    if not denominator.has_zero_fill:
+        cast = denominator.operand if isinstance(denominator, Broadcast) else denominator
+        is_mask = isinstance(cast, Map) and cast.is_cast and cast.operands[0].dtype == bool
+        return is_mask and not numerator.comes_from_sparse
+    # Sums and products of sparse arrays are dense by the contract, however few entries they have.
+    is_dense = denominator.is_broadcast or numerator.is_sparse_by_contract
+    return not (is_dense and denominator.comes_from_sparse)
 
 
 def _at_entries(op: Op, vectors: Sequence[Array]) -> Array:

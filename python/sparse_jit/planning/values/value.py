@@ -38,6 +38,7 @@ class Support:
     sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
     share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
     is_fixed: bool = False  # its pattern follows from positions alone
+    doubt: Value | None = None  # a number: how far its gaps may be from `fill`, relative to that
 
     @property
     def likely(self) -> float:
@@ -59,6 +60,7 @@ class Support:
             frozenset().union(*(part.sources for part in parts)),
             min(sum(part.bound * part.share for part in parts) / max(bound, 1), 1),
             all(part.is_fixed for part in parts),
+            next((part.doubt for part in parts if part.doubt), None),
         )
 
 
@@ -257,7 +259,8 @@ class Value:
     def dense(self) -> Array:
         if self._array is None:
             with self._working(), planner().setting(escape=None):
-                self._array = self._scatter() if self.is_cheap_to_list else self._build()
+                is_scattered = self.is_cheap_to_list and not self.sparsity.doubt
+                self._array = self._scatter() if is_scattered else self._build()
             self.depth = 0
         return self._array
 

@@ -1,0 +1,67 @@
+"""What a plan may do when one of its checks fails, in place of raising an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import checkify
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import partial_eval
+
+from ...errors import CapacityError
+from ..state import remarks
+from ..state.remarks import Topic
+from ..state.signature import Output
+
+Program = Callable[..., list[Any]]
+
+
+def _reporting(program: ClosedJaxpr, operands: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
+    """Whether a check failed, and the results. It must be planned so as not to raise errors."""
+    error, results = checkify.checkify(jaxpr_as_fun(program))(*operands)
+    return jnp.stack([x.any() for x in jax.tree.leaves(error) if x.dtype == bool]).any(), results
+
+
+def or_else(program: ClosedJaxpr, other: ClosedJaxpr) -> Program:
+    """Where a check fails, the `other` program gives the results. Any counts after those stay."""
+
+    def either(*operands: Any) -> list[Any]:
+        failed, results = _reporting(program, operands)
+        text = "If a check at run time fails, the results come from a plan with dense arrays."
+        own, counts = results[: len(other.out_avals)], results[len(other.out_avals) :]
+        found = lax.cond(
+            remarks.note(failed, text), lambda: jaxpr_as_fun(other)(*operands), lambda: own
+        )
+        return [*found, *counts]
+
+    return either
+
+
+def or_nan(program: ClosedJaxpr) -> Program:
+    """An exported program cannot raise an error. So a failed check makes its results NaN."""
+
+    def spoiled(*operands: Any) -> list[Any]:
+        failed, results = _reporting(program, operands)
+        return [jnp.where(failed, jnp.nan, x) if _can_be_nan(x) else x for x in results]
+
+    return spoiled
+
+
+def refuse_silent_failures(program: ClosedJaxpr, outputs: Sequence[Output]) -> None:
+    """For an export. Each result that a check guards must be able to show a failure."""
+    is_data = [n == 0 for output in outputs for n in range(output.buffer_count)]
+    avals = program.out_avals
+    silent = [own and not _can_be_nan(x) for own, x in zip(is_data, avals, strict=True)]
+    if found := remarks.texts_on(Topic.CHECK, partial_eval.dce_jaxpr(program.jaxpr, silent)[0]):
+        raise CapacityError(
+            f"{found[0]} is checked as it runs. An exported program can report a failure only "
+            "as NaN, which an integer or boolean result cannot hold. Return such results as floats."
+        )
+
+
+def _can_be_nan(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
