@@ -1,6 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
 import contextlib
+import importlib
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ import textwrap
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
@@ -70,37 +72,48 @@ def to_scipy(matrix):
     return sp.csr_array((np.asarray(flat.data)[keep], tuple(index[keep].T)), shape=flat.shape)
 
 
-def assert_close(got, want, tolerance=1e-5):
+def assert_close(got, want, tolerance=1e-5, scale=None):
+    """Relative to each array's largest element. Where terms cancel, give their `scale`."""
+
+    def size_of(numbers):
+        return scale or float(np.abs(numbers[np.isfinite(numbers)].astype(complex)).max(initial=0))
+
     def one(got, want):
         if sp.issparse(want):
             assert got.shape == want.shape
             got, want = to_scipy(got), sp.csr_array(want, copy=True)
-            scale = float(abs(want.data[np.isfinite(want.data)]).max(initial=1))
+            size = size_of(want.data)
             for each in (got, want):  # so that equal infinities cancel
-                each.data = np.nan_to_num(
-                    each.data, nan=9 * scale, posinf=7 * scale, neginf=-7 * scale
-                )
-            assert abs((got - want).data).max(initial=0) <= tolerance * scale
+                far = 7 * size or 1
+                each.data = np.nan_to_num(each.data, nan=2 * far, posinf=far, neginf=-far)
+            assert abs((got - want).data).max(initial=0) <= tolerance * size
             return
         got, want = np.asarray(densify(got)), np.asarray(want)
         assert got.shape == want.shape
-        scale = max(np.abs(want[np.isfinite(want)].astype(complex)).max(initial=0), 1)
         np.testing.assert_allclose(
-            got.astype(complex), want.astype(complex), tolerance, tolerance * scale
+            got.astype(complex), want.astype(complex), tolerance, tolerance * size_of(want)
         )
 
     jax.tree.map(one, got, want, is_leaf=is_sparse)
 
 
-def check(function, *arguments, tolerance=1e-5, **options):
+def check(function, *arguments, tolerance=1e-5, scale=None, **options):
     """Against the dense program, called directly and under `jit`. Returns the direct result."""
     want, ours = jax.jit(function)(*densify(arguments)), sparse_jit(function, **options)
     for got in (jax.jit(ours)(*arguments), ours(*arguments)):
-        assert_close(got, want, tolerance)
+        assert_close(got, want, tolerance, scale)
         assert [x.dtype for x in jax.tree.leaves(got, is_sparse)] == [
             x.dtype for x in jax.tree.leaves(want)
         ]
     return got
+
+
+def nnx_or_skip():
+    """It reads private names of JAX, so it may lag behind a new release."""
+    try:
+        return importlib.import_module("flax.nnx")
+    except ImportError as error:
+        pytest.skip(f"flax.nnx itself does not import with jax {jax.__version__}: {error}")
 
 
 @contextlib.contextmanager

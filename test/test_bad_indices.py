@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
 from helpers import assert_close, in_new_process, normal, pruned, random_csr, with_data
-from sparse_jit import asarray, sparse_jit
+from sparse_jit import SparseJitError, asarray, sparse_jit
 from sparse_jit.planning.kernels import families
 
 pytestmark = pytest.mark.usefixtures("checked")
@@ -150,3 +150,14 @@ def test_the_checked_mode_catches_a_stray_access(monkeypatch):
     monkeypatch.setattr(families.Argument, "sparse", unsafe)
     with pytest.raises(jax.errors.JaxRuntimeError, match="left its buffers"):
         sparse_jit(lambda a: a.sum(1))(asarray(pruned(8, 8))).block_until_ready()
+
+
+@pytest.mark.parametrize("far, dtype", [(2**32 + 1, "i8"), (1 - 2**32, "i8"), (2**32 + 1, "u8")])
+def test_a_coordinate_beyond_32_bits_is_padding(far, dtype):
+    rows, columns = np.array([far, 2], dtype), np.array([1, 0], dtype)
+    want, values = np.eye(3, k=-2), np.ones(2, np.float32)
+    assert_close(asarray((values, (rows, columns)), shape=(3, 3)), want)
+    traced = jax.jit(lambda c: asarray((values, (rows, c)), shape=(3, 3)).todense())
+    assert_close(traced(columns), want)
+    with pytest.raises(SparseJitError, match="Set jax_enable_x64"):
+        asarray((values, (rows, columns)), "coo", shape=(2**33, 3))

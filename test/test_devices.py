@@ -108,7 +108,6 @@ def test_two_processes_match_one(tmp_path):
     assert_close(np.concatenate(got), gradient * (links != 0), 1e-4)
 
 
-@pytest.mark.slow
 def test_a_failing_process_ends_the_others(tmp_path):
     done = launch("--save", str(tmp_path / "missing"))
     assert done.returncode == 1 and "the processes failed" in done.stderr

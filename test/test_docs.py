@@ -10,24 +10,36 @@ import sys
 import pytest
 
 import list_operations
-from helpers import in_new_process
+from helpers import in_new_process, nnx_or_skip
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NNX = "from flax import nnx"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def run(code):
+    exec(compile("\n".join(code), "model.py", "exec"), {"__name__": "manual"})
+
+
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
 def test_python(page, capsys):
-    exec(compile("\n".join(blocks(page, "python")), "model.py", "exec"), {"__name__": "manual"})
+    run([block for block in blocks(page, "python") if NNX not in block])
     printed = capsys.readouterr().out
     for line in "".join(blocks(page, "text")).splitlines():
         assert re.search(".*".join(map(re.escape, map(str.strip, line.split("...")))), printed), (
             line
         )
+
+
+def test_the_manuals_nnx():
+    nnx_or_skip()
+    code = blocks(ROOT / "docs" / "training.md", "python")
+    (last,) = (n for n, block in enumerate(code) if NNX in block)
+    run(code[: last + 1])
 
 
 def test_what_the_manual_quotes_is_in_the_source():

@@ -1,5 +1,8 @@
 """One kernel of each family and layout, against NumPy and SciPy. `tools/check-arm` runs these."""
 
+import os
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +10,10 @@ import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import spsolve
 
-from helpers import assert_close, bcoo, bcsr, normal, pruned, random_csr
+from helpers import assert_close, bcoo, bcsr, in_new_process, normal, pruned, random_csr
 from sparse_jit import asarray, prepare, sparse_jit
+from sparse_jit.backend import compiler
+from sparse_jit_passes.support import machine
 
 S, T, X = random_csr(700, 700, 40_000), random_csr(700, 700, 3000, seed=1), normal(700, 21)
 WIDE, SQUARE = random_csr(3000, 70_000, 1_500_000), (T + 9 * sp.eye_array(700, dtype="f4")).tocsr()
@@ -37,19 +42,61 @@ CASES = {
 }
 
 
+HALF_PRUNED = "product_by_bitmap<bitmap" if machine.host().masks_loads else "grouped_product<groups"
+NARROW = ":float16" * machine.host().widens_halves
+# How the names of the kernels that each must run begin.
+KERNELS = {
+    "groups": ["grouped_product<groups"],
+    "rows": ["product<csr,dense"],
+    "columns": ["product<csc,dense"],
+    "pairs": ["product_by_pairs<pairs"],
+    "blocks": ["product<bsr(4,10", "masked_blocks<csr"],
+    "prepared": ["grouped_product<groups"],
+    "half-pruned": [HALF_PRUNED],
+    "masked": ["masked_product<csr,dense,dense"],
+    "reductions": ["reduce_rows<csr"],
+    "merges": ["merge<csr,csr->count", "merge<csr,csr->places", "intersect<csr,csr"],
+    "two sparse": [*(f"product<csr,csr->{x}" for x in ("count", "fill", "values")), "reduce_rows"],
+    "terms": ["reduce_terms<csr"],
+    "complex": ["product<csr,dense"],
+    "integers": ["product<csr,dense"],
+    "halves": [f"grouped_product<groups:u16{NARROW},"],
+}
+
+
+def run_with(beginnings, function, *arguments):
+    """Its result, provided that it has just those kernels."""
+    with mock.patch.object(compiler, "compile_kernel", wraps=compiler.compile_kernel) as lowered:
+        result = function(*arguments)
+    names = {repr(call.args[0]) for call in lowered.call_args_list}
+    known = {next((x for x in beginnings if name.startswith(x)), name) for name in names}
+    assert known == set(beginnings)
+    return result
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_family(name):
     make, function, dense = CASES[name]
     sparse, ours = make(), sparse_jit(function)
     want = function(*(np.asarray(a.todense()) for a in sparse), *dense)
     call = jax.jit(ours) if name in ("columns", "pairs", "prepared") else ours
-    assert_close(call(*sparse, *dense), want, 1e-4)
+    assert_close(run_with(KERNELS[name], call, *sparse, *dense), want, 1e-4)
 
 
 def test_bands():
     x = normal(70_000)
-    assert_close(sparse_jit(jnp.matmul)(bcsr(WIDE), x), WIDE @ x, 1e-4)
+    got = run_with(["grouped_product<bands"], sparse_jit(jnp.matmul), bcsr(WIDE), x)
+    assert_close(got, WIDE @ x, 1e-4)
 
 
 def test_a_direct_solve():
-    assert_close(sparse_jit(jnp.linalg.solve)(bcsr(SQUARE), X), spsolve(SQUARE, X), 1e-4)
+    solve, arguments = sparse_jit(jnp.linalg.solve), (bcsr(SQUARE), X)
+    assert "name=solve" in solve.lower(*arguments).as_text(stage="plan")
+    assert_close(solve(*arguments), spsolve(SQUARE, X), 1e-4)
+
+
+@pytest.mark.skipif("sse" not in machine.supported_isas(), reason="this is no x86 CPU")
+def test_halves_on_a_cpu_that_cannot_widen_them():
+    code = 'check(jnp.matmul, normal(70), prepare(pruned(70, 70).astype("f2")), tolerance=1e-4)'
+    environment = os.environ | {machine.ISA_VARIABLE: "sse"}
+    assert in_new_process(f"from sparse_jit import prepare; {code}", environment) == ""

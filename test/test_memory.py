@@ -1,11 +1,24 @@
 """Arrays of a sparse argument's full size: listed, refused above the limit, and with a way out."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.sparse import BCOO
 
-from helpers import HUGE, assert_close, bcsr, check, normal, pruned, random_csr
+from helpers import (
+    HUGE,
+    assert_close,
+    bcoo,
+    bcsr,
+    check,
+    in_new_process,
+    normal,
+    pruned,
+    random_csr,
+)
 from sparse_jit import SparseJitError, sparse_jit
 
 FULL_SIZE = {
@@ -98,3 +111,74 @@ def test_the_limit_that_a_refusal_names_is_enough():
         sparse_jit(lambda a: jnp.fft.rfft(a)[0], max_dense_bytes=100)(bcsr(a))
     got = sparse_jit(lambda a: jnp.fft.rfft(a)[0], max_dense_bytes=12000)(bcsr(a))
     assert_close(got, np.fft.rfft(a[0]))
+
+
+@pytest.mark.parametrize("function", [jax.scipy.linalg.expm, jnp.linalg.inv, jnp.fft.fft2])
+def test_no_slice_is_suggested_for_what_mixes_all_elements(function):
+    with pytest.raises(SparseJitError, match="raise max_dense_bytes") as raised:
+        sparse_jit(lambda a: function(a).sum())(bcsr(random_csr(HUGE, HUGE, 1000)))
+    assert "slice" not in str(raised.value)
+
+
+def edge_features(a, e, x, w):
+    return (a[:, :, None] * jax.nn.relu(x[None] + e @ w)).sum(1)
+
+
+def test_lists_of_entries_count_against_the_limit():
+    a = bcoo(random_csr(9000, 9000, 70_000))
+    e = BCOO((normal(a.nse, 16), a.indices), shape=(*a.shape, 16))
+    arguments = a, e, normal(9000, 64), normal(16, 64)
+    assert "lists of entries take" in sparse_jit(edge_features).explain(*arguments)
+    for lower in (lambda f: f.lower, lambda f: jax.jit(f).lower):
+        with pytest.raises(SparseJitError, match=r"test_memory.py:\d+.*lists of entries") as raised:
+            lower(sparse_jit(edge_features))(*arguments)
+    enough = int(re.search(r"raise max_dense_bytes to (\d+)", str(raised.value))[1])
+    assert jax.jit(sparse_jit(edge_features, max_dense_bytes=enough)).lower(*arguments)
+
+
+def test_padding_counts_against_the_limit():
+    def cubed(a):
+        square = jnp.tanh(a @ a)
+        return jnp.tanh(square @ square).sum(1)
+
+    with pytest.raises(SparseJitError, match="lists of entries take"):
+        jax.jit(sparse_jit(cubed)).lower(bcsr(random_csr(HUGE, HUGE, 1_000_000)))
+
+
+def test_the_gradient_of_attention_in_a_window_costs_the_window():
+    @sparse_jit
+    def loss(q, k, v):
+        return (jax.nn.dot_product_attention(q, k, v, local_window_size=(31, 0)) ** 2).sum()
+
+    x = jax.ShapeDtypeStruct((1, 16_384, 2, 16), "f4")
+    compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16_384**2
+
+
+def test_a_plan_beyond_the_machine_is_refused():
+    in_new_process("""
+    import pytest
+
+    def beside(a, x):
+        return a.sum() + jnp.tanh(x @ x.T) @ x
+
+    def all_dense(x):
+        return jnp.linalg.qr(jnp.diag(x[:, 0]) + x @ x.T)[1].sum()
+
+    a, x = bcsr(pruned(9, 9)), normal(50_000, 2)
+    limit = int(megabytes("VmSize") + 4000) << 20
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    for function, arguments in ((beside, (a, x)), (all_dense, (x,))):
+        ours = sparse_jit(function, max_dense_bytes=1 << 40)
+        assert jax.eval_shape(ours, *arguments).dtype == x.dtype
+        for call in (ours, jax.jit(ours)):
+            with pytest.raises(SparseJitError, match=r"<string>:\\d+: .*50000,50000.*ulimit allow"):
+                call(*arguments)
+    """)
+
+
+def test_what_xla_fuses_away_does_not_count_against_the_machine():
+    def f(a, x):
+        return a.sum() + abs(x[:, None] - x).max(1)
+
+    assert sparse_jit(f).lower(bcsr(pruned(9, 9)), jax.ShapeDtypeStruct((10**6,), "f4"))

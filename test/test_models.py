@@ -5,6 +5,7 @@ import pathlib
 import pickle
 import re
 
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +14,10 @@ import orbax.checkpoint as ocp
 import pytest
 
 from helpers import assert_close, check, normal, pruned
-from sparse_jit import SparseJitError, asarray, sparse_jit
+from sparse_jit import SparseJitError, asarray, prepare, sparse_jit
 
 W, X = pruned(16, 16), normal(8, 16)
+PREPARED = ("groups", "bitmap")
 
 
 @pytest.fixture
@@ -41,6 +43,54 @@ def test_a_checkpoint_brings_its_pattern_or_refuses_another(checkpointer, tmp_pa
             checkpointer.restore(tmp_path / "1", model(other, W))
 
 
+SAVED_AND_OTHER = [
+    (lambda w: asarray(w), lambda w: asarray(w, "csc")),
+    (lambda w: asarray(w), lambda w: asarray(np.pad(w, ((0, 0), (0, 3))))),
+    (lambda w: asarray(w, "coo"), lambda w: asarray(np.pad(w, ((0, 3), (0, 0))), "coo")),
+    (lambda w: asarray(w, "bsr", block=(2, 4)), lambda w: asarray(w, "bsr", block=(2, 2))),
+    (lambda w: prepare(w), lambda w: prepare(np.pad(w, ((0, 3), (0, 0))))),
+]
+
+
+@pytest.mark.parametrize("make, other", SAVED_AND_OTHER)
+def test_a_checkpoint_refuses_another_format_or_shape(make, other, checkpointer, tmp_path):
+    save(checkpointer, tmp_path / "1", {"w": make(W)})
+    assert_close(checkpointer.restore(tmp_path / "1", {"w": make(2 * W)}), {"w": W})
+    with pytest.raises(ValueError, match="indices_0_of"):
+        checkpointer.restore(tmp_path / "1", {"w": other(W)})
+    saved = flax.serialization.to_bytes(make(W))
+    assert_close(flax.serialization.from_bytes(make(2 * W), saved), W)
+    with pytest.raises(SparseJitError, match="another pattern, format or shape"):
+        flax.serialization.from_bytes(other(W), saved)
+
+
+def in_version_2(array):
+    data, *index = jax.tree.leaves_with_path(array)
+    return {data[0][0].name: data[1]} | {f"indices_{n}": x for n, (_, x) in enumerate(index)}
+
+
+def by_the_changelog(checkpointer, path, template):
+    changelog = (pathlib.Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+    names = {"checkpointer": checkpointer, "path": path, "template": template}
+    exec(re.search(r"```python\n(.*?)```", changelog, re.DOTALL)[1], names)
+    return names["restored"]
+
+
+def test_a_checkpoint_that_names_no_format_opens(checkpointer, tmp_path):
+    def model(w):
+        return [asarray(w, "csc"), asarray(w, static=True), prepare(w), asarray(np.stack([w, w]))]
+
+    save(checkpointer, tmp_path / "1", older := list(map(in_version_2, model(W))))
+    want = [W, W, W, np.stack([W, W])]
+    assert_close(by_the_changelog(checkpointer, tmp_path / "1", model(2 * W)), want)
+    saved = flax.serialization.to_bytes(older)
+    assert_close(flax.serialization.from_bytes(model(2 * W), saved), want)
+    saved = flax.serialization.to_bytes(in_version_2(asarray(W)))
+    for other in (W[:, :-1], W[:-1]):  # its buffers show that it is neither
+        with pytest.raises(SparseJitError, match="another pattern, format or shape"):
+            flax.serialization.from_bytes(asarray(other), saved)
+
+
 def test_the_changelogs_step_reads_a_checkpoint_without_fingerprints(checkpointer, tmp_path):
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass
@@ -52,11 +102,9 @@ def test_the_changelogs_step_reads_a_checkpoint_without_fingerprints(checkpointe
         return {"parameters": parameters, "optimizer": optax.adam(1).init(parameters)}
 
     save(checkpointer, tmp_path / "1", state(AsReleased(asarray(W).data), W))
-    changelog = (pathlib.Path(__file__).parents[1] / "CHANGELOG.md").read_text()
-    names = {"checkpointer": checkpointer, "path": tmp_path / "1"}
-    names["template"] = state(asarray(2 * W, static=True), 2 * W)
-    exec(re.search(r"```python\n(.*?)```", changelog, re.DOTALL)[1], names)
-    assert_close(names["restored"]["parameters"], {"static": W, "moving": W, "bias": W[0]})
+    template = state(asarray(2 * W, static=True), 2 * W)
+    restored = by_the_changelog(checkpointer, tmp_path / "1", template)
+    assert_close(restored["parameters"], {"static": W, "moving": W, "bias": W[0]})
 
 
 def loss(w):
@@ -103,6 +151,18 @@ def test_what_a_release_pickled_opens(data_folder):
         for (format, _), array in stored["arrays"].items():
             assert type(array.format) is str and array.format == format
             assert_close(sparse_jit(jnp.matmul)(array, dense), dense @ dense)
+
+
+def test_what_a_release_serialized_with_flax_opens(data_folder):
+    files = sorted(data_folder.parent.glob("stored/*.msgpack"))
+    if not files:
+        pytest.skip("no folder `stored` of earlier releases' checkpoints beside the data")
+    for file in files:
+        stored = pickle.loads(file.with_suffix(".pickle").read_bytes())
+        arrays = {key: x for key, x in stored["arrays"].items() if x.format not in PREPARED}
+        template = {key: x.with_data(0 * x.data) for key, x in arrays.items()}
+        restored = flax.serialization.from_bytes(template, file.read_bytes())
+        assert_close(restored, dict.fromkeys(arrays, np.array(stored["dense"], np.float32)))
 
 
 def test_a_pickle_names_no_module_that_may_move():

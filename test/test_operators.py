@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from scipy.sparse.linalg import aslinearoperator, gmres, lsqr
 
 from helpers import (
@@ -17,6 +16,7 @@ from helpers import (
     bcoo,
     counting_compiles,
     in_new_process,
+    nnx_or_skip,
     normal,
     pruned,
     random_csr,
@@ -107,7 +107,6 @@ def test_scipys_solvers_take_it():
     assert_close(operator.H @ E, dense.conj().T @ E)
 
 
-@pytest.mark.slow
 def test_torch_and_pydata():
     torch, sparse = pytest.importorskip("torch"), pytest.importorskip("sparse")
     t = torch.tensor(D, requires_grad=True)
@@ -120,7 +119,6 @@ def test_torch_and_pydata():
         asarray(sparse.COO(D) + 1)
 
 
-@pytest.mark.slow
 def test_no_such_library_is_imported():
     code = """
     asarray(np.eye(2)) @ np.ones(2)
@@ -141,6 +139,8 @@ def test_flax_serialization(static):
 
 
 def test_nnx_with_adam_and_orbax(tmp_path):
+    nnx = nnx_or_skip()
+
     def make(seed):
         model = nnx.Linear(12, 12, rngs=nnx.Rngs(seed))
         model.kernel = nnx.Param(asarray(D * (1 + seed), static=True))

@@ -200,6 +200,19 @@ def test_an_export_that_fails_its_check_gives_nan():
     assert np.isnan(exported(count - 1).data).all()
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int32])
+def test_an_export_that_could_not_show_a_failure_is_refused(dtype):
+    def exported(function):
+        ours = sparse_jit(function, output_format=("sparse", None), nse=9)
+        return jax.export.export(jax.jit(ours))(bcsr(B)).call(bcsr(B))
+
+    with pytest.raises(SparseJitError, match=r"test_portable.py:\d+.*results as floats"):
+        exported(lambda a: ((a @ a).astype(dtype), a.sum()))
+    square, apart = exported(lambda a: (a @ a, a.sum(1).astype(dtype)))
+    assert np.isnan(square.data).all()
+    np.testing.assert_array_equal(apart, B.sum(1).astype(dtype))
+
+
 def test_what_cannot_be_exported_says_why():
     w = asarray(A + 9 * np.eye(60), static=True)
     with pytest.raises(SparseJitError, match=r"test_portable.py:\d+: solve is a direct solve"):

@@ -6,9 +6,12 @@ import importlib.util
 import pathlib
 import re
 
+import numpy as np
 import pytest
+import scipy.sparse as sp
 
 from benchmarks.parts import NAMES
+from helpers import assert_close, bcsr
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = {
@@ -77,18 +80,87 @@ def test_each_threshold_has_a_unit_a_source_and_a_use():
         assert re.search(rf"thresholds\.{line.split()[0]}\b", code), line
 
 
-def test_no_threshold_stands_elsewhere():
-    def is_number(node):
-        if isinstance(node, (ast.BinOp, ast.Tuple)):
-            parts = node.elts if isinstance(node, ast.Tuple) else (node.left, node.right)
-            return all(map(is_number, parts)) and len(parts) > 0
-        return isinstance(node, ast.Constant) and type(node.value) in (int, float)
+# Numbers beside these count bytes, bits, axes or operands, which nobody could tune.
+STRUCTURAL = re.compile(
+    r"itemsize|bits|vector_bytes|ndim|\brank\b|len\((\w+\.)?(x|buffers|known|operands)\)|<<|>>"
+)
+WORD_LIMITS = {2**bits - less for bits in (16, 31, 32, 52, 62, 63) for less in (0, 1)}
 
-    for name, path in SOURCES.items():
-        if (
-            name.startswith(("sparse_jit.planning.", "sparse_jit.execution."))
-            and path != THRESHOLDS
-        ):
-            named = [x for x in ast.parse(path.read_text()).body if isinstance(x, ast.Assign)]
-            strays = [x for x in named if is_number(x.value) and ast.unparse(x.value)[0] != "("]
-            assert list(map(ast.unparse, strays)) == [], f"move these from {path} to {THRESHOLDS}"
+
+EXACT = {
+    "execution.staging": {3},  # a member of an enumeration
+    "execution.vector_width": {256},  # XLA's default
+    "planning.kernels.families": {3},  # results of a kernel
+    "planning.kernels.layouts": {16, 32},  # bits of a coordinate
+    "planning.patterns.prepared": {3, 8},  # facts of a layout
+    "planning.rules.random_numbers": {6, 2**40 + 5},  # a trial draw
+    "planning.state.remarks": {999.5, 1000},  # units of bytes
+    "planning.state.signature": {5},  # buffers of a layout
+    "planning.values.terms": {3},  # an exponent
+}
+
+
+def number_in(node):
+    """The value of arithmetic on literals, or None."""
+    kinds = ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.Constant
+    if isinstance(node, ast.expr) and all(isinstance(part, kinds) for part in ast.walk(node)):
+        value = eval(ast.unparse(node))
+        return value if type(value) in (int, float) else None
+
+
+def stray_numbers(source, *, in_functions=True):
+    """Those that someone may have chosen."""
+    strays = set()
+
+    def visit(node, parent):
+        if isinstance(node, ast.FunctionDef):
+            for part in (node.args, *node.body) if in_functions else ():
+                visit(part, node)
+        elif (number := number_in(node)) is None:
+            for part in ast.iter_child_nodes(node):
+                visit(part, node)
+        elif isinstance(parent, ast.Assign) and parent.col_offset == 0:
+            strays.add(number)
+        elif abs(number) not in {0, 1, 2, *WORD_LIMITS}:
+            is_axis = isinstance(parent, (ast.Subscript, ast.Slice, ast.Tuple)) and number < 8
+            is_axis |= (
+                isinstance(parent, ast.Call) and ast.unparse(parent.func) == "range" and number < 8
+            )
+            beside = ast.unparse(parent).replace(ast.unparse(node), "")
+            if not is_axis and not STRUCTURAL.search(beside):
+                strays.add(number)
+
+    visit(ast.parse(source), None)
+    return strays
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "LIMIT = 2",
+        "A, B = 100, 'x'",
+        "def f(n):\n    return n > 1 << 20",
+        "def f(rows):\n    return len(rows) < 64",
+        "def f(n, slack=1.5):\n    return n * slack",
+        "class C:\n    def f(self, n):\n        return min(n, 4096)",
+    ],
+)
+def test_a_stray_threshold_is_seen(source):
+    assert len(stray_numbers(source)) == 1
+
+
+def test_no_threshold_stands_elsewhere():
+    """The functions beside the thresholds are models of cost, which have coefficients."""
+    folders = tuple(f"sparse_jit.{x}." for x in ("planning", "execution", "transforms", "frontend"))
+    strays = {
+        name: stray_numbers(path.read_text(), in_functions=path.parent != THRESHOLDS.parent)
+        for name, path in SOURCES.items()
+        if name.startswith(folders) and path != THRESHOLDS
+    }
+    assert {name.removeprefix("sparse_jit."): x for name, x in strays.items() if x} == EXACT
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, sp.csr_array])
+def test_a_small_result_does_not_pass_as_zeros(wrap):
+    with pytest.raises(AssertionError):
+        assert_close(bcsr(np.zeros((2, 2))), wrap(np.full((2, 2), 1e-9)))

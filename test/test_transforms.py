@@ -139,7 +139,6 @@ def is_ours(leaf):
     return isinstance(leaf, SparseArray)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("block, dtype, atol", [(4, np.float32, 1e-5), (16, np.float16, 1e-2)])
 def test_a_transformer_block(block, dtype, atol):
     rng, model, mask = (
@@ -181,7 +180,6 @@ def test_a_transformer_block(block, dtype, atol):
     jax.tree.map(assert_agree_where_stored, weights, stored, want[0][0], is_leaf=is_ours)
 
 
-@pytest.mark.slow
 def test_a_pruned_residual_block_trains_as_its_masked_twin_does():
     class Residual(nn.Module):
         @nn.compact

@@ -3,8 +3,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${VENV:-$root/.venv}
 
-# Makes the virtual environment, and installs the project with the extras named by $1. It installs
-# again only when the dependencies or the C++ sources have changed.
+# Makes the virtual environment, and installs the project with the extras named by $1, in the
+# pinned versions. It installs again only when those or the C++ sources have changed.
 set_up() {
   local python=${PYTHON:-python3} stamp=$venv/installed-${1:-base} sources
   if [ ! -x "$venv/bin/pip" ]; then
@@ -14,10 +14,11 @@ set_up() {
     fi
     "$python" -m venv "$venv"
   fi
-  sources=$(cd "$root" && pwd && cat pyproject.toml CMakeLists.txt $(find python -name "*.h" -o -name "*.cc" | sort) | cksum)
+  sources=$(cd "$root" && pwd && cat pyproject.toml constraints.txt CMakeLists.txt $(find python -name "*.h" -o -name "*.cc" | sort) | cksum)
   if [ "$(cat "$stamp" 2>/dev/null)" != "$sources" ]; then
     echo "Installing into $venv. The first time, this takes a few minutes." >&2
-    "$venv/bin/pip" install --quiet --disable-pip-version-check --editable "$root${1:+[$1]}" >&2
+    "$venv/bin/pip" install --quiet --disable-pip-version-check \
+      --constraint "$root/constraints.txt" --editable "$root${1:+[$1]}" >&2
     rm -f "$venv"/installed-*
     echo "$sources" >"$stamp"
   fi

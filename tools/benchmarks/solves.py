@@ -91,10 +91,12 @@ def _sparsax(a: Any, b: Any, is_positive: bool) -> Callable[[], Any]:
         raise Unavailable("timed on positive definite matrices only")
     listed, scales = a.tocoo(), (1 + n * 1e-9 for n in itertools.count())
     solve = jax.jit(lambda i, j, x, b, s: sparsax.solve(i, j, x * s, b * s))
+    with jax.enable_x64(True):
+        operands = list(map(jnp.asarray, (*listed.coords, listed.data, b)))
 
     def call() -> Any:
         with jax.enable_x64(True):
-            return np.asarray(solve(*listed.coords, listed.data, b, next(scales)))
+            return np.asarray(solve(*operands, next(scales)))
 
     return call
 

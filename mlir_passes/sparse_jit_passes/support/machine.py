@@ -22,6 +22,7 @@ class Machine:
     features: str = ""
     masks_loads: bool = False
     gathers: bool = False
+    widens_halves: bool = True  # else LLVM calls a function for that, which no kernel can
     is_intel: bool = False
     level_1: int = 32 << 10  # bytes of one core's data cache
     level_2: int = 512 << 10
@@ -43,7 +44,8 @@ _AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "a
 BY_ISA = {
     "avx512": Machine("avx512", 64, 32, "x86-64-v4", _NO_GATHERS, masks_loads=True),
     "avx2": Machine("avx2", 32, 16, "x86-64-v3", _NO_GATHERS, masks_loads=True),
-    "sse": Machine("sse", 16, 16, "x86-64", "+sse2"),  # LLVM takes the host's if none is named
+    # LLVM takes the host's features if none is named.
+    "sse": Machine("sse", 16, 16, "x86-64", "+sse2", widens_halves=False),
     "neon": Machine("neon", 16, 32, "generic"),
 }
 

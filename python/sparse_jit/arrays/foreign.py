@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -28,11 +29,25 @@ def _by_rows(shape: Sequence[int], values: Any, positions: Any, columns: Any) ->
 
 
 def _columns(index: Any, shape: Sequence[int]) -> np.ndarray[Any, Any]:
+    _check_extents(shape)
+    return np.array(without_wrapping(np.asarray(index), shape), order="C")
+
+
+def _check_extents(shape: Sequence[int]) -> None:
     if max(shape, default=0) > np.iinfo(np.int32).max and not settings.is_x64():
         raise ArgumentError(
             f"an array of shape {tuple(shape)} needs 64-bit indices. Set jax_enable_x64."
         )
-    return np.array(index, order="C")
+
+
+def without_wrapping(index: np.ndarray[Any, Any], shape: Sequence[int]) -> np.ndarray[Any, Any]:
+    """JAX cuts NumPy's 64 bits to 32. What is out of range must stay so, and not wrap into it."""
+    if index.size and index.dtype in (np.int64, np.uint64):
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(index.dtype))
+        if index.max() > limits.max or index.min() < limits.min:
+            _check_extents(shape)
+            return np.asarray(index.clip(limits.min, limits.max))
+    return index
 
 
 def _of_scipy(array: Any) -> Parts:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import wrapt
 
 from ..errors import ArgumentError
+from . import containers
 from .sparse_array import SparseArray
 
 
@@ -17,12 +21,33 @@ def _to_state(array: SparseArray) -> dict[str, Any]:
 
 def _from_state(template: SparseArray, state: Any) -> SparseArray:
     names = list(_to_state(template))
-    if not isinstance(state, dict) or set(state) != set(names):
-        raise ArgumentError(
-            f"what was saved has another pattern or format than {template!r}. Restore it into a "
-            "model that was pruned as the saved one was."
+    # Format version 2 did not name the format and the shape in the keys of indices.
+    undescribed = [names[0], *(name.partition("_of_")[0] for name in names[1:])]
+    saved = set(state) if isinstance(state, dict) else set()
+    found = next((keys for keys in (names, undescribed) if saved == set(keys)), None)
+    if found is not None:
+        array = template._assemble(template._layout, [jnp.asarray(state[key]) for key in found])
+        if found is names or _is_consistent(array):
+            return array
+    raise ArgumentError(
+        f"what was saved ({', '.join(sorted(saved))}) has another pattern, format or shape than "
+        f"{template!r}. Restore it into an array that was made as the saved one was."
+    )
+
+
+def _is_consistent(array: SparseArray) -> bool:
+    """Whether its buffers can be those of its format and shape."""
+    storage = array._storage
+    try:
+        containers.storage_of(
+            storage, jax.typeof(array.data), list(map(jax.typeof, array._index_buffers))
         )
-    return template._assemble(template._layout, [jax.numpy.asarray(state[name]) for name in names])
+    except ValueError:
+        return False
+    pairs = zip(array.coords, storage.sparse_shape, strict=True)
+    inside = np.logical_and.reduce([np.asarray(coord) < extent for coord, extent in pairs])
+    count = np.broadcast_to(inside, (*storage.batch_shape, array.nse)).sum()
+    return bool(count * math.prod(storage.entry_shape) == array.nnz)
 
 
 @wrapt.when_imported("flax.serialization")

@@ -64,6 +64,11 @@ class _Layout:
         described = f"{self.format}{side}{sizes}".encode() + self.static._digest
         return f"data_of_pattern_{hashlib.sha256(described).hexdigest()[:16]}"
 
+    def index_key(self, level: int) -> str:
+        """By this name a checkpoint refuses indices that stand for another matrix."""
+        sizes = ("x".join(map(str, each)) for each in (self.shape, self.block) if each)
+        return "_".join([f"indices_{level}_of_{self.format}", *sizes])
+
 
 class SparseArray:
     """A sparse array in one of the formats of `asarray` and `prepare`, which make them.
@@ -302,7 +307,7 @@ def _flatten(array: SparseArray) -> tuple[tuple[Any, ...], _Layout]:
 
 def _flatten_with_keys(array: SparseArray) -> tuple[list[Any], _Layout]:
     leaves, layout = _flatten(array)
-    names = [layout.data_key, *(f"indices_{n}" for n in range(len(leaves) - 1))]
+    names = [layout.data_key, *map(layout.index_key, range(len(leaves) - 1))]
     return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)), layout
 
 

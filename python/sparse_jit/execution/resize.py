@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..backend.index_ops import MOST_ENTRIES
 from ..planning.costs import thresholds
 from ..planning.state import indices
 from ..planning.state.signature import Storage
@@ -19,7 +20,7 @@ def bucket(count: int, existing: Collection[int] = ()) -> int:
     while size < count:
         size *= thresholds.BUCKET_GROWTH
     usable = [old for old in existing if count <= old <= thresholds.BUCKET_GROWTH * size]
-    return min(usable, default=size if size < 2**30 else count)
+    return min(usable, default=size if 2 * size <= MOST_ENTRIES else count)
 
 
 def can_pad(storage: Storage) -> bool:

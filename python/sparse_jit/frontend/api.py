@@ -17,6 +17,7 @@ from ..backend.targets import Target
 from ..errors import ArgumentError, OptionError, SparseJitError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
+from ..planning.costs import thresholds
 from ..planning.plan import CallFacts, first_plan
 from ..planning.rules.control import may_make_structure, mentions_sparse
 from ..planning.state import sharding
@@ -33,7 +34,6 @@ from .tracing import Traced
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MOST_SIGNATURES = 2048
 _PLACEMENT_OPTIONS = ("in_shardings", "out_shardings", "device", "backend")
 
 
@@ -240,7 +240,7 @@ def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
 def _remember(
     table: dict[Any, _Specialization], key: Any, found: _Specialization
 ) -> _Specialization:
-    if len(table) >= _MOST_SIGNATURES:
+    if len(table) >= thresholds.MOST_SIGNATURES:
         table.clear()
     return table.setdefault(key, found)
 
@@ -251,14 +251,18 @@ def sparse_jit(
     *,
     output_format: Any = None,
     nse: Any = None,
-    max_dense_bytes: int = 2**30,
+    max_dense_bytes: int = thresholds.HUGE_BYTES,
     **jit_options: Any,
 ) -> SparseJit[P, R]: ...
 
 
 @overload
 def sparse_jit(
-    *, output_format: Any = None, nse: Any = None, max_dense_bytes: int = 2**30, **jit_options: Any
+    *,
+    output_format: Any = None,
+    nse: Any = None,
+    max_dense_bytes: int = thresholds.HUGE_BYTES,
+    **jit_options: Any,
 ) -> Callable[[Callable[P, R]], SparseJit[P, R]]: ...
 
 
@@ -267,7 +271,7 @@ def sparse_jit(
     *,
     output_format: Any = None,
     nse: Any = None,
-    max_dense_bytes: int = 2**30,
+    max_dense_bytes: int = thresholds.HUGE_BYTES,
     **jit_options: Any,
 ) -> Any:
     """Compile `fun` as `jax.jit` does, at the cost of its sparse arguments' stored entries.

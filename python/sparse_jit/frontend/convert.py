@@ -16,7 +16,7 @@ from jax.experimental.sparse import BCOO
 from sparse_jit_passes.support.formats import NAMES, Layout
 
 from .. import settings
-from ..arrays import containers
+from ..arrays import containers, foreign
 from ..arrays.sparse_array import SparseArray, is_traced
 from ..errors import ArgumentError
 from ..planning.state.signature import Storage
@@ -68,11 +68,16 @@ def _from_triplets(values: Any, coords: Any, shape: tuple[int, ...]) -> BCOO:
     def as_array(x: Any) -> Any:  # NumPy where possible: each new size would have XLA compile
         return jnp.asarray(x) if is_traced(x) else np.asarray(x)
 
+    def in_range(x: Any) -> Any:
+        if not is_traced(x):
+            return foreign.without_wrapping(np.asarray(x), shape)
+        return list(map(in_range, x)) if isinstance(x, (tuple, list)) else x
+
     values, rank = as_array(values), len(shape)
     if isinstance(coords, (tuple, list)) and len(coords) == rank:
-        index = as_array(coords).T
+        index = as_array(in_range(coords)).T
     else:
-        index = as_array(coords)
+        index = as_array(in_range(coords))
         index = index[:, None] if index.ndim == rank == 1 else index
         if index.shape == (rank, rank) == (values.size, rank) and rank > 1:
             raise ArgumentError(

@@ -33,8 +33,6 @@ with jax.core.eval_context():
     _TOP_LEVEL = _current_trace()  # the only trace under which a shortcut may be taken
 
 MISS: Any = NotImplemented
-_MOST_ROUTES = 4  # structures of the arguments
-_MOST_SIGNATURES = 8  # for the same sparse arrays
 # In the order in which JAX flattens them.
 _FIELDS: dict[type, tuple[str, ...]] = {
     BCOO: ("data", "indices"),
@@ -157,12 +155,15 @@ class Shortcuts:
         )  # fmt: skip
         table = self._table_for(reader.route(watched))
         others = [each for each in table.get(arrays) or () if operator.length_hint(each.uses)]
-        table.put(arrays, (recording, *others)[:_MOST_SIGNATURES])
+        table.put(arrays, (recording, *others)[: thresholds.MOST_RECORDINGS])
 
     def _table_for(self, route: _Route) -> ByIdentity[tuple[_Recording, ...]]:
         tables = self._tables
         if route not in tables:
-            tables = {route: ByIdentity(), **dict(list(tables.items())[: _MOST_ROUTES - 1])}
+            tables = {
+                route: ByIdentity(),
+                **dict(list(tables.items())[: thresholds.MOST_ROUTES - 1]),
+            }
             routes = tuple((*each, table.entries) for each, table in tables.items())
             self._tables, self.take = tables, runtime.shortcut((_current_trace, _TOP_LEVEL, routes))
         return tables[route]

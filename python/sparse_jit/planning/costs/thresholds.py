@@ -16,7 +16,8 @@ DEVICE_BYTES = 16 << 30  # bytes: a dense program may take so many on an unknown
 LEAST_ROOM = 1 << 28  # bytes: that lists of entries may take, however low the limit is (manual)
 ROOM_PER_BYTE = 8  # bytes: that they may take besides, for each of arguments and results (manual)
 COARSEST_CELLS = 32  # cells along a side: among so many, a mask's fill is looked for (judged)
-MOST_CELLS = 1 << 22  # cells: that a mask is cut into before their zeros count as entries (judged)
+MANY_CELLS = 1 << 15  # cells: with more undecided, half of their area counts as entries (judged)
+MOST_CELLS = 1 << 20  # cells: with more undecided, they are cut no finer (judged)
 ABSORBING_SCORE = -5e8  # score: in f32, adding one of ordinary size does not change it (manual)
 MASKING_MARGIN = 1e-5  # share of that: so far above it, a score leaves it no weight (limit)
 LEAST_VECTOR = 4  # elements: so many for each entry are not listed one by one (structure)
@@ -39,6 +40,7 @@ STATIC_CAPACITY = 1 << 22  # entries: a result may get so much room without `nse
 STATIC_GROWTH = 16  # ratio of entries: or so many times its operands' (manual)
 CARRY_CAPACITY = 1 << 20  # entries: the same, for a carry whose pattern grows (judged)
 CARRY_ROUNDS = 4  # rounds: of merging, before a carry's pattern counts as moving (judged)
+LAYER_SLACK = 1.1  # ratio of entries: a layer is read in pieces of so much over the mean (judged)
 DEEPEST_CHAIN = 40  # lazy values: asking for the last one recurses through them all (limit)
 
 # Rewrites and fusion
@@ -141,6 +143,9 @@ MOST_WATCHED = 32  # patterns: whose sightings are counted; an epoch has more (j
 CHANGES_TO_REPLAN = 32  # calls in a row with new values: fewer do not repay a compile (manual)
 PROVISIONAL_CALLS = 250  # calls: before such values are looked at again (judged)
 MOST_PLANS = 64  # plans: that are kept for one signature (judged)
+MOST_SIGNATURES = 2048  # signatures: that a function remembers (judged)
+MOST_ROUTES = 4  # structures of the arguments: that have a recorded call (judged)
+MOST_RECORDINGS = 8  # signatures: that have one, for the same sparse arrays (judged)
 BUCKET_GROWTH = 4  # ratio of entries: between the sizes that new patterns are padded to (manual)
 LEAST_INSPECTED = 1 << 17  # entries: looking at so many costs less than copying them (patterns)
 KERNELS_TO_OVERLAP = 8  # kernels: so many are compiled while XLA compiles (vit)

@@ -18,7 +18,7 @@ from ...backend import index_ops, targets
 from ...backend.custom_call import call_kernel
 from ...backend.kernel import Kernel, Operand
 from ...backend.targets import Target, portably
-from ..costs import sddmm, thresholds, tiles
+from ..costs import cycles, sddmm, thresholds, tiles
 from ..costs.gemm import Extents
 from ..patterns import Axes, Matrix
 from ..state import Array, checks, indices, planner
@@ -234,14 +234,14 @@ def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
 def masked_inner_products(mask: Matrix, left: Argument, right: Argument) -> Array:
     """`left @ right.T` at each entry of `mask`. Both need sorted rows, free of duplicates."""
     arguments = [Argument.pattern(mask, left.operand.dtype), left, right]
-    return _masked(arguments, [mask.nse], 20 * mask.nse, result=Result.SAMPLED)
+    return _masked(arguments, [mask.nse], cycles.inner_products(mask.nse), result=Result.SAMPLED)
 
 
 @portably(portable.locate)
 def locate(wanted: Matrix, stored: Matrix) -> Array:
     """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
     arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
-    work = 8 * (wanted.nse + stored.nse)
+    work = cycles.merging(wanted.nse + stored.nse)
     return _lookup(arguments, [wanted.nse], work, result=Result.SAMPLED) - 1
 
 
@@ -250,14 +250,15 @@ def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     """The merged pattern, and the place of each of its entries in either operand, or -1."""
     arguments = [Argument.pattern(matrix, values="numbers") for matrix in (left, right)]
     room = min(left.nse + right.nse, left.shape[0] * left.shape[1])
-    counts = _union(arguments, left.shape[:1], 8 * room, result=Result.COUNT)
+    work = cycles.merging(room)
+    counts = _union(arguments, left.shape[:1], work, result=Result.COUNT)
     positions, _ = index_ops.offsets(counts, room)
-    columns, *places = _union(arguments, [room], 8 * room, given=[positions], result=Result.PLACES)
+    columns, *places = _union(arguments, [room], work, given=[positions], result=Result.PLACES)
     return Matrix(left.shape, positions, columns, is_cleared=True), places[0], places[1]
 
 
 def _work(left: Matrix, right: Matrix) -> float:
-    return 4 * left.nse * (2 + right.nse / right.shape[0])
+    return cycles.row_by_row(left.nse, right.nse, right.shape[0])
 
 
 @portably(portable.product_pattern)
@@ -283,5 +284,5 @@ def product_values(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[A
 @portably(portable.product_to_dense)
 def product_to_dense(factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
     shape = factors[0].shape[0], factors[1].shape[1]
-    work = _work(*factors) + shape[0] * shape[1] / 4
+    work = _work(*factors) + cycles.clearing(shape[0] * shape[1])
     return _sparse_product(list(map(Argument.sparse, factors, values)), shape, work)

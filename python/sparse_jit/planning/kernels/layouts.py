@@ -298,6 +298,7 @@ class SparseSide:
             stored = dataclasses.replace(stored, values=stored.narrow)
         name = stored.values.dtype.name
         is_narrow = name in NARROW_VALUES and self.dtype == np.float32
+        is_narrow &= name != "float16" or planner().machine.widens_halves
 
         def arranged(values: Array) -> Array:
             values = values if is_narrow else values.astype(self.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...backend import targets
-from ..costs import thresholds
+from ..costs import cycles, thresholds
 from ..costs.spmm import SINGLE_PRECISION
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, branch, deepest, indices, inspecting
@@ -135,7 +135,8 @@ def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
     in_column = blank.at[right.coordinates].add(right.valid().astype(np.float32))
     merges = indices.masked(indices.take(in_column, wanted.coordinates), wanted.valid()).sum()
     merges += (in_mask * in_left).sum()
-    return by_rows > 4 * merges + 50.0 * (wanted.nse + left.nse + right.nse)
+    is_dear: Array = by_rows > cycles.by_inner_products(merges, wanted.nse + left.nse + right.nse)
+    return is_dear
 
 
 @branch

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ...backend import targets
-from ..costs import gemm, thresholds
+from ..costs import cycles, gemm, thresholds
 from ..kernels import spgemm, spmm
 from ..kernels.layouts import SparseSide
 from ..patterns import Pattern, Stored
@@ -101,7 +101,7 @@ def sparse_times_sparse(product: Product) -> Value:
         return side(product, rows, inner), side(product.swapped(), inner, columns)
 
     def build() -> Array:
-        costs = {None: 3 * terms + 6 * counts[0] + size / 4} | _costs_once_dense(product)
+        costs = {None: cycles.into_dense(terms, counts[0], size)} | _costs_once_dense(product)
         is_worth_choosing = product.terms > thresholds.LEAST_CHOSEN
         best = min(costs, key=costs.__getitem__) if is_worth_choosing else None
         array = best() if best else product.finished(spgemm.dense(sides()), rows + columns)
@@ -129,7 +129,7 @@ def _costs_once_dense(product: Product) -> dict[Any, float]:
 
     def conversion(value: Value) -> float:
         stored = value.summands()
-        return 0 if stored.is_kept else value.size / 2 + 4 * stored.pattern.nse
+        return 0 if stored.is_kept else cycles.making_dense(value.size, stored.pattern.nse)
 
     for side in (product, product.swapped()):
         if side.right.fits and side.left.support:

@@ -17,7 +17,7 @@ from sparse_jit_passes.support.attributes import LoopOptions, Result
 
 from ...backend import targets
 from ...backend.kernel import Operand
-from ..costs import thresholds, tiles
+from ..costs import cycles, thresholds, tiles
 from ..kernels import families, portable
 from ..kernels.families import Argument
 from ..kernels.monoid import MAX, MIN, SUM, Monoid
@@ -164,7 +164,7 @@ class _Loops:
             arguments.append(Argument(at_entries, dense.buffers) if spans[n] == _ENTRIES else dense)
         term = self.term.arithmetic([first, *others])
         vectors = self.length / machine.lanes(self.dtype.itemsize)
-        work = matrix.nse * (4 + vectors * (len(term.operations) + 15 * term.function_count + 1))
+        work = cycles.fused_term(matrix.nse, vectors, len(term.operations), term.function_count)
         column_bytes = matrix.shape[1] * self.length * self.dtype.itemsize
         ahead = tiles.prefetch_distance(machine, column_bytes * spans.count(_COLUMNS))
         own, options = (_ENTRIES, *pick(spans, others)), options._replace(prefetch=ahead)

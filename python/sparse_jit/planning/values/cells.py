@@ -152,8 +152,8 @@ def search(matrix: Value) -> tuple[float, list[Cells]] | None:
         kept.append(cells.picked((low == high) & (low != fill)))
         cells = cells.picked(low != high)
         sure, unsure = sum(each.area(shape) for each in kept), cells.area(shape)
-        is_last = cells.size == 1 or not 0 < 4 * len(cells.rows) <= thresholds.MOST_CELLS
-        is_late = len(cells.rows) > thresholds.COARSEST_CELLS**3
+        is_last = cells.size == 1 or not 0 < len(cells.rows) <= thresholds.MOST_CELLS
+        is_late = len(cells.rows) > thresholds.MANY_CELLS
         covered = sure + unsure * (is_last or is_late / 2)
         if thresholds.FIXED_SPARSITY * covered > math.prod(shape):
             return None

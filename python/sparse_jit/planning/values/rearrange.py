@@ -112,7 +112,10 @@ class Renaming:
 
 def _is_mostly_margin(shape: Shape, *parts: Value) -> bool:
     size, inside = math.prod(shape), sum(part.size for part in parts)
-    is_huge = size >= thresholds.LEAST_STRUCTURED or size > planner().max_dense_bytes / 4
+    is_huge = (
+        size >= thresholds.LEAST_STRUCTURED
+        or size * np.float32().itemsize > planner().max_dense_bytes
+    )
     return is_huge and 0 < thresholds.SPARSE_ENOUGH * inside <= size and len(shape) > 1
 
 

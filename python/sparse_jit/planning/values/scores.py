@@ -35,7 +35,7 @@ def doubt(scores: Value, mask: Any) -> Value:
     def build() -> Array:
         share = bound() / abs(float(mask))
         # By the contract, a gap may leave out what is not finite.
-        matters = jnp.isfinite(share) & (share >= float(jnp.finfo(scores.dtype).eps) / 4)
+        matters = jnp.isfinite(share) & (share >= float(jnp.finfo(scores.dtype).epsneg) / 2)
         return jnp.where(matters, share, 0).astype(np.float32)
 
     return Lazy((), np.dtype(np.float32), [scores], build=build)

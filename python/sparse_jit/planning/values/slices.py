@@ -60,7 +60,9 @@ class LayerByLayer:
     def __init__(self, pattern: Pattern) -> None:
         self.form = pattern.canonical()
         self.positions = self.form.pattern.lines((0,)).positions
-        self.at_once = pattern.slots or math.ceil(1.1 * pattern.nse / pattern.shape[0])
+        self.at_once = pattern.slots or math.ceil(
+            thresholds.LAYER_SLACK * pattern.nse / pattern.shape[0]
+        )
 
     def blank(self, dtype: Any) -> Array:
         return jnp.zeros(self.form.pattern.nse + self.at_once, dtype)
