@@ -126,7 +126,9 @@ def test_no_such_library_is_imported():
     import flax.serialization
     print(list(flax.serialization.to_state_dict(asarray(np.eye(2)))))
     """
-    assert in_new_process(code) == "set()\n['data', 'indices_0', 'indices_1']\n"
+    assert (
+        in_new_process(code) == "set()\n['data', 'indices_0_of_csr_2x2', 'indices_1_of_csr_2x2']\n"
+    )
 
 
 @pytest.mark.parametrize("static", [False, True])
