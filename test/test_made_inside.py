@@ -202,7 +202,9 @@ def test_a_line_of_masked_scores_is_not_dropped_in_silence():
     def attend(a, x):
         return dropped(nn.softmax(jnp.where(a != 0, x @ x.T, -1e9))) @ x
 
-    with pytest.raises(jax.errors.JaxRuntimeError, match="where=mask"):
+    a = pruned(300, 300, density=0.005)
+    check(attend, bcsr(a), normal(300, 4), max_dense_bytes=300**2)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="where=mask"):  # too many to compute
         sparse_jit(attend)(bcsr(random_csr(HUGE, HUGE, 1000)), normal(HUGE, 4)).block_until_ready()
 
 

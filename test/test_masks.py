@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from helpers import assert_close, bcsr, check, is_sparse, normal, pruned
-from sparse_jit import SparseJitError, sparse_jit
+from sparse_jit import sparse_jit
 
 N = 2100  # the structure that a function makes counts from 2,048 on
 PLACES = np.random.default_rng(0).integers(0, N, N, np.int32)
@@ -99,12 +99,39 @@ def test_where_the_scores_do_not_fit():
         return np.einsum("nk,nkd->nd", jax.nn.softmax(np.einsum("nd,nkd->nk", q, near)), near)
 
     ours, large = sparse_jit(added, static_argnums=1), whole_numbers(100_000, 100)
-    assert_close(ours(large, 0)[8:], windows(large, 0)[8:])
-    small = whole_numbers(100_000, 1) / 2  # rounding loses these, also in a row without entries
-    assert_close(ours(small, 6)[8:], windows(small, 6)[8:])
-    np.testing.assert_allclose(ours(small, 6)[0], small.mean(0), atol=1e-5)
-    with pytest.raises(
-        Exception, match=r"nothing but masked scores.*where\(mask, scores"
-    ) as raised:
-        ours(large, 6).block_until_ready()
-    assert not isinstance(raised.value, SparseJitError)  # it is found as the program runs
+    got = ours(large, 6)
+    assert_close(got[8:], windows(large, 6)[8:])
+    assert_close(got[:6], attention(large[:6] @ large.T - np.float32(1e9), large))
+    small = whole_numbers(100_000, 1) / 2  # rounding loses these, so no row is computed in full
+    assert_close(ours(small, 6)[:6], np.tile(small.mean(0), (6, 1)), 1e-3)
+
+
+MASKS = {
+    "added": lambda keep, s, bias: s + bias + jnp.where(keep, 0, -1e4),
+    "before the bias": lambda keep, s, bias: s + (1 - keep) * -1e4 + bias,
+    "subtracted": lambda keep, s, bias: s + bias - 1e9 * ~keep,
+    "scaled": lambda keep, s, bias: (s + jnp.where(keep, 0, -1e4)) / 4,
+    "reshaped": lambda keep, s, bias: (s[None] + jnp.where(keep, 0, -1e4)).reshape(2, -1, len(s)),
+    "the lowest": lambda keep, s, bias: s + bias + jnp.where(keep, 0, np.finfo("f4").min),
+    "a logarithm": lambda keep, s, bias: s + bias + jnp.log(keep + jnp.eye(len(s))),
+}
+
+
+@pytest.mark.parametrize("scale", [1, 100], ids=["hidden", "above the mask"])
+@pytest.mark.parametrize("name", MASKS)
+def test_any_mask_with_its_gradient(name, scale):
+    def f(a, q, bias, v):
+        def attended(bias, v):
+            return jax.nn.softmax(MASKS[name](a != 0, q @ q.T, bias)) @ v
+
+        result, pull_back = jax.vjp(attended, bias, v)
+        return (
+            result,
+            pull_back(jnp.cos(result))[1],
+            jax.nn.logsumexp(MASKS[name](a != 0, q @ q.T, bias), -1),
+        )
+
+    a = pruned(300, 300, density=0.02)
+    a[5] = a[200] = 0
+    arguments = bcsr(a), whole_numbers(300, scale), np.round(normal(300)), normal(300, 2)
+    check(f, *arguments, tolerance=1e-4, max_dense_bytes=300**2)

@@ -25,7 +25,7 @@ ORDERS = {
     "sparse_jit": "errors _supported settings runtime backend planning execution transforms arrays "
     "frontend cli __init__",
     "sparse_jit.planning": "__init__ costs state patterns kernels values reductions products "
-    "rewrites indexing solves interface rules passes interpreter plan",
+    "algebra rewrites indexing solves interface rules passes interpreter plan",
     "sparse_jit_passes": "__init__ support stages before_sparsifier after_sparsifier "
     "pipeline worker",
 }
@@ -84,12 +84,13 @@ def test_each_threshold_has_a_unit_a_source_and_a_use():
 STRUCTURAL = re.compile(
     r"itemsize|bits|vector_bytes|ndim|\brank\b|len\((\w+\.)?(x|buffers|known|operands)\)|<<|>>"
 )
-WORD_LIMITS = {2**bits - less for bits in (16, 31, 32, 52, 62, 63) for less in (0, 1)}
+WORD_LIMITS = {2**bits - less for bits in (16, 31, 32, 52, 62, 63, 64) for less in (0, 1)}
 
 
 EXACT = {
     "execution.staging": {3},  # a member of an enumeration
     "execution.vector_width": {256},  # XLA's default
+    "planning.algebra.polynomials": {0.5},  # a test is half of one plus a sign
     "planning.kernels.families": {3},  # results of a kernel
     "planning.kernels.layouts": {16, 32},  # bits of a coordinate
     "planning.patterns.prepared": {3, 8},  # facts of a layout

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +87,9 @@ def _pardiso(a: Any, b: Any) -> Callable[[], Any]:
 
 
 def _sparsax(a: Any, b: Any, is_positive: bool) -> Callable[[], Any]:
-    import sparsax
+    # CHOLMOD starts four OpenMP threads whatever the cores, which get in its BLAS threads' way.
+    with mock.patch.dict(os.environ, OMP_THREAD_LIMIT="1"):
+        import sparsax
 
     if not is_positive:
         raise Unavailable("timed on positive definite matrices only")

@@ -187,7 +187,10 @@ def _planner_text(options: argparse.Namespace) -> str:
             f"--emit={options.emit} comes before any MLIR, so it takes FILE.py:FUNCTION and no pass"
         )
     lowered = python_input.lower(function[1], function[2], options.arg)
-    return str(lowered.as_text(stage=options.emit)) or "// nothing is sparse, so this is jax.jit\n"
+    if text := str(lowered.as_text(stage=options.emit)):
+        return text
+    is_planned = bool(lowered.as_text(stage=PlannerStage.PLAN))
+    return "// nothing to regroup\n" if is_planned else "// nothing is sparse, so this is jax.jit\n"
 
 
 def _run(options: argparse.Namespace) -> int:

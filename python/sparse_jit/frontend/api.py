@@ -18,10 +18,11 @@ from ..errors import ArgumentError, OptionError, SparseJitError
 from ..execution.executable import Executable
 from ..execution.runner import JitOptions
 from ..planning.costs import thresholds
+from ..planning.passes.footprint import nbytes
 from ..planning.plan import CallFacts, first_plan
 from ..planning.rules.control import may_make_structure, mentions_sparse
 from ..planning.state import sharding
-from ..planning.state.jaxprs import named_axes
+from ..planning.state.jaxprs import equations, named_axes
 from ..runtime.solves import release_all_factors
 from . import tracing, under_transforms
 from .arguments import Arguments, restore
@@ -153,7 +154,7 @@ class SparseJit(Generic[P, R]):
             results = jax.tree.leaves(dense.out_info, containers.is_sparse)
             converts = self._options.output_format and any(map(containers.is_sparse, results))
             is_all_dense = not (mentions_sparse(dense.jaxpr.jaxpr) or converts)
-            if is_all_dense and not may_make_structure(dense.jaxpr.jaxpr):
+            if is_all_dense and not _may_gain(dense.jaxpr.jaxpr, self._options):
                 return _Specialization(None)
         traced = tracing.trace(self._function, self._options, arguments, slots)
         if is_all_dense and not _gains_by_structure(traced, arguments):
@@ -224,6 +225,13 @@ class SparseJit(Generic[P, R]):
         return f"sparse_jit({self._function!r})"
 
 
+def _may_gain(jaxpr: Any, options: Options) -> bool:
+    """By structure that it makes, or by regrouping a product that is too large to build."""
+    limit = max(options.max_dense_bytes, thresholds.LEAST_ROOM)
+    sizes = (nbytes(x.aval) for each in equations(jaxpr) for x in each.outvars)
+    return may_make_structure(jaxpr) or max(sizes, default=0) > limit
+
+
 def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
     """Of a function without sparse arrays. One that is beyond the machine gets our refusal."""
     operands = [*traced.closure, *arguments.operands]
@@ -234,7 +242,7 @@ def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
         plan = first_plan(call, list(map(jax.typeof, operands)), CallFacts(capacities=()))
     except SparseJitError:
         return True
-    return plan.lists_entries or bool(plan.refusal)
+    return plan.lists_entries or bool(plan.refusal) or any(x.is_taken for x in plan.orders)
 
 
 def _remember(

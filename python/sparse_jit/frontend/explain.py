@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ import jax
 from sparse_jit_passes.support.formats import Layout
 
 from ..backend.kernel import Operand
+from ..planning.algebra.text import Described
+from ..planning.costs import thresholds
 from ..planning.plan import CallFacts, make_plan
 from ..planning.state import remarks
 from ..planning.state.index_facts import inspect_indices
@@ -64,6 +67,11 @@ def _kernel(number: int, params: dict[str, Any]) -> list[str]:
     ]
 
 
+def _order(chosen: Described) -> str:
+    text = textwrap.shorten(f"{chosen.form} as {chosen.order}", thresholds.LONGEST_EXPLAINED)
+    return f"  - {chosen.site}: {text}; {chosen.verdict}"
+
+
 def _section(title: str, lines: list[str]) -> list[str]:
     return [f"{title}:", *lines] if lines else [f"{title}: none"]
 
@@ -94,9 +102,11 @@ def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
     sketches = {each.name: each.sketch for each in REWRITES}
     fired = {f"  - {name} ({sketches[name]}), for {site}": None for name, site in plan.rewrites}
     lines = [name, *_section("Sparse arguments", sparse), *_section("Rewrites", list(fired))]
+    orders = [_order(each) for each in plan.orders if each.is_taken]
+    lines += _section("Orders", orders) if orders else []
     listed = [line for n, params in enumerate(plan.kernels, 1) for line in _kernel(n, params)]
     lines += [_PORTABLE] if call.target.is_portable else _section("Kernels", listed)
     lines += _section("Conversions", about(Topic.CONVERSION))
     lines += _section("Made dense", [f"  - {x.refusal or x.text}" for x in plan.dense_arrays])
-    notes = about(Topic.NOTE) + [f"  - {plan.excess}"] * bool(plan.excess)
+    notes = about(Topic.NOTE) + [f"  - {text}" for text in (*plan.obstacles, plan.excess) if text]
     return Report("\n".join(lines + (_section("Note", notes) if notes else [])))

@@ -25,6 +25,7 @@ from .tracing import Traced
 class PlannerStage(enum.StrEnum):
     """Those of a whole function, which come before its kernels'."""
 
+    ALGEBRA = "algebra"
     GRAPH = "graph"
     PLAN = "plan"
 
@@ -53,7 +54,7 @@ class Lowered:
     def as_text(
         self, dialect: str | None = None, *, stage: str | None = None, **options: Any
     ) -> str:
-        """The outer module; or the value graph, the plan, or the kernels between `// -----`."""
+        """The outer module; or a stage of the planner; or the kernels, between `// -----`."""
         if stage is None:
             return str(self._whole().as_text(dialect, **options))
         if stage not in STAGE_NAMES:
@@ -63,6 +64,8 @@ class Lowered:
         call = self._traced.call
         avals = [*map(jax.typeof, self._traced.closure), *self._arguments.avals]
         runner = self._runner or Runner(call, avals, CallFacts(), JitOptions())
+        if stage == PlannerStage.ALGEBRA:
+            return "".join(map(str, runner.plan.orders))
         if stage == PlannerStage.GRAPH:
             return graph_text(call, runner.avals, runner.facts, runner.plan.approach)
         if stage == PlannerStage.PLAN:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from .rules.table import Family, Step
 from .state import ordering, planner
 from .state.sites import Site
 from .values import Constant, Dense, Lazy, Value
+
+_PURE = Family.ELEMENTWISE, Family.STRUCTURE, Family.PRODUCTS, Family.REDUCTIONS
 
 
 def evaluate(
@@ -32,7 +34,7 @@ def evaluate(
     for equation in ordering.equation_order(jaxpr) if reorders else jaxpr.eqns:
         site, operands = Site.of(equation, caller), list(map(read, equation.invars))
         with planner().planning(site):
-            results = _apply(Step(equation, site, evaluate), operands)
+            results = _shared(Step(equation, site, evaluate), operands)
         for result in results:
             if result.site is site and not result.inputs and not result.positional:
                 result.inputs = operands  # it is emitted already, so it needs none but for printing
@@ -53,6 +55,22 @@ def _constant(constant: Any, aval: Any) -> Value:
         return Constant(constant, (), aval.dtype)
     key = "constant", id(constant), planner().root
     return planner().memo.once(key, lambda: Dense.of_constant(constant))
+
+
+def _shared(step: Step, operands: list[Value]) -> list[Value]:
+    """What is written twice is one value."""
+    rule = rules.RULES.get(step.name)
+    if rule is None or rule.family not in _PURE or step.name == "optimization_barrier":
+        return _apply(step, operands)
+    params = tuple(step.params.items())
+    key = step.name, params, tuple(step.avals), *map(_identity, operands), planner().scope
+    results: list[Value] = planner().memo.once(key, lambda: _apply(step, operands))
+    return results
+
+
+def _identity(value: Value) -> Hashable:
+    is_constant = type(value) is Constant and value.support is None
+    return (value.constant().tobytes(), value.dtype, value.shape) if is_constant else value
 
 
 def _apply(step: Step, operands: list[Value]) -> list[Value]:

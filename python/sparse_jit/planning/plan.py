@@ -16,6 +16,7 @@ from ..backend.custom_call import kernel_p
 from ..backend.targets import Target
 from ..errors import SparseJitError, TooDenseError
 from . import rewrites  # noqa: F401
+from .algebra.text import Described, described
 from .costs import thresholds
 from .interface.boundary import Interface
 from .interface.encode import Settled
@@ -68,7 +69,9 @@ class Plan:
     depends_on_runs: bool  # those that the inspector found
     dense_arrays: list[memory.DenseArray]
     rewrites: list[tuple[str, Site]]  # that fired
-    lists_entries: bool  # or else it is the dense program
+    orders: list[Described]  # of the normal forms that were weighed
+    obstacles: list[str]  # why a sum or a product could not leave out the gaps
+    lists_entries: bool  # or else it is the dense program, unless it is regrouped
     approach: Approach
     peak: Peak
     excess: str  # the refusal, if the whole takes too much memory
@@ -190,27 +193,20 @@ def _with_fallback(plan: Plan, call: Call, avals: Sequence[Any], facts: CallFact
 
 
 def _stand_in(plan: Plan, call: Call, avals: Sequence[Any]) -> Plan | None:
-    """For when a check fails: a plan that does not need it, if one fits in `max_dense_bytes`."""
-    if any(output.kind == Kind.NEW for output in plan.outputs):
+    """For when a check fails: the dense program, if it fits in `max_dense_bytes`."""
+    if not is_all_dense(call):
         return None
-    if not is_all_dense(call) and not plan.has(Topic.ASSUMPTION):
-        return None
-    approach = DENSE_PROGRAM if is_all_dense(call) else Approach(is_exact=True)
-    call = dataclasses.replace(call, outputs=plan.outputs)
-    try:
-        other = _with_fallback(_plan(call, avals, CallFacts(), approach), call, avals, CallFacts())
-    except SparseJitError:
-        return None
+    other = _plan(call, avals, CallFacts(), DENSE_PROGRAM)
     own, its = (Footprint(each.program.jaxpr).largest() for each in (plan, other))
     return other if its <= max(call.max_dense_bytes, own) and not other.refusal else None
 
 
 def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> Plan:
-    rounds: list[tuple[Planner, list[Settled]]] = []
+    rounds: list[tuple[Planner, list[Settled], list[Described]]] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
         given = interface.results(evaluate(call.program, interface.inputs))
-        rounds.append((planner, given))
+        rounds.append((planner, given, list(map(described, planner.decisions))))
         buffers = [buffer for each in given for buffer in each.buffers]
         return [*buffers, *(each.needed for each in planner.resizables)]
 
@@ -218,7 +214,7 @@ def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach
     while demands:  # once, but for each level of loops that gives a sparse array's gradient
         traced = trace_values(call, avals, facts, finish, approach, demands)
         demands = demands.improved()
-    program, (planner, given) = without_dead_code(traced), rounds[-1]
+    program, (planner, given, orders) = without_dead_code(traced), rounds[-1]
     fused = epilogues.fused(program)
     program = program if fused is program else without_dead_code(fused)
     if planner.lists_entries and not call.target.is_portable:
@@ -235,6 +231,8 @@ def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach
         planner.depends_on_runs,
         memory.dense_arrays(program, call, planner.sparse_shapes),
         [(name, site) for name, site, _ in planner.fired],
+        orders,
+        list(dict.fromkeys(planner.obstacles)),
         planner.lists_entries,
         approach,
         peak,

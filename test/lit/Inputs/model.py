@@ -19,3 +19,15 @@ def chain(a, x):
 
 def transposed(a, x):
     return a.T @ x
+
+
+def polynomial(a, x):
+    return (2 * (a + a @ a)).T @ x
+
+
+def traced(a, u):
+    return jax.numpy.trace(a @ (u @ u.T))
+
+
+def kronecker(a, b, x):
+    return jax.numpy.kron(a, b) @ x

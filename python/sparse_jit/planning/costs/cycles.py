@@ -44,3 +44,8 @@ def by_inner_products(steps: Any, entries: int) -> Any:
 def fused_term(entries: int, vectors: float, operations: int, functions: int) -> float:
     """With so many `vectors` for each entry. The `functions` are the likes of `exp`."""
     return entries * (4 + vectors * (operations + 15 * functions + 1))
+
+
+def contraction(terms: float, entries: float, sparse_operands: int, is_new: bool = False) -> float:
+    """One step of a regrouped product, whose result has `entries`, perhaps in a new pattern."""
+    return terms * (0.4, 1, 8)[sparse_operands] + entries * (16 if is_new else 1)

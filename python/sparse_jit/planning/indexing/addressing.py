@@ -135,6 +135,22 @@ class Addressing:
         used = [list(self.passed_through.values()), *(group.axes for group in self.groups)]
         return indices.others(len(self.shape), *used)
 
+    @property
+    def diagonal_axes(self) -> Axes | None:
+        """For each axis of the target its own, if it points at all of a main diagonal."""
+        starts = {n: x.start for n, x in enumerate(self.coordinates) if x.start}
+        axes = {min(start.varies, default=-1) for start in starts.values()}
+        if len(starts) != 2 or len(axes) != 1 or (axis := axes.pop()) < 0:
+            return None
+        found = dict.fromkeys(starts, axis) | self.passed_through
+        if (
+            len(found) < len(self.target)
+            or pick(self.shape, pick(found, sorted(found))) != self.target
+        ):
+            return None
+        is_whole = all(known.is_iota(start, axis) for start in starts.values())
+        return pick(found, sorted(found)) if is_whole and not self.unused_axes else None
+
     def selection(self, group: Group) -> Pattern:
         """Over `group.axes` and then `group.targets`: one entry for each index that is in range."""
         grid = Pattern.full([size if n in group.axes else 1 for n, size in enumerate(self.shape)])

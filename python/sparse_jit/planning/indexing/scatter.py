@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..algebra.structure import is_virtual
 from ..patterns import Pattern, Stored
 from ..products import contraction
-from ..rewrites.factoring import virtual_factors
 from ..state import Array, indices
 from ..values import Constant, Sparse, Support, Value, like, maps, zeros
 from ..values.rearrange import concatenate, reshape, window
@@ -38,7 +38,7 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
         nothing = zeros((), updates.dtype)
         each = (maps.where(maps.binary(lax.eq, layer, n), updates, nothing) for n in numbers)
         return concatenate([reshape(x, (1, *x.shape)) for x in each], 0)
-    is_product = not last_wins and not updates.is_sparse and virtual_factors(updates)
+    is_product = not last_wins and not updates.is_sparse and is_virtual(updates)
     if is_product and (factors := addressing.as_product(updates, scatters=True)):
         return contraction.contract(factors, updates.dtype)
     if unused := addressing.unused_axes:

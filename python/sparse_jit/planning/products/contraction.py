@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..reductions import monoids
 from ..state import Array
@@ -11,19 +11,20 @@ from ..state.rewriting import rewritten
 from ..values import Factors, Value, View
 from . import sparse_products
 from .dense_products import DenseProduct
-from .product import Labels, Product
+from .product import Labels, Product, Sum
 
 
-class Sum(NamedTuple):
-    value: Value
-    axes: tuple[int, ...]
-
-
-def contract(factors: Factors, dtype: Any, build: Callable[[], Array] | None = None) -> Value:
+def contract(
+    factors: Factors,
+    dtype: Any,
+    build: Callable[[], Array] | None = None,
+    *,
+    is_ordered: bool = False,
+) -> Value:
     """`build` is the user's own operation, for the case that it has nothing sparse about it."""
     left, left_labels = _summed_to(factors, factors.right_labels)
     right, right_labels = _summed_to(factors.swapped(), left_labels)
-    product = Product(left, left_labels, right, right_labels, factors.labels, dtype)
+    product = Product(left, left_labels, right, right_labels, factors.labels, dtype, is_ordered)
     if result := rewritten(product, product.swapped()):
         return result
     if not left.is_sparse and not right.is_sparse:
@@ -48,8 +49,8 @@ def _summed_to(factors: Factors, other: Labels) -> tuple[Value, Labels]:
     return total(factors.left, axes), tuple(label for label in labels if label in needed)
 
 
-def total(value: Value, axes: Sequence[int]) -> Value:
+def total(value: Value, axes: Sequence[int], *, is_ordered: bool = False) -> Value:
     """A sum, after any rewrite of it."""
     if not axes:
         return value
-    return rewritten(Sum(value, tuple(axes))) or monoids.sum_over(value, axes)
+    return rewritten(Sum(value, tuple(axes), is_ordered)) or monoids.sum_over(value, axes)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +15,7 @@ from ..costs.gemm import Extents
 from ..patterns import Axes, Pattern
 from ..reductions import monoids
 from ..state import Array, indices, planner
+from ..state.rewriting import rewritten
 from ..values import Factors, Lazy, Value, broadcast, maps, vectors
 
 Labels = tuple[int, ...]
@@ -25,11 +26,18 @@ def axes_of(labels: Sequence[int], wanted: Sequence[int]) -> Axes:
     return tuple(labels.index(label) for label in wanted)
 
 
+class Sum(NamedTuple):
+    value: Value
+    axes: tuple[int, ...]
+    is_ordered: bool = False  # it is a step of an order that was chosen by cost
+
+
 @dataclasses.dataclass(frozen=True)
 class Product(Factors):
     """Factors in which each label stands in two places at least."""
 
     dtype: Any = None
+    is_ordered: bool = False  # as for a `Sum`
     precision: Any = dataclasses.field(default_factory=lambda: planner().site.precision)
 
     @property
@@ -104,7 +112,8 @@ class Product(Factors):
         )
         if mask is not None:
             left = maps.multiply(left, broadcast(mask, range(mask.ndim), shape))
-        total = monoids.sum_over(maps.multiply(left, right), axes_of(every, self.summed))
+        terms, axes = maps.multiply(left, right), axes_of(every, self.summed)
+        total = rewritten(Sum(terms, axes, is_ordered=True)) or monoids.sum_over(terms, axes)
         return maps.convert(total, self.dtype)
 
     def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array:

@@ -21,16 +21,9 @@ from ..kernels.layouts import SparseSide
 from ..patterns import Matrix, Pattern, Stored
 from ..state import Array, indices, loop_body, planner
 from ..state.indices import pick
-from ..values import Constant, Value, broadcast, maps
+from ..values import Constant, Factor, Value, broadcast, maps
 
 Labels = tuple[int, ...]
-
-
-class Factor(NamedTuple):
-    """Labels name axes as in `einsum`."""
-
-    value: Value
-    labels: Labels
 
 
 class _Gaps(NamedTuple):

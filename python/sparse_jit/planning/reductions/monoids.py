@@ -19,7 +19,7 @@ from ..patterns import Axes, Matrix, Pattern, Stored
 from ..patterns.stored import scatter
 from ..state import Array, indices, planner
 from ..state.indices import pick
-from ..values import Constant, Lazy, Support, Value, maps, scores, vectors
+from ..values import Constant, Lazy, Support, Value, maps, vectors
 from . import fused
 from .fused import Totals
 from .lines import Lines
@@ -54,9 +54,7 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
 
     def finish(total: Array, counts: Array, fill: Array) -> Array:
         if fill_matters:
-            total = _with_gaps(monoid, total, fill := fill.astype(dtype), counts, length)
-        if monoid in (MAX, MIN):
-            total = scores.unless_near_the_fill(value, total, fill)
+            total = _with_gaps(monoid, total, fill.astype(dtype), counts, length)
         return (total & 1 if value.dtype == bool else total).astype(value.dtype)
 
     def by_rows(stored: Stored, matrix: Matrix, fill: Array) -> Array:

@@ -14,7 +14,7 @@ from ..kernels import families
 from ..kernels.monoid import SUM
 from ..patterns import Pattern
 from ..state import Array, indices, planner
-from ..values import Value, maps, scores
+from ..values import Value, maps
 from .lines import Lines, ReadInPlaces, bisect
 
 # From numbers to unsigned integers, which sort as the numbers are to.
@@ -43,7 +43,6 @@ class _Order:
 
     def __init__(self, keys: Sequence[Value], axis: int, key: Key) -> None:
         self.lines = lines = Lines(keys, axis)
-        self.first_key = keys[0]
         is_below, is_tied, digits = jnp.bool_(False), jnp.bool_(True), []
         for values, fill in zip(lines.values, lines.fills, strict=True):
             own, pivot = key(values), indices.take(key(fill), lines.rows)
@@ -67,9 +66,7 @@ class _Order:
         )
         gaps, gap = self.lines.length - (end - first), place - below
         entry = indices.take(self.sorted, first + jnp.where(gap < 0, place, place - gaps))
-        is_gap = (gap >= 0) & (gap < gaps)
-        is_read = is_gap & pattern.mask()
-        return row, scores.unless_gaps_decide(self.first_key, lambda _: is_read, is_gap), gap, entry
+        return row, (gap >= 0) & (gap < gaps), gap, entry
 
     def key_at(self, n: int, pattern: Pattern) -> Array:
         row, is_gap, _, entry = self._place(pattern)

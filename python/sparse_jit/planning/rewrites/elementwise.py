@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from ...errors import ArgumentError
+from ..algebra.structure import has_a_varying_fill, without_repeats
 from ..patterns import Stored
 from ..state.rewriting import rewrite
-from ..values import Constant, Lazy, Support, Value, diagonals, like, wide, zeros
+from ..values import Constant, Lazy, Support, Value, broadcast, diagonals, wide, zeros
 from ..values.broadcasts import Iota
 from ..values.maps import Map, all_equal
-from . import fills
-from .factoring import factors_of
+from ..values.rearrange import Renamed, reshape
 
 
 @rewrite(
@@ -66,30 +66,25 @@ def _count_in_64_bits(value: Map) -> Value | None:
 
 
 @rewrite(
-    "drop-masked-fill", Map, "where(keep, softmax(masked), 0) -> the same at the mask's entries",
-    legal="A check at run time finds the softmax zero elsewhere, and raises an error if it is not.",
-    pays="It is too large to build, and its partner is neither a broadcast nor a product.",
+    "reshape-last", Map, "f(S.ravel()) -> f(S).ravel()",
+    legal="Always. Its other operands are reshaped in the same way, or are scalars.",
+    pays="S is too large to build, or its fill varies. Only its own axes show its factors.",
 )  # fmt: skip
-def _drop_masked_fill(value: Map) -> Value | None:
-    if value.op.name not in ("mul", "select_n") or value.fits or value.fill.is_broadcast:
+def _reshape_last(value: Map) -> Value | None:
+    varying = [operand for operand in value.operands if operand.varies]
+    reshaped = [x for x in varying if isinstance(x, Renamed) and x.renaming.is_reshape]
+    sources: dict[Value, Value] = {x: x.operand for x in reshaped}
+    shapes = {source.shape for source in sources.values()}
+    if len(shapes) != 1 or any(operand not in sources for operand in varying):
         return None
-    weights = next((x for x in value.operands if x.support and x.fill.is_broadcast), None)
-    if weights is None or not fills.is_masked_out(weights.fill):
+    if not any(has_a_varying_fill(x) or not (x.fits or x.is_sparse) for x in sources.values()):
         return None
-    if factors_of(value.fill) is not None:
+    (shape,) = shapes
+    scalars = {x: without_repeats(x)[0] for x in value.operands if not x.varies}
+    if any(scalar.ndim for scalar in scalars.values()):
         return None
-    message = (
-        f"sparse_jit: {value.site.call} needs the whole of a softmax that has a line with nothing "
-        "but masked scores. Write softmax(scores, where=mask), which gives such a line zeros."
-    )
-
-    def entries() -> Stored:
-        others = (weights.fill.compact() != 0).any()
-        return weights.stored().unless(others, message)
-
-    support = weights.sparsity.but(fill=zeros(value.shape, weights.dtype))
-    checked = like(weights, [weights], entries=entries, support=support)
-    return value.on([checked if x is weights else x for x in value.operands])
+    operands = [sources.get(x) or broadcast(scalars[x], [], shape) for x in value.operands]
+    return reshape(value.on(operands), value.shape)
 
 
 @rewrite(
@@ -104,7 +99,7 @@ def _list_diagonal(test: Map) -> Value | None:
     shape, shift = test.shape, one.offset - other.offset
     begin, end = max(0, -shift), min(shape[one.axis], shape[other.axis] - shift)
     largest = max(shape) + abs(one.offset) + abs(other.offset)
-    exact = one.dtype.kind == "i" and largest < np.iinfo(one.dtype).max
+    exact = one.dtype.kind in "iu" and largest < np.iinfo(one.dtype).max
     if one.axis == other.axis or end <= begin or not exact:
         return None
     count = math.prod(shape) // (shape[one.axis] * shape[other.axis]) * (end - begin)

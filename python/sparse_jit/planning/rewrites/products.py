@@ -5,35 +5,33 @@ Each is offered the product both ways round, so it need only look for its shape 
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Sequence
-
+from ..algebra import fills, open_lines, polynomials
+from ..algebra.regrouping import regrouped
 from ..costs import thresholds
 from ..products.contraction import as_product, contract, total
 from ..products.product import Product, axes_of
-from ..state import indices, planner
+from ..state import indices
 from ..state.rewriting import rewrite
-from ..values import Broadcast, Dense, Factors, Support, Value, View, broadcast, like, maps, vectors
+from ..values import Broadcast, Factor, Support, Value, View, broadcast, like, maps, vectors
 from ..values.diagonals import diagonal_of, is_diagonal, without_diagonal
-from ..values.kinds import zeros
-from . import fills, scaling
-from .factoring import virtual_factors, without_repeats
+from ..values.kinds import deferred, zeros
+from . import scaling
 
 
 @rewrite(
-    "scale-by-diagonal", Product, "diag(v) @ A -> v[:, None] * A",
-    legal="Always. The terms that are left out are products with unstored zeros.",
-    pays="The diagonal matrix is large, and A is sparse.",
+    "reassociate", Product, "(a @ b) @ c -> a @ (b @ c), or a cheaper order",
+    legal="All that it looks into have one dtype. The terms are regrouped, so the rounding may "
+    "change. A sum of plain sparse arrays is never split, since they may cancel.",
+    pays="The estimate of its cost is under half that of the order that was written; or a sparse "
+    "operand meets a diagonal matrix or a broadcast, which then is never multiplied.",
+    is_symmetric=True,
 )  # fmt: skip
-def _scale_by_diagonal(product: Product) -> Value | None:
-    square, other, dtype = product.left, product.right, product.work_dtype
-    if not other.comes_from_sparse or product.batch or len(product.summed) != 1:
+def _reassociate(product: Product) -> Value | None:
+    if product.is_ordered:
         return None
-    if not (square.is_large and square.has_zero_fill and is_diagonal(square)):
-        return None
-    line, other = (maps.convert(x, dtype) for x in (diagonal_of(square), other))
-    return as_product(maps.convert(_times_diagonal(product, line, other), product.dtype))
+    factors = [Factor(side.left, side.left_labels) for side in (product, product.swapped())]
+    result = regrouped(factors, product.labels, product.shape, product.dtype)
+    return result and as_product(result)
 
 
 def _times_diagonal(product: Product, line: Value, other: Value) -> Value:
@@ -42,71 +40,6 @@ def _times_diagonal(product: Product, line: Value, other: Value) -> Value:
     axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
     scale = broadcast(line, [free], product.shape)
     return maps.multiply(scale, broadcast(other, axes, product.shape))
-
-
-@rewrite(
-    "reassociate", Product, "(a @ b) @ c -> a @ (b @ c)",
-    legal="All have one dtype, and one is sparse or a @ b is too large to build. The terms are "
-    "regrouped, so the rounding may change. a @ b may also be scaled, negated or an outer product.",
-    pays="a @ b does not exist yet, and is far larger than its factors and than b @ c.",
-)  # fmt: skip
-def _reassociate(product: Product, *, is_ours: bool = False) -> Value | None:
-    """It `is_ours` to regroup if it is part of a sparse value."""
-    outer, c = product.left, product.right
-    inner = virtual_factors(outer)
-    if inner is None or not product.has_one_dtype:
-        return None
-    is_ours |= any(x.is_sparse for x in (outer, c, inner.left, inner.right))
-    is_ours |= planner().may_be_gradient(outer.shape)
-    if outer.fits and not is_ours:
-        return None  # dense code is XLA's, as it is written
-    names, fresh = dict(zip(inner.labels, product.left_labels, strict=True)), product.fresh_label
-    between = (n for n in inner.left_labels + inner.right_labels if n not in inner.labels)
-    names |= dict(zip(between, itertools.count(fresh)))
-    options = []
-    for side in (inner, inner.swapped()):
-        a_labels, b_labels = (indices.pick(names, x) for x in (side.left_labels, side.right_labels))
-        every = dict.fromkeys(b_labels + product.right_labels)
-        kept = tuple(n for n in every if n in a_labels + product.labels)
-        first = Factors(side.right, b_labels, c, product.right_labels, kept)
-        options.append((first, side.left, a_labels))
-    first, a, a_labels = min(options, key=lambda option: math.prod(option[0].shape))
-    if thresholds.REASSOCIATION_GAIN * math.prod(first.shape) > outer.size:
-        return None
-    right = contract(first, product.work_dtype)
-    return contract(Factors(a, a_labels, right, first.labels, product.labels), product.dtype)
-
-
-@rewrite(
-    "unbroadcast", Product, "broadcast(a) @ b -> broadcast(a @ b)",
-    legal="An operand is sparse. Along a summed axis, b is summed first, which regroups the terms.",
-    pays="Always: the copies are never multiplied.",
-)  # fmt: skip
-def _unbroadcast(product: Product) -> Value | None:
-    value = product.left
-    kept = [axis for axis in range(value.ndim) if axis in value.varies or value.shape[axis] == 1]
-    if len(kept) == value.ndim or not (value.is_sparse or product.right.is_sparse):
-        return None
-    if value.is_zero:
-        return zeros(product.shape, product.dtype)
-    if not value.is_sparse:
-        one = without_repeats(value, kept)
-    elif isinstance(value, Broadcast) and all(axis is None or axis in kept for axis in value.axes):
-        one = broadcast(
-            value.operand, indices.find(kept, value.axes), indices.pick(value.shape, kept)
-        )
-    else:
-        return None
-    return maps.convert(_times_one_copy(product, one, kept), product.dtype)
-
-
-def _times_one_copy(product: Product, one: Value, kept: Sequence[int]) -> Value:
-    """`one` stands for the left operand, with only its axes `kept`."""
-    own, dtype = indices.pick(product.left_labels, kept), product.work_dtype
-    present = tuple(n for n in product.labels if n in own + product.right_labels)
-    one, right = (maps.convert(x, dtype) for x in (one, product.right))
-    result = contract(Factors(one, own, right, product.right_labels, present), dtype)
-    return broadcast(result, axes_of(product.labels, present), product.shape)
 
 
 @rewrite(
@@ -142,29 +75,6 @@ def _multiply_vectors(product: Product) -> Value | None:
         entries=lambda: vectors.listed(result, outlines), support=support,
     )  # fmt: skip
     return result
-
-
-@rewrite(
-    "distribute", Product, "(S + a @ b) @ c -> S @ c + a @ (b @ c)",
-    legal="All have one floating dtype of 32 bits or more. The terms are regrouped. A sum of plain "
-    "sparse arrays is never split, since they may cancel.",
-    pays="c is dense, one term can be reassociated, and the other is sparse or can be too.",
-)  # fmt: skip
-def _distribute(product: Product) -> Value | None:
-    value, dtype = product.left, product.dtype
-    if not value.comes_from_sparse or product.right.support or not product.summed:
-        return None
-    is_wide = product.has_one_dtype and dtype == product.work_dtype
-    if not is_wide or dtype.kind not in "fc" or (parts := _terms_of(value)) is None:
-        return None
-    whole, terms_of_sum = parts
-    sides = [product.but(left=term) for term in terms_of_sum]
-    quicker = [_reassociate(side, is_ours=True) or _distribute(side) for side in sides]
-    is_cheap = (found or x.has_zero_fill for found, x in zip(quicker, terms_of_sum, strict=True))
-    if not any(quicker) or not all(is_cheap):
-        return None
-    results = [found or contract(side, dtype) for found, side in zip(quicker, sides, strict=True)]
-    return _still(product, whole.on(results))
 
 
 def _terms_of(value: Value) -> tuple[maps.Map, list[Value]] | None:
@@ -205,7 +115,7 @@ def _split_diagonal(product: Product) -> Value | None:
 @rewrite(
     "split-fill", Product, "S @ X -> (S - fill) @ X + fill @ X",
     legal="Always: where a check at run time finds that terms may cancel, the gaps are summed.",
-    pays="The fill is a broadcast or a product. With any other fill but zero, S is made dense.",
+    pays="The fill is a polynomial in thin factors. With any other, S is made dense.",
 )  # fmt: skip
 def _split_fill(product: Product) -> Value | None:
     value = product.left
@@ -216,21 +126,29 @@ def _split_fill(product: Product) -> Value | None:
     is_within_right &= other.has_zero_fill or not product.right_free
     if product.extent(product.summed) == 1 or is_within_right:
         return _still(product, as_product(product.elementwise()))
-    if not fills.has_a_cheap_fill(value):
-        return contract(product.but(left=Dense(value.dense(), given=True)), product.dtype)
+    left, right = (maps.convert(x, dtype) for x in (value, other))
 
     def times_right(part: Value) -> Value:
-        if not part.is_sparse and not part.is_broadcast:
-            of_fill = product.but(left=part, right=maps.convert(other, dtype), dtype=dtype)
-            if (reordered := _reassociate(of_fill, is_ours=True)) is not None:
-                return reordered
-        if part.is_sparse or len(part.varies) == part.ndim:
-            return _times_one_copy(product, part, range(part.ndim))
-        return _times_one_copy(product, without_repeats(part), sorted(part.varies))
+        return contract(product.but(left=part, right=right), dtype)
 
-    left, right = (maps.convert(x, dtype) for x in (value, other))
-    result = fills.apart(product.but(left=left, right=right), times_right)
-    return _still(product, maps.convert(result, product.dtype))
+    is_worth_it = polynomials.is_worth_taking_apart(left, is_optional=False)
+    if not is_worth_it or (terms := polynomials.of_fill(left)) is None:
+        if is_worth_it and (result := open_lines.linear(left, times_right)):
+            return _still(product, maps.convert(result, product.dtype))
+        if is_worth_it:
+            polynomials.note_obstacle(left)
+        whole = like(value, [value], build=value.dense)
+        whole.is_given = True
+        return _still(product, contract(product.but(left=whole), product.dtype, is_ordered=True))
+    own, partner = product.left_labels, Factor(right, product.right_labels)
+    linear = fills.Linear(
+        left, own, left.shape, partner, product.labels, product.shape, times_right,
+        [term.relabelled(own, product.fresh_label) for term in terms],
+    )  # fmt: skip
+    return deferred(
+        product.shape, product.dtype, [value, other],
+        lambda: maps.convert(linear.result(), product.dtype), factors=lambda: product,
+    )  # fmt: skip
 
 
 @rewrite(

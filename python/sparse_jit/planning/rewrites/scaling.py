@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..algebra.structure import without_repeats
 from ..costs import thresholds
 from ..patterns import Axes, Pattern, Stored
 from ..products.contraction import contract
 from ..products.product import Product, axes_of
 from ..state import Array, indices, inspecting, planner
 from ..values import Broadcast, Constant, Lazy, Value, broadcast, maps, slices
-from .factoring import without_repeats
 
 
 def _taken_apart(value: Value) -> tuple[maps.Map, Value, Value] | None:
@@ -105,7 +105,7 @@ def moved_out(product: Product) -> Value | None:
     stored = _entries(weight, dtype)
     if not (stored.is_reused or stored.pattern.entries.prepared):
         return None
-    each = without_repeats(scale, axes)
+    each = without_repeats(scale)[0]
     if _is_moderate(scale):
         each = Constant(scale.constant(), (), dtype)
     elif not stored.pattern.entries.prepared:

@@ -12,7 +12,7 @@ from ..products import sparse_products
 from ..products.product import Product, axes_of
 from ..state import Array, deepest, indices, inspecting, planner
 from ..state.rewriting import rewrite
-from ..values import Constant, Dense, Support, Value, broadcast, cells, like, terms, zeros
+from ..values import Constant, Dense, Factors, Support, Value, broadcast, cells, like, terms, zeros
 from ..values.broadcasts import Iota
 from ..values.maps import Map
 
@@ -126,10 +126,12 @@ def _join_patterns(value: Map) -> Value | None:
     def entries() -> Stored:
         return Stored.here(pairs.stored().pattern, value.at(pairs.stored().pattern))
 
-    found = pairs.sparsity
+    found, every = pairs.sparsity, tuple(range(value.ndim))
+    product_of_both = Factors(one, every, other, every, every)
     return like(
         value, value.operands, build=None if value.comes_from_sparse else value.dense,
         sample=value.at, entries=entries, varies=value.varies,
+        factors=lambda: product_of_both if value.op.name == "mul" else None,
         support=value.support.but(bound=found.bound, expected=found.expected, share=1),
     )  # fmt: skip
 

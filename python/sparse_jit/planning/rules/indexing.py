@@ -7,6 +7,8 @@ import math
 
 from jax import lax
 
+from ..algebra import reads
+from ..algebra.structure import is_virtual
 from ..costs import thresholds
 from ..indexing import combining, counting, windows
 from ..indexing.addressing import Addressing, Coordinate
@@ -69,6 +71,9 @@ def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
     if is_dense and step.aval.size <= operand.size:
         return None
     addressing = _addressing(step, operand.shape, vectors, step.aval.shape)
+    axes = addressing.diagonal_axes if is_virtual(operand) else None
+    if axes and (diagonal := reads.diagonal(operand, axes, step.aval.shape)):
+        return diagonal
     return gather(operand, addressing, step.params["fill_value"], step.builder([operand, vectors]))
 
 

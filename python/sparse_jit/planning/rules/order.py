@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from jax import lax
 
+from ..algebra import open_lines
 from ..kernels.monoid import MONOIDS
 from ..products import contraction
 from ..reductions import sorting
@@ -48,8 +49,13 @@ def _sort(step: Step, *operands: Value) -> list[Value] | None:
 
 @rule(Family.ORDER, "top_k", "approx_top_k")
 def _top_k(step: Step, operand: Value) -> list[Value] | None:
+    axis = step.params.get("reduction_dimension", step.params.get("axis", -1)) % operand.ndim
+    found = _largest(step, operand, axis)
+    return found or (_top_scores(step, operand, axis) if step.name == "top_k" else None)
+
+
+def _largest(step: Step, operand: Value, axis: int) -> list[Value] | None:
     params = step.params
-    axis = params.get("reduction_dimension", params.get("axis", -1)) % operand.ndim
     if not _has_lines([operand], axis):
         return None
 
@@ -63,6 +69,17 @@ def _top_k(step: Step, operand: Value) -> list[Value] | None:
 
     operands = [operand, Iota(operand.shape, step.avals[1].dtype, axis)]
     return list(map(first, sorting.sort(operands, axis, 1, key, None)))
+
+
+def _top_scores(step: Step, scores: Value, axis: int) -> list[Value] | None:
+    """Where a mask was added to them."""
+    count = step.aval.shape[axis]
+
+    def sparsely(value: Value) -> tuple[Value, list[Value]]:
+        results = _largest(step, value, axis) or step.run_dense([value])
+        return rearrange.slice_along(results[0], axis, count - 1, 1), results
+
+    return open_lines.by_extremes(scores, axis, step.avals, sparsely, lambda x: lax.top_k(x, count))
 
 
 @rule(Family.ORDER, *_CUMULATIVE)

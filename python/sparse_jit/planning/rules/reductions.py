@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 
+import jax
 import numpy as np
 from jax import lax
 
 from ...errors import ArgumentError
-from ..kernels.monoid import MONOIDS, SUM
+from ..algebra import open_lines
+from ..kernels.monoid import MAX, MONOIDS, SUM
+from ..patterns import Axes
 from ..products import contraction
 from ..reductions import monoids, sorting
 from ..solves import parts
+from ..state import Array, indices
 from ..values import Constant, Value, layers, maps, rearrange
 from ..values.broadcasts import broadcast_to
 from .table import Family, Step, rule
@@ -34,12 +38,29 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     has_no_order = operand.dtype.kind == "c" and step.name in ("reduce_max", "reduce_min")
     if not has_no_order and monoids.can_reduce(operand, axes):
         return monoids.reduce(monoid, operand, axes)
+    if monoid is MAX and not has_no_order and (result := _largest_score(operand, axes)):
+        return result
     is_lazy_matrix = not operand.is_built and operand.is_large and len(step.aval.shape) > 1
     return monoids.lazily(monoid, operand, axes) if is_lazy_matrix else None
 
 
+def _largest_score(scores: Value, axes: Axes) -> Value | None:
+    """Where a mask was added to them."""
+    last, shape = max(axes), indices.pick(scores.shape, indices.others(scores.ndim, [max(axes)]))
+
+    def sparsely(value: Value) -> tuple[Value, list[Value]]:
+        return (largest := monoids.reduce(MAX, value, (last,))), [largest]
+
+    types = [jax.ShapeDtypeStruct(shape, scores.dtype)]
+    found = open_lines.by_extremes(scores, last, types, sparsely, lambda lines: [lines.max(1)])
+    rest = tuple(axis for axis in axes if axis != last)
+    if found is None:
+        return None
+    return monoids.lazily(MAX, found[0], rest) if rest else found[0]
+
+
 @rule(Family.REDUCTIONS, "argmax", "argmin")
-def _arg_extreme(step: Step, operand: Value) -> Value | None:
+def _arg_extreme(step: Step, operand: Value) -> Value | list[Value] | None:
     axes = step.params["axes"]
     if operand.shape[axes[0]] - 1 > np.iinfo(step.aval.dtype).max:
         raise ArgumentError(
@@ -48,9 +69,19 @@ def _arg_extreme(step: Step, operand: Value) -> Value | None:
         )
     if operand.dtype.kind != "c" and layers.are_better(operand, axes[0]):
         return _among_layers(step, layers.along(operand, axes[0]))
-    if operand.dtype.kind == "c" or not monoids.can_reduce(operand, axes):
+    if operand.dtype.kind != "c" and monoids.can_reduce(operand, axes):
+        return monoids.arg_extreme(operand, axes[0], step.name == "argmax", step.aval.dtype)
+
+    def sparsely(value: Value) -> tuple[Value, list[Value]]:
+        place = monoids.arg_extreme(value, axes[0], True, step.aval.dtype)
+        return monoids.reduce(MAX, value, tuple(axes)), [place]
+
+    def densely(lines: Array) -> list[Array]:
+        return [lax.argmax(lines, 1, step.aval.dtype)]
+
+    if step.name == "argmin":
         return None
-    return monoids.arg_extreme(operand, axes[0], step.name == "argmax", step.aval.dtype)
+    return open_lines.by_extremes(operand, axes[0], step.avals, sparsely, densely)
 
 
 def _among_layers(step: Step, candidates: list[Value]) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from ..algebra import reads
 from ..state import indices
 from ..values import Constant, Value, broadcast, broadcasts, rearrange, slices
 from .table import Family, Step, rule
@@ -45,13 +46,16 @@ def _tile(step: Step, operand: Value) -> Value:
 
 @rule(Family.STRUCTURE, "slice")
 def _slice(step: Step, operand: Value) -> Value:
-    steps = step.params["strides"] or ()
-    return slices.window(operand, step.params["start_indices"], step.aval.shape, steps)
+    starts, steps = step.params["start_indices"], step.params["strides"] or ()
+    corner = [Constant(start, (), indices.index_dtype(start + 1)) for start in starts]
+    few = reads.window(operand, corner, step.aval.shape) if max(steps, default=1) == 1 else None
+    return few or slices.window(operand, starts, step.aval.shape, steps)
 
 
 @rule(Family.STRUCTURE, "dynamic_slice")
 def _dynamic_slice(step: Step, operand: Value, *starts: Value) -> Value:
-    return slices.moving_window(operand, starts, step.aval.shape)
+    few = reads.window(operand, starts, step.aval.shape)
+    return few or slices.moving_window(operand, starts, step.aval.shape)
 
 
 @rule(Family.STRUCTURE, "split", "unstack", takes_empty=True)

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 
 from ...backend import index_ops, solves, targets
 from ...errors import ArgumentError
-from ..patterns import Axes, Matrix, Pattern
-from ..products import contraction
+from ..patterns import Axes, Matrix, Pattern, Stored
+from ..products.product import Product
 from ..state import Array, indices, planner, remarks
-from ..values import Factors, Lazy, Value, broadcast, broadcasts, like
+from ..values import Factors, Lazy, Sparse, Value, broadcast, broadcasts, like
 from ..values.diagonals import diagonal_of, is_diagonal
+from .inverse import Inverse
 
 
 def is_factorable(matrix: Value) -> bool:
@@ -74,16 +75,36 @@ class Factorization:
         pairs = solves.determinant(self._squares()).reshape(*self.matrix.shape[:-2], 2)
         return pairs[..., 0], pairs[..., 1].real
 
+    def inverse(self, *, conjugated: bool) -> Inverse:
+        """Without the axes of its batch that have length one."""
+        size, flip = self.matrix.shape[-1], jnp.conj if conjugated else jnp.asarray
+        shape = *(n for n in self.matrix.shape[:-2] if n > 1), size, size
+
+        def solve(right: Value, axes: Axes, transposed: bool) -> Value:
+            # The transpose of a Hermitian matrix is its conjugate.
+            turns, flips = (False, transposed) if self.is_hermitian else (transposed, False)
+            return self.solved(right, axes, transposed=turns, conjugated=conjugated != flips)
+
+        def sample(pattern: Pattern) -> Array | None:
+            if len(shape) > 2:
+                return None
+            wanted = pattern.matrix([0], [1])
+            found = solves.inverse_at(self._squares(), *wanted.csr)
+            return flip(wanted.restored(found, pattern.scope))
+
+        make = functools.partial(Inverse, self.matrix, shape, solve, sample)
+        inverse: Inverse = planner().memo.once(("inverse", self, conjugated, planner().scope), make)
+        return inverse
+
     def solved(self, right: Value, axes: Axes, *, transposed: bool, conjugated: bool) -> Value:
-        flip = jnp.conj if conjugated else jnp.asarray
+        flip, own = jnp.conj if conjugated else jnp.asarray, tuple(range(right.ndim))
+        inverse, (*batch, row) = self.inverse(conjugated=conjugated), axes
+        ends = (right.ndim, row) if transposed else (row, right.ndim)
+        summed = tuple(indices.replaced(own, row, right.ndim))
+        product = Factors(inverse, (*batch, *ends), right, summed, own)
 
         def solve(vectors: Array) -> Array:
             return flip(solves.solve(self._squares(), flip(vectors), is_transposed=transposed))
-
-        def inverse_at(pattern: Pattern) -> Array:
-            wanted = pattern.matrix(*([[1], [0]] if transposed else [[0], [1]]))
-            found = solves.inverse_at(self._squares(), *wanted.csr)
-            return flip(wanted.restored(found, pattern.scope))
 
         def sample(pattern: Pattern) -> Array | None:
             """A sparse square on the right, as in the derivatives of a log-determinant."""
@@ -92,24 +113,24 @@ class Factorization:
             is_square = len(columns) == 1 and right.size == self.matrix.size == size**2
             if not (is_square and right.has_zero_fill):
                 return None
-            order = [axes[-1], *columns]
+            order = [row, *columns]
             places = indices.find(order, range(right.ndim))
-            square, own = broadcast(right, places, (size, size)), pattern.project(order)
+            square, at = broadcast(right, places, (size, size)), pattern.project(order)
+            turned = broadcasts.transpose(inverse, (1, 0)) if transposed else inverse
             if is_diagonal(square):
-                return inverse_at(own) * indices.take(diagonal_of(square).dense(), own.coords[1])
-            if pattern.nse > size:
-                return None
-            inverse = Lazy(square.shape, right.dtype, [self.matrix], sample=inverse_at)
-            return _traced_product(inverse, square, own)
+                return turned.at(at) * indices.take(diagonal_of(square).dense(), at.coords[1])
+            return _traced_product(turned, square, at) if pattern.nse <= size else None
 
         build = functools.partial(_by_vectors, right, axes, solve)
-        return like(right, [self.matrix, right], build=build, sample=sample)
+        return like(
+            right, [self.matrix, right], build=build, sample=sample, factors=lambda: product
+        )
 
 
 def _traced_product(inverse: Value, square: Value, pattern: Pattern) -> Array:
     """`inverse @ square` at a few entries, from only those elements of the inverse that count."""
-    factors = Factors(broadcasts.transpose(square, (1, 0)), (1, 2), inverse, (0, 2), (0, 1))
-    return contraction.contract(factors, square.dtype).at(pattern)
+    product = Product(square, (2, 1), inverse, (0, 2), (0, 1), square.dtype)
+    return product.elementwise(Sparse(Stored.ones(pattern, square.dtype))).at(pattern)
 
 
 def _with_whole_diagonal(pattern: Pattern, *, lower: bool) -> tuple[Matrix, Array]:

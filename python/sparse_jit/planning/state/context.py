@@ -64,7 +64,6 @@ class Approach(NamedTuple):
     """How a program is planned. The others stand in where the usual plan cannot serve."""
 
     is_dense: bool = False  # every operation runs as it is written
-    is_exact: bool = False  # no mask is taken to hide what is added to it
     raises_errors: bool = True  # else a failed check is left for `checkify` to report
 
 
@@ -85,6 +84,8 @@ class Planner:
         self.sparse_shapes: set[tuple[int, ...]] = set()  # of the arrays that came in as sparse
         self.sparse_extents: set[tuple[int, ...]] = set()  # of the arguments, each sorted
         self.fired: list[tuple[str, Site, Any]] = []  # each rewrite, with the value that it gave
+        self.decisions: list[Any] = []  # about each normal form
+        self.obstacles: list[str] = []  # for `explain`
         self.memo = Memo()
 
     @contextlib.contextmanager

@@ -42,7 +42,6 @@ class Densified(NamedTuple):
 
 
 class Topic(enum.StrEnum):
-    ASSUMPTION = enum.auto()  # which an exact plan would not make
     CHECK = enum.auto()
     CONSTANT = enum.auto()
     CONVERSION = enum.auto()

@@ -19,16 +19,19 @@ class Rewrite:
     legal: str  # when the result is the dense program's, floating point included
     pays: str
     function: Callable[[Any], Any]  # gives the value that replaces the subject, or None
+    is_symmetric: bool = False  # so one of the equal forms is enough for it
 
 
 REWRITES: list[Rewrite] = []
 
 
-def rewrite(name: str, subject: type, sketch: str, *, legal: str, pays: str) -> Callable[[F], F]:
+def rewrite(
+    name: str, subject: type, sketch: str, *, legal: str, pays: str, is_symmetric: bool = False
+) -> Callable[[F], F]:
     """Adds a function to the table. Those of one subject are tried in the order of their file."""
 
     def register(function: F) -> F:
-        REWRITES.append(Rewrite(name, subject, sketch, legal, pays, function))
+        REWRITES.append(Rewrite(name, subject, sketch, legal, pays, function, is_symmetric))
         return function
 
     return register
@@ -38,7 +41,7 @@ def rewritten(*forms: Any) -> Any:
     """What the first rewrite to apply makes of an operation, given in equal `forms`; or None."""
     fired = planner().fired
     for each in (x for x in REWRITES if isinstance(forms[0], x.subject)):
-        for form in forms:
+        for form in forms[: 1 if each.is_symmetric else None]:
             start = len(fired)
             if (result := each.function(form)) is not None:
                 fired.insert(start, (each.name, planner().site, result))

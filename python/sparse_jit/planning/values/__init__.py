@@ -2,4 +2,4 @@
 
 from .broadcasts import Broadcast, broadcast
 from .kinds import Constant, Dense, Lazy, Sparse, View, like, zeros
-from .value import Factors, Support, Value, union_of
+from .value import Factor, Factors, Support, Value, union_of

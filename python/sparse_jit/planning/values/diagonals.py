@@ -28,6 +28,13 @@ def is_diagonal(value: Value) -> bool:
     return isinstance(value, MainDiagonal)
 
 
+def is_identity(value: Value) -> bool:
+    is_cast = isinstance(value, Map) and value.op.name == "convert_element_type"
+    if is_cast or (isinstance(value, Broadcast) and value.repeats == 1):
+        return is_identity(value.inputs[0])
+    return isinstance(value, MainDiagonal)
+
+
 def pattern_of(shape: Shape, rows: int = 0, columns: int = 1, shift: int = 0) -> Pattern:
     """The same object each time, so that a loop sees that its pattern stays."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -35,6 +36,13 @@ class Constant(Value):
     def __init__(self, scalar: Any, shape: Sequence[int], dtype: Any) -> None:
         super().__init__(shape, dtype, varies=(), positional=True)
         self._scalar = scalar
+
+    @classmethod
+    def wrapping(cls, number: Any, dtype: Any) -> Constant:
+        """A scalar from a Python number, which overflows as arithmetic in `dtype` would."""
+        with np.errstate(over="ignore"):
+            wide = np.uint64(int(number) % 2**64) if np.dtype(dtype).kind in "iu" else number
+            return cls(np.asarray(wide).astype(dtype), (), dtype)
 
     def constant(self) -> Any:
         return np.asarray(self._scalar).astype(self.dtype)[()]
@@ -129,12 +137,33 @@ class Lazy(Value):
         return self._summer() if self._summer else self.stored()
 
     def factors(self) -> Factors | None:
-        return self._factors() if self._factors and not self.is_built else None
+        return self._factors() if self._factors else None
 
 
 def like(value: Any, operands: Sequence[Value], **forms: Any) -> Lazy:
     """With the shape and dtype of a value or an abstract one."""
     return Lazy(value.shape, value.dtype, operands, **forms)
+
+
+def deferred(
+    shape: Sequence[int],
+    dtype: Any,
+    operands: Sequence[Value],
+    make: Callable[[], Value],
+    **forms: Any,
+) -> Lazy:
+    """The value that `make` gives, which emits, and so is called only once that is read."""
+
+    @functools.cache
+    def made() -> Value:
+        with result._working():
+            return make()
+
+    result = Lazy(
+        shape, dtype, operands, build=lambda: made().dense(),
+        sample=lambda pattern: made().at(pattern), **forms,
+    )  # fmt: skip
+    return result
 
 
 class View(Lazy):

@@ -20,7 +20,6 @@ from ..kernels import joins
 from ..patterns import Pattern, Stored
 from ..state import Array, indices, planner
 from ..state.rewriting import rewritten
-from . import scores
 from .broadcasts import Broadcast, broadcast_to
 from .kinds import Constant, Sparse, zeros
 from .value import Support, Value, union_of
@@ -59,7 +58,7 @@ class Map(Value):
         self.op, self.operands = op, list(operands)
         self.shape, self.size, self.dtype = operands[0].shape, operands[0].size, dtype
         self.drivers: list[Value] = []  # its pattern is theirs, merged or intersected
-        self.intersects = self._hides_scores = False
+        self.intersects = False
         self.keep: tuple[Value, bool] | None = None  # a test of position that selects entries
         # With a dense operand its sample gathers, which XLA does not vectorize at any length.
         self._reads_entries_alone: bool = all(
@@ -85,36 +84,28 @@ class Map(Value):
         if self.op.name == "select_n" and (support := self._selection()):
             return support
         fill = apply(self.op, [operand.fill for operand in self.operands], self.dtype)
-        support = self._union(self.operands, fill)
-        # Once it is checked that a mask hides the scores, these give exactly zero in the gaps.
-        return support.but(doubt=None) if self.op.name in ("exp", "logistic") else support
+        return self._union(self.operands, fill)
 
     def _unbounded(self) -> Support | None:
-        """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by.
-
-        So does a masking score that is added to a product, subject to the checks of `scores`.
-        """
-        (first, second), sign = self.operands, 1 if self.op.name == "add" else -1
+        """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by."""
+        (first, second), is_sum = self.operands, self.op.name == "add"
         is_small = self.fits and self.size < thresholds.LEAST_STRUCTURED
         if not jnp.issubdtype(self.dtype, jnp.floating) or is_small or first is second:
             return None
-        finer = max(float(np.finfo("f4").eps / jnp.finfo(self.dtype).eps), 1)
-        for own, other, scale in ((first, second, 1), (second, first, sign)):
+        for own, other in ((first, second), (second, first)):
             if not own.is_sparse or (constant := own.fill.constant()) is None:
                 continue
-            fill = Constant(scale * constant, self.shape, self.dtype)
-            is_masking = scale * float(constant) <= thresholds.ABSORBING_SCORE * finer
-            if is_masking and np.isinf(constant) and scores.can_be_bounded(other):
-                return self._intersection([own], fill)
-            if is_masking and scores.can_be_bounded(other) and not planner().approach.is_exact:
-                self._hides_scores = True
-                return self._intersection([own], fill).but(doubt=scores.doubt(other, constant))
             # A softmax subtracts its maximum, which may be that infinity.
-            if np.isinf(constant) and self.op.name == "add":
-                if other.fill.constant() is None:
-                    return self._intersection([own], fill)
-                if other.is_sparse and other.fill.constant() == constant:
-                    return self._intersection([own, other], fill)
+            may_be_maximum = not is_sum and (other.support or other.is_broadcast)
+            if not np.isinf(constant) or may_be_maximum:
+                continue
+            fill = Constant(
+                constant if is_sum or own is first else -constant, self.shape, self.dtype
+            )
+            if other.fill.constant() is None:
+                return self._intersection([own], fill)
+            if other.is_sparse and other.fill.constant() == constant:
+                return self._intersection([own, other], fill)
         return None
 
     def _union(self, operands: Sequence[Value], fill: Value) -> Support:
@@ -134,7 +125,7 @@ class Map(Value):
         self.drivers, self.intersects = own, True
         first, sources = own[0].sparsity, frozenset().union(*(x.sources for x in own))
         return first.but(
-            fill=fill, doubt=None, expected=first.expected if first.sources or not sources else 0,
+            fill=fill, expected=first.expected if first.sources or not sources else 0,
             returns_sparse=any(x.sparsity.returns_sparse for x in own), sources=sources,
         )  # fmt: skip
 
@@ -176,7 +167,7 @@ class Map(Value):
         return planner().memo.once(("dense", self, planner().scope), self._build)
 
     def _build(self) -> Array:
-        if self.is_sparse and self.comes_from_sparse and not self.sparsity.doubt:
+        if self.is_sparse and self.comes_from_sparse:
             return self._scatter()
         return self.op(*(operand.dense() for operand in self.operands))
 
@@ -203,10 +194,7 @@ class Map(Value):
             is_cheap = other.is_listed or isinstance(other, Sparse) or are_few
             if is_cheap and not other.sparsity.expected:
                 pattern = _intersect(whole, pattern, other.stored().pattern)
-        values = self.at(whole)
-        if self._hides_scores:
-            values = scores.unless_gaps_decide(self, lambda doubt: 2 * doubt >= 1, values)
-        return Stored.here(pattern, values)
+        return Stored.here(pattern, self.at(whole))
 
     def _kept(self, pattern: Pattern) -> Pattern:
         if self.keep is None:

@@ -12,7 +12,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 
@@ -38,7 +38,6 @@ class Support:
     sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
     share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
     is_fixed: bool = False  # its pattern follows from positions alone
-    doubt: Value | None = None  # a number: how far its gaps may be from `fill`, relative to that
 
     @property
     def likely(self) -> float:
@@ -60,8 +59,14 @@ class Support:
             frozenset().union(*(part.sources for part in parts)),
             min(sum(part.bound * part.share for part in parts) / max(bound, 1), 1),
             all(part.is_fixed for part in parts),
-            next((part.doubt for part in parts if part.doubt), None),
         )
+
+
+class Factor(NamedTuple):
+    """Labels name axes as in `einsum`."""
+
+    value: Value
+    labels: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +105,7 @@ class Factors:
 
 class Value:
     is_given = False  # the caller has built it already
+    work_per_column: float = 0  # of a product with it, if it is an operator that needs no array
 
     def __init__(
         self,
@@ -259,8 +265,7 @@ class Value:
     def dense(self) -> Array:
         if self._array is None:
             with self._working(), planner().setting(escape=None):
-                is_scattered = self.is_cheap_to_list and not self.sparsity.doubt
-                self._array = self._scatter() if is_scattered else self._build()
+                self._array = self._scatter() if self.is_cheap_to_list else self._build()
             self.depth = 0
         return self._array
 

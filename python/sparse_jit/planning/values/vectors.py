@@ -96,7 +96,11 @@ def spread(pattern: Pattern, lanes: Axes, shape: Shape) -> Pattern:
     def derive() -> Pattern:
         along = dict(zip(lanes, Pattern.full(pick(shape, lanes)).coords, strict=True))
         coords = [along.get(n, coord[:, None]) for n, coord in enumerate(pattern.coords)]
+        is_last = all(size == 1 for size in pattern.shape[min(lanes, default=len(shape)) :])
         facts = {"unique": pattern.unique, "cached": pattern.cached}
+        facts |= dict.fromkeys(
+            ["ordered", "packed"], is_last and pattern.unique and pattern.in_order()
+        )
         return Pattern.of_grid(grid, coords, shape, pattern.mask()[:, None], **facts)
 
     return pattern.entries.once(("with lanes", pattern.axes, lanes, shape), derive)

@@ -1,0 +1,191 @@
+"""The order in which to multiply a form's factors two at a time, chosen by estimated cost."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from ..costs import cycles, thresholds
+from ..values import Broadcast, Value
+from .forms import Form
+from .structure import Monomial, addition_in, has_a_varying_fill, parts_of, reading, stored
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """A factor, or what is made of one or two earlier steps."""
+
+    labels: frozenset[int]
+    size: float
+    entries: float  # as many as `size`, unless it is sparse
+    is_sparse: bool
+    cost: float = 0  # of this step alone
+    inputs: tuple[Step, ...] = ()
+    factor: int = -1  # its place in the form, if it has no inputs
+    weight: float = (
+        0  # if it is an addition or an operator, which a product can do without building
+    )
+    is_addition: bool = False
+    has_fill: bool = False  # that varies
+    distributes: bool = False  # over its first input
+
+    def steps(self) -> list[Step]:
+        """All of them, each after its inputs."""
+        found = [self]
+        for step in found:
+            found += step.inputs
+        return found[::-1]
+
+
+def total_cost(last: Step, *, is_read_whole: bool) -> float:
+    """A result that is far larger than its factors is likely to be read at a few places only."""
+    return sum(step.cost for step in last.steps()[: None if is_read_whole else -1])
+
+
+def leaf(value: Value, labels: Iterable[int], place: int = -1) -> Step:
+    is_lazy = value.work_per_column or addition_in(value)
+    entries = value.sparsity.likely if value.is_sparse else value.size
+    return Step(
+        frozenset(labels), value.size, entries, value.is_sparse, factor=place,
+        weight=reading(value).weight if is_lazy else 0, has_fill=has_a_varying_fill(value),
+        is_addition=addition_in(value) is not None,
+    )  # fmt: skip
+
+
+def as_built(step: Step) -> Step:
+    """For a product that takes it as an array."""
+    is_dense = step.has_fill and step.weight
+    own = dataclasses.replace(step, entries=step.size, is_sparse=False) if is_dense else step
+    return dataclasses.replace(own, weight=0)
+
+
+def joined(inputs: Sequence[Step], kept: Collection[int], extents: dict[int, int]) -> Step:
+    """Their product, summed over the labels that are not `kept`."""
+
+    def extent(labels: Iterable[int]) -> float:
+        return math.prod(float(extents[label]) for label in labels)
+
+    every = frozenset().union(*(x.labels for x in inputs))
+    labels, sparse = every.intersection(kept), [x for x in inputs if x.is_sparse]
+    size, terms = extent(labels), extent(every) * math.prod(x.entries / x.size for x in sparse)
+    is_elementwise = any(x.labels == labels == every for x in sparse)
+    is_sparse = len(sparse) == 2 or is_elementwise
+    entries = min(size, terms) if is_sparse else size
+    cost = cycles.contraction(terms, entries, len(sparse), is_new=is_sparse and not is_elementwise)
+    step = Step(labels, size, entries, is_sparse, cost, tuple(inputs))
+    options = [dataclasses.replace(step, cost=cost + sum(map(_building, inputs)))]
+    for order in itertools.permutations(inputs):
+        if (first := order[0]).weight:
+            shared = first.labels.intersection(*(x.labels for x in order[1:]))
+            longest = max((extents[label] for label in shared), default=1)
+            columns = math.prod((x.weight or x.entries) / longest for x in order[1:])
+            work = first.weight * max(columns, 1)
+            # Two fills are left to the rule for gaps, which costs as much and subtracts less.
+            distributes = not (first.has_fill and any(x.has_fill for x in order[1:]))
+            stays_virtual = thresholds.REASSOCIATION_GAIN * work < entries and not is_sparse
+            stays_virtual &= distributes and first.is_addition
+            cost = cycles.contraction(work, work if stays_virtual else entries, 1)
+            option = dataclasses.replace(step, cost=cost, inputs=order, distributes=distributes)
+            virtual = dataclasses.replace(option, weight=work, is_addition=True)
+            options.append(virtual if stays_virtual else option)
+    return min(options, key=lambda option: option.cost)
+
+
+def _building(step: Step) -> float:
+    return step.weight + cycles.contraction(step.size, step.size, 1) if step.weight else 0
+
+
+def cost_as_written(operands: Sequence[Value]) -> float:
+    """Of making them, and whatever they are made of, down to the atoms."""
+    seen, waiting, cost = set(), list(operands), 0.0
+    while waiting:
+        if (value := waiting.pop()) in seen or not (structure := reading(value).structure):
+            continue
+        seen.add(value)
+        waiting += parts_of(structure)
+        if isinstance(value, Broadcast):
+            continue
+        if isinstance(structure, Monomial) and value.factors():
+            pairs = [(x, [n for n in own if n is not None]) for x, own in structure.factors]
+            extents = {n: size for x, own in pairs for n, size in zip(own, x.shape, strict=True)}
+            inputs = [as_built(leaf(*pair)) for pair in pairs]
+            cost += joined(inputs, range(value.ndim), extents).cost
+        else:
+            cost += value.size if value.fill.varies else stored(value)
+    return cost
+
+
+def is_all_sparse(form: Form) -> bool:
+    """Then its entries are likely to be listed, however large it is."""
+    return all(value.is_sparse and value.has_zero_fill for value, _ in form.factors)
+
+
+def cheapest(form: Form, *, is_read_whole: bool) -> Step:
+    """The better of two greedy searches, or the first alone if there are many factors."""
+    leaves = [leaf(value, labels, n) for n, (value, labels) in enumerate(form.factors)]
+    keys = [_by_dense_operands, _by_size][: 1 + (len(leaves) <= thresholds.MOST_SEARCHED)]
+    found = (_greedy(leaves, form, key) for key in keys)
+    counts_last = is_read_whole or is_all_sparse(form)
+    last = min(found, key=lambda last: total_cost(last, is_read_whole=counts_last))
+    # A product of sparse sums stays nested, so that whatever reads it can share their terms.
+    stays = not is_read_whole and is_all_sparse(form)
+    return dataclasses.replace(last, distributes=False) if stays else last
+
+
+def _by_dense_operands(step: Step) -> Any:
+    """A thin operand goes through a chain, even where a product within that would be smaller."""
+    largest = max(x.weight or x.entries for x in step.inputs)
+    grows = step.entries > thresholds.REASSOCIATION_GAIN * largest and not step.is_sparse
+    return grows, all(x.is_sparse or x.weight for x in step.inputs), step.cost
+
+
+def _by_size(step: Step) -> Any:
+    return step.entries, step.cost
+
+
+def _greedy(leaves: Sequence[Step], form: Form, key: Callable[[Step], Any]) -> Step:
+    having: dict[int, dict[Step, None]] = collections.defaultdict(dict)
+    alive, heap, serials = dict[Step, None](), list[tuple[Any, int, Step]](), itertools.count()
+
+    def join(*inputs: Step) -> Step:
+        def is_needed(label: int) -> bool:
+            return label in form.labels or len(having[label]) > sum(
+                label in x.labels for x in inputs
+            )
+
+        return joined(inputs, [n for x in inputs for n in x.labels if is_needed(n)], form.extents)
+
+    def enter(step: Step) -> None:
+        for old in step.inputs:
+            del alive[old]
+            for label in old.labels:
+                del having[label][old]
+        alive[step] = None
+        for label in step.labels:
+            having[label][step] = None
+
+    def offer(step: Step) -> None:
+        for other in {x: None for label in sorted(step.labels) for x in having[label]}:
+            if other is not step:
+                heapq.heappush(heap, (key(pair := join(other, step)), next(serials), pair))
+
+    for step in leaves:
+        enter(step)
+    for step in leaves:
+        if (summed := join(step)).labels != step.labels:
+            enter(summed)
+    for step in list(alive):
+        offer(step)
+    while heap:
+        inputs = heapq.heappop(heap)[-1].inputs
+        if all(x in alive for x in inputs):
+            enter(step := join(*inputs))  # more of its labels may be free to go by now
+            offer(step)
+    while len(alive) > 1:  # they have no label in common
+        enter(join(*sorted(alive, key=lambda x: x.entries)[:2]))
+    return next(iter(alive))

@@ -1,0 +1,235 @@
+"""An elementwise value as a polynomial in thin factors, so that its sums need no array."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from jax import lax
+
+from ..costs import thresholds
+from ..state import indices, planner
+from ..values import Constant, Factor, Value, maps, terms
+from .forms import Labels, normal_form
+from .structure import power_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Atom:
+    key: Hashable
+    value: Value = dataclasses.field(compare=False)
+    is_sign: bool = False  # it is the sign of `value`, taken as 1 at zero
+
+
+# From each product of atoms, with their powers, to its coefficient.
+_Polynomial = dict[frozenset[tuple[_Atom, int]], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """A product of atoms. Each is a sum of a product of thin factors, over labels of its own."""
+
+    atoms: Sequence[Sequence[Factor]]  # the first is its coefficient
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [factor for atom in self.atoms for factor in atom]
+
+    @property
+    def dtype(self) -> Any:
+        return self.atoms[0][0].value.dtype
+
+    @property
+    def degree(self) -> int:
+        return sum(len(atom) > 1 for atom in self.atoms)
+
+    def mapped(self, function: Callable[[Value], Value]) -> Term:
+        once = functools.cache(function)
+        return Term([[Factor(once(x), own) for x, own in atom] for atom in self.atoms])
+
+    def relabelled(self, own: Labels, fresh: int) -> Term:
+        """With `own` for the value's axes, and the labels from `fresh` on for its sums."""
+
+        def renamed(labels: Labels) -> Labels:
+            return tuple(own[n] if n < len(own) else fresh + n for n in labels)
+
+        return Term([[Factor(x, renamed(labels)) for x, labels in atom] for atom in self.atoms])
+
+
+class _NotThin(Exception):
+    def __init__(self, part: Value) -> None:
+        self.part = part
+
+
+def is_thin(value: Value) -> bool:
+    return obstacle_in(value) is None
+
+
+def is_worth_taking_apart(value: Value, *, is_optional: bool) -> bool:
+    """Into its entries and its fill. A broadcast fill is, unless that `is_optional`."""
+    has_few_entries = thresholds.SPARSE_ENOUGH * value.sparsity.likely <= value.size
+    is_cheap = value.fill.is_broadcast and not is_optional
+    return not value.fits or is_cheap or (value.is_large and has_few_entries)
+
+
+def terms_of(value: Value) -> list[Term] | None:
+    return None if isinstance(found := _terms_or_obstacle(value), Value) else found
+
+
+def of_fill(value: Value) -> list[Term] | None:
+    """The terms of its fill, if they are thin enough to pay."""
+    if (found := terms_of(value.fill)) is None:
+        return None
+    work = thresholds.REASSOCIATION_GAIN * sum(_work(term, value) for term in found)
+    return found if not value.fits or value.fill.is_broadcast or work < value.size else None
+
+
+def note_obstacle(value: Value) -> None:
+    """Tells `explain` why it is built."""
+    part = obstacle_in(value.fill)
+    why = "its fill has too many terms in its sums to gain by them"
+    if part is not None:
+        why = f"in its gaps, {part.site} gives no polynomial in thin factors"
+    planner().obstacles.append(f"{planner().site} takes a sparse operand as dense: {why}.")
+
+
+def obstacle_in(value: Value) -> Value | None:
+    """The part that keeps it from being a polynomial in thin factors."""
+    return found if isinstance(found := _terms_or_obstacle(value), Value) else None
+
+
+def _work(term: Term, value: Value) -> float:
+    """For each position along the longest axis, it has a number for each term of its sums."""
+    extents = {n: size for x, own in term.factors for n, size in zip(own, x.shape, strict=True)}
+    inner = math.prod(size for label, size in extents.items() if label >= value.ndim)
+    return inner ** (1 / max(term.degree, 1)) * value.size / max(value.shape)
+
+
+def _terms_or_obstacle(value: Value) -> list[Term] | Value:
+    def expanded() -> list[Term] | Value:
+        try:
+            return [_term(value, *each) for each in _Expansion().of(value).items()]
+        except _NotThin as error:
+            return error.part
+
+    found: list[Term] | Value = planner().memo.once(("polynomial", value), expanded)
+    return found
+
+
+def _term(whole: Value, powers: Iterable[tuple[_Atom, int]], coefficient: Any) -> Term:
+    axes = [axis for axis, size in enumerate(whole.shape) if size != 1]
+    atoms, fresh = [], whole.ndim
+    for atom, power in sorted(powers, key=lambda each: _serial(each[0].value)):
+        own = tuple(range(whole.ndim))
+        form = normal_form([Factor(atom.value, own)], own, whole.shape)
+        is_split = len(form.labels) != len(axes)
+        is_full = any(set(form.labels) <= set(x.labels) for x in form.factors)
+        if (
+            atom.is_sign
+            or is_split
+            or is_full
+            or any(x.value.work_per_column for x in form.factors)
+        ):
+            raise _NotThin(atom.value)
+        typed = [Factor(maps.convert(x, whole.dtype), labels) for x, labels in form.factors]
+        for _ in range(power):
+            names = dict(zip(form.labels, axes, strict=True))
+            names |= zip(sorted(form.extents.keys() - names), itertools.count(fresh))
+            fresh += len(form.extents)
+            atoms.append([Factor(x, indices.pick(names, labels)) for x, labels in typed])
+            coefficient *= form.coefficient
+    number = Factor(Constant.wrapping(coefficient, whole.dtype), ())
+    return Term([[number], *filter(None, atoms)])
+
+
+def _serial(value: Value) -> int:
+    return getattr(value, "operand", value).serial
+
+
+class _Expansion:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Polynomial] = {}
+
+    def of(self, value: Value) -> _Polynomial:
+        if (key := terms.identity(value)) not in self._known:
+            self._known[key] = self._expanded(value)
+            if len(self._known[key]) > thresholds.MOST_TERMS:
+                raise _NotThin(value)
+        return self._known[key]
+
+    def _expanded(self, value: Value) -> _Polynomial:
+        if (constant := value.constant()) is not None:
+            return _constant(constant.item())
+        parts = None if value.is_broadcast or value.factors() else terms.parts_of(value)
+        if parts is None:
+            return _atom(value)
+        operation, operands = parts
+        name, first, last = operation.op.name, operands[0], operands[-1]
+        if name in ("add", "sub"):
+            return _sum(
+                self.of(first), _product(_constant(1 if name == "add" else -1), self.of(last))
+            )
+        if name == "neg":
+            return _product(_constant(-1), self.of(first))
+        if name == "mul":
+            return _product(self.of(first), self.of(last))
+        if (exponent := power_of(operation, operands)) is not None:
+            return functools.reduce(_product, [self.of(first)] * exponent, _constant(1))
+        if name == "div" and last.is_broadcast and value.dtype.kind in "fc":
+            one = Constant(1, last.shape, last.dtype)
+            return _product(self.of(first), self.of(operation.on([one, last])))
+        if name == "abs" and first.dtype == value.dtype:
+            return _product(_atom(first, is_sign=True), self.of(first))
+        if name == "convert_element_type" and first.dtype.kind == value.dtype.kind == "f":
+            return self.of(first) if first.dtype.itemsize <= value.dtype.itemsize else _atom(value)
+        if name == "select_n" and len(operands[1:]) == 2 and first.dtype == bool:
+            chosen = self._indicators(first)
+            return _sum(
+                *(_product(x, self.of(y)) for x, y in zip(chosen, operands[1:], strict=True))
+            )
+        return _atom(value)
+
+    def _indicators(self, test: Value) -> Sequence[_Polynomial]:
+        """Of where it fails, and of where it holds."""
+        if (constant := test.constant()) is not None:
+            return _constant(int(not constant)), _constant(int(constant))
+        operation, operands = terms.parts_of(test) or (None, [])
+        if (
+            operation
+            and operation.op.name == "ge"
+            and operands[1].is_zero
+            and not test.is_broadcast
+        ):
+            sign = _atom(operands[0], is_sign=True)  # as in the derivative of `abs`
+            return [_sum(_constant(0.5), _product(_constant(x), sign)) for x in (-0.5, 0.5)]
+        return _atom(maps.apply(maps.Op(lax.not_p), [test], test.dtype)), _atom(test)
+
+
+def _constant(number: Any) -> _Polynomial:
+    return {frozenset(): number} if number != 0 else {}
+
+
+def _atom(value: Value, *, is_sign: bool = False) -> _Polynomial:
+    return {frozenset([(_Atom(terms.identity(value), value, is_sign), 1)]): 1}
+
+
+def _sum(*polynomials: _Polynomial) -> _Polynomial:
+    total: _Polynomial = collections.defaultdict(int)
+    for polynomial in polynomials:
+        for powers, coefficient in polynomial.items():
+            total[powers] += coefficient
+    return {powers: coefficient for powers, coefficient in total.items() if coefficient != 0}
+
+
+def _product(left: _Polynomial, right: _Polynomial) -> _Polynomial:
+    def term(one: Any, other: Any) -> _Polynomial:
+        powers = collections.Counter(dict(one)) + collections.Counter(dict(other))
+        reduced = ((atom, n % 2 if atom.is_sign else n) for atom, n in powers.items())
+        return {frozenset((atom, n) for atom, n in reduced if n): left[one] * right[other]}
+
+    return _sum(*(term(one, other) for one in left for other in right))

@@ -1,0 +1,206 @@
+"""Computing a normal form in its cheapest order, where that beats the order that was written."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ..costs import thresholds
+from ..products.contraction import contract, total
+from ..products.product import axes_of
+from ..state import Shape, indices, planner
+from ..state.sites import Site
+from ..values import Broadcast, Constant, Factor, Factors, Value, broadcast, maps, zeros
+from ..values.diagonals import is_diagonal
+from ..values.rearrange import reshape
+from . import orders, polynomials
+from .forms import Form, Labels, normal_form
+from .orders import Step
+from .structure import addition_in, has_a_varying_fill, is_virtual, reading
+
+
+class Decision(NamedTuple):
+    """For `explain`, and for the stage that prints the algebra."""
+
+    site: Site
+    form: Form
+    order: Step | None  # None if there is nothing to multiply
+    cost: float
+    as_written: float
+    is_taken: bool
+
+
+class _TooManySteps(Exception):
+    """Distributing has branched out beyond what is worth compiling."""
+
+
+def regrouped(factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: Any) -> Value | None:
+    """Their `einsum`. None if it is best computed as it is written."""
+    operands = [value for value, _ in factors]
+    # Neither a diagonal matrix nor the copies of a broadcast are ever worth multiplying.
+    is_wasteful = any(x.is_sparse for x in operands) and any(map(_is_wasteful, operands))
+    if not is_wasteful and not any(is_virtual(x) or _is_flattened(x) for x in operands):
+        return _term_by_term(factors, labels, shape, dtype)
+    if dtype.kind == "b" or any(
+        x.dtype != dtype for x in operands
+    ):  # their own rounding or wrapping must stay
+        work = indices.arithmetic_dtype(jnp.result_type(dtype, *(x.dtype for x in operands)))
+        factors = [Factor(maps.convert(value, work), own) for value, own in factors]
+        result = regrouped(factors, labels, shape, work)
+        return result and maps.convert(result, dtype)
+    form = normal_form(factors, labels, shape)
+    if is_wasteful and form.coefficient == 0:
+        return zeros(shape, dtype)
+    largest = max((reading(x).weight for x, _ in form.factors), default=0)
+    is_read_whole = math.prod(shape) <= thresholds.REASSOCIATION_GAIN * largest
+    order = orders.cheapest(form, is_read_whole=is_read_whole) if form.factors else None
+    is_new = any(not isinstance(x, Broadcast) for x in form.opened) or is_wasteful
+    if order and not is_new and not any(step.distributes for step in order.steps()):
+        return None
+    is_read_whole |= orders.is_all_sparse(form)
+    cost = orders.total_cost(order, is_read_whole=is_read_whole) if order else 0
+    as_written = orders.cost_as_written(operands) + is_read_whole * _last_cost(factors, labels)
+    # Where the order that was written makes a large or a sparse array dense, any gain will do.
+    is_harmless = all(x.has_zero_fill if x.is_sparse else x.fits for x in operands)
+    gain = thresholds.REGROUPING_GAIN if is_harmless else 1
+    is_taken = is_wasteful or gain * cost < as_written
+    result = None
+    try:
+        result = _Builder(dtype).value_of(form, order) if is_taken else None
+    except _TooManySteps:
+        is_taken = False
+    planner().decisions.append(Decision(planner().site, form, order, cost, as_written, is_taken))
+    return result and maps.convert(result, dtype)
+
+
+def in_cheapest_order(factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: Any) -> Value:
+    return _Builder(dtype, math.inf).product_of(factors, labels, shape)
+
+
+def _term_by_term(
+    factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: Any
+) -> Value | None:
+    """Of an array that is too large to build, and is thin only once its terms have cancelled."""
+    fresh = 1 + max((label for factor in factors for label in factor.labels), default=0)
+    for n, (value, own) in enumerate(factors):
+        if value.fits or value.is_sparse or value.is_broadcast or value.dtype != dtype:
+            continue
+        if terms := polynomials.terms_of(value):
+            others = [*factors[:n], *factors[n + 1 :], Factor(Constant(1, value.shape, dtype), own)]
+            each = ([*term.relabelled(own, fresh).factors, *others] for term in terms)
+            results = (in_cheapest_order(x, labels, shape, dtype) for x in each)
+            return maps.convert(functools.reduce(maps.add, results), dtype)
+    return None
+
+
+def _is_wasteful(value: Value) -> bool:
+    is_repeated = value.is_broadcast and (isinstance(value, Broadcast) or not value.is_sparse)
+    return is_repeated or (value.is_large and value.has_zero_fill and is_diagonal(value))
+
+
+def _is_flattened(value: Value) -> bool:
+    return has_a_varying_fill(value) and reading(value).structure is not None
+
+
+def _last_cost(factors: Sequence[Factor], labels: Labels) -> float:
+    extents = {n: size for x, own in factors for n, size in zip(own, x.shape, strict=True)}
+    leaves = [orders.as_built(orders.leaf(*factor)) for factor in factors]
+    return orders.joined(leaves, labels, extents).cost
+
+
+class _Builder:
+    def __init__(self, dtype: Any, room: float = thresholds.MOST_STEPS) -> None:
+        # A partial result may be out of a narrow float's range.
+        self._dtype, self._room = indices.arithmetic_dtype(dtype), room
+
+    def _once(self, key: Any, make: Any) -> Value:
+        """Equal steps are one value, within a form and from one to the next."""
+        value: Value = planner().memo.once((key, self._dtype, planner().scope), make)
+        return value
+
+    def product_of(self, factors: Sequence[Factor], labels: Labels, shape: Shape) -> Value:
+        def make() -> Value:
+            form = normal_form(factors, labels, shape)
+            order = orders.cheapest(form, is_read_whole=True) if form.factors else None
+            return self.value_of(form, order)
+
+        return self._once(("form", _renumbered(factors, labels), shape), make)
+
+    def value_of(self, form: Form, order: Step | None) -> Value:
+        made: dict[Step, Factor] = {}
+        for step in order.steps() if order else ():
+            made[step] = self._step(step, [made[x] for x in step.inputs], form)
+        value, own = made[order] if order else Factor(Constant(1, (), self._dtype), ())
+        value = maps.convert(value, self._dtype)
+        if form.coefficient != 1:
+            value = maps.multiply(value, Constant.wrapping(form.coefficient, self._dtype))
+        whole = broadcast(value, axes_of(form.labels, own), indices.pick(form.extents, form.labels))
+        return reshape(whole, form.shape)
+
+    def _step(self, step: Step, inputs: Sequence[Factor], form: Form) -> Factor:
+        if not inputs:
+            return form.factors[step.factor]
+        if (room := self._room) <= 0:
+            raise _TooManySteps
+        self._room = room - 1
+        labels = _axes_in_order(step, inputs, form)
+        shape = indices.pick(form.extents, labels)
+        addition = addition_in(inputs[0].value) if step.distributes else None
+
+        def make() -> Value:
+            if addition is None:
+                return self._multiplied(inputs, labels, shape)
+            (_, own), *rest = inputs
+            terms = (
+                (sign, self.product_of([Factor(term, own), *rest], labels, shape))
+                for sign, term in addition.terms
+            )
+            return functools.reduce(maps.add, (x if n > 0 else maps.negative(x) for n, x in terms))
+
+        return Factor(self._once((_renumbered(inputs, labels), step.distributes), make), labels)
+
+    def _typed(self, value: Value) -> Value:
+        return self._once(("typed", value), lambda: maps.convert(value, self._dtype))
+
+    def _multiplied(self, inputs: Sequence[Factor], labels: Labels, shape: Shape) -> Value:
+        first, *rest = (Factor(self._typed(value), own) for value, own in inputs)
+        if not rest and first.value.work_per_column:  # an operator sums a line by a product
+            label = next(label for label in first.labels[::-1] if label not in labels)
+            ones = Constant(1, first.value.shape[-1:], self._dtype)
+            left = tuple(n for n in first.labels if n != label)
+            sums = contract(Factors(*first, ones, (label,), left), self._dtype, is_ordered=True)
+            first = Factor(sums, left)
+        if not rest:
+            axes = [n for n, label in enumerate(first.labels) if label not in labels]
+            kept = [label for label in first.labels if label in labels]
+            return broadcast(
+                total(first.value, axes, is_ordered=True), axes_of(labels, kept), shape
+            )
+        spans = [set(first.labels), set(rest[0].labels)]
+        if set(labels) in spans and all(span <= set(labels) for span in spans):
+            wide = (broadcast(x, axes_of(labels, own), shape) for x, own in (first, *rest))
+            return maps.multiply(*wide)
+        return contract(Factors(*first, *rest[0], labels), self._dtype, is_ordered=True)
+
+
+def _axes_in_order(step: Step, inputs: Sequence[Factor], form: Form) -> Labels:
+    """Those of the result where it has them all, and otherwise so that no array is transposed."""
+    if step.labels <= set(form.labels):
+        return tuple(label for label in form.labels if label in step.labels)
+    *others, (_, main) = sorted(inputs, key=lambda x: (not x.value.is_sparse, x.value.size))
+    new = [n for x in others for n in x.labels if n in step.labels and n not in main]
+    place = next((n for n, label in enumerate(main) if label not in step.labels), len(main))
+    return tuple(n for n in (*main[:place], *new, *main[place:]) if n in step.labels)
+
+
+def _renumbered(factors: Sequence[Factor], labels: Labels) -> Any:
+    """The same for any choice of labels, and for either order of two factors."""
+    names: dict[int, int] = {}
+    ordered = sorted(factors, key=lambda factor: factor.value.serial)
+    lists = [*(own for _, own in ordered), labels]
+    numbers = tuple(tuple(names.setdefault(n, len(names)) for n in own) for own in lists)
+    return tuple(value for value, _ in ordered), numbers
