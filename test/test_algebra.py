@@ -170,3 +170,16 @@ def test_a_power_of_a_fuller_matrix_is_not_built_either():
         return jnp.linalg.matrix_power(a, 40) @ x
 
     assert kernels_of(f, bcsr(pruned(1000, 1000, density=0.1)), normal(1000)) == 40
+
+
+@pytest.mark.parametrize("limit", [2**30, 400**2])
+def test_squared_distances_are_not_lost_to_their_offset(limit):
+    def at_entries(a, x):
+        return (a * ((x[:, None] - x) ** 2).sum(2)).sum(1)
+
+    def in_gaps(a, x):
+        return jnp.where(a != 0, 0, (x[:, None] - x) ** 2).sum(1)
+
+    a, x = bcsr(pruned(400, 400, density=0.01)), 1000 + normal(400, 8)
+    check(at_entries, a, x, max_dense_bytes=limit)
+    check(in_gaps, a, x[:, 0], max_dense_bytes=limit)

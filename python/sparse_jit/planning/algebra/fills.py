@@ -141,7 +141,7 @@ class Linear:
 
     def _had_better_widen(self) -> bool:
         """A sum of squares of a close fit would often fail the check, and its gaps take long."""
-        has_powers = any(term.degree > 1 for term in self.terms)
+        has_powers = any(term.degree > 1 or term.may_cancel for term in self.terms)
         is_sum = self.partner is None and not is_masked_out(self.value.fill)
         return is_sum and has_powers and self.value.dtype == np.float32
 

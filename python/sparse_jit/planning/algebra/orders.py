@@ -120,6 +120,11 @@ def cost_as_written(operands: Sequence[Value]) -> float:
     return cost
 
 
+def makes_a_pattern(last: Step | None) -> bool:
+    steps = last.steps() if last else []
+    return any(x.inputs[1:] and all(y.is_sparse for y in x.inputs) for x in steps)
+
+
 def is_all_sparse(form: Form) -> bool:
     """Then its entries are likely to be listed, however large it is."""
     return all(value.is_sparse and value.has_zero_fill for value, _ in form.factors)

@@ -35,6 +35,7 @@ class Term:
     """A product of atoms. Each is a sum of a product of thin factors, over labels of its own."""
 
     atoms: Sequence[Sequence[Factor]]  # the first is its coefficient
+    may_cancel: bool = False  # it comes from multiplying sums out
 
     @property
     def factors(self) -> list[Factor]:
@@ -50,7 +51,9 @@ class Term:
 
     def mapped(self, function: Callable[[Value], Value]) -> Term:
         once = functools.cache(function)
-        return Term([[Factor(once(x), own) for x, own in atom] for atom in self.atoms])
+        return Term(
+            [[Factor(once(x), own) for x, own in atom] for atom in self.atoms], self.may_cancel
+        )
 
     def relabelled(self, own: Labels, fresh: int) -> Term:
         """With `own` for the value's axes, and the labels from `fresh` on for its sums."""
@@ -58,7 +61,8 @@ class Term:
         def renamed(labels: Labels) -> Labels:
             return tuple(own[n] if n < len(own) else fresh + n for n in labels)
 
-        return Term([[Factor(x, renamed(labels)) for x, labels in atom] for atom in self.atoms])
+        atoms = [[Factor(x, renamed(labels)) for x, labels in atom] for atom in self.atoms]
+        return Term(atoms, self.may_cancel)
 
 
 class _NotThin(Exception):
@@ -84,6 +88,8 @@ def terms_of(value: Value) -> list[Term] | None:
 def of_fill(value: Value) -> list[Term] | None:
     """The terms of its fill, if they are thin enough to pay."""
     if (found := terms_of(value.fill)) is None:
+        return None
+    if value.fits and any(term.may_cancel for term in found):
         return None
     work = thresholds.REASSOCIATION_GAIN * sum(_work(term, value) for term in found)
     return found if not value.fits or value.fill.is_broadcast or work < value.size else None
@@ -113,7 +119,9 @@ def _work(term: Term, value: Value) -> float:
 def _terms_or_obstacle(value: Value) -> list[Term] | Value:
     def expanded() -> list[Term] | Value:
         try:
-            return [_term(value, *each) for each in _Expansion().of(value).items()]
+            polynomial = (expansion := _Expansion()).of(value)
+            may_cancel = expansion.has_multiplied_sums and len(polynomial) > 1
+            return [Term(_atoms(value, *each), may_cancel) for each in polynomial.items()]
         except _NotThin as error:
             return error.part
 
@@ -121,7 +129,9 @@ def _terms_or_obstacle(value: Value) -> list[Term] | Value:
     return found
 
 
-def _term(whole: Value, powers: Iterable[tuple[_Atom, int]], coefficient: Any) -> Term:
+def _atoms(
+    whole: Value, powers: Iterable[tuple[_Atom, int]], coefficient: Any
+) -> list[list[Factor]]:
     axes = [axis for axis, size in enumerate(whole.shape) if size != 1]
     atoms, fresh = [], whole.ndim
     for atom, power in sorted(powers, key=lambda each: _serial(each[0].value)):
@@ -144,7 +154,7 @@ def _term(whole: Value, powers: Iterable[tuple[_Atom, int]], coefficient: Any) -
             atoms.append([Factor(x, indices.pick(names, labels)) for x, labels in typed])
             coefficient *= form.coefficient
     number = Factor(Constant.wrapping(coefficient, whole.dtype), ())
-    return Term([[number], *filter(None, atoms)])
+    return [[number], *filter(None, atoms)]
 
 
 def _serial(value: Value) -> int:
@@ -154,6 +164,12 @@ def _serial(value: Value) -> int:
 class _Expansion:
     def __init__(self) -> None:
         self._known: dict[Hashable, _Polynomial] = {}
+        self.has_multiplied_sums = False
+
+    def _multiplied(self, factors: Sequence[Value]) -> _Polynomial:
+        each = list(map(self.of, factors))
+        self.has_multiplied_sums |= sum(len(polynomial) > 1 for polynomial in each) > 1
+        return functools.reduce(_product, each, _constant(1))
 
     def of(self, value: Value) -> _Polynomial:
         if (key := terms.identity(value)) not in self._known:
@@ -177,9 +193,9 @@ class _Expansion:
         if name == "neg":
             return _product(_constant(-1), self.of(first))
         if name == "mul":
-            return _product(self.of(first), self.of(last))
+            return self._multiplied(operands)
         if (exponent := power_of(operation, operands)) is not None:
-            return functools.reduce(_product, [self.of(first)] * exponent, _constant(1))
+            return self._multiplied([first] * exponent)
         if name == "div" and last.is_broadcast and value.dtype.kind in "fc":
             one = Constant(1, last.shape, last.dtype)
             return _product(self.of(first), self.of(operation.on([one, last])))

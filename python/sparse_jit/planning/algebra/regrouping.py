@@ -44,7 +44,7 @@ def regrouped(factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: An
     # Neither a diagonal matrix nor the copies of a broadcast are ever worth multiplying.
     is_wasteful = any(x.is_sparse for x in operands) and any(map(_is_wasteful, operands))
     if not is_wasteful and not any(is_virtual(x) or _is_flattened(x) for x in operands):
-        return _term_by_term(factors, labels, shape, dtype)
+        return _without_signs(factors, labels, shape, dtype)
     if dtype.kind == "b" or any(
         x.dtype != dtype for x in operands
     ):  # their own rounding or wrapping must stay
@@ -52,6 +52,9 @@ def regrouped(factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: An
         factors = [Factor(maps.convert(value, work), own) for value, own in factors]
         result = regrouped(factors, labels, shape, work)
         return result and maps.convert(result, dtype)
+    is_inner = len(factors) == 2 and set(factors[0].labels) == set(factors[1].labels)
+    if is_inner and all(x.fits and not x.is_sparse and addition_in(x) for x in operands):
+        return None  # multiplied out, a difference's square would lose what it cancels
     form = normal_form(factors, labels, shape)
     if is_wasteful and form.coefficient == 0:
         return zeros(shape, dtype)
@@ -68,6 +71,9 @@ def regrouped(factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: An
     is_harmless = all(x.has_zero_fill if x.is_sparse else x.fits for x in operands)
     gain = thresholds.REGROUPING_GAIN if is_harmless else 1
     is_taken = is_wasteful or gain * cost < as_written
+    if any(reading(x).is_sparse_chain for x in operands) and not orders.makes_a_pattern(order):
+        # The entries of a sparse product are only guessed, and under `jit` they are padded too.
+        is_taken |= not planner().can_resize or cost < thresholds.REGROUPING_GAIN * as_written
     result = None
     try:
         result = _Builder(dtype).value_of(form, order) if is_taken else None
@@ -81,19 +87,19 @@ def in_cheapest_order(factors: Sequence[Factor], labels: Labels, shape: Shape, d
     return _Builder(dtype, math.inf).product_of(factors, labels, shape)
 
 
-def _term_by_term(
+def _without_signs(
     factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: Any
 ) -> Value | None:
-    """Of an array that is too large to build, and is thin only once its terms have cancelled."""
+    """Of an array that is too large to build, and is one product once signs have cancelled."""
     fresh = 1 + max((label for factor in factors for label in factor.labels), default=0)
     for n, (value, own) in enumerate(factors):
         if value.fits or value.is_sparse or value.is_broadcast or value.dtype != dtype:
             continue
-        if terms := polynomials.terms_of(value):
+        # Several terms might cancel, as those of a squared distance do.
+        if len(terms := polynomials.terms_of(value) or []) == 1:
             others = [*factors[:n], *factors[n + 1 :], Factor(Constant(1, value.shape, dtype), own)]
-            each = ([*term.relabelled(own, fresh).factors, *others] for term in terms)
-            results = (in_cheapest_order(x, labels, shape, dtype) for x in each)
-            return maps.convert(functools.reduce(maps.add, results), dtype)
+            every = [*terms[0].relabelled(own, fresh).factors, *others]
+            return maps.convert(in_cheapest_order(every, labels, shape, dtype), dtype)
     return None
 
 

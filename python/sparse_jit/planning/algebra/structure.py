@@ -191,7 +191,8 @@ def _judged(value: Value, structure: Structure | None, known: dict[Value, Readin
     if isinstance(structure, Addition):
         # Terms often share their work, as the powers in a polynomial do.
         weight = max(weights) + sum(known[x].weight for x in parts if x not in opened)
-        is_worth_it = bool(opened)
+        # A difference of thin broadcasts is not split, since what they have in common may be large.
+        is_worth_it = any(not x.is_broadcast or _is_far_larger(x, known[x]) for x in opened)
     else:
         weight = sum(weights)
         is_worth_it = value.factors() is not None or _is_worth_factoring(value, parts, opened)
@@ -202,8 +203,16 @@ def _judged(value: Value, structure: Structure | None, known: dict[Value, Readin
     return Reading(structure, weight, is_chain) if is_worth_it else atom
 
 
+def _is_far_larger(value: Value, own: Reading) -> bool:
+    """Than its parts, even without its repeats."""
+    size = math.prod(indices.pick(value.shape, sorted(value.varies)))
+    return own.is_sparse_chain or thresholds.REASSOCIATION_GAIN * own.weight < size
+
+
 def _is_worth_factoring(value: Value, parts: Sequence[Value], opened: Sequence[Value]) -> bool:
     """Of an elementwise product. One with a sparse mask is computed at its entries instead."""
+    if value.fits and sum(addition_in(part) is not None for part in parts) > 1:
+        return False  # multiplied out, a difference's square would lose what it cancels
     spans = [part.varies for part in parts]
     is_outer = all(span < value.varies for span in spans)
     sparse = [part for part in parts if part.is_sparse and not _is_diagonal(part)]

@@ -22,8 +22,8 @@ from . import scaling
     "reassociate", Product, "(a @ b) @ c -> a @ (b @ c), or a cheaper order",
     legal="All that it looks into have one dtype. The terms are regrouped, so the rounding may "
     "change. A sum of plain sparse arrays is never split, since they may cancel.",
-    pays="The estimate of its cost is under half that of the order that was written; or a sparse "
-    "operand meets a diagonal matrix or a broadcast, which then is never multiplied.",
+    pays="The estimate of its cost is under half that of the written order. Or it spares a "
+    "product of sparse arrays. Or a sparse operand meets a diagonal matrix or a broadcast.",
     is_symmetric=True,
 )  # fmt: skip
 def _reassociate(product: Product) -> Value | None:
