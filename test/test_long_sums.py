@@ -37,11 +37,11 @@ def test_a_product_with_a_dense_operand(name):
     np.testing.assert_allclose(got[0], WANT, TOLERANCE)
 
 
-@pytest.mark.parametrize("portable", ["0", "1"])
-def test_a_product_of_two_sparse_arrays(portable, monkeypatch):
+@pytest.mark.parametrize("portable, dtype", [("0", "f4"), ("0", "c8"), ("1", "f4")])
+def test_a_product_of_two_sparse_arrays(portable, dtype, monkeypatch):
     monkeypatch.setenv("SPARSE_JIT_PORTABLE", portable)
-    a = with_a_full_row(300)
-    arguments = bcsr(a), bcsr((a != 0).astype("f4").T), bcsr(np.eye(300, dtype="f4"))
+    a = with_a_full_row(300, dtype)
+    arguments = bcsr(a), bcsr((a != 0).astype(dtype).T), bcsr(np.eye(300, dtype=dtype))
     for function, options in (
         (lambda a, b, mask: a @ b, {}),
         (lambda a, b, mask: a @ b, {"output_format": "sparse"}),
@@ -49,6 +49,7 @@ def test_a_product_of_two_sparse_arrays(portable, monkeypatch):
     ):
         got = densify(sparse_jit(function, **options)(*arguments))
         np.testing.assert_allclose(got[0, 0], WANT, TOLERANCE)
+        np.testing.assert_allclose(got[1, 1], a[[1]].nnz * float(TERM), TOLERANCE)
 
 
 def test_a_few_entries_of_a_product_with_many_terms():

@@ -11,6 +11,7 @@ the loads and stores refer to: see `binding.operands` and the sinks. The module 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from mlir import ir
@@ -221,7 +222,10 @@ def _sink(
 ) -> Sink:
     kind, result = function.attributes[attributes.RESULT].value, site.result
     by_rows = attributes.BY_ROWS in function.attributes
+    wide = attributes.WIDE in function.attributes
     if kind == Result.DENSE:
+        if wide and by_rows and len(result.shape) == 2:
+            return dense_sinks.InWideRows(site)
         if attributes.PARTS in function.attributes:
             return dense_sinks.Scattered(site)
         if not by_rows or len(result.shape) > 1:
@@ -249,6 +253,6 @@ def _sink(
         Result.COUNT: sparse_sinks.Count,
         Result.FILL: sparse_sinks.Fill,
         Result.PLACES: sparse_sinks.Places,
-        Result.VALUES: sparse_sinks.ThroughWorkspace,
+        Result.VALUES: functools.partial(sparse_sinks.ThroughWorkspace, wide=wide),
     }
     return assemblers[kind](site)

@@ -29,6 +29,7 @@ PREFETCH = "sparse_jit.prefetch"  # how many entries ahead to fetch the dense ro
 STREAM = "sparse_jit.stream"  # how many entries ahead to fetch the entries of groups themselves
 SUMS = "sparse_jit.sums"  # into how many to split the sum of a row; then also on its loop
 BLOCK = "sparse_jit.block"  # terms to add up at a time in a long row; then also on its loop
+WIDE = "sparse_jit.wide"  # a product of two sparse matrices adds up in twice the precision
 PANELS = "sparse_jit.panels"  # into how many parts to cut each row of a sampled sum, one to a tile
 PARTS = "sparse_jit.parts"  # of a matrix by columns; each is scattered into a result of its own
 GUARDED = "sparse_jit.guarded"  # nothing has checked the indices of its groups, so it clamps them
@@ -74,6 +75,7 @@ class LoopOptions(NamedTuple):
     stream: int = 0
     sums: int = 0
     block: int = 0
+    wide: bool = False
     panels: int = 0
     parts: int = 0
     guarded: bool = False

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from mlir import ir
 
 from .builders import Buffer, Index, Window, linearize, loop
+from .row_sums import RowSums
 from .sink import Sink, Site
 
 _STRIP_BYTES = 128 << 10  # of the result's tile: it stays in the level-2 cache
@@ -35,6 +36,26 @@ class InMemory(Sink):
 
     def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
         self.buffer.store(value, linearize(indices, self.result.shape))
+
+
+class InWideRows(Sink):
+    """Accumulates a row of a matrix in twice the precision, and writes it once."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.row, self.width = RowSums(site, wide=True), self.result.shape[1]
+        self.buffer = self.frame.next_buffer(self.result.element)
+
+    def end_row(self, row: Index) -> None:
+        with loop(0, self.width) as column:
+            self.buffer.store(self.row.total(column), row * self.width + column)
+            self.row.clear(column)
+
+    def load(self, indices: Sequence[ir.Value]) -> ir.Value:
+        return self.row.load(indices[1])
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        self.row.store(value, indices[1])
 
 
 class Scattered(Sink):

@@ -10,6 +10,7 @@ from mlir import ir
 
 from ...support import irtools, scalar_rules, tuning
 from .builders import Buffer, Index, linearize, loop, when
+from .row_sums import RowSums
 from .sink import Sink, Site
 
 
@@ -154,9 +155,9 @@ class Places(Fill):
 class ThroughWorkspace(Sink):
     """Accumulates a whole row in scratch, and keeps what a given pattern asks for."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, *, wide: bool) -> None:
         super().__init__(site)
-        self.row = self.frame.scratch(self.result.element, self.result.shape[1], zeroed=True)
+        self.row = RowSums(site, wide=wide)
         self.positions = self.frame.next_buffer(_int32())
         self.coordinates = self.frame.next_buffer(_int32())
         self.values = self.frame.next_buffer(self.result.element)
@@ -169,11 +170,11 @@ class ThroughWorkspace(Sink):
 
     def start_row(self, row: Index) -> None:
         with self._wanted(row) as (_, column):
-            self.row.store(self.site.start_value(), column)
+            self.row.clear(column)
 
     def end_row(self, row: Index) -> None:
         with self._wanted(row) as (entry, column):
-            self.values.store(self.row.load(column), entry)
+            self.values.store(self.row.total(column), entry)
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:
         return self.row.load(indices[1])

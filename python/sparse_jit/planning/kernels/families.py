@@ -278,11 +278,17 @@ def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
 def product_values(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
     """The product of two matrices at each entry of `wanted`, a whole row at a time."""
     arguments, work = list(map(Argument.sparse, factors, values)), _work(*factors)
-    return _sparse_product(arguments, [wanted.nse], work, given=wanted.csr, result=Result.VALUES)
+    options = LoopOptions(wide=long_sums.may_be_long(factors, values[0].dtype))
+    return _sparse_product(
+        arguments, [wanted.nse], work, given=wanted.csr, result=Result.VALUES, options=options
+    )
 
 
 @portably(portable.product_to_dense)
 def product_to_dense(factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
     shape = factors[0].shape[0], factors[1].shape[1]
     work = _work(*factors) + cycles.clearing(shape[0] * shape[1])
-    return _sparse_product(list(map(Argument.sparse, factors, values)), shape, work)
+    options = LoopOptions(wide=long_sums.may_be_long(factors, values[0].dtype))
+    return _sparse_product(
+        list(map(Argument.sparse, factors, values)), shape, work, options=options
+    )

@@ -1,13 +1,14 @@
 """Keeping very long sums accurate in loops that have one running total for each of them.
 
 In f32 such a total errs by 1% over a million terms. Loops that finish one row at a time add it up
-in blocks instead, with `LoopOptions.block`. The others run as they are unless a row is that long.
+in blocks instead, with `LoopOptions.block`. The others sum in f64 where a row may be that long.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,16 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
+from ..costs.spmm import SINGLE_PRECISION
+from ..patterns import Matrix
 from ..state import Array, branch
+
+
+def may_be_long(factors: Sequence[Matrix], dtype: Any) -> bool:
+    """Whether a sum in the product of two matrices may need twice the precision of `dtype`."""
+    left, right = factors
+    most_terms = min(left.shape[1], left.nse, right.nse)
+    return dtype in SINGLE_PRECISION and most_terms > thresholds.LONG_ROW
 
 
 def has_a_long_row(rows: Array, height: int, length: int) -> Array:
@@ -29,16 +39,17 @@ def has_a_long_row(rows: Array, height: int, length: int) -> Array:
     return counts.max() >= length // thresholds.ROW_SAMPLING
 
 
-def widened_if(is_long: Array, compute: Callable[..., Array], *operands: Array) -> Array:
-    """`compute(*operands)`, which then works in twice their precision."""
+def widened(compute: Callable[..., Array], *operands: Array) -> Array:
+    """`compute(*operands)`, in twice their precision."""
     dtype = operands[0].dtype
+    with jax.enable_x64(True):
+        wide = np.promote_types(dtype, np.float64)
+        return compute(*(operand.astype(wide) for operand in operands)).astype(dtype)
 
-    def widened() -> Array:
-        with jax.enable_x64(True):
-            wide = np.promote_types(dtype, np.float64)
-            return compute(*(operand.astype(wide) for operand in operands)).astype(dtype)
 
-    return lax.cond(is_long, branch(widened), branch(functools.partial(compute, *operands)))
+def widened_if(is_long: Array, compute: Callable[..., Array], *operands: Array) -> Array:
+    ways = functools.partial(widened, compute, *operands), functools.partial(compute, *operands)
+    return lax.cond(is_long, *map(branch, ways))
 
 
 def in_pieces(product: Callable[[Array, Array], Array], u: Array, v: Array, most: int) -> Array:

@@ -21,7 +21,7 @@ from ..costs import thresholds
 from ..patterns import Matrix
 from ..state import Array, Shape, checks, indices
 from ..state.indices import take
-from .long_sums import has_a_long_row
+from .long_sums import has_a_long_row, may_be_long, widened
 from .monoid import SUM, Monoid
 
 Term = Callable[..., Array]  # from some vectors over entries, to a number or a vector for each
@@ -227,12 +227,19 @@ def _summed_terms(
 ) -> Array:
     """Each is added at the index that `where` gives for its row and column."""
 
-    def step(total: Array, rows: Array, columns: Array, own: Array, other: Array) -> Array:
-        terms = take(values[0], own) * take(values[1], other)
-        return total.at[where(rows, columns)].add(terms, mode="drop", wrap_negative_indices=False)
+    def summed(*values: Array) -> Array:
+        def step(total: Array, rows: Array, columns: Array, own: Array, other: Array) -> Array:
+            places, terms = (
+                total.at[where(rows, columns)],
+                take(values[0], own) * take(values[1], other),
+            )
+            return places.add(terms, mode="drop", wrap_negative_indices=False)
 
-    (left, right), start = factors, jnp.zeros(shape, values[0].dtype)
-    return _over_terms(left, right, _chunk_of_terms(left.nse, right.nse), step, start)
+        start = jnp.zeros(shape, values[0].dtype)
+        return _over_terms(left, right, _chunk_of_terms(left.nse, right.nse), step, start)
+
+    (left, right), is_long = factors, may_be_long(factors, values[0].dtype)
+    return widened(summed, *values) if is_long else summed(*values)
 
 
 def product_values(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[Array]) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ from jax import lax
 
 from ...backend import targets
 from ..costs import cycles, thresholds
-from ..costs.spmm import SINGLE_PRECISION
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, branch, deepest, indices, inspecting
 from . import families, joins, long_sums
@@ -73,17 +72,6 @@ def _values(sides: Sides, matrices: Sequence[Matrix]) -> list[Array]:
     return [side.stored.arranged(x, side.dtype) for side, x in zip(sides, matrices, strict=True)]
 
 
-def _summed(sides: Sides, matrices: Sequence[Matrix], product: Callable[..., Array]) -> Array:
-    """`product(matrices, values)`. No sum has more terms than a row of the left one has entries."""
-    (left, right), values = matrices, _values(sides, matrices)
-    most_terms = min(left.shape[1], left.nse, right.nse)
-    if most_terms <= thresholds.LONG_ROW or values[0].dtype not in SINGLE_PRECISION:
-        return product(matrices, values)
-    with _inspecting(sides):
-        is_long = left.lengths().max() > thresholds.LONG_ROW
-    return long_sums.widened_if(is_long, lambda *values: product(matrices, values), *values)
-
-
 def entries(sides: Sides, bound: int) -> Stored:
     """With the axes of the left operand's rows, and then those of the right one's columns."""
     left, right = _outer_axes(*sides)
@@ -95,7 +83,7 @@ def entries(sides: Sides, bound: int) -> Stored:
         if shape != result.shape or not (rows.is_plain and columns.is_plain) or len(left.axes) != 1:
             coords = rows.coords(left, pattern.coords[0]) + columns.coords(right, pattern.coords[1])
             pattern = pattern.renamed(coords, shape, unique=True, ordered=True)
-    return Stored.here(pattern, _summed(sides, matrices, partial(families.product_values, result)))
+    return Stored.here(pattern, families.product_values(result, matrices, _values(sides, matrices)))
 
 
 def dense(sides: Sides) -> Array:
@@ -103,7 +91,7 @@ def dense(sides: Sides) -> Array:
         outer = _outer_axes(*sides)
         plain = (_Numbering([x.key(range(len(x.axes)))], math.prod(x.shape), True) for x in outer)
         matrices = _matrices(sides, *plain)
-    return _summed(sides, matrices, families.product_to_dense)
+    return families.product_to_dense(matrices, _values(sides, matrices))
 
 
 def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
@@ -112,19 +100,16 @@ def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
         rows, columns = map(_Numbering.of, _outer_axes(*sides), map(mask.project, axes))
         left, right = matrices = _matrices(sides, rows, columns)
         wanted = _matrix(mask, axes, rows.second, columns.second)
-    product = partial(families.product_values, wanted)
+    operands = wanted, matrices, _values(sides, matrices)
+    by_rows = partial(families.product_values, *operands)
     most_terms = left.nse * min(right.nse, right.shape[1])
-    if most_terms > thresholds.FEW_TERMS and not targets.current().is_portable:
+    if most_terms <= thresholds.FEW_TERMS or targets.current().is_portable:
+        values = by_rows()
+    else:
         with _inspecting(sides, mask):
             is_dear = _rows_are_dear(wanted, left, right)
-        product = partial(_either, is_dear, (partial(_by_inner_products, wanted), product))
-    values = _summed(sides, matrices, product)
+        values = lax.cond(is_dear, partial(_by_inner_products, *operands), by_rows)
     return wanted.restored(values, deepest(mask.scope, *(side.pattern.scope for side in sides)))
-
-
-def _either(test: Array, ways: Sequence[Callable[..., Array]], *operands: Any) -> Array:
-    result: Array = lax.cond(test, *(partial(way, *operands) for way in ways))
-    return result
 
 
 def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
@@ -150,5 +135,12 @@ def _by_inner_products(
         stored = Stored.here(pattern.project(axes), values).canonical()
         return families.Argument.sparse(stored.pattern.matrix([0], [1]), stored.values)
 
-    operands = map(in_sorted_rows, matrices, values, ((0, 1), (1, 0)))
-    return families.masked_inner_products(wanted, *operands)
+    operands = list(map(in_sorted_rows, matrices, values, ((0, 1), (1, 0))))
+
+    def merged(*values: Array) -> Array:
+        typed = map(families.Argument.with_values, operands, values)
+        return families.masked_inner_products(wanted, *typed)
+
+    own = [operand.buffers[-1] for operand in operands]
+    is_long = long_sums.may_be_long(matrices, own[0].dtype)
+    return long_sums.widened(merged, *own) if is_long else merged(*own)
