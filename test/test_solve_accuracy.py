@@ -60,7 +60,9 @@ def test_single_precision_with_growth():
 
 @pytest.mark.parametrize("name", ["bips98_606", "adder_dcop_05", "nnc1374", "hangGlider_2"])
 def test_real_matrices(name, data_folder):
-    a = sp.csr_array(scipy.io.mmread(next(data_folder.glob(f"*/{name}.mtx*"))), dtype=float)
+    a = sp.csr_array(
+        scipy.io.mmread(next(data_folder.glob(f"*/{name}.mtx*")), spmatrix=False), dtype=float
+    )
     for matrix in (a, a.T):
         for b in (normal(a.shape[0], dtype="f8"), matrix @ np.ones(a.shape[0])):
             x = np.asarray(sparse_jit(jnp.linalg.solve)(matrix, b))

@@ -93,6 +93,7 @@ def _sparsax(a: Any, b: Any, is_positive: bool) -> Callable[[], Any]:
 
     if not is_positive:
         raise Unavailable("timed on positive definite matrices only")
+    sparsax.set_num_cache_size(1)  # or each call keeps its factors, in fresh pages
     listed, scales = a.tocoo(), (1 + n * 1e-9 for n in itertools.count())
     solve = jax.jit(lambda i, j, x, b, s: sparsax.solve(i, j, x * s, b * s))
     with jax.enable_x64(True):
@@ -126,7 +127,8 @@ def cases() -> Iterator[Case]:
         contestants["sparsax"] = functools.partial(_sparsax, a, b, is_positive)
         # The answer of an ill-conditioned system is checked by its residual.
         checked = {k: functools.partial(_times, a, setup) for k, setup in contestants.items()}
-        yield Case(name, checked, b, tolerance=1e-10)
+        # After another's turn, a solver's first call spends much of its time on page faults.
+        yield Case(name, checked, b, tolerance=1e-10, always_warms_up=True)
 
 
 def _times(a: Any, setup: Setup) -> Callable[[], Any]:

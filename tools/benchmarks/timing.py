@@ -35,6 +35,7 @@ class Case:
     expected: Any
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # flops, bytes, density, ...
     tolerance: float = 1e-3
+    always_warms_up: bool = False  # also for calls that outlast a turn, up to a second
 
 
 def comparable(answer: Any) -> Any:
@@ -126,7 +127,7 @@ def run(case: Case, turns: int) -> dict[str, Any]:
             samples = results[name]["samples"]
             repeats = max(int(_BURST_S / min([once, *samples])), 1)
             if once < _SLOW_S or turn < 3:
-                if repeats > 1:
+                if repeats > 1 or (case.always_warms_up and once < 2 * _SLOW_S):
                     call()  # back into the caches
                 samples.append(_seconds(call, repeats))
                 _wait_until_idle()
