@@ -116,7 +116,7 @@ def test_the_limit_that_a_refusal_names_is_enough():
 @pytest.mark.parametrize("function", [jax.scipy.linalg.expm, jnp.linalg.inv, jnp.fft.fft2])
 def test_no_slice_is_suggested_for_what_mixes_all_elements(function):
     with pytest.raises(SparseJitError, match="raise max_dense_bytes") as raised:
-        sparse_jit(lambda a: function(a).sum())(bcsr(random_csr(HUGE, HUGE, 1000)))
+        sparse_jit(lambda a: abs(function(a)).sum())(bcsr(random_csr(HUGE, HUGE, 1000)))
     assert "slice" not in str(raised.value)
 
 

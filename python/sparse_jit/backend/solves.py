@@ -14,7 +14,7 @@ import jax
 from ..runtime.solves import library
 from .custom_call import call_index_op
 
-FACTORING = ("solve", "pivots", "determinant", "inverse_at")
+FACTORING = ("solve", "determinant", "inverse_at")
 
 
 class Squares(NamedTuple):
@@ -38,11 +38,6 @@ def _call(
 def solve(a: Squares, right: jax.Array, *, is_transposed: bool) -> jax.Array:
     """`right` is `[matrices, vectors, size]`. The answer is NaN for a matrix without factors."""
     return _call("solve", a, [right], right.shape, is_transposed=is_transposed)
-
-
-def pivots(a: Squares) -> jax.Array:
-    """Of Hermitian matrices, `[matrices, size]` in any order. Their product is the determinant."""
-    return _call("pivots", a, [], (a.members, a.size))
 
 
 def determinant(a: Squares) -> jax.Array:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from ..backend import compiler, solves
+from ..backend import compiler
 from ..backend.custom_call import index_op_p, kernel_p
 from ..backend.kernel import Kernel
 from ..planning.costs import thresholds
@@ -110,8 +110,7 @@ class Runner:
     @functools.cached_property
     def factors(self) -> bool:
         """Whether it leaves the factors of a matrix with the runtime."""
-        steps = (x for x in equations(self.plan.program.jaxpr) if x.primitive is index_op_p)
-        return any(each.params["name"] in solves.FACTORING for each in steps)
+        return self.plan.factors_sparsely
 
     @functools.cached_property
     def is_worth_inspecting(self) -> bool:

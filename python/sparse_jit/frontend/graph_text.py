@@ -8,7 +8,7 @@ from typing import Any
 
 from ..planning.interface.boundary import Interface
 from ..planning.interpreter import evaluate
-from ..planning.plan import CallFacts, trace_values
+from ..planning.plan import CallFacts, program_of, trace_values
 from ..planning.state.context import Approach, Planner
 from ..planning.state.remarks import type_text
 from ..planning.state.signature import Call
@@ -24,7 +24,7 @@ def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts, approach: App
     lines: list[str] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
-        results = evaluate(call.program, interface.inputs)
+        results = evaluate(program_of(call), interface.inputs)
         printer = _Printer(interface.inputs, results, planner)
         lines.extend([*map(printer.line, printer.numbers), f"return {printer.names(results)}\n"])
         return []

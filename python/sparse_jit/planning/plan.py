@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters import partial_eval
 
 from .. import settings
-from ..backend import compiler, targets
-from ..backend.custom_call import kernel_p
+from ..backend import compiler, solves, targets
+from ..backend.custom_call import index_op_p, kernel_p
 from ..backend.targets import Target
 from ..errors import SparseJitError, TooDenseError
 from . import rewrites  # noqa: F401
@@ -24,11 +23,13 @@ from .interpreter import evaluate
 from .passes import epilogues, failures, memory
 from .passes.footprint import Footprint, Peak
 from .patterns.demands import Demands
+from .recognition import for_planning
+from .recognition.operations import slogdet_p, solve_p
 from .rules.control import mentions_sparse
-from .state import remarks
+from .state import planner, remarks
 from .state.context import Approach, Planner
 from .state.index_facts import IndexFacts
-from .state.jaxprs import equations, named_axes
+from .state.jaxprs import equations, named_axes, without_dead_code
 from .state.remarks import Topic
 from .state.signature import Call, Kind, Output
 from .state.sites import Site
@@ -36,7 +37,8 @@ from .values import Dense, Value
 
 T = TypeVar("T")
 
-USUAL, DENSE_PROGRAM = Approach(), Approach(is_dense=True)
+USUAL, DENSE_SOLVES = Approach(), Approach(recognises_solves=False)
+DENSE_PROGRAM = Approach(is_dense=True, recognises_solves=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,16 @@ class Plan:
 
     def has(self, topic: Topic) -> bool:
         return bool(remarks.texts_on(topic, self.program.jaxpr))
+
+    @property
+    def factors_sparsely(self) -> bool:
+        steps = (x for x in equations(self.program.jaxpr) if x.primitive is index_op_p)
+        return any(each.params["name"] in solves.FACTORING for each in steps)
+
+    @property
+    def has_dense_solves_only(self) -> bool:
+        has_solves = any(x.primitive in (solve_p, slogdet_p) for x in equations(self.program.jaxpr))
+        return has_solves and not self.factors_sparsely
 
     @property
     def kernels(self) -> list[dict[str, Any]]:
@@ -146,6 +158,11 @@ def trace_values(
     return in_clean_context(call, lambda make_jaxpr: make_jaxpr(traced)(*map(plain, avals)))
 
 
+def program_of(call: Call) -> ClosedJaxpr:
+    """What the current approach plans."""
+    return for_planning(call.program) if planner().approach.recognises_solves else call.program
+
+
 def is_all_dense(call: Call) -> bool:
     """Whether `jax.jit` could be given it instead. Any structure is of its own making."""
     has_dense_results = all(output.kind in (Kind.DENSE, Kind.AUTO) for output in call.outputs)
@@ -167,6 +184,8 @@ def first_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
 
     try:
         plan = _plan(call, avals, facts, USUAL)
+        if plan.has_dense_solves_only:  # which then keep their factors as the program does
+            plan = _plan(call, avals, facts, DENSE_SOLVES)
     except SparseJitError:
         if dense := dense_program():
             return dense
@@ -205,7 +224,7 @@ def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach
     rounds: list[tuple[Planner, list[Settled], list[Described]]] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
-        given = interface.results(evaluate(call.program, interface.inputs))
+        given = interface.results(evaluate(program_of(call), interface.inputs))
         rounds.append((planner, given, list(map(described, planner.decisions))))
         buffers = [buffer for each in given for buffer in each.buffers]
         return [*buffers, *(each.needed for each in planner.resizables)]
@@ -238,9 +257,3 @@ def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach
         peak,
         excess or memory.too_many_entries(footprint, program, call),
     )
-
-
-def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
-    wanted = [True] * len(program.out_avals)
-    live, _ = partial_eval.dce_jaxpr(program.jaxpr, wanted, instantiate=True)
-    return ClosedJaxpr(live, program.consts)

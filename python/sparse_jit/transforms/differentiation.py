@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
+from ..planning.recognition import for_differentiation
 from ..planning.state.signature import DENSE, Call, Input, Kind, Output, PatternSlot
 from . import residuals
 from .primitive import bind, call_p
-from .solves import with_whole_solves
 
 
 def _replaced(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -40,7 +40,7 @@ class _Linearized:
 
 def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Linearized:
     program = call.program
-    run = _as_function(with_whole_solves(program, call.max_dense_bytes))
+    run = _as_function(for_differentiation(program, call.max_dense_bytes))
     inexact = [
         n for n, aval in enumerate(program.out_avals) if jnp.issubdtype(aval.dtype, jnp.inexact)
     ]
@@ -56,11 +56,9 @@ def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Li
     nested = jax.make_jaxpr(joint)(
         program.in_avals, [program.in_avals[n].to_tangent_aval() for n in active]
     )
-    halves = residuals.cut(
-        call,
-        avals,
-        jax.make_jaxpr(functools.partial(residuals.without_jit, nested))(*nested.in_avals),
-    )
+    flat = jax.make_jaxpr(functools.partial(residuals.without_jit, nested))(*nested.in_avals)
+    # Custom derivatives have brought in solves of their own.
+    halves = residuals.cut(call, avals, for_differentiation(flat, call.max_dense_bytes))
     saved = len(halves.forward.out_avals) - len(call.outputs)
     moving = [inexact[n] for n in halves.moving_outputs]
 

@@ -19,6 +19,7 @@ from ..execution.staging import Stage
 from ..planning.interface.boundary import Interface
 from ..planning.interpreter import evaluate
 from ..planning.plan import CallFacts, is_all_dense, trace_values
+from ..planning.recognition import for_planning
 from ..planning.rules.control import Resampled
 from ..planning.state.context import Planner
 from ..planning.state.jaxprs import bind, has_effects, variables
@@ -71,7 +72,7 @@ def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> li
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
         # Here every variable is a result, so their order would be nothing like the real one.
-        values = evaluate(forward, interface.inputs, reorders=False)
+        values = evaluate(for_planning(forward), interface.inputs, reorders=False)
         for output, value, aval in zip(call.outputs, values, forward.out_avals, strict=False):
             interface.give(output, value, aval)
         for value in values[len(call.outputs) :]:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from ..rules.calls import INLINED
 from ..rules.table import Family, primitives_of
 from ..state import remarks
+from ..state.jaxprs import INLINED
 from ..state.sites import Site
 
 # XLA computes these where they are read, so by themselves they build no array.

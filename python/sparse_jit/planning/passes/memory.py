@@ -158,7 +158,7 @@ def _remedy(why: remarks.Densified, rank: int) -> str:
     if why.reader.operation in ("lu", "cholesky"):
         return (
             "Its sparse factors are those of a reordered matrix, so they serve only for whole "
-            "solves and log-determinants: lu_solve, cho_solve, log(diag(L)).sum(). "
+            "solves and log-determinants: lu_solve, cho_solve, slogdet, log(diag(L)).sum(). "
         )
     if why.is_result:
         return _FOR_A_RESULT[cause]

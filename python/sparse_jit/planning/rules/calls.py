@@ -2,39 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-import jax
-
 from ..interface.boundary import Interface
+from ..recognition import for_planning
 from ..state import ordering
+from ..state.jaxprs import EXPANDED, INLINED, WRAPPERS, body_of
 from ..state.signature import Kind, split
 from ..values import Dense, Value
-from .solves import log_determinant
 from .table import Family, Step, rule
 
 CALL_PRIMITIVE = "sparse_call"
-INLINED = "jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"
-_OF_EQUINOX = ["linear_solve", "nonbatchable", "nondifferentiable", "nondifferentiable_backward"]
-_OF_EQUINOX += ["select_if_vmap", "maybe_set"]
 
 
-@rule(Family.CALLS, *INLINED, takes_anything=True)
+@rule(Family.CALLS, *INLINED, EXPANDED, takes_anything=True)
 def _inline(step: Step, *operands: Value) -> list[Value]:
-    body = step.params.get("jaxpr", step.params.get("call_jaxpr"))
-    return log_determinant(step, body, operands) or step.evaluate(body, operands)
-
-
-@rule(Family.CALLS, "call_hi_primitive", takes_anything=True)
-def _expand(step: Step, *operands: Value) -> list[Value]:
-    """What later versions of JAX may make of `custom_jvp` and `custom_vjp`."""
-    return _through(step.equation.primitive.to_lojax, step, operands)
-
-
-def _through(function: Any, step: Step, operands: Sequence[Value]) -> list[Value]:
-    avals = (atom.aval for atom in step.equation.invars)
-    return step.evaluate(jax.make_jaxpr(lambda *xs: function(*xs, **step.params))(*avals), operands)
+    return step.evaluate(body_of(step.equation), operands)
 
 
 @rule(Family.CALLS, "custom_linear_solve", takes_anything=True)
@@ -48,7 +29,7 @@ def _solve(step: Step, *operands: Value) -> list[Value]:
 def _own_call(step: Step, *operands: Value) -> list[Value]:
     call = step.params["call"]
     interface = Interface(call, operands)
-    values = step.evaluate(call.program, interface.inputs)
+    values = step.evaluate(for_planning(call.program), interface.inputs)
     results: list[list[Value]] = [[value] for value in values]
     for n in ordering.result_order(call.program):
         if call.outputs[n].kind != Kind.DENSE:
@@ -57,8 +38,7 @@ def _own_call(step: Step, *operands: Value) -> list[Value]:
     return [buffer for buffers in results for buffer in buffers]
 
 
-@rule(Family.CALLS, *_OF_EQUINOX, takes_anything=True)
-def _by_implementation(step: Step, *operands: Value) -> list[Value] | None:
-    """Equinox and lineax wrap ordinary JAX code in these, for the sake of their transforms."""
+@rule(Family.CALLS, *WRAPPERS, takes_anything=True)
+def _unwrap(step: Step, *operands: Value) -> list[Value] | None:
     is_dense = all(x.is_built for x in operands)
-    return None if is_dense else _through(step.equation.primitive.impl, step, operands)
+    return None if is_dense else step.evaluate(body_of(step.equation), operands)

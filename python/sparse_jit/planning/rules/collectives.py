@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..patterns import Pattern, Stored
+from ..recognition import for_planning
 from ..state import Array, Shape, branch, planner, sharding
 from ..values import Dense, Sparse, Value, conventions, like, rearrange
 from ..values.conventions import AsEntries, Convention, Description
@@ -78,7 +79,7 @@ def _run_sharded(
     def body(packed: Any, extra: Any) -> Any:
         with planner().setting(root=planner().scope, capacities=None):  # no work can move out
             values = list(map(received, kinds, packed, params["in_specs"], jaxpr.invars))
-            return finish(step.evaluate(jaxpr, values), extra)
+            return finish(step.evaluate(for_planning(jaxpr), values), extra)
 
     given = zip(kinds, params["in_specs"], strict=True)
     specs = [jax.P() if isinstance(kind, AsEntries) else spec for kind, spec in given]

@@ -16,7 +16,6 @@ from ...backend import targets
 from ..costs import thresholds
 from ..patterns import Pattern
 from ..patterns.demands import Demands
-from ..solves import crossing, parts
 from ..state import Array, branch
 from ..state.jaxprs import equations, has_effects
 from ..values import Dense, Lazy, Value, conventions, like
@@ -58,9 +57,7 @@ def needs_planning(step: Step, operands: Sequence[Value]) -> bool:
 
     if any(x.comes_from_sparse or x.is_sparse or is_avoidable(x) for x in operands):
         return True
-    return parts.may_be_among(*operands) or any(
-        mentions_sparse(x) or may_make_structure(x) for x in jaxprs_in_params(step.params)
-    )
+    return any(mentions_sparse(x) or may_make_structure(x) for x in jaxprs_in_params(step.params))
 
 
 def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[Value]:
@@ -93,21 +90,8 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
 
 
 def _conventions(branches: Sequence[Callable[[], list[Value]]]) -> list[conventions.Convention]:
-    crossings: list[crossing.Crossing] = []
-
-    def folded(run: Callable[[], list[Value]]) -> list[Value]:
-        crossings.append(crossing.Crossing.of(results := run()))
-        return crossings[0].folded(results)
-
-    def joint(run: Callable[[Any], list[Value]]) -> list[conventions.Convention]:
-        found = [conventions.probe(functools.partial(run, x), branch) for x in branches]
-        return list(map(conventions.convention_for, zip(*found, strict=True)))
-
-    try:
-        kinds = joint(folded)
-    except crossing.Mismatch:
-        return joint(lambda run: run())
-    return crossings[0].conventions(kinds)
+    found = [conventions.probe(run, branch) for run in branches]
+    return list(map(conventions.convention_for, zip(*found, strict=True)))
 
 
 def _platforms() -> set[str]:

@@ -15,7 +15,6 @@ from ..indexing.addressing import Addressing, Coordinate
 from ..indexing.gather import gather
 from ..indexing.scatter import scatter
 from ..kernels.monoid import MAX, MIN, MONOIDS, PRODUCT
-from ..solves import parts
 from ..state import Shape, indices, planner
 from ..values import Dense, Value, broadcast, broadcasts, layers, maps, rearrange, terms, zeros
 from .table import Family, Step, rule
@@ -61,12 +60,6 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
 
 @rule(Family.INDEXING, "gather")
 def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
-    if parts.may_be_among(operand, vectors):
-        addressing = _addressing(step, operand.shape, vectors, step.aval.shape)
-        (dense,) = step.lazily_dense([operand, vectors])
-        found = parts.permuted(operand, addressing, dense, scatters=False)
-        if found := found or parts.diagonal(operand, addressing, dense):
-            return found
     is_dense = operand.is_built and not operand.comes_from_sparse and not vectors.is_sparse
     if is_dense and step.aval.size <= operand.size:
         return None
@@ -86,11 +79,6 @@ def _is_worth_a_rule(operand: Value, updates: Value) -> bool:
 def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Value | None:
     if not updates.size:
         return operand
-    if operand.is_zero and step.name == "scatter-add" and parts.may_be_among(vectors):
-        addressing = _addressing(step, operand.shape, vectors, updates.shape)
-        (dense,) = step.lazily_dense([operand, vectors, updates])
-        if found := parts.permuted(updates, addressing, dense, scatters=True):
-            return found
     has_structure = vectors.is_sparse or vectors.prefers_sampling
     if step.name == "scatter-add" and has_structure and operand.size and operand.fits:
         addressing = _addressing(step, operand.shape, vectors, updates.shape)

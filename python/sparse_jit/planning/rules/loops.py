@@ -20,8 +20,8 @@ from ..kernels import joins
 from ..patterns import Pattern
 from ..patterns.demands import Demands
 from ..reductions import monoids
-from ..solves import crossing, parts
 from ..state import Array, checks, indices, loop_body, planner
+from ..state.jaxprs import scan_counts
 from ..state.signature import split
 from ..values import Constant, Dense, Value, broadcast, conventions, layers, like, maps
 from ..values.conventions import (
@@ -42,21 +42,9 @@ Body = Callable[[list[Value]], Sequence[Value]]
 
 
 def _conventions(initial: Sequence[Value], body: Body, turns: int | None) -> list[Convention]:
-    if (factors := crossing.Crossing.of(initial)).slots:
-        with contextlib.suppress(crossing.Mismatch):
-            folded = _sparing_invariants(
-                factors.folded(initial), lambda x: factors.folded(body(factors.unfolded(x))), turns
-            )
-            return factors.conventions(folded)
-    return _sparing_invariants(initial, body, turns)
-
-
-def _sparing_invariants(
-    initial: Sequence[Value], body: Body, turns: int | None
-) -> list[Convention]:
-    """A carry that no turn changes need not be built, as a solver's factors or a cotangent."""
+    """A carry that no turn changes need not be built, as a cotangent."""
     lazy = {n: x for n, x in enumerate(initial) if not x.is_built and x.varies}
-    fixed = {n for n, x in lazy.items() if parts.may_be_among(x) or not (x.support or x.fits)}
+    fixed = {n for n, x in lazy.items() if not (x.support or x.fits)}
     changed = set[int]()
 
     def turn(moving: Sequence[int], carries: list[Value]) -> Sequence[Value]:
@@ -179,13 +167,6 @@ def _select(test: Value, new: Value, old: Value) -> Value:
     if isinstance(new.dtype, np.dtype) and new.size:
         return maps.where(test, new, old)
     return Dense(lax.select(test.dense(), new.dense(), old.dense()))
-
-
-def scan_counts(params: Mapping[str, Any], operands: int) -> list[int]:
-    """Of its constants, its carries and its sequences."""
-    if "ft_in" in params:  # jax 0.11 and later
-        return [len(part) for part in params["ft_in"].unpack()]
-    return [params["num_consts"], params["num_carry"], operands]
 
 
 class _Scan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -15,10 +14,8 @@ from ..products import contraction
 from ..reductions import sorting
 from ..reductions.lines import ReadInPlaces
 from ..reductions.prefixes import Cumulative
-from ..solves import parts
-from ..solves.parts import Part, Role
 from ..state import Array, indices
-from ..values import Value, known, layers, maps, rearrange, wide
+from ..values import Value, layers, maps, rearrange, wide
 from ..values.broadcasts import Iota
 from .table import Family, Step, rule
 
@@ -37,11 +34,7 @@ def _has_lines(values: Sequence[Value], axis: int) -> bool:
 @rule(Family.ORDER, "sort")
 def _sort(step: Step, *operands: Value) -> list[Value] | None:
     axis, count = step.params["dimension"], step.params["num_keys"]
-    order, whole = parts.meaning_of(operands[0]), step.lazily_dense(operands)
-    if order and order.role == Role.PERMUTATION and order.axes[-1] == axis and len(operands) == 2:
-        inverse = dataclasses.replace(order, role=Role.INVERSE_PERMUTATION)
-        if known.is_iota(operands[1], axis):
-            return [whole[0], Part(whole[1], inverse, operands, whole[1].dense)]
+    whole = step.lazily_dense(operands)
     if not _has_lines(operands[:count], axis):
         return None
     return sorting.sort(operands, axis, count, sorting.sort_order, lambda n: whole[n].dense())

@@ -14,7 +14,6 @@ from ..kernels.monoid import MAX, MONOIDS, SUM
 from ..patterns import Axes
 from ..products import contraction
 from ..reductions import monoids, sorting
-from ..solves import parts
 from ..state import Array, indices
 from ..values import Constant, Value, layers, maps, rearrange
 from ..values.broadcasts import broadcast_to
@@ -27,8 +26,6 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     if not axes:
         return operand
     operand = sorting.before_sorting(operand, axes) if operand.prefers_sampling else operand
-    if monoid is SUM and (logarithms := parts.in_any_order(operand, axes)):
-        return monoids.sum_over(logarithms, axes)
     if len(axes) == 1 and not operand.has_zero_fill and layers.are_better(operand, axes[0]):
         combine = functools.partial(maps.binary, monoid.combine)
         total = functools.reduce(combine, layers.along(operand, axes[0]))

@@ -1,1 +1,1 @@
-"""Direct solves: seeing them in what JAX makes of them, and calling the library."""
+"""Direct solves: calling the library, and the inverse as an operator."""

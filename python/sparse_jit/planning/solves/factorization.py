@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -13,6 +12,7 @@ from ...backend import index_ops, solves, targets
 from ...errors import ArgumentError
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..products.product import Product
+from ..recognition.operations import by_vectors
 from ..state import Array, indices, planner, remarks
 from ..values import Factors, Lazy, Sparse, Value, broadcast, broadcasts, like
 from ..values.diagonals import diagonal_of, is_diagonal
@@ -46,15 +46,7 @@ def _in_rows(pattern: Pattern, *, is_hermitian: bool) -> Matrix:
     return pattern.entries.once(("factored", is_hermitian, pattern.axes), derive)
 
 
-def _by_vectors(right: Value, axes: Axes, solve: Callable[[Array], Array]) -> Array:
-    """`axes` are those of the batch of matrices, and then that of their rows."""
-    order = [*axes[:-1], *indices.others(right.ndim, axes), axes[-1]]
-    array, members = right.dense().transpose(order), math.prod(indices.pick(right.shape, axes[:-1]))
-    solved = solve(array.reshape(members, -1, array.shape[-1])).reshape(array.shape)
-    return solved.transpose([order.index(axis) for axis in range(right.ndim)])
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Factorization:
     matrix: Value  # or a batch of them
     is_hermitian: bool  # and positive definite. Only its lower triangle counts.
@@ -68,49 +60,47 @@ class Factorization:
         values = remarks.note(stored.arranged(matrix, self.matrix.dtype), text)
         return solves.Squares((*matrix.csr, values), self.matrix.shape[-1], is_hermitian)
 
-    def pivots(self) -> Array:
-        return solves.pivots(self._squares()).reshape(self.matrix.shape[:-1])
-
     def slogdet(self) -> tuple[Array, Array]:
-        pairs = solves.determinant(self._squares()).reshape(*self.matrix.shape[:-2], 2)
+        key = "determinant", self, planner().scope
+        found = planner().memo.once(key, lambda: solves.determinant(self._squares()))
+        pairs = found.reshape(*self.matrix.shape[:-2], 2)
+        if self.is_hermitian:  # where Cholesky fails, the determinant need not be zero
+            pairs = jnp.where(pairs[..., :1] == 0, jnp.nan, pairs)
         return pairs[..., 0], pairs[..., 1].real
 
-    def inverse(self, *, conjugated: bool) -> Inverse:
-        """Without the axes of its batch that have length one."""
-        size, flip = self.matrix.shape[-1], jnp.conj if conjugated else jnp.asarray
-        shape = *(n for n in self.matrix.shape[:-2] if n > 1), size, size
-
-        def solve(right: Value, axes: Axes, transposed: bool) -> Value:
-            # The transpose of a Hermitian matrix is its conjugate.
-            turns, flips = (False, transposed) if self.is_hermitian else (transposed, False)
-            return self.solved(right, axes, transposed=turns, conjugated=conjugated != flips)
-
+    def inverse(self) -> Inverse:
         def sample(pattern: Pattern) -> Array | None:
-            if len(shape) > 2:
+            if self.matrix.ndim > 2:
                 return None
             wanted = pattern.matrix([0], [1])
-            found = solves.inverse_at(self._squares(), *wanted.csr)
-            return flip(wanted.restored(found, pattern.scope))
+            return wanted.restored(solves.inverse_at(self._squares(), *wanted.csr), pattern.scope)
 
-        make = functools.partial(Inverse, self.matrix, shape, solve, sample)
-        inverse: Inverse = planner().memo.once(("inverse", self, conjugated, planner().scope), make)
+        make = functools.partial(Inverse, self.matrix, self.solved, sample)
+        inverse: Inverse = planner().memo.once(("inverse", self, planner().scope), make)
         return inverse
 
-    def solved(self, right: Value, axes: Axes, *, transposed: bool, conjugated: bool) -> Value:
-        flip, own = jnp.conj if conjugated else jnp.asarray, tuple(range(right.ndim))
-        inverse, (*batch, row) = self.inverse(conjugated=conjugated), axes
+    def solved(self, right: Value, axes: Axes, transposed: bool) -> Value:
+        """`axes` are those of the batch of matrices, and then that of their rows."""
+        inverse, (*batch, row), own = self.inverse(), axes, tuple(range(right.ndim))
         ends = (right.ndim, row) if transposed else (row, right.ndim)
         summed = tuple(indices.replaced(own, row, right.ndim))
         product = Factors(inverse, (*batch, *ends), right, summed, own)
 
         def solve(vectors: Array) -> Array:
-            return flip(solves.solve(self._squares(), flip(vectors), is_transposed=transposed))
+            if self.is_hermitian and transposed:  # its transpose is its conjugate
+                return solves.solve(self._squares(), vectors.conj(), is_transposed=False).conj()
+            return solves.solve(self._squares(), vectors, is_transposed=transposed)
+
+        def build() -> Array:
+            return by_vectors(right.dense(), axes, solve)
 
         def sample(pattern: Pattern) -> Array | None:
             """A sparse square on the right, as in the derivatives of a log-determinant."""
             size, others = self.matrix.shape[-1], indices.others(right.ndim, axes)
             columns = [axis for axis in others if right.shape[axis] > 1]
-            is_square = len(columns) == 1 and right.size == self.matrix.size == size**2
+            is_square = (
+                len(columns) == 1 and not batch and right.size == self.matrix.size == size**2
+            )
             if not (is_square and right.has_zero_fill):
                 return None
             order = [row, *columns]
@@ -121,7 +111,6 @@ class Factorization:
                 return turned.at(at) * indices.take(diagonal_of(square).dense(), at.coords[1])
             return _traced_product(turned, square, at) if pattern.nse <= size else None
 
-        build = functools.partial(_by_vectors, right, axes, solve)
         return like(
             right, [self.matrix, right], build=build, sample=sample, factors=lambda: product
         )
@@ -172,6 +161,6 @@ def substituted(triangle: Value, right: Value, axes: Axes, *, lower: bool, unit:
 
         squares = solves.Squares((*matrix.csr, stored.converted((matrix, unit), arranged)), size)
         solve = functools.partial(solves.substitute, squares, is_lower=lower)
-        return _by_vectors(right, axes, solve)
+        return by_vectors(right.dense(), axes, solve)
 
     return Lazy(right.shape, dtype, [triangle, right], build=build)

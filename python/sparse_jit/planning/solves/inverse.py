@@ -10,7 +10,7 @@ from ..costs import thresholds
 from ..patterns import Axes, Pattern
 from ..products.contraction import as_product
 from ..products.product import Product, axes_of
-from ..state import Array, Shape, indices
+from ..state import Array, indices
 from ..state.rewriting import rewrite
 from ..values import Lazy, Value, broadcast, maps
 from ..values.broadcasts import Iota, untransposed
@@ -21,8 +21,10 @@ Solver = Callable[[Value, Axes, bool], Value]
 
 class Inverse(Lazy):
     def __init__(
-        self, matrix: Value, shape: Shape, solve: Solver, sample: Callable[[Pattern], Array | None]
+        self, matrix: Value, solve: Solver, sample: Callable[[Pattern], Array | None]
     ) -> None:
+        shape = matrix.shape
+
         def build() -> Array:
             *batch, row, column = range(len(shape))
             rows, columns = (Iota(shape, indices.index_dtype(shape[-1]), n) for n in (row, column))

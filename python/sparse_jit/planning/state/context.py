@@ -64,6 +64,7 @@ class Approach(NamedTuple):
     """How a program is planned. The others stand in where the usual plan cannot serve."""
 
     is_dense: bool = False  # every operation runs as it is written
+    recognises_solves: bool = True  # else a solve is planned step by step
     raises_errors: bool = True  # else a failed check is left for `checkify` to report
 
 

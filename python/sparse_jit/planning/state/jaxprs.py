@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+INLINED = "jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"
+EXPANDED = "call_hi_primitive"  # what later versions of JAX may make of a custom derivative
+# Equinox and lineax wrap ordinary JAX code in these, for the sake of their transforms.
+WRAPPERS = (
+    "linear_solve", "nonbatchable", "nondifferentiable", "nondifferentiable_backward",
+    "select_if_vmap", "maybe_set",
+)  # fmt: skip
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -39,7 +48,23 @@ def bind(equation: Any, arguments: Sequence[Any]) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
-def is_jaxs(body: Any, *names: str) -> bool:
-    """Whether it was traced from a function of JAX's own. A transform of it keeps the name."""
-    name, _, place = (getattr(body, "jaxpr", body).debug_info.func_src_info or "").partition(" at ")
-    return name in names and place.startswith(jax.__path__[0])
+def body_of(equation: Any) -> Any:
+    """The program that a call stands for, once nothing is left to transform it."""
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in INLINED:
+        return params.get("jaxpr", params.get("call_jaxpr"))
+    function = primitive.to_lojax if primitive.name == EXPANDED else primitive.impl
+    return jax.make_jaxpr(lambda *xs: function(*xs, **params))(*(x.aval for x in equation.invars))
+
+
+def scan_counts(params: Mapping[str, Any], operands: int) -> list[int]:
+    """Of its constants, its carries and its sequences."""
+    if "ft_in" in params:  # jax 0.11 and later
+        return [len(part) for part in params["ft_in"].unpack()]
+    return [params["num_consts"], params["num_carry"], operands]
+
+
+def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
+    wanted = [True] * len(program.out_avals)
+    live, _ = partial_eval.dce_jaxpr(program.jaxpr, wanted, instantiate=True)
+    return ClosedJaxpr(live, program.consts)

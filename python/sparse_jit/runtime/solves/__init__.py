@@ -14,7 +14,7 @@ import scipy.linalg.cython_blas
 from ...errors import CompileError
 from .. import load
 
-_HANDLERS = "solve", "pivots", "determinant", "inverse_at", "substitute"
+_HANDLERS = "solve", "determinant", "inverse_at", "substitute"
 _ROUTINES = "dgemm", "zgemm", "dgemv", "zgemv", "dtrsm", "ztrsm"  # as in blas.h
 _METIS = {"cmeel-gklib": "libGKlib", "cmeel-metis": "libmetis"}  # the second needs the first
 

@@ -73,9 +73,6 @@ class Factors {
   // After a pivot that is exactly zero, or not positive under Cholesky; or if an entry is NaN.
   bool HasFailed() const { return !lu_ && !ldl_; }
 
-  // Of a Cholesky factorisation.
-  Vector Pivots() const { return HasFailed() ? Vector::Constant(size(), kNan) : pivots_; }
-
   // The sign of the determinant, and the logarithm of its absolute value.
   std::pair<Scalar, double> LogDeterminant() const {
     if (values.hasNaN()) return {kNan, kNan};

@@ -94,17 +94,6 @@ ffi::Error SolveCall(In positions, In columns, Any values, Any right, Out soluti
   });
 }
 
-ffi::Error PivotsCall(In positions, In columns, Any values, Out pivots, int64_t size,
-                      int64_t is_hermitian) {
-  Stack stack{positions, columns, values, size, is_hermitian};
-  return WithTypes(values, [&](auto given, auto scalar) {
-    using Given = decltype(given);
-    for (int64_t member = 0; member < stack.Count(); ++member)
-      Columns<Given>(*pivots, member * size, size, 1) =
-          stack.SolverOf<Given, decltype(scalar)>(member).AccurateFactors().Pivots().template cast<Given>();
-  });
-}
-
 ffi::Error DeterminantCall(In positions, In columns, Any values, Out pairs, int64_t size,
                            int64_t is_hermitian) {
   Stack stack{positions, columns, values, size, is_hermitian};
@@ -165,7 +154,6 @@ ffi::Error SubstituteCall(In positions, In columns, Any values, Any right, Out s
 SPARSE_JIT_HANDLER(sparse_jit_solve, SolveCall,
                    SPARSE_JIT_MATRIX.Arg<Any>().SPARSE_JIT_RESULT("is_hermitian")
                        .Attr<int64_t>("is_transposed"));
-SPARSE_JIT_HANDLER(sparse_jit_pivots, PivotsCall, SPARSE_JIT_MATRIX.SPARSE_JIT_RESULT("is_hermitian"));
 SPARSE_JIT_HANDLER(sparse_jit_determinant, DeterminantCall,
                    SPARSE_JIT_MATRIX.SPARSE_JIT_RESULT("is_hermitian"));
 SPARSE_JIT_HANDLER(sparse_jit_inverse_at, InverseCall,

@@ -1,0 +1,10 @@
+"""Finding whole solves and determinants in a jaxpr, and making one operation of each.
+
+The library reorders a sparse matrix, so its factors are not the dense program's. Only a whole solve
+or a determinant is the same in any order. Start reading at `walk.py`.
+"""
+
+from . import control, indexing, moves, substitutions, sums
+from .walk import for_differentiation, for_planning
+
+__all__ = ["for_differentiation", "for_planning"]

@@ -1,0 +1,232 @@
+"""What is known of each array on the way from a factorisation to a solution."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..patterns import Axes
+from ..state import Array, Shape
+from ..state.jaxprs import bind
+from .operations import dense_factors, slogdet_p, solve_p
+
+
+class Role(enum.Enum):
+    # What `lu` and `cholesky` return, and the inverse of that permutation.
+    FACTORS = enum.auto()
+    PIVOTS = enum.auto()
+    PERMUTATION = enum.auto()
+    INVERSE_PERMUTATION = enum.auto()
+    # These have a stand-in, which does not depend on the order of the factors.
+    HALFWAY = enum.auto()  # the stand-in, as a right-hand side after some steps of a solve
+    MODULUS = enum.auto()  # the absolute value of that
+    DIAGONAL = enum.auto()  # the stand-in, times a power of the factors' diagonal
+    TERMS = enum.auto()  # it has the same sum along its axis as the stand-in
+    DETERMINANT = enum.auto()  # a result of `slogdet`
+    # JAX addresses the factors with these.
+    COUNT = enum.auto()  # 0, 1, 2 and so on along its axis
+    TRIANGLE = enum.auto()  # true where the first of its axes counts at least as far as the second
+    FALSE = enum.auto()
+
+
+FACTORING = "lu", "cholesky"
+RESULTS = Role.FACTORS, Role.PIVOTS, Role.PERMUTATION
+ORDERS = Role.PERMUTATION, Role.INVERSE_PERMUTATION
+
+
+class Substitution(NamedTuple):
+    lower: bool
+    unit: bool
+    transposed: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factorization:
+    matrix: Array  # or a batch of them, without any axis of length one
+    is_hermitian: bool  # and positive definite. Only its lower triangle counts.
+    factors: Sequence[Array]
+    for_solves: Array | None  # the matrix as a solve differentiates it. None leaves that to JAX.
+    is_differentiated: bool = False
+    is_in_loop: bool = False  # that is differentiated, and would save the factors of every turn
+    triangle: Meaning | None = None  # of the matrix, if that is itself a Cholesky factor
+
+    @classmethod
+    def of(cls, matrix: Array, *, is_hermitian: bool, **facts: Any) -> Factorization:
+        factors = dense_factors(matrix, is_hermitian=is_hermitian)
+        return dataclasses.replace(cls(matrix, is_hermitian, factors, matrix), **facts)
+
+    def apply(self, operation: Callable[..., Any], matrix: Array) -> Any:
+        """Call it with the matrix and the dense factors."""
+        if not self.is_in_loop:
+            return operation(matrix, *self.factors)
+        return jax.checkpoint(
+            lambda x: operation(x, *dense_factors(x, is_hermitian=self.is_hermitian))
+        )(matrix)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Meaning:
+    role: Role
+    axes: Axes  # where the array has those of the matrix: its batch, its rows, perhaps its columns
+    of: Any = None  # a `Factorization`
+    stand_in: Any = None  # a node of the same shape
+    steps: tuple[Role | Substitution, ...] = ()
+    conjugated: tuple[bool, ...] = ()  # for each substitution, or for the factors
+    power: float = 1
+    is_signed: bool = False  # as the diagonal of LU factors is, in a way that depends on the order
+    is_constant: bool = False  # its factors have passed through `stop_gradient`
+
+    def but(self, **changes: Any) -> Meaning:
+        return dataclasses.replace(self, **changes)
+
+    def shares_factors_with(self, other: Meaning) -> bool:
+        return self.of is other.of and self.is_constant == other.is_constant
+
+    def _matrix(self, matrix: Array) -> Array:
+        return lax.stop_gradient(matrix) if self.is_constant else matrix
+
+    def solved(self, right: Array, *, transposed: bool) -> Array:
+        params = {"axes": self.axes, "is_hermitian": self.of.is_hermitian, "transposed": transposed}
+        matrix = self._matrix(self.of.for_solves)
+        solution: Array = self.of.apply(lambda *xs: solve_p.bind(right, *xs, **params), matrix)
+        return solution
+
+    def slogdet(self) -> list[Array]:
+        params = {"is_hermitian": self.of.is_hermitian}
+        return list(
+            self.of.apply(lambda *xs: slogdet_p.bind(*xs, **params), self._matrix(self.of.matrix))
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One variable of the program that is being traced again."""
+
+    array: Any
+    meaning: Meaning | None = None
+    origin: Step | None = None
+    computed_from: Node | None = None  # LU factors or a Cholesky factor
+
+    @property
+    def shape(self) -> Shape:
+        return jax.typeof(self.array).shape
+
+    @property
+    def source(self) -> Node | None:
+        """The factors that it is computed from, if no whole solve lies between."""
+        is_first = self.origin is not None and self.origin.name in FACTORING and self.meaning
+        return self.computed_from or (self if is_first else None)
+
+    @property
+    def is_part(self) -> bool:
+        """Whether it is a known step from a factorisation to a solution."""
+        return self.meaning is not None and self.meaning.of is not None
+
+    @property
+    def factorization(self) -> Factorization:
+        assert self.meaning is not None
+        factorization: Factorization = self.meaning.of
+        return factorization
+
+    def rebuilt(self, of: Factorization) -> Node:
+        """The same result of another factorisation."""
+        assert self.meaning is not None
+        array = arranged(
+            of.factors[RESULTS.index(self.meaning.role)], self.meaning.axes, self.shape
+        )
+        array = jnp.conj(array) if any(self.meaning.conjugated) else array
+        return Node(array, self.meaning.but(of=of))
+
+    def playing(self, *roles: Role) -> Meaning | None:
+        return self.meaning if self.meaning and self.meaning.role in roles else None
+
+    def number(self) -> Any:
+        """The one that every element equals, if that is known. Only a whole one may be cast."""
+        if self.origin and self.origin.name in ("broadcast_in_dim", "convert_element_type"):
+            inner = self.origin.operands[0].number()
+            return inner if inner is not None and inner == np.trunc(inner.real) else None
+        is_known = not isinstance(self.array, jax.core.Tracer) and not self.shape
+        return np.asarray(self.array)[()] if is_known else None
+
+    def repeats_along(self, axis: int) -> bool:
+        if not self.shape or self.shape[axis] == 1:
+            return True
+        if not self.origin or self.origin.name != "broadcast_in_dim":
+            return False
+        places = self.origin.params["broadcast_dimensions"]
+        return axis not in places or self.origin.operands[0].repeats_along(places.index(axis))
+
+
+class Step(NamedTuple):
+    """An equation, with what is known of its operands."""
+
+    equation: Any
+    operands: Sequence[Node]
+
+    @property
+    def name(self) -> str:
+        return str(self.equation.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(self.equation.params)
+
+    @property
+    def aval(self) -> Any:
+        """Of its last result, which is the only one that a rule speaks of."""
+        return self.equation.outvars[-1].aval
+
+    @property
+    def reads_a_part(self) -> bool:
+        return any(operand.is_part for operand in self.operands)
+
+    def results(self) -> list[Node]:
+        """Trace it, and let the first rule that applies say what its last result is."""
+        source = next(filter(None, (x.source for x in self.operands)), None)
+        arrays = bind(self.equation, [x.array for x in self.operands])
+        results = [Node(array, None, self, source) for array in arrays]
+        answers = (each(self, *self.operands) for each in RULES.get(self.name, ()))
+        found = next(filter(None, answers), None)
+        if isinstance(found, Meaning):
+            results[-1] = dataclasses.replace(results[-1], meaning=found)
+        elif found and found in self.operands:
+            results[-1] = found
+        elif found:
+            results[-1] = dataclasses.replace(found, origin=self)
+        return results
+
+    def on(self, *operands: Node) -> Node:
+        return Step(self.equation, operands).results()[-1]
+
+    def on_stand_ins(self, role: Role) -> Node:
+        return self.on(*(x.stand_in if (x := y.playing(role)) else y for y in self.operands))
+
+
+# A rule gives the result's meaning, or a node that replaces the result. None means neither.
+Rule = Callable[..., Meaning | Node | None]
+RULES: dict[str, list[Rule]] = collections.defaultdict(list)
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for name in names:
+            RULES[name].append(function)
+        return function
+
+    return register
+
+
+def arranged(array: Array, places: Sequence[int | None], shape: Shape) -> Array:
+    """Broadcast it, with each of its axes at the given place. One of length one needs none."""
+    kept = {axis: place for axis, place in enumerate(places) if place is not None}
+    squeezed = lax.squeeze(array, [axis for axis in range(array.ndim) if axis not in kept])
+    order = np.argsort(list(kept.values())).tolist()
+    return lax.broadcast_in_dim(lax.transpose(squeezed, order), shape, sorted(kept.values()))

@@ -1,0 +1,149 @@
+"""A solve and a log-determinant as primitives, with their derivatives.
+
+JAX differentiates `lu` and `cholesky` by dense algebra, whereas these need only one more solve.
+Each takes a matrix and its dense factors. Those are read only if the matrix turns out to be dense.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ..patterns import Axes
+from ..state import Array, indices
+
+# `axes` are where the right-hand side has the matrix's batch, and then its rows.
+solve_p = Primitive("sparse_solve")
+slogdet_p = Primitive("sparse_slogdet")
+slogdet_p.multiple_results = True
+
+
+def dense_factors(matrix: Array, *, is_hermitian: bool) -> tuple[Array, ...]:
+    constant = lax.stop_gradient(matrix)
+    if is_hermitian:
+        return (lax.linalg.cholesky(constant, symmetrize_input=False),)
+    return tuple(lax.linalg.lu(constant))
+
+
+def by_vectors(right: Array, axes: Axes, solve: Callable[[Array], Array]) -> Array:
+    """Apply a function of `[matrices, vectors, rows]` to a right-hand side of any shape."""
+    order = [*axes[:-1], *indices.others(right.ndim, axes), axes[-1]]
+    array, members = right.transpose(order), math.prod(indices.pick(right.shape, axes[:-1]))
+    solved = solve(array.reshape(members, -1, array.shape[-1])).reshape(array.shape)
+    return solved.transpose([order.index(axis) for axis in range(right.ndim)])
+
+
+def _dense_solve(
+    right: Array, matrix: Array, *factors: Array, axes: Axes, is_hermitian: bool, transposed: bool
+) -> Array:
+    size = matrix.shape[-1]
+    triangles = factors[0].reshape(-1, size, size)
+
+    def solve(vectors: Array) -> Array:
+        if is_hermitian:
+            lower = triangles.conj() if transposed else triangles
+            return jax.scipy.linalg.cho_solve((lower, True), vectors.mT).mT
+        pivots = factors[1].reshape(-1, size)
+        return jax.scipy.linalg.lu_solve((triangles, pivots), vectors.mT, int(transposed)).mT
+
+    return by_vectors(right, axes, solve)
+
+
+def _dense_slogdet(matrix: Array, *factors: Array, is_hermitian: bool) -> list[Array]:
+    diagonal = jnp.diagonal(factors[0], axis1=-2, axis2=-1)
+    sign, logarithm = jnp.sign(diagonal).prod(-1), jnp.log(abs(diagonal)).sum(-1)
+    if is_hermitian:
+        return [sign, 2 * logarithm]
+    swaps = (factors[1] != lax.broadcasted_iota(factors[1].dtype, diagonal.shape, sign.ndim)).sum(
+        -1
+    )
+    is_singular = (diagonal == 0).any(-1)
+    sign = jnp.where(swaps % 2, -sign, sign)
+    return [jnp.where(is_singular, 0, sign), jnp.where(is_singular, -jnp.inf, logarithm)]
+
+
+def _solve_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    (_, *square), (d_right, d_matrix, *_) = primals, tangents
+    solution, (*batch, row) = solve_p.bind(*primals, **params), params["axes"]
+    if type(d_matrix) is not ad.Zero:
+        labels, column = list(range(solution.ndim)), solution.ndim
+        ends = [column, row] if params["transposed"] else [row, column]
+        summed = indices.replaced(labels, row, column)
+        change = jnp.einsum(
+            d_matrix, [*batch, *ends], solution, summed, labels, precision="highest"
+        )
+        d_right = -change if type(d_right) is ad.Zero else d_right - change
+    is_constant = type(d_right) is ad.Zero
+    return solution, d_right if is_constant else solve_p.bind(d_right, *square, **params)
+
+
+def _solve_transpose(cotangent: Any, right: Any, *square: Array, **params: Any) -> list[Any]:
+    params["transposed"] = not params["transposed"]
+    pulled = None if type(cotangent) is ad.Zero else solve_p.bind(cotangent, *square, **params)
+    return [pulled, *[None] * len(square)]
+
+
+def _slogdet_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    results = slogdet_p.bind(*primals, **params)
+    changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    if type(d_matrix := tangents[0]) is not ad.Zero:
+        axes = tuple(range(d_matrix.ndim - 1))
+        relative = solve_p.bind(d_matrix, *primals, axes=axes, transposed=False, **params)
+        trace = jnp.trace(relative, axis1=-2, axis2=-1)
+        changes[1] = trace.real
+        if jnp.iscomplexobj(trace) and not params["is_hermitian"]:
+            changes[0] = (trace - trace.real) * results[0]
+    return results, changes
+
+
+def _leading(operands: Sequence[Array], places: Sequence[int | None], size: int) -> list[Array]:
+    pairs = zip(operands, places, strict=True)
+    return [lax.broadcast(x, [size]) if n is None else jnp.moveaxis(x, n, 0) for x, n in pairs]
+
+
+def _batch_size(operands: Sequence[Array], places: Sequence[int | None]) -> int:
+    return next(x.shape[n] for x, n in zip(operands, places, strict=True) if n is not None)
+
+
+def _solve_batch(
+    operands: Sequence[Array], places: Sequence[int | None], *, axes: Axes, **params: Any
+) -> tuple[Array, int]:
+    size, square = _batch_size(operands, places), operands[1:]
+    (right,), axes = _leading(operands[:1], places[:1], size), tuple(axis + 1 for axis in axes)
+    if size == 1:  # a matrix has no axis of length one
+        square = [x[0] for x in _leading(square, places[1:], size)]
+    elif any(place is not None for place in places[1:]):
+        square, axes = _leading(square, places[1:], size), (0, *axes)
+    return solve_p.bind(right, *square, axes=axes, **params), 0
+
+
+def _slogdet_batch(operands: Sequence[Array], places: Sequence[int | None], **params: Any) -> Any:
+    return slogdet_p.bind(*_leading(operands, places, _batch_size(operands, places)), **params), [
+        0,
+        0,
+    ]
+
+
+def _stands_for(primitive: Primitive, dense: Callable[..., Any]) -> None:
+    def abstract(*avals: Any, **params: Any) -> Any:
+        results = jax.make_jaxpr(lambda *xs: dense(*xs, **params))(*avals).out_avals
+        return results if primitive.multiple_results else results[0]
+
+    primitive.def_impl(dense)
+    primitive.def_abstract_eval(abstract)
+    mlir.register_lowering(primitive, mlir.lower_fun(dense, primitive.multiple_results))
+
+
+_stands_for(solve_p, _dense_solve)
+_stands_for(slogdet_p, _dense_slogdet)
+ad.primitive_jvps.update({solve_p: _solve_jvp, slogdet_p: _slogdet_jvp})
+ad.primitive_transposes[solve_p] = _solve_transpose
+batching.primitive_batchers[solve_p] = _solve_batch
+batching.primitive_batchers[slogdet_p] = _slogdet_batch
