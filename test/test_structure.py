@@ -70,6 +70,13 @@ def test_choosing_needs_no_jax():
         assert not re.search(r"^(from|import) (jax|\.\.)", path.read_text(), re.MULTILINE), path
 
 
+def test_no_rule_or_rewrite_asks_what_has_been_emitted():
+    folders = tuple(f"sparse_jit.planning.{x}." for x in ("rules", "rewrites", "algebra"))
+    texts = {name: path.read_text() for name, path in SOURCES.items() if name.startswith(folders)}
+    assert texts
+    assert [name for name, text in texts.items() if re.search(r"\.is_(built|listed)", text)] == []
+
+
 def test_each_threshold_has_a_unit_a_source_and_a_use():
     code = "".join(path.read_text() for path in SOURCES.values())
     sources = "|".join([*NAMES, "judged", "limit", "manual"])

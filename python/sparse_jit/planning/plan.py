@@ -150,7 +150,6 @@ def trace_values(
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             planner.kept_values = {values[n] for n in facts.kept_inputs(call)}
             interface = Interface(call, values, index_facts)
-            planner.sparse_extents = {tuple(sorted(x.shape)) for x in interface.inputs if x.support}
             planner.memo["demands"] = current = demands or Demands()
             current.patterns = interface.patterns
             return finish(planner, interface)

@@ -45,9 +45,8 @@ def regrouped(factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: An
     is_wasteful = any(x.is_sparse for x in operands) and any(map(_is_wasteful, operands))
     if not is_wasteful and not any(is_virtual(x) or _is_flattened(x) for x in operands):
         return _without_signs(factors, labels, shape, dtype)
-    if dtype.kind == "b" or any(
-        x.dtype != dtype for x in operands
-    ):  # their own rounding or wrapping must stay
+    if dtype.kind == "b" or any(x.dtype != dtype for x in operands):
+        # A conversion makes each an atom, so its own rounding or wrapping stays.
         work = indices.arithmetic_dtype(jnp.result_type(dtype, *(x.dtype for x in operands)))
         factors = [Factor(maps.convert(value, work), own) for value, own in factors]
         result = regrouped(factors, labels, shape, work)

@@ -71,7 +71,7 @@ def summed_at(value: Value, axes: Axes, pattern: Pattern) -> Array | None:
 
 def _at_own_entries(value: Value, among: Axes) -> Term:
     """On a pattern that has all of its entries, if it is repeated along the lanes."""
-    if value.ndim < 3 or value.is_listed or value.sparsity.bound < thresholds.LEAST_FUSED:
+    if value.ndim < 3 or value.sparsity.bound < thresholds.LEAST_FUSED:
         raise Unsuitable
     drivers = terms.drivers(value, {})
     lanes = {n for n in among if value.shape[n] > 1}.difference(*(x.varies for x in drivers))

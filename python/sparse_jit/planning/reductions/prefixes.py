@@ -22,9 +22,9 @@ class Cumulative(ReadInPlaces):
 
     @property
     def is_stepwise(self) -> bool:
-        """Whether it is a vector that changes only at its operand's entries, and is not built."""
+        """Whether it is a vector that changes only at its operand's entries."""
         is_sum = self.ndim == 1 and self.monoid is SUM
-        return is_sum and self.operand.has_zero_fill and not self.is_built
+        return is_sum and self.operand.has_zero_fill
 
     @functools.cached_property
     def lines(self) -> Lines:

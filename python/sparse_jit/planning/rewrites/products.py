@@ -78,9 +78,7 @@ def _multiply_vectors(product: Product) -> Value | None:
 
 
 def _terms_of(value: Value) -> tuple[maps.Map, list[Value]] | None:
-    """Of a sum or a difference that does not exist yet."""
-    if value.is_built or value.is_listed:
-        return None
+    """Of a sum or a difference."""
     if isinstance(value, Broadcast) and value.repeats == 1 and (inner := _terms_of(value.operand)):
         return inner[0], [broadcast(term, value.axes, value.shape) for term in inner[1]]
     if isinstance(value, maps.Map) and value.op.name in ("add", "sub"):

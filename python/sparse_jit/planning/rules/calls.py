@@ -40,5 +40,5 @@ def _own_call(step: Step, *operands: Value) -> list[Value]:
 
 @rule(Family.CALLS, *WRAPPERS, takes_anything=True)
 def _unwrap(step: Step, *operands: Value) -> list[Value] | None:
-    is_dense = all(x.is_built for x in operands)
+    is_dense = all(x.is_buffer for x in operands)
     return None if is_dense else step.evaluate(body_of(step.equation), operands)

@@ -47,7 +47,7 @@ def _summed(value: Value, axes: Any, tracks_variance: bool) -> Value:
         pattern = _gathered(stored.pattern, axes)
         everything = Stored.here(pattern, lax.all_gather(stored.values, axes, tiled=True))
         return Sparse(everything, value.sources, returns_sparse=False)
-    if value.is_built or value.ndim < 2:
+    if value.is_buffer or value.ndim < 2:
         return Dense(lax.psum(value.dense(), axes))
     return like(value, [], build=lambda: lax.psum(value.dense(), axes), sample=sample)
 

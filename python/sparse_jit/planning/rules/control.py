@@ -53,7 +53,7 @@ def may_make_structure(jaxpr: Any) -> bool:
 
 def needs_planning(step: Step, operands: Sequence[Value]) -> bool:
     def is_avoidable(x: Value) -> bool:
-        return x.dtype is not None and not x.is_built and not x.fits and bool(x.varies)
+        return x.dtype is not None and not x.is_buffer and not x.fits and bool(x.varies)
 
     if any(x.comes_from_sparse or x.is_sparse or is_avoidable(x) for x in operands):
         return True

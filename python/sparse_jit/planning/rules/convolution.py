@@ -8,7 +8,7 @@ from ..costs import thresholds
 from ..patterns import Pattern
 from ..products import contraction, sliding
 from ..products.product import axes_of
-from ..state import Array, Shape, planner
+from ..state import Array, Shape
 from ..values import Constant, Factors, Value, broadcast, broadcasts, rearrange
 from .table import Family, Step, rule
 
@@ -38,11 +38,9 @@ def _patches(image: Value, step: Step, taps: Shape, sizes: Shape) -> Value:
 def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     if image.is_sparse or filter.is_sparse:
         return _as_product(step, image, filter)
-    if not planner().may_be_gradient(step.aval.shape):
-        return None
 
     def sample(pattern: Pattern) -> Array | None:
-        """The gradient of a sparse filter, most likely."""
+        """As for the gradient of a sparse filter."""
         is_few = thresholds.FILTER_SPARSITY * pattern.nse <= step.aval.size
         return _as_product(step, image, filter).at(pattern) if is_few else None
 

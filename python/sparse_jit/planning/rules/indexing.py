@@ -60,7 +60,7 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
 
 @rule(Family.INDEXING, "gather")
 def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
-    is_dense = operand.is_built and not operand.comes_from_sparse and not vectors.is_sparse
+    is_dense = operand.is_buffer and not operand.comes_from_sparse and not vectors.is_sparse
     if is_dense and step.aval.size <= operand.size:
         return None
     addressing = _addressing(step, operand.shape, vectors, step.aval.shape)
@@ -71,7 +71,7 @@ def _gather(step: Step, operand: Value, vectors: Value) -> Value | None:
 
 
 def _is_worth_a_rule(operand: Value, updates: Value) -> bool:
-    is_lazy = operand.is_large and not operand.is_built and operand.ndim > 1
+    is_lazy = operand.is_large and not operand.is_buffer and operand.ndim > 1
     return is_lazy or any(x.comes_from_sparse or x.is_sparse for x in (operand, updates))
 
 
@@ -143,7 +143,7 @@ def _windows(step: Step, shape: Shape) -> windows.Windows:
 
 def _is_worth_pooling(operand: Value) -> bool:
     is_real = operand.dtype.kind != "c" and operand.dtype != bool
-    return is_real and (operand.is_sparse or not (operand.fits or operand.is_built))
+    return is_real and (operand.is_sparse or not (operand.fits or operand.is_buffer))
 
 
 @rule(Family.REDUCTIONS, "reduce_window_sum", "reduce_window_max", "reduce_window_min")

@@ -43,7 +43,7 @@ Body = Callable[[list[Value]], Sequence[Value]]
 
 def _conventions(initial: Sequence[Value], body: Body, turns: int | None) -> list[Convention]:
     """A carry that no turn changes need not be built, as a cotangent."""
-    lazy = {n: x for n, x in enumerate(initial) if not x.is_built and x.varies}
+    lazy = {n: x for n, x in enumerate(initial) if not x.is_buffer and x.varies}
     fixed = {n for n, x in lazy.items() if not (x.support or x.fits)}
     changed = set[int]()
 
@@ -246,7 +246,7 @@ def _slice_reader(sequence: Value) -> Callable[[Array], Value] | None:
     shape = sequence.shape[1:]
     if (constant := sequence.constant()) is not None:
         return lambda index: Constant(constant, shape, sequence.dtype)
-    if not sequence.is_sparse and (sequence.is_built or sequence.fits):
+    if not sequence.is_sparse and (sequence.is_buffer or sequence.fits):
         return None
 
     def window(index: Array) -> Value:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
+from ..costs import thresholds
 from ..patterns import Pattern, Stored
 from ..products import thin_products
 from ..products.contraction import as_product, contract
 from ..products.orientation import reoriented
 from ..products.product import Product
-from ..state import Array, indices, planner
+from ..state import Array, indices
 from ..values import Factors, Sparse, Value
 from .table import Family, Step, rule
 
@@ -44,15 +46,27 @@ def _dot_general(step: Step, left: Value, right: Value) -> Value:
 
 @rule(Family.PRODUCTS, "ragged_dot_general")
 def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | None:
+    _, (batch, _) = step.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    if sizes.ndim != 1 or step.params["group_offset"] or batch:
+        return None
+    spread = functools.partial(_spread_product, step, left, right, sizes)
+    if right.is_sparse:
+        return spread()
+
+    def sample(pattern: Pattern) -> Array | None:
+        """As for the gradient of sparse weights."""
+        is_few = thresholds.SAMPLE_ENOUGH * pattern.nse <= step.aval.size or not result.fits
+        return spread().at(pattern) if is_few else None
+
+    result = step.lazy([left, right, sizes], sample=sample)
+    return result
+
+
+def _spread_product(step: Step, left: Value, right: Value, sizes: Value) -> Value:
     """The rows of `left` are spread out by their groups, and that is a sparse matrix."""
     numbers = step.params["ragged_dot_dimension_numbers"]
-    (ragged,), is_plain = numbers.lhs_ragged_dimensions, sizes.ndim == 1
+    (ragged,) = numbers.lhs_ragged_dimensions
     factors = factors_of(left, right, numbers.dot_dimension_numbers)
-    is_gradient = planner().may_be_gradient(step.aval.shape)
-    if not (right.is_sparse or is_gradient) or not is_plain or step.params["group_offset"]:
-        return None
-    if numbers.dot_dimension_numbers[1][0]:
-        return None
     group, labels = left.ndim + right.ndim, factors.labels
     for axis in numbers.rhs_group_dimensions:
         group = factors.right_labels[axis]

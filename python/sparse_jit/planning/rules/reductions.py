@@ -37,7 +37,7 @@ def _reduce(step: Step, operand: Value) -> Value | None:
         return monoids.reduce(monoid, operand, axes)
     if monoid is MAX and not has_no_order and (result := _largest_score(operand, axes)):
         return result
-    is_lazy_matrix = not operand.is_built and operand.is_large and len(step.aval.shape) > 1
+    is_lazy_matrix = not operand.is_buffer and operand.is_large and len(step.aval.shape) > 1
     return monoids.lazily(monoid, operand, axes) if is_lazy_matrix else None
 
 

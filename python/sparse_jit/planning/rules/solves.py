@@ -29,7 +29,7 @@ def _slogdet(step: Step, matrix: Value, *dense_factors: Value) -> list[Value] | 
 def _dense_factors(step: Step, operand: Value) -> list[Lazy] | None:
     """A whole solve does not read those of a sparse matrix."""
     is_needed = (
-        operand.is_built if step.name == "lu_pivots_to_permutation" else not is_factorable(operand)
+        operand.is_buffer if step.name == "lu_pivots_to_permutation" else not is_factorable(operand)
     )
     return None if is_needed else step.lazily_dense([operand])
 
@@ -41,7 +41,7 @@ def _triangular_solve(step: Step, matrix: Value, right: Value) -> Value | None:
     transposes = params["transpose_a"] == params["left_side"]
     along = row if params["left_side"] else column
     if not is_factorable(matrix):
-        return None if matrix.is_built else step.lazy([matrix, right])
+        return None if matrix.is_buffer else step.lazy([matrix, right])
     if conjugates and matrix.dtype.kind == "c":
         conjugate = maps.Op(lax.conj_p, (("input_dtype", matrix.dtype),))
         matrix = maps.apply(conjugate, [matrix], matrix.dtype)

@@ -83,7 +83,6 @@ class Planner:
         self.result_limit: int | None = None  # replaces max_dense_bytes meanwhile
         self.escape: Escape | None = None
         self.sparse_shapes: set[tuple[int, ...]] = set()  # of the arrays that came in as sparse
-        self.sparse_extents: set[tuple[int, ...]] = set()  # of the arguments, each sorted
         self.fired: list[tuple[str, Site, Any]] = []  # each rewrite, with the value that it gave
         self.decisions: list[Any] = []  # about each normal form
         self.obstacles: list[str] = []  # for `explain`
@@ -118,10 +117,6 @@ class Planner:
         line = source_info_util.user_context(site.origin.traceback)
         with self.setting(site=site, consumer=site), line:
             yield
-
-    def may_be_gradient(self, shape: Sequence[int]) -> bool:
-        """Of a sparse argument, perhaps transposed."""
-        return tuple(sorted(shape)) in self.sparse_extents
 
     @property
     def can_resize(self) -> bool:

@@ -17,6 +17,8 @@ from .value import Factors, Support, Value
 class Dense(Value):
     """A real buffer."""
 
+    is_buffer = True
+
     def __init__(self, array: Any, *, given: bool = False, cached: bool = False) -> None:
         super().__init__(getattr(array, "shape", ()), getattr(array, "dtype", None))
         self._array, self.is_given = sharding.replicated(array), given

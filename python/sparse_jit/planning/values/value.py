@@ -105,6 +105,7 @@ class Factors:
 
 class Value:
     is_given = False  # the caller has built it already
+    is_buffer = False  # it is nothing but its array
     work_per_column: float = 0  # of a product with it, if it is an operator that needs no array
 
     def __init__(
@@ -127,7 +128,7 @@ class Value:
         self.positional = positional  # it follows from the coordinates alone
         # It is dense only on paper: a few elements cost far less than the array, even if that fits.
         self.prefers_sampling: bool = any(
-            x.prefers_sampling and x.size <= self.size and not x.is_built for x in operands
+            x.prefers_sampling and x.size <= self.size for x in operands
         )
         self.depth: int = max((operand.depth + 1 for operand in operands), default=0)
         self.scope: Scope = planner().scope
@@ -183,14 +184,6 @@ class Value:
         return int(self.size * self.dtype.itemsize)
 
     @property
-    def is_built(self) -> bool:
-        return self._array is not None
-
-    @property
-    def is_listed(self) -> bool:
-        return self._stored is not None
-
-    @property
     def is_large(self) -> bool:
         return self.nbytes > min(thresholds.SMALL_BYTES, planner().max_dense_bytes)
 
@@ -242,9 +235,20 @@ class Value:
         if not own.sources:  # dense code that happens to have structure, such as `eye`
             least = thresholds.FIXED_SPARSITY if own.is_fixed else thresholds.MADE_SPARSITY
             pays = max(least * own.likely, thresholds.LEAST_STRUCTURED) <= self.size
-            return (pays and not self.is_built) or (not self.fits and own.bound < self.size)
+            return pays or (not self.fits and own.bound < self.size)
         are_few = self.is_large and thresholds.SPARSE_ENOUGH * own.expected < self.size
-        return own.returns_sparse or not self.fits or (are_few and not self.is_built)
+        return own.returns_sparse or not self.fits or are_few
+
+    # What is asked while emitting, to use a form that exists. Rules and rewrites must not ask, or
+    # the graph would depend on the order of the program's lines.
+
+    @property
+    def is_built(self) -> bool:
+        return self._array is not None
+
+    @property
+    def is_listed(self) -> bool:
+        return self._stored is not None
 
     def is_too_large_for(self, part: Value) -> bool:
         """Whether it had better not be built for the sake of `part`."""

@@ -34,7 +34,7 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, value: Value) -> Outline | None:
         """None unless it has lanes, after all its other axes."""
-        if value.support is None or value.ndim < 3 or value.is_listed:
+        if value.support is None or value.ndim < 3:
             return None
         drivers = terms.drivers(value, {})
         last = max((axis for driver in drivers for axis in driver.varies), default=value.ndim)
