@@ -142,6 +142,7 @@ IDIOMS = [
     lambda A, u: (A + jnp.where(u > 0, 0.0, 0.0)) @ u,
     lambda A, u: (jnp.diag(u) - A) @ u,
     lambda A, u: (A @ A).sum(1),
+    lambda A, u: jax.lax.complex((Z := jnp.outer(u, 1j + u)).real + A, Z.imag) @ u,
     lambda A, u: ((A - u).ravel() ** 2).sum(),
     lambda A, u: jnp.linalg.inv(A + 9 * jnp.eye(len(u))) @ u,
     lambda A, u: jnp.where(A != 0, A, u).sum(1),

@@ -183,3 +183,22 @@ def test_squared_distances_are_not_lost_to_their_offset(limit):
     a, x = bcsr(pruned(400, 400, density=0.01)), 1000 + normal(400, 8)
     check(at_entries, a, x, max_dense_bytes=limit)
     check(in_gaps, a, x[:, 0], max_dense_bytes=limit)
+
+
+MIXED = {
+    "scaled": lambda a, z, r: 2 * z,
+    "scaled by columns": lambda a, z, r: z * r,
+    "divided": lambda a, z, r: z / 3,
+    "added": lambda a, z, r: 1 + z,
+    "subtracted": lambda a, z, r: z - a,
+    "subtracted from": lambda a, z, r: a - z,
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_a_complex_product_beside_a_real_operand(name):
+    def f(a, u, r):
+        return MIXED[name](a, u @ u.T, r) @ r + a @ r
+
+    u = (normal(600, 3) + 1j * normal(600, 3, seed=1)).astype("c8")
+    check(f, bcsr(random_csr(600, 600, 3000)), u, normal(600), max_dense_bytes=600**2)

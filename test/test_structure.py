@@ -101,6 +101,7 @@ EXACT = {
     "planning.kernels.families": {3},  # results of a kernel
     "planning.kernels.layouts": {16, 32},  # bits of a coordinate
     "planning.patterns.prepared": {3, 8},  # facts of a layout
+    "planning.recognition.sums": {0.5, -0.5},  # exponents of roots
     "planning.rules.random_numbers": {6, 2**40 + 5},  # a trial draw
     "planning.state.remarks": {999.5, 1000},  # units of bytes
     "planning.state.signature": {5},  # buffers of a layout

@@ -5,15 +5,29 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from jax import lax
 
 from ...errors import ArgumentError
-from ..algebra.structure import has_a_varying_fill, without_repeats
+from ..algebra.structure import has_a_varying_fill, is_virtual, without_repeats
 from ..patterns import Stored
 from ..state.rewriting import rewrite
-from ..values import Constant, Lazy, Support, Value, broadcast, diagonals, wide, zeros
+from ..values import (
+    Broadcast,
+    Constant,
+    Lazy,
+    Support,
+    Value,
+    broadcast,
+    diagonals,
+    maps,
+    wide,
+    zeros,
+)
 from ..values.broadcasts import Iota
 from ..values.maps import Map, all_equal
 from ..values.rearrange import Renamed, reshape
+
+_ARITHMETIC = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
 
 
 @rewrite(
@@ -85,6 +99,48 @@ def _reshape_last(value: Map) -> Value | None:
         return None
     operands = [sources.get(x) or broadcast(scalars[x], [], shape) for x in value.operands]
     return reshape(value.on(operands), value.shape)
+
+
+@rewrite(
+    "rejoin-complex", Map, "complex(real(Z) * r, imag(Z) * r) -> Z * r, and so for /, + and -",
+    legal="It is a sum; or a product of far smaller parts, which may be regrouped anyway.",
+    pays="Z is large. Later versions of JAX take its parts one by one, which hides its factors.",
+)  # fmt: skip
+def _rejoin_complex(value: Map) -> Value | None:
+    real, imaginary = value.operands[0], value.operands[-1]
+    if value.op.name != "complex" or not value.is_large or not isinstance(real, Map):
+        return None
+    name, operands = real.op.name, real.operands
+    for n, part in enumerate(operands if name in _ARITHMETIC else ()):
+        whole, other = _argument_of("real", part), operands[1 - n]
+        if name in ("add", "sub"):
+            twin = _argument_of("neg", imaginary) if name == "sub" and n else imaginary
+        elif isinstance(imaginary, Map) and imaginary.op.name == name and (name == "mul" or not n):
+            is_same_scale = _are_same(other, imaginary.operands[1 - n])
+            is_regrouped = whole and (
+                is_virtual(whole) or (whole.is_broadcast and other.is_broadcast)
+            )
+            twin = imaginary.operands[n] if is_same_scale and is_regrouped else None
+        else:
+            return None
+        if whole and twin and _are_same(whole, _argument_of("imag", twin)):
+            return maps.binary(
+                _ARITHMETIC[name], *[whole, maps.convert(other, value.dtype)][:: 1 - 2 * n]
+            )
+    return None
+
+
+def _argument_of(name: str, value: Value) -> Value | None:
+    """Of that elementwise function, whose result may have been broadcast."""
+    if isinstance(value, Broadcast) and (inner := _argument_of(name, value.operand)):
+        return broadcast(inner, value.axes, value.shape)
+    return value.operands[0] if isinstance(value, Map) and value.op.name == name else None
+
+
+def _are_same(one: Value, other: Value | None) -> bool:
+    if isinstance(one, Broadcast) and isinstance(other, Broadcast):
+        return one.axes == other.axes and _are_same(one.operand, other.operand)
+    return one is other or (other is not None and all_equal([one.constant(), other.constant()]))
 
 
 @rewrite(

@@ -71,7 +71,7 @@ class Site:
         if called.startswith("_forward_method"):
             called = inner.lstrip("_")
         public = (x for x in (called, origin.jitted) if x.isidentifier() and not x.startswith("_"))
-        return next(public, self.operation)
+        return next(public, self.operation.removeprefix("sparse_"))  # as of a recognised solve
 
     @property
     def call(self) -> str:
