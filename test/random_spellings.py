@@ -265,7 +265,8 @@ def check_a_spelling(seed, *, runs=True):
         if runs:
             operands = small_operands(seed)
             ours = functools.partial(sparse_jit, max_dense_bytes=SMALL**2)
-            want = around(jax.jit, spelled)(*densify(operands))
+            # Under jit, jax 0.10 miscompiles some of these sums of transposed broadcasts.
+            want = around(lambda f: f, spelled)(*densify(operands))
             assert_close(around(ours, spelled)(*operands), want, 2e-3)
     except Exception as error:
         error.add_note(f"check_a_spelling({seed}): {name}, {transform}, {' '.join(taken)}")

@@ -21,7 +21,7 @@ WALK = abs(random_csr(HUGE, HUGE, 3 * HUGE)) + sp.eye_array(HUGE, dtype="f4")
 WALK = (sp.diags_array(1 / WALK.sum(1)) @ WALK).tocsr()
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+@pytest.mark.parametrize("seed", [*range(FIRST, FIRST + COUNT), 2107, 2305])
 def test_random_spellings(seed):
     random_spellings.check_a_spelling(seed)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..reductions import monoids
-from ..state import Array
+from ..state import Array, indices
 from ..state.rewriting import rewritten
-from ..values import Factors, Value, View
+from ..values import Factors, Value, View, broadcast
 from . import sparse_products
 from .dense_products import DenseProduct
 from .product import Labels, Product, Sum
@@ -53,4 +53,8 @@ def total(value: Value, axes: Sequence[int], *, is_ordered: bool = False) -> Val
     """A sum, after any rewrite of it."""
     if not axes:
         return value
+    if all(value.shape[axis] == 1 for axis in axes):  # as a move, it keeps its factors
+        kept = indices.others(value.ndim, axes)
+        places = indices.find(kept, range(value.ndim))
+        return as_product(broadcast(value, places, indices.pick(value.shape, kept)))
     return rewritten(Sum(value, tuple(axes), is_ordered)) or monoids.sum_over(value, axes)
