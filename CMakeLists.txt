@@ -27,7 +27,8 @@ find_package(Threads REQUIRED)
 add_library(sparse_jit_runtime MODULE
   python/sparse_jit/runtime/index_ops.cc
   python/sparse_jit/runtime/kernel_call.cc
-  python/sparse_jit/runtime/shortcut.cc)
+  python/sparse_jit/runtime/shortcut.cc
+  python/sparse_jit/runtime/store.cc)
 target_link_libraries(sparse_jit_runtime PRIVATE Python::Module)
 
 add_library(sparse_jit_solves MODULE python/sparse_jit/runtime/solves/solves.cc)

@@ -11,11 +11,15 @@
 #include "cores.h"
 #include "indices/bitmap.h"
 #include "indices/compress.h"
+#include "indices/ranking.h"
 #include "indices/sorting.h"
 #include "indices/row_groups.h"
 #include "indices/row_order.h"
 #include "indices/runs.h"
 #include "memory_limits.h"
+#include "store/chunks.h"
+#include "store/memo.h"
+#include "store/sessions.h"
 #include "tasks.h"
 #include "indices/well_formed.h"
 
@@ -290,6 +294,57 @@ void CheckSortRow() {
   CHECK(got == want);
 }
 
+void CheckRanking() {
+  int count = rng() % 200, first = count / 3, most = 1 + rng() % 150;
+  Ints narrow = Draw(count, 9, 5), order(count), want;
+  std::vector<uint64_t> wide(count);
+  auto stay = std::make_unique<bool[]>(count);
+  for (int e = 0; e < count; ++e) wide[e] = uint64_t(rng() % 3) << rng() % 64, stay[e] = rng() % 4;
+  std::vector<Key> keys{{narrow.data(), false, 0}, {wide.data(), true, 0}};
+  if (rng() % 2) std::swap(keys[0], keys[1]);
+  if (rng() % 2) keys.pop_back();
+  for (int e = first; e < count; ++e)
+    if (stay[e]) want.push_back(e);
+  for (auto key = keys.rbegin(); key != keys.rend(); ++key)
+    std::stable_sort(want.begin(), want.end(), [&](int a, int b) { return (*key)[a] < (*key)[b]; });
+  CHECK(size_t(RowRanker(keys, stay.get(), most)(first, count, order.data())) == want.size());
+  want.resize(std::min<size_t>(most, want.size()));
+  CHECK(std::equal(want.begin(), want.end(), order.begin() + first));
+}
+
+void CheckChunks() {
+  std::vector<char> array(1 + rng() % 50, 1), chunk(1 + rng() % 20, 2);
+  int start = int(rng() % 80) - 10, length = array.size();
+  ReadChunk(array.data(), length, start, chunk.data(), chunk.size());
+  for (int n = 0; n < int(chunk.size()); ++n) CHECK(chunk[n] == (start >= 0 && start + n < length));
+  WriteChunk(array.data(), length, start, chunk.data(), chunk.size());
+  Ints places = Draw(chunk.size(), length, 30);
+  std::fill(chunk.begin(), chunk.end(), 1);
+  PutRows(array.data(), length, places.data(), chunk.data(), chunk.size(), 1, std::plus());
+  for (int n = 0; n < length; ++n) CHECK(array[n] == 1 + std::count(places.begin(), places.end(), n));
+}
+
+// Several threads run calls whose sources differ in one byte, which no sketch sees.
+void CheckMemo(Memo* memo, int thread) {
+  for (int round = 0; round < 300; ++round) {
+    std::string source(300 << 10, 0);
+    source[5] = (round / 4 + thread) % 3;
+    uint32_t number = sessions.Open(thread);
+    auto session = sessions.Find(number);
+    auto equal = [](const char* kept, std::string_view x) { return x.compare(0, x.size(), kept, x.size()) == 0; };
+    if (auto entry = memo->Find(round % 2, {source}, equal)) {
+      (*session)[2] = entry->results[0];
+    } else {
+      *((*session)[2] = Block::Of(300 << 10))->data() = source[5];
+      memo->Offer({0, round % 2, memo->NewSerial(), nullptr, {}, {(*session)[2]}}, {source});
+    }
+    CHECK(*(*session)[2]->data() == source[5]);
+    if (round % 2) sessions.Close(number);
+    else sessions.Abandon(thread);
+    CHECK(!sessions.Find(number));
+  }
+}
+
 struct Pool {
   void Schedule(std::function<void()> job) {
     std::lock_guard lock(mutex);
@@ -401,6 +456,16 @@ int main(int, char** arguments) {
   for (int round = 0; round < 100; ++round) CheckLayers();
   for (int round = 0; round < 100; ++round) CheckRowOrder(round % 2);
   for (int round = 0; round < 500; ++round) CheckSortRow(), CheckPackStrip();
+  for (int round = 0; round < 2000; ++round) CheckRanking(), CheckChunks();
+  {
+    Memo memo;
+    memo.Limit(1 << 20);
+    std::vector<std::thread> callers;
+    for (int n = 0; n < 3; ++n) callers.emplace_back(CheckMemo, &memo, n);
+    for (std::thread& caller : callers) caller.join();
+    CHECK(held_bytes > 0 && held_bytes <= 1 << 20);
+  }
+  CHECK(held_bytes == 0);
   {
     Pool pool;
     std::vector<std::thread> callers;

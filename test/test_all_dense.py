@@ -66,7 +66,7 @@ def test_its_gradient_runs(function):
 
 def test_the_sparse_plan_serves_while_its_check_passes():
     arguments, ours = (np.arange(N, dtype="i4") % 2000, normal(N)), sparse_jit(same_label)
-    assert "sparse_jit_kernel" in jax.jit(ours).lower(*arguments).as_text()
+    assert "threads = " in jax.jit(ours).lower(*arguments).as_text()  # of a kernel
     assert_close(jax.jit(ours)(*arguments), jax.jit(same_label)(*arguments), 1e-4)
 
 

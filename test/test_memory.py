@@ -136,13 +136,15 @@ def test_lists_of_entries_count_against_the_limit():
     assert jax.jit(sparse_jit(edge_features, max_dense_bytes=enough)).lower(*arguments)
 
 
-def test_padding_counts_against_the_limit():
+def test_padding_counts_against_the_limit(monkeypatch):
+    monkeypatch.setenv("SPARSE_JIT_PORTABLE", "1")  # kernels have no padding
+
     def cubed(a):
         square = jnp.tanh(a @ a)
         return jnp.tanh(square @ square).sum(1)
 
     with pytest.raises(SparseJitError, match="lists of entries take"):
-        jax.jit(sparse_jit(cubed)).lower(bcsr(random_csr(HUGE, HUGE, 1_000_000)))
+        jax.jit(sparse_jit(cubed)).lower(bcsr(random_csr(HUGE, HUGE, 300_000)))
 
 
 def test_the_gradient_of_attention_in_a_window_costs_the_window():

@@ -29,12 +29,15 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def small_matrices_take_the_fast_paths_too(shard, monkeypatch):
     if shard:
-        for name in ("LEAST_CHECKED", "LEAST_PART", "LEAST_SHARED_LOOP"):
+        for name in ("LEAST_CHECKED", "LEAST_PART", "LEAST_SHARED_LOOP", "LEAST_REMEMBERED"):
             monkeypatch.setattr(thresholds, name, 1)
         for name, value in (
             ("ENTRIES_PER_PARTIAL_SUM", 0),
             ("SEARCHED_RATIO", 0),
             ("EVEN_LENGTH", 3),
+            ("LEAST_COUNTED", 0),
+            ("CHUNK", 8),
+            ("LEAST_CHUNK_ROWS", 3),
         ):
             monkeypatch.setattr(thresholds, name, value)
 

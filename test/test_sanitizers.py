@@ -52,6 +52,11 @@ def test_the_handlers_inside_xla_with_bad_indices(tmp_path):
     def f(a):
         return a @ x, abs(a @ a.T).max(1)
     assert_close(sparse_jit(f)(a), f(a.todense()), 1e-4)
+    from sparse_jit.planning.costs import thresholds
+    thresholds.LEAST_COUNTED = thresholds.LEAST_REMEMBERED = 1
+    held = jax.jit(sparse_jit(f, max_dense_bytes=0))
+    for _ in range(2):
+        assert_close(held(a), f(a.todense()), 1e-4)
     print(os.environ["SPARSE_JIT_RUNTIME"] in open("/proc/self/maps").read())
     """
     assert in_new_process(code, environment) == "True\n"

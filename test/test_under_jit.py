@@ -65,7 +65,7 @@ def test_a_few_rows_need_no_sort():
     for rows in (1, 8):
         assert "sparse_jit_transpose" not in plan_of(jnp.matmul, normal(rows, 700), bcsr(W))
         assert plan_of(jnp.matmul, normal(rows, 700), bcoo(W)).count("@sparse_jit_") == 1
-    assert "sparse_jit_transpose" in plan_of(jnp.matmul, normal(300, 700), bcsr(W))
+    assert "counting sort" in sparse_jit(jnp.matmul).explain(normal(300, 700), bcsr(W))
 
 
 @pytest.mark.usefixtures("checked")
@@ -173,13 +173,15 @@ def test_a_function_of_an_awkward_number_of_entries():
     under_jit(lambda a: (jax.nn.gelu(a), jnp.exp(a).sum(0)), a)
 
 
-def test_selected_duplicates_that_outgrow_their_room_are_refused_with_a_remedy():
+def test_selected_duplicates_need_room_only_in_the_portable_lowering(monkeypatch):
     x = BCOO((jnp.ones(3000), jnp.zeros((3000, 2), "int32")), shape=(9, 4))
     arguments = x, np.zeros(5, "int32"), normal(4)
 
     def f(x, rows, w):
         return x[rows] @ w
 
+    under_jit(f, *arguments)
+    monkeypatch.setenv("SPARSE_JIT_PORTABLE", "1")
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"15000 entries.*nse="):
         jax.jit(sparse_jit(f))(*arguments).block_until_ready()
     under_jit(f, *arguments, nse=15_000)

@@ -15,13 +15,13 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
-from sparse_jit import sparse_jit
+from sparse_jit import runtime, sparse_jit
 from sparse_jit.execution import vector_width
 
 from .timing import Setup, Unavailable, waited
 
 OURS, NEW_VALUES, NEW_PATTERN = "sparse_jit", "sparse_jit, new values", "sparse_jit, new pattern"
-UNDER_JIT = "sparse_jit, under jit"
+UNDER_JIT, NEW_UNDER_JIT = "sparse_jit, under jit", "sparse_jit, under jit, new pattern"
 OURS_BCOO, OURS_SHARING = "sparse_jit, BCOO", "sparse_jit, SparseArray"
 THREADS = len(os.sched_getaffinity(0))
 _LARGEST_DENSE = 1 << 25  # elements
@@ -108,6 +108,21 @@ def under_jit(
     return lambda: waited(jax.jit(sparse_jit(function, **options)), *converted(convert, operands))
 
 
+def new_under_jit(function: Callable[..., Any], *operands: Any, **options: Any) -> Setup:
+    """With nothing remembered, as for other indices on each call. The others lose nothing by it."""
+
+    def setup() -> Callable[[], Any]:
+        call = under_jit(function, *operands, **options)()
+
+        def forgetful() -> Any:
+            with runtime.without_recall():
+                return call()
+
+        return forgetful
+
+    return setup
+
+
 def _alias(array: jax.Array) -> jax.Array:
     """Another array object, and so unknown to any cache, on the same memory."""
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
@@ -116,7 +131,8 @@ def _alias(array: jax.Array) -> jax.Array:
 def our_cases(function: Callable[..., Any], *operands: Any, **options: Any) -> dict[str, Setup]:
     cases = {OURS: 0, NEW_VALUES: 1, NEW_PATTERN: 3}
     direct = {name: ours(function, *operands, fresh=n, **options) for name, n in cases.items()}
-    return direct | {UNDER_JIT: under_jit(function, *operands, **options)}
+    inside = {UNDER_JIT: under_jit, NEW_UNDER_JIT: new_under_jit}
+    return direct | {name: make(function, *operands, **options) for name, make in inside.items()}
 
 
 def torch_module() -> Any:

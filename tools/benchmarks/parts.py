@@ -1,6 +1,6 @@
 """The parts of the benchmark, by name."""
 
-from . import kernels, messages, portable, programs, solves, special_paths, structure
+from . import intermediates, kernels, messages, portable, programs, solves, special_paths, structure
 
 PARTS = {
     "spmv": kernels.matrix_vector,
@@ -20,6 +20,7 @@ PARTS = {
     "gcn": programs.gcn,
     "messages": messages.message_passing,
     "structure": structure.cases,
+    "intermediates": intermediates.cases,
     "training": programs.training_step,
     "stack": programs.stack,
     "decoding": programs.decoding,

@@ -208,6 +208,7 @@ def stack() -> Iterator[Case]:
         contestants = {
             c.OURS: c.ours(_network, *operands),
             c.UNDER_JIT: c.under_jit(_network, *operands),
+            c.NEW_UNDER_JIT: c.new_under_jit(_network, *operands),
         }
         for name, convert in forms.items():
             contestants[f"{c.UNDER_JIT}, {name}"] = c.under_jit(

@@ -8,8 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from . import portable, solves, structure
-from .contestants import NEW_PATTERN, NEW_VALUES, OURS, OURS_BCOO, OURS_SHARING, UNDER_JIT
+from . import intermediates, portable, solves, structure
+from .contestants import (
+    NEW_PATTERN,
+    NEW_UNDER_JIT,
+    NEW_VALUES,
+    OURS,
+    OURS_BCOO,
+    OURS_SHARING,
+    UNDER_JIT,
+)
 from .messages import EDGE_LISTS, PROGRAMS
 from .special_paths import WITHOUT
 
@@ -51,7 +59,7 @@ class Row:
             return None
         others = [
             list(speedups(chosen, self.peers, case).values())
-            for case in (NEW_VALUES, NEW_PATTERN, UNDER_JIT)
+            for case in (NEW_VALUES, NEW_PATTERN, UNDER_JIT, NEW_UNDER_JIT)
         ]
         return [
             self.title, f"{geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x",
@@ -117,6 +125,10 @@ ROWS = [
         Row("structure", name, [structure.BY_HAND, "SciPy"], _has(name=name))
         for name in structure.NAMES
     ),
+    *(
+        Row("intermediates", name, [structure.BY_HAND, "SciPy"], _has(name=name))
+        for name in intermediates.PROGRAMS
+    ),
     Row("training", "a layer's training step at 90%, against dense XLA", DENSE, _has(block=1)),
     Row("training", "the same with 16 x 16 blocks", DENSE, _has(block=16)),
     *(
@@ -156,7 +168,8 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def summary(parts: dict[str, list[Result]]) -> str:
     rows = [cells for row in ROWS if (cells := row.cells(parts.get(row.part, [])))]
-    return _table(["work", "speed-up", "worst", "new values", "new pattern", "under `jit`"], rows)
+    header = ["work", "speed-up", "worst", "new values", "new pattern", "under `jit`"]
+    return _table([*header, "`jit`, new pattern"], rows)
 
 
 def other_figures(parts: dict[str, list[Result]]) -> list[str]:
@@ -165,6 +178,11 @@ def other_figures(parts: dict[str, list[Result]]) -> list[str]:
     for result in parts.get("vit", []):
         own, dense = (result["contestants"][name].get("setup", np.nan) for name in (OURS, *DENSE))
         lines.append(f"ViT at {result['name']}: set up in {own - dense:.1f} s more than dense")
+        inside = result["contestants"][UNDER_JIT].get("setup", np.nan)
+        lines.append(f"ViT at {result['name']}: set up under jit in {inside / dense:.1f}x the time")
+    for result in parts.get("intermediates", []):
+        first, peak = result["first_seconds"], result["peak_bytes"] / 1e6
+        lines.append(f"{result['name']}: a first call under jit takes {first:.1f} s, {peak:.0f} MB")
     if len(held := [result["held_bytes"] for result in parts.get("scaling", [])]) == 2:
         lines.append(f"Ten times the entries hold {held[1] / held[0]:.1f}x the memory")
     return lines

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -74,20 +74,26 @@ def call_index_op(
     return outputs
 
 
+def _lowering(name: str, params: Mapping[str, Any]) -> Any:
+    """XLA must neither merge two sessions of held arrays, nor drop the end of one."""
+    target = "with_held" if params.get("with_held") else name
+    return jax.ffi.ffi_lowering(f"sparse_jit_{target}", has_side_effect=name in ("open", "close"))
+
+
 def _lower_kernel(
-    context: Any, *buffers: Any, kernel: Kernel, threads: int, where: str, **_: Any
+    context: Any, *buffers: Any, kernel: Kernel, threads: int, where: str, **params: Any
 ) -> Any:
     numbers = {"key": compiler.compile_kernel(kernel, where), "threads": threads}
-    lower = jax.ffi.ffi_lowering("sparse_jit_kernel")
+    lower = _lowering("kernel", params)
     return lower(context, *buffers, **{name: np.int64(x) for name, x in numbers.items()})
 
 
 def _lower_index_op(
-    context: Any, *buffers: Any, name: str, settings: Sequence[tuple[str, Any]], results: Results
+    context: Any, *buffers: Any, name: str, settings: Sequence[tuple[str, Any]], **params: Any
 ) -> Any:
     runtime.library()
     typed = {k: v if isinstance(v, str) else np.array(v, np.int64)[()] for k, v in settings}
-    return jax.ffi.ffi_lowering(f"sparse_jit_{name}")(context, *buffers, **typed)
+    return _lowering(name, params)(context, *buffers, **typed)
 
 
 mlir.register_lowering(kernel_p, _lower_kernel, platform="cpu")

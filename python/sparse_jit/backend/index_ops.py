@@ -166,6 +166,7 @@ def find_runs(
 @portably(portable.offsets)
 def offsets(counts: jax.Array, capacity: int) -> list[jax.Array]:
     """Positions that stop at `capacity`, and the total of `counts`."""
+    capacity = MOST_ENTRIES if jax.export.is_symbolic_dim(capacity) else capacity
     return _call("offsets", [counts], [(counts.size + 1,), ()], capacity=capacity)
 
 
@@ -174,6 +175,18 @@ def rank(keys: Sequence[jax.Array], extents: Sequence[int], valid: jax.Array) ->
     """Each entry's place among the distinct keys, the first entry of each, and their count."""
     bits = tuple((extent - 1).bit_length() for extent in extents)
     return _call("rank", [valid, *keys], [valid.shape, valid.shape, ()], bits=bits)
+
+
+@portably(portable.rank_in_rows)
+def rank_in_rows(
+    positions: jax.Array, keys: Sequence[jax.Array], stay: jax.Array, most: int
+) -> list[jax.Array]:
+    """In each row's places, its entries that `stay`, stably sorted; and how many those are.
+
+    The keys are unsigned, with 32 or 64 bits. Only the first `most` of a row need be right.
+    """
+    shapes = [stay.shape, (positions.size - 1,)]
+    return _call("rank_in_rows", [positions, stay, *keys], shapes, most=min(most, MOST_ENTRIES))
 
 
 def sort_rows(positions: jax.Array, coordinates: jax.Array) -> jax.Array:

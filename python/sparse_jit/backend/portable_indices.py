@@ -120,6 +120,14 @@ def search(csr: Sequence[Array], rows: Array, columns: Array) -> Array:
     return jnp.where((place < end) & (take(stored, place) == columns), place, -1)
 
 
+def rank_in_rows(positions: Array, keys: Sequence[Array], stay: Array, most: int) -> list[Array]:
+    rows = expand(positions, stay.size)
+    counts = (
+        jnp.zeros(positions.size - 1, np.int32).at[rows].add(stay.astype(np.int32), mode="drop")
+    )
+    return [sorting_order([rows, ~stay, *keys]), counts]
+
+
 def rank(keys: Sequence[Array], extents: Sequence[int], valid: Array) -> list[Array]:
     nse, keys = valid.size, [~valid, *(jnp.where(valid, key, 0) for key in keys)]
     order = sorting_order(keys)

@@ -1,4 +1,4 @@
-"""A call inside an outer `jit`, where nothing is known of its arguments and nothing is cached."""
+"""A call inside an outer `jit`, where nothing is known of its arguments until it runs."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
     One that would sort its arguments' indices is planned again for indices that are in order, as
     most are. A look at them then chooses between the two.
     """
-    plan = make_plan(call, avals, CallFacts())
-    general, checked = _staged(plan), _worth_checking(call, avals, plan)
+    plan = make_plan(call, avals, CallFacts(is_inlined=True))
+    general, checked = _staged(call, plan), _worth_checking(call, avals, plan)
     if not checked:
         return general
     facts = IndexFacts(canonical=True, cached=False)
     assumed = tuple(facts if n in checked else None for n in range(len(call.patterns)))
-    quick = _staged(make_plan(call, avals, CallFacts(assumed)))
+    quick = _staged(call, make_plan(call, avals, CallFacts(assumed, is_inlined=True)))
 
     def sparse_call(*operands: Any) -> list[Any]:
         buffers = call.index_buffers(operands)
@@ -62,11 +62,13 @@ def _worth_checking(call: Call, avals: Sequence[Any], plan: Plan) -> list[int]:
     return [n for n, (slot, buffers) in pairs if suits(slot.storage, buffers)]
 
 
-def _staged(plan: Plan) -> Callable[..., list[Any]]:
+def _staged(call: Call, plan: Plan) -> Callable[..., list[Any]]:
     plan.check_memory()
     program = plan.program
     stages = Stages(program, [Phase.CALL] * len(program.in_avals), len(program.out_avals))
     stage = stages.stages[Phase.CALL]
+    if call.target == Target.KERNELS:
+        stage = stage.remembering(call, with_values=True)
 
     def sparse_call(*operands: Any) -> list[Any]:
         given = dict(zip(stages.operands, operands, strict=True))

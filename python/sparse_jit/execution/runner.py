@@ -15,6 +15,7 @@ from jax.extend.core import Literal
 from ..backend import compiler
 from ..backend.custom_call import index_op_p, kernel_p
 from ..backend.kernel import Kernel
+from ..backend.targets import Target
 from ..planning.costs import thresholds
 from ..planning.plan import CallFacts, make_plan
 from ..planning.state.jaxprs import equations
@@ -87,6 +88,11 @@ class Runner:
             phases[n] = Phase.VALUES
         self.result_count = sum(output.buffer_count for output in plan.outputs)
         stages = Stages(plan.program, phases, self.result_count)
+        # What is left to convert depends on indices in dense arguments, or on counts.
+        if call.target == Target.KERNELS and (facts.keeps_conversions or not call.patterns):
+            stages.stages[Phase.CALL] = stages.stages[Phase.CALL].remembering(
+                self, with_values=False
+            )
         self.is_early = [stages.is_early(count) for count in stages.counts]
         self.has_late_counts = not all(self.is_early)
 

@@ -7,18 +7,22 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr
 
-from .. import settings
+from .. import runtime, settings
 from ..backend.custom_call import index_op_p
-from ..planning.state import remarks, sharding
+from ..planning.state import counts, remarks, sharding
 from ..planning.state.context import INSPECT
-from ..planning.state.jaxprs import bind, variables
+from ..planning.state.counts import count_p
+from ..planning.state.jaxprs import variables
+from ..planning.streams import walk
+from ..planning.streams.remembering import remembered_p, with_remembered
+from ..planning.streams.stream import Frame
 
 
 class Phase(enum.IntEnum):
@@ -41,18 +45,18 @@ class Stage:
     def __call__(self, *arguments: Any) -> list[Any]:
         known = self.constants | dict(zip(self.inputs, arguments, strict=True))
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else known[atom]
+        def run(frame: Frame | None) -> list[Any]:
+            return walk.evaluate(frame, self.equations, known, self.outputs)
 
-        for equation in self.equations:
-            origin = equation.source_info
-            with source_info_util.user_context(origin.traceback, name_stack=origin.name_stack):
-                results = bind(equation, [read(atom) for atom in equation.invars])
-            # What came in as an input stays, even if an equation makes it again on the way.
-            known.update(
-                (x, y) for x, y in zip(equation.outvars, results, strict=True) if x not in known
-            )
-        return [read(atom) for atom in self.outputs]
+        return walk.in_session(run) if any(map(walk.needs_session, self.equations)) else run(None)
+
+    def remembering(self, owner: object, *, with_values: bool) -> Stage:
+        """With the runtime remembering its dear conversions, while `owner` lives."""
+        equations = with_remembered(self.equations, self.outputs, self.constants, with_values)
+        for step in (x for x in equations if x.primitive is remembered_p):
+            work = step.params["conversion"].work
+            weakref.finalize(owner, runtime.forget_work, work).atexit = False
+        return dataclasses.replace(self, equations=equations)
 
 
 class Stages:
@@ -101,6 +105,8 @@ class Stages:
         is_conversion = INSPECT in str(equation.source_info.name_stack)
         if phase == Phase.NOTHING and self.inspects and equation.primitive is index_op_p:
             phase = Phase.PATTERN  # of an array without entries, for one
+        if counts.names_of(equation) and (phase != Phase.NOTHING or equation.primitive is count_p):
+            phase = Phase.CALL
         if equation.effects or (phase != Phase.NOTHING and not is_conversion):
             phase = Phase.CALL
         self.phases |= dict.fromkeys(equation.outvars, phase)

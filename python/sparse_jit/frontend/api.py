@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from .. import settings
+from .. import runtime, settings
 from ..arrays import containers
 from ..backend import compiler
 from ..backend.targets import Target
@@ -198,6 +198,7 @@ class SparseJit(Generic[P, R]):
     def clear_cache(self) -> None:
         """Forget traces, plans and kept conversions, and the factors of all direct solves."""
         release_all_factors()
+        runtime.forget_conversions()
         self._cache = settings.per_trace_context(_Cache)
         self._dense.clear_cache()
         self._staged.clear_cache()

@@ -33,6 +33,7 @@ from .state.jaxprs import equations, named_axes, without_dead_code
 from .state.remarks import Topic
 from .state.signature import Call, Kind, Output
 from .state.sites import Site
+from .streams import walk
 from .values import Dense, Value
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class CallFacts:
     index_facts: tuple[IndexFacts | None, ...] = ()  # of each pattern that is not a constant
     capacities: tuple[int, ...] | None = None  # None: every size must be static
     changing: frozenset[int] = frozenset()  # inputs whose values do, although their patterns stay
+    is_inlined: bool = False  # it is no direct call, so the runtime remembers its conversions
 
     @property
     def keeps_conversions(self) -> bool:
@@ -145,7 +147,8 @@ def trace_values(
 
     def traced(*operands: Any) -> Any:
         planner = Planner(call.max_dense_bytes, call.nse or 0, facts.capacities)
-        planner.approach = approach
+        planner.approach, planner.is_inlined = approach, facts.is_inlined
+        planner.keeps_conversions = facts.keeps_conversions
         with planner.active(), targets.planning_for(call.target):
             values: list[Value] = [Dense(operand, given=True) for operand in operands]
             planner.kept_values = {values[n] for n in facts.kept_inputs(call)}
@@ -220,6 +223,21 @@ def _stand_in(plan: Plan, call: Call, avals: Sequence[Any]) -> Plan | None:
 
 
 def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> Plan:
+    """With static capacities, if some step cannot work on a counted number of entries."""
+    try:
+        plan = _planned(call, avals, facts, approach)
+        if (equation := walk.unsupported(plan.program.jaxpr.eqns)) is None:
+            return plan
+        obstacle = Site.of(equation).call
+    except (jax.errors.InconclusiveDimensionOperation, TypeError):
+        # JAX raises these where a symbolic size must be a number. Any other cause comes again.
+        obstacle = "an operation"
+    plan = _planned(call, avals, facts, approach._replace(counts_entries=False))
+    note = f"{obstacle} needs a static number of entries, so intermediates have a fixed capacity."
+    return dataclasses.replace(plan, obstacles=[*plan.obstacles, note])
+
+
+def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> Plan:
     rounds: list[tuple[Planner, list[Settled], list[Described]]] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:

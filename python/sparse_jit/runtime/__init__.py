@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import importlib.metadata
 import os
 import pathlib
 import threading
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..errors import CompileError
+from ..errors import CompileError, OptionError
 
 Buffers = Sequence[np.ndarray[Any, Any]]
 
 _HANDLERS = ["kernel", "expand", "compress", "tidy", "group_rows", "offsets", "rank", "sort_rows"]
 _HANDLERS += ["check_rows", "split_pairs", "order_rows", "find_runs", "take", "require", "blank"]
 _HANDLERS += ["weigh", "stack_panels", "transpose", "select_rows", "is_canonical", "search"]
-_HANDLERS += ["pack_bits"]
+_HANDLERS += ["pack_bits", "with_held", "open", "close", "allocate", "assign", "recall", "remember"]
+_HANDLERS += ["read", "write", "put", "rank_in_rows"]
+_LIMIT_VARIABLE, _SHARE_OF_MEMORY = "SPARSE_JIT_REMEMBERED_BYTES", 8
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []
 
@@ -34,6 +39,11 @@ def _path(file: str) -> pathlib.Path:
     return pathlib.Path(str(installed.locate_file(f"sparse_jit/runtime/{file}")))
 
 
+def handler_key(name: str) -> int:
+    """By which `with_held` finds it."""
+    return zlib.crc32(name.encode())
+
+
 def load(file: str, names: Sequence[str], other_build: str | None = None) -> ctypes.CDLL:
     """One of our libraries, with its handlers registered."""
     try:
@@ -45,6 +55,8 @@ def load(file: str, names: Sequence[str], other_build: str | None = None) -> cty
     for name, handler in handlers.items():
         capsule = jax.ffi.pycapsule(handler)
         jax.ffi.register_ffi_target(f"sparse_jit_{name}", capsule, platform="cpu")
+        directory = loaded if "with_held" in names else library()
+        directory.sparse_jit_register_handler(ctypes.c_int64(handler_key(name)), handler)
     return loaded
 
 
@@ -57,6 +69,18 @@ def _keep_freed_memory() -> None:
     np.empty(31 << 20, np.uint8)
 
 
+@functools.cache
+def _usual_limit(loaded: ctypes.CDLL) -> int:
+    """On the bytes of the conversions that are remembered."""
+    given = os.environ.get(_LIMIT_VARIABLE)
+    if given is not None and not given.isdecimal():
+        raise OptionError(
+            f"{_LIMIT_VARIABLE} is {given!r}. Set it to a number of bytes, such as 0."
+        )
+    limit = loaded.sparse_jit_memory_limit()
+    return int(limit // _SHARE_OF_MEMORY if given is None else min(int(given), limit))
+
+
 def library() -> ctypes.CDLL:
     with _lock:
         if not _loaded:
@@ -65,6 +89,7 @@ def library() -> ctypes.CDLL:
             _keep_freed_memory()
             for name in ("arena_peak", "memory_limit", "count_if_canonical"):
                 getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64
+            loaded.sparse_jit_limit_conversions(ctypes.c_int64(_usual_limit(loaded)))
             _loaded.append(loaded)
         return _loaded[0]
 
@@ -112,3 +137,32 @@ def memory_limit() -> int:
 def arena_peak_bytes() -> int:
     """The most scratch that kernels have held at once, since the last time that this was asked."""
     return int(library().sparse_jit_arena_peak())
+
+
+def held_bytes() -> tuple[int, int]:
+    """Of the arrays that the runtime holds now; and their most since this was last asked."""
+    counts = (ctypes.c_int64 * 2)()
+    library().sparse_jit_held_bytes(counts)
+    return counts[0], counts[1]
+
+
+def forget_conversions() -> None:
+    """Those that programs under `jit` would have found again."""
+    for loaded in _loaded:
+        loaded.sparse_jit_forget_conversions()
+
+
+@contextlib.contextmanager
+def without_recall() -> Iterator[None]:
+    """Every pattern counts as new meanwhile, in all threads. Benchmarks time that case so."""
+    loaded = library()
+    loaded.sparse_jit_limit_conversions(ctypes.c_int64(0))
+    try:
+        yield
+    finally:
+        loaded.sparse_jit_limit_conversions(ctypes.c_int64(_usual_limit(loaded)))
+
+
+def forget_work(work: int) -> None:
+    """The conversions that one step of a program under `jit` has made."""
+    library().sparse_jit_forget_work(ctypes.c_int64(work))

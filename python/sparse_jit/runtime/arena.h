@@ -22,6 +22,10 @@ inline void PreferHugePages([[maybe_unused]] void* memory, [[maybe_unused]] size
 #endif
 }
 
+inline void RecordPeak(std::atomic<int64_t>& peak, int64_t now) {
+  for (int64_t old = peak; now > old && !peak.compare_exchange_weak(old, now);) {}
+}
+
 inline std::atomic<int64_t> arena_bytes{0}, arena_peak_bytes{0};
 
 class Arena {
@@ -41,8 +45,7 @@ class Arena {
       memory_ = std::aligned_alloc(kAlignment, rounded);
       size_ = memory_ ? rounded : 0;
       PreferHugePages(memory_, size_);
-      int64_t now = arena_bytes += size_, peak = arena_peak_bytes;
-      while (now > peak && !arena_peak_bytes.compare_exchange_weak(peak, now)) {}
+      RecordPeak(arena_peak_bytes, arena_bytes += size_);
     }
     return memory_;
   }

@@ -1,5 +1,5 @@
 // The custom calls for work on indices. `backend/index_ops.py` says what each is for.
-#include "workers.h"  // first, as Python asks
+#include "team.h"  // first, as Python asks
 
 #include <string>
 #include <string_view>
@@ -8,6 +8,7 @@
 #include "exports.h"
 #include "indices/bitmap.h"
 #include "indices/compress.h"
+#include "indices/ranking.h"
 #include "indices/row_groups.h"
 #include "indices/row_order.h"
 #include "indices/runs.h"
@@ -24,24 +25,6 @@ using Out = ffi::ResultBuffer<ffi::S32>;
 int32_t* Fresh(Out& result) {
   PreferHugePages(result->untyped_data(), result->size_bytes());
   return result->typed_data();
-}
-
-// As many of XLA's threads as so many entries keep busy.
-struct Team {
-  ffi::ThreadPool& pool;
-  int64_t size;
-
-  Team(ffi::ThreadPool& pool, int64_t entries) : pool(pool), size(Workers(pool, entries >> 13)) {}
-
-  template <typename Task>
-  void Run(int64_t count, Task task) const {
-    RunTasks(pool, count, size, [&] { return task; });
-  }
-};
-
-template <typename Share>
-bool InSharesOn(ffi::ThreadPool& pool, int64_t count, Share share) {
-  return InShares(Team(pool, count), count, share);
 }
 
 ffi::Error CheckRowsCall(ffi::ThreadPool pool, In positions, In coordinates,
@@ -291,22 +274,54 @@ ffi::Error OffsetsCall(In counts, Out positions, Out total, int64_t capacity) {
   return ffi::Error::Success();
 }
 
+std::vector<Key> KeysOf(ffi::RemainingArgs arrays) {
+  std::vector<Key> keys;
+  for (size_t n = 0; n < arrays.size(); ++n) {
+    ffi::AnyBuffer array = *arrays.get<ffi::AnyBuffer>(n);
+    keys.push_back({array.untyped_data(), ffi::ByteWidth(array.element_type()) == 8, 0});
+  }
+  return keys;
+}
+
 ffi::Error RankCall(ffi::Buffer<ffi::PRED> valid, ffi::RemainingArgs arrays, Out group, Out first,
                     Out count, ffi::Span<const int64_t> bits) {
   return Guarded([&] {
-    std::vector<Key> keys;
-    for (size_t n = 0; n < arrays.size(); ++n) {
-      ffi::AnyBuffer array = *arrays.get<ffi::AnyBuffer>(n);
-      keys.push_back({array.untyped_data(), array.element_type() == ffi::S64, int(bits[n])});
-    }
+    std::vector<Key> keys = KeysOf(arrays);
+    for (size_t n = 0; n < keys.size(); ++n) keys[n].bits = bits[n];
     *count->typed_data() = Rank(keys, valid.typed_data(), valid.element_count(),
                                 Fresh(group), Fresh(first));
     return ffi::Error::Success();
   });
 }
 
+constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 12;  // where each row is sorted
+
+ffi::Error RankInRowsCall(ffi::ThreadPool pool, In positions, ffi::Buffer<ffi::PRED> stay,
+                          ffi::RemainingArgs arrays, Out order, Out counts, int64_t most) {
+  const int32_t* at = positions.typed_data();
+  int32_t* target = Fresh(order);
+  int64_t height = positions.element_count() - 1;
+  std::fill(target + at[height], target + order->element_count(), 0);
+  return Guarded([&] {
+    std::vector<Key> keys = KeysOf(arrays);
+    std::atomic<bool> out_of_memory{false};
+    auto make_worker = [&] {
+      return [&, rank = RowRanker(keys, stay.typed_data(), most)](int64_t task) mutable {
+        try {
+          for (int64_t r = task * kRowsPerTask; r < std::min((task + 1) * kRowsPerTask, height); ++r)
+            counts->typed_data()[r] = rank(at[r], at[r + 1], target);
+        } catch (const std::bad_alloc&) {
+          out_of_memory = true;
+        }
+      };
+    };
+    RunTasks(pool, height / kRowsPerTask + 1, Workers(pool, at[height] / kEntriesPerThread),
+             make_worker);
+    return out_of_memory ? OutOfMemory() : ffi::Error::Success();
+  });
+}
+
 ffi::Error SortRowsCall(ffi::ThreadPool pool, In positions, In coordinates, Out sorted) {
-  constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 12;
   const int32_t *at = positions.typed_data(), *source = coordinates.typed_data();
   int32_t* target = Fresh(sorted);
   int64_t height = positions.element_count() - 1;
@@ -433,6 +448,9 @@ SPARSE_JIT_HANDLER(sparse_jit_rank, RankCall,
                        .Ret<In>()
                        .Ret<In>()
                        .Attr<ffi::Span<const int64_t>>("bits"));
+SPARSE_JIT_HANDLER(sparse_jit_rank_in_rows, RankInRowsCall,
+                   Ctx<ffi::ThreadPool>().Arg<In>().Arg<ffi::Buffer<ffi::PRED>>().RemainingArgs()
+                       .Ret<In>().Ret<In>().Attr<int64_t>("most"));
 SPARSE_JIT_HANDLER(sparse_jit_sort_rows, SortRowsCall,
                    Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Ret<In>());
 SPARSE_JIT_HANDLER(sparse_jit_take, TakeCall,

@@ -137,7 +137,19 @@ class Linear:
             at_most *= placed(largest, self.partner.labels)
             least = Factor(entries, self.partner.labels)
         whole = self._of_fill(sizes, least).compact()
-        return (at_most <= (1 - 1 / thresholds.MOST_HIDDEN) * whole).all()
+        allowed = (1 - 1 / thresholds.MOST_HIDDEN) * whole
+        is_clear = (at_most <= allowed).all()
+        if least is None or self.partner is None or self.partner.value.is_sparse:
+            return is_clear
+
+        @branch
+        def term_by_term() -> Array:
+            """The bound fails where the partner's rows differ in scale, as after standardising."""
+            factors = [Factor(self._sparse(hidden), self.own), least]
+            sums = in_cheapest_order(factors, self.labels, self.shape, hidden.dtype)
+            return (sums.compact() <= allowed).all()
+
+        return lax.cond(is_clear, lambda: is_clear, term_by_term)
 
     def _had_better_widen(self) -> bool:
         """A sum of squares of a close fit would often fail the check, and its gaps take long."""

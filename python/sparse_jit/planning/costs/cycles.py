@@ -36,7 +36,7 @@ def making_dense(elements: int, entries: int) -> float:
     return elements / 2 + 4 * entries
 
 
-def by_inner_products(steps: Any, entries: int) -> Any:
+def by_inner_products(steps: Any, entries: Any) -> Any:
     """In terms of a row-by-row product: so many `steps` of merges, after sorting the `entries`."""
     return 4 * steps + 50.0 * entries
 

@@ -34,12 +34,18 @@ class Problem:
     is_in_order: bool = True  # by rows
     is_layer: bool = False  # of a stack, all of which is converted at once
     is_pattern_cached: bool = False  # its conversions last from call to call
+    is_pattern_remembered: bool = False  # the runtime finds them again, if the pattern comes back
     are_values_cached: bool = False
     is_loop_invariant: bool = False
     runs: Runs | None = None
     transposed_runs: Runs | None = None
     is_unique: bool = False  # it has no duplicates
     grouping: Grouping | None = None  # that it is stored in
+    most_entries: int = 0  # where `entries` is only what is likely
+
+    @property
+    def longest_row(self) -> int:
+        return min(self.inner, max(self.entries, self.most_entries))
 
     @property
     def itemsize(self) -> int:
@@ -59,7 +65,7 @@ class Problem:
 
     @property
     def repays_converting(self) -> bool:
-        is_reused = self.is_pattern_cached or self.is_loop_invariant
+        is_reused = self.is_pattern_cached or self.is_pattern_remembered or self.is_loop_invariant
         return is_reused and self.entries >= thresholds.LEAST_CONVERTED
 
 
@@ -84,7 +90,7 @@ def schedule(problem: Problem, machine: Machine) -> Schedule:
     )  # fmt: skip
     options, size, entries = chosen.options, problem.itemsize, problem.entries
     if chosen.layout == Layout.CSR and (problem.is_vectorized or problem.columns == 1):
-        is_long = problem.dtype.kind in "fc" and min(problem.inner, entries) > thresholds.LONG_ROW
+        is_long = problem.dtype.kind in "fc" and problem.longest_row > thresholds.LONG_ROW
         sums = _partial_sums(entries / problem.rows, machine.vectors(options.width, size))
         options = options._replace(sums=sums, block=thresholds.LONG_ROW_BLOCK * is_long)
     # A packed tile is aligned, and its rows do not compete for the same cache sets.
@@ -99,7 +105,7 @@ def longest_plain_row(problem: Problem, chosen: Schedule) -> int | None:
     """The length from which a row needs wider sums. None where no row can."""
     most = thresholds.LONG_ROW * (2 * chosen.options.parts or 1)
     is_in_blocks = chosen.options.block or chosen.grouping or chosen.layout == Layout.BITMAP
-    may_be_long = problem.dtype in SINGLE_PRECISION and min(problem.inner, problem.entries) > most
+    may_be_long = problem.dtype in SINGLE_PRECISION and problem.longest_row > most
     return most if may_be_long and not is_in_blocks else None
 
 

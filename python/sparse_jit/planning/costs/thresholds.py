@@ -36,6 +36,10 @@ MOST_BY_DENSE_RULE = 1 << 22  # elements: JAX differentiates such a Cholesky fac
 SMALL_CAPACITY = 4096  # entries: padding up to this costs less than compiling again (judged)
 STATIC_CAPACITY = 1 << 22  # entries: a result may get so much room without `nse` (manual)
 STATIC_GROWTH = 16  # ratio of entries: or so many times its operands' (manual)
+LEAST_COUNTED = 1 << 15  # entries: padding up to this costs less than counting them (judged)
+CHUNK = 1 << 14  # elements: of a stream that XLA works on at a time, in level 2 (judged)
+LEAST_CHUNK = 1 << 12  # elements: for fewer, a turn costs more than its work (judged)
+LEAST_CHUNK_ROWS = 64  # rows: a chunk has so many, however long they are (judged)
 CARRY_CAPACITY = 1 << 20  # entries: the same, for a carry whose pattern grows (judged)
 CARRY_ROUNDS = 4  # rounds: of merging, before a carry's pattern counts as moving (judged)
 LAYER_SLACK = 1.1  # ratio of entries: a layer is read in pieces of so much over the mean (judged)
@@ -146,6 +150,11 @@ ONE_THREADS_RESULT = 1 << 12  # elements: XLA gives so small a result to one thr
 SLIDING_COST = 2  # multiplications: for each of a filter that slides, being unaligned (paths)
 FILTER_SPARSITY = 12  # elements per entry: its gradient is then found at those alone (paths)
 PATCH_COST = 24  # multiplications: for copying an element into the patches (paths)
+
+# Under an outer `jit`
+LEAST_REMEMBERED = 1 << 13  # entries: fewer are converted as quickly as they are recalled (judged)
+COMPARED_PER_ENTRY = 8  # indices: so many are compared sooner than one entry is sorted (judged)
+LEAST_LAYER_ROWS = 24  # rows: of `x` in `x @ W`, that repay a layout which is recalled (stack)
 
 # Direct calls
 SIGHTINGS_TO_INSPECT = 3  # calls: on a later pattern, before its conversions are kept (manual)

@@ -100,10 +100,14 @@ class Addressing:
     def deriving(self, pattern: Pattern) -> Any:
         return pattern.deriving(*(x.scope for x in self.operands), shape=self.target)
 
+    def _keeps(self, pattern: Pattern) -> bool:
+        """Whether what it makes of `pattern` is the same on each call."""
+        return pattern.cached and all(start.from_constants for start in self.operands)
+
     def pointed_at(self, pattern: Pattern) -> tuple[Pattern, Array | None]:
         with self.deriving(pattern):
             coords, inside = self.resolve(pattern, range(len(self.target)))
-            return pattern.renamed(coords, self.target, inside, cached=False), inside
+            return pattern.renamed(coords, self.target, inside, cached=self._keeps(pattern)), inside
 
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:
@@ -158,7 +162,9 @@ class Addressing:
             coords, inside = self.resolve(grid.renamed(grid.coords, self.shape), group.targets)
             shape = pick(self.shape, group.axes) + pick(self.target, group.targets)
             coords = [*pick(grid.coords, group.axes), *coords]
-            return grid.renamed(coords, shape, inside, unique=True, ordered=True, cached=False)
+            return grid.renamed(
+                coords, shape, inside, unique=True, ordered=True, cached=self._keeps(grid)
+            )
 
     def _ones(self, group: Group, dtype: Any) -> Value:
         pattern = self.selection(group)
@@ -182,6 +188,19 @@ class Addressing:
         source, result = (tuple(range(len(self.shape))), target)[:: 1 if scatters else -1]
         own = group.axes + pick(target, group.targets)
         return Factors(self._ones(group, value.dtype), own, value, source, result)
+
+    def from_selections(self, updates: Value) -> Value:
+        """The scatter that adds, as one product for each group. It uses all of its axes."""
+        labels, every = (
+            tuple(range(len(self.shape))),
+            (*self._target_labels, *range(len(self.shape))),
+        )
+        for group in self.groups:
+            own = group.axes + pick(self._target_labels, group.targets)
+            after = tuple(n for n in dict.fromkeys(every) if (n in own) != (n in labels))
+            factors = Factors(self._ones(group, updates.dtype), own, updates, labels, after)
+            updates, labels = contraction.contract(factors, updates.dtype), after
+        return updates
 
     def through_selections(self, value: Value) -> Value:
         """The gather of `value`, with each group's targets contracted away."""

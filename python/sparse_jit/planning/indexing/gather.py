@@ -14,7 +14,7 @@ from ...backend.index_ops import MOST_ENTRIES
 from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Matrix, Pattern, Stored
-from ..state import Array, checks, indices, planner
+from ..state import Array, checks, counts, indices, planner
 from ..values import Constant, Lazy, Sparse, Support, Value, layers, like, maps, union_of, zeros
 from ..values.rearrange import reshape
 from .addressing import Addressing, Group, reached
@@ -71,7 +71,8 @@ def gather(
         rows = _row_reader(value, addressing, support.bound)
         return Lazy(
             shape, value.dtype, operands, build=build, sample=sample, support=support,
-            entries=selected.stored, summands=rows, factors=None if rows else selected.factors,
+            entries=lambda: _picked(value, addressing) or selected.stored(), summands=rows,
+            factors=None if rows else selected.factors,
         )  # fmt: skip
 
     def entries() -> Stored:
@@ -116,6 +117,16 @@ def _looked_up(
     return like(fill, [table, *starts], sample=sample, entries=entries, **facts)
 
 
+def _picked(value: Value, addressing: Addressing) -> Stored | None:
+    """By gathering the numbers of its entries. That is work on indices, and so may be kept."""
+    if not isinstance(value, Sparse) or not (stored := value.summands()).pattern.unique:
+        return None
+    with addressing.deriving(stored.pattern):
+        numbers = Sparse(Stored.here(stored.pattern, indices.count_up(stored.pattern.nse)))
+        picked = addressing.through_selections(numbers).stored()
+    return Stored.here(picked.pattern, index_ops.take(stored.values, picked.values))
+
+
 def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[], Stored] | None:
     """For a few whole rows of a matrix, such as a mini-batch. The others are never looked at."""
     shape, groups = addressing.shape, addressing.groups
@@ -142,10 +153,10 @@ def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[]
 
         # Duplicates may outnumber the positions, so the shape does not bound them.
         nse = stored.pattern.nse
-        most = bound if stored.pattern.unique else shape[0] * nse
-        likely = math.ceil(nse * shape[0] / value.shape[0])
+        most = bound if stored.pattern.unique else shape[0] * counts.most(nse)
+        likely = math.ceil(stored.pattern.likely * shape[0] / value.shape[0])
         static = max(2 * math.prod(shape), thresholds.SMALL_CAPACITY)
-        static = min(static, max(nse, thresholds.STATIC_CAPACITY))
+        static = min(static, max(counts.room(nse), thresholds.STATIC_CAPACITY))
         capacity, check = checks.reserve(lambda n: select(n)[0], most, 2 * likely, static)
         _, positions, columns, taken = select(capacity)
         matrix = Matrix((shape[0], shape[1]), positions + check, columns)

@@ -41,6 +41,9 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
     is_product = not last_wins and not updates.is_sparse and is_virtual(updates)
     if is_product and (factors := addressing.as_product(updates, scatters=True)):
         return contraction.contract(factors, updates.dtype)
+    is_crossed = len(addressing.groups) > 1  # the updates outnumber the indices, as with `ix_`
+    if is_product and is_crossed and not addressing.unused_axes and updates.dtype.kind in "fc":
+        return addressing.from_selections(updates)
     if unused := addressing.unused_axes:
         shape = [1 if n in unused else size for n, size in enumerate(updates.shape)]
         starts = [size - 1 if n in unused else 0 for n, size in enumerate(updates.shape)]
@@ -62,7 +65,8 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
         return stored.moved(addressing.pointed_at(pattern)[0])
 
     def sample(pattern: Pattern) -> Array | None:
-        if is_sparse or not updates.is_large or updates.is_built or not addressing.passed_through:
+        has_lines = is_crossed or addressing.passed_through
+        if is_sparse or not updates.is_large or updates.is_built or not has_lines:
             return result._look_up(pattern)
         return _pulled(updates, addressing, pattern, last_wins)
 

@@ -16,7 +16,7 @@ from ...backend.index_ops import MOST_ENTRIES
 from ...errors import TooDenseError
 from ..costs import thresholds
 from ..patterns import Pattern, Stored
-from ..state import Array, checks, indices, planner, remarks
+from ..state import Array, checks, counts, indices, planner, remarks
 from ..state.signature import Kind, Output, Storage
 from ..values import Value
 
@@ -70,13 +70,13 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
         starts = (
             pattern.lines(batch).positions if batch else jnp.stack([np.int32(0), pattern.count()])
         )
-        counts = starts[1:] - starts[:-1]
-        count = counts.max()
+        lengths = starts[1:] - starts[:-1]
+        count = lengths.max()
         capacity, resizable = _capacity(storage, pattern, count, nse)
-        if nse is not None and nse < pattern.nse:
-            counts = jnp.minimum(counts, checks.within_capacity(count, nse))
-        slots = lax.broadcasted_iota(np.int32, (len(counts), capacity), 1)
-        valid, source = slots < counts[:, None], starts[:-1, None] + slots
+        if resizable is None and capacity < _bound(storage, counts.most(pattern.nse)):
+            lengths = jnp.minimum(lengths, checks.within_capacity(count, capacity))
+        slots = lax.broadcasted_iota(np.int32, (len(lengths), capacity), 1)
+        valid, source = slots < lengths[:, None], starts[:-1, None] + slots
 
         def picked(array: Array) -> Array:
             if not batch:
@@ -84,7 +84,7 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
             return indices.take(array, source.reshape(-1)).reshape(source.shape)
 
         coords = [picked(coord) for coord in pattern.coords[storage.n_batch :]]
-        levels = _levels(storage, pattern, coords, valid, counts)
+        levels = _levels(storage, pattern, coords, valid, lengths)
     if storage.block:
         block, within = places
         member = indices.take(pattern.key(batch), block)
@@ -115,21 +115,26 @@ def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array
         return form.pattern, (form.new_places(), row % height * width + column % width)
 
 
+def _bound(storage: Storage, entries: int) -> int:
+    return min(entries, math.prod(storage.sparse_shape))
+
+
 def _capacity(
     storage: Storage, pattern: Pattern, count: Array, nse: int | None
 ) -> tuple[int, int | None]:
     """With its number among the planner's resizable buffers, if it is one."""
     if nse is not None:
         return nse, None
-    bound = min(pattern.nse, math.prod(storage.sparse_shape))
+    bound = _bound(storage, counts.room(pattern.nse))
     is_exact = pattern.valid is None and not storage.n_batch
     if is_exact or not bound or not planner().can_resize:
         return bound, None
-    return planner().resizable(lambda _: count, bound, bound), len(planner().resizables) - 1
+    most, likely = (_bound(storage, x) for x in (counts.most(pattern.nse), pattern.likely))
+    return planner().resizable(lambda _: count, most, likely), len(planner().resizables) - 1
 
 
 def _levels(
-    storage: Storage, pattern: Pattern, coords: list[Array], valid: Array, counts: Array
+    storage: Storage, pattern: Pattern, coords: list[Array], valid: Array, lengths: Array
 ) -> list[Array]:
     """The index buffers, each with one batch axis."""
     extents = storage.extents
@@ -138,22 +143,22 @@ def _levels(
         padded = [indices.masked(c.astype(dtype), valid, extents[n]) for n, c in enumerate(coords)]
         return [jnp.stack(padded, -1) if padded else jnp.zeros((*valid.shape, 0), dtype)]
     if storage.format in (Layout.DCSR, Layout.CSF):
-        lengths = storage.index_lengths(valid.shape[1])
-        return jax.vmap(lambda c, v: _fibers(c, v, lengths))(coords, valid)
+        sizes = storage.index_lengths(valid.shape[1])
+        return jax.vmap(lambda c, v: _fibers(c, v, sizes))(coords, valid)
     if storage.n_batch or not all(extents) or extents[1] > np.iinfo(np.int32).max:
         positions = jax.vmap(lambda rows, v: _positions(rows, v, extents[0]))(coords[0], valid)
     else:
         matrix = pattern.matrix([0], [1])
         if matrix.is_cleared and matrix.order is None and matrix.nse == valid.size:
             return [matrix.positions[None], matrix.coordinates[None]]  # and they are not copied
-        positions = jnp.minimum(matrix.positions, counts[0])[None]
+        positions = jnp.minimum(matrix.positions, lengths[0])[None]
     return [positions, indices.masked(coords[1], valid)]
 
 
 def _positions(parents: Array, valid: Array, length: int) -> Array:
-    counts = jnp.zeros(length + 1, np.int32)
-    counts = counts.at[parents + 1].add(valid.astype(np.int32), mode="drop")
-    return jnp.cumsum(counts, dtype=np.int32)
+    lengths = jnp.zeros(length + 1, np.int32)
+    lengths = lengths.at[parents + 1].add(valid.astype(np.int32), mode="drop")
+    return jnp.cumsum(lengths, dtype=np.int32)
 
 
 def _fibers(coords: list[Array], valid: Array, lengths: list[int]) -> list[Array]:

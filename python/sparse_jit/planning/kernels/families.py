@@ -21,7 +21,7 @@ from ...backend.targets import Target, portably
 from ..costs import cycles, sddmm, thresholds, tiles
 from ..costs.gemm import Extents
 from ..patterns import Axes, Matrix
-from ..state import Array, checks, indices, planner
+from ..state import Array, checks, counts, indices, planner
 from . import dividing, long_sums, portable
 from .monoid import Monoid
 
@@ -166,7 +166,14 @@ def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
     # The coordinates are not read, so one kernel serves every width.
     sparse = Argument.sparse(dataclasses.replace(matrix, shape=(matrix.shape[0], 2)), values)
     options, shape = LoopOptions(block=monoid.block(values.dtype)), matrix.shape[:1]
-    return _rows([sparse], shape, 2 * matrix.nse, monoid.name, stored_only=True, options=options)
+    return _rows(
+        [sparse],
+        shape,
+        2 * counts.likely(matrix.nse),
+        monoid.name,
+        stored_only=True,
+        options=options,
+    )
 
 
 @portably(portable.reduce_vectors)
@@ -207,8 +214,8 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
     if u.shape[1] > most:
         sums = long_sums.in_pieces(functools.partial(unscaled, mask), u, v, most)
         return sums if factors is None else sums * factors
-    size = Extents(1, *mask.shape, u.shape[1])
-    length, options, work, why = sddmm.schedule(size, mask.nse, u.dtype, planner().machine)
+    size, entries = Extents(1, *mask.shape, u.shape[1]), counts.likely(mask.nse)
+    length, options, work, why = sddmm.schedule(size, entries, u.dtype, planner().machine)
     if extra := length - u.shape[1]:
         u, v = (jnp.pad(x, ((0, 0), (0, extra))) for x in (u, v))
     first = Argument.pattern(mask, u.dtype, "ones" if factors is None else "factors")
@@ -234,14 +241,16 @@ def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
 def masked_inner_products(mask: Matrix, left: Argument, right: Argument) -> Array:
     """`left @ right.T` at each entry of `mask`. Both need sorted rows, free of duplicates."""
     arguments = [Argument.pattern(mask, left.operand.dtype), left, right]
-    return _masked(arguments, [mask.nse], cycles.inner_products(mask.nse), result=Result.SAMPLED)
+    return _masked(
+        arguments, [mask.nse], cycles.inner_products(counts.likely(mask.nse)), result=Result.SAMPLED
+    )
 
 
 @portably(portable.locate)
 def locate(wanted: Matrix, stored: Matrix) -> Array:
     """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
     arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
-    work = cycles.merging(wanted.nse + stored.nse)
+    work = cycles.merging(counts.likely(wanted.nse + stored.nse))
     return _lookup(arguments, [wanted.nse], work, result=Result.SAMPLED) - 1
 
 
@@ -249,27 +258,32 @@ def locate(wanted: Matrix, stored: Matrix) -> Array:
 def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     """The merged pattern, and the place of each of its entries in either operand, or -1."""
     arguments = [Argument.pattern(matrix, values="numbers") for matrix in (left, right)]
-    room = min(left.nse + right.nse, left.shape[0] * left.shape[1])
-    work = cycles.merging(room)
-    counts = _union(arguments, left.shape[:1], work, result=Result.COUNT)
-    positions, _ = index_ops.offsets(counts, room)
+    room = counts.at_most(left.nse + right.nse, left.shape[0] * left.shape[1])
+    work = cycles.merging(counts.likely(room))
+    lengths = _union(arguments, left.shape[:1], work, result=Result.COUNT)
+    if counts.is_counted(room):  # it would double with each of a chain of sums
+        room, check = counts.narrowed(room, index_ops.offsets(lengths, 0)[1])
+        lengths += check
+    positions, _ = index_ops.offsets(lengths, room)
     columns, *places = _union(arguments, [room], work, given=[positions], result=Result.PLACES)
     return Matrix(left.shape, positions, columns, is_cleared=True), places[0], places[1]
 
 
 def _work(left: Matrix, right: Matrix) -> float:
-    return cycles.row_by_row(left.nse, right.nse, right.shape[0])
+    return cycles.row_by_row(counts.likely(left.nse), counts.likely(right.nse), right.shape[0])
 
 
 @portably(portable.product_pattern)
-def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
+def product_pattern(left: Matrix, right: Matrix, bound: int, is_cached: bool) -> Matrix:
     """Of `left @ right`, in two passes: one counts each row's entries, and one lists them."""
     arguments = [Argument.pattern(left), Argument.pattern(right)]
     shape, work = (left.shape[0], right.shape[1]), _work(left, right)
-    counts = _sparse_product(arguments, shape[:1], work, result=Result.COUNT)
-    _, total = index_ops.offsets(counts, 0)
-    capacity, check = checks.reserve(lambda _: total, bound, left.nse + right.nse)
-    positions, _ = index_ops.offsets(counts + check, capacity)
+    lengths = _sparse_product(arguments, shape[:1], work, result=Result.COUNT)
+    _, total = index_ops.offsets(lengths, 0)
+    capacity, check = checks.reserve(
+        lambda _: total, bound, left.nse + right.nse, is_cached=is_cached
+    )
+    positions, _ = index_ops.offsets(lengths + check, capacity)
     unsorted = _sparse_product(arguments, [capacity], work, given=[positions], result=Result.FILL)
     return Matrix(shape, positions, index_ops.sort_rows(positions, unsorted), is_cleared=True)
 

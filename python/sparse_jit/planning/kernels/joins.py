@@ -12,7 +12,7 @@ from ...backend import index_ops
 from ...backend.index_ops import MOST_ENTRIES
 from ..costs import thresholds
 from ..patterns import CANONICAL, Matrix, Pattern
-from ..state import Array, indices
+from ..state import Array, counts, indices
 from . import families
 
 
@@ -36,7 +36,8 @@ def shared_keys(*patterns: Pattern) -> tuple[list[Array], int]:
 
 def _aligned(left: Pattern, right: Pattern) -> tuple[Matrix, Matrix]:
     """Two canonical patterns as matrices with the same rows and columns, in the entries' order."""
-    rank, most_rows = len(left.shape), thresholds.MERGED_ROWS_PER_ENTRY * (left.nse + right.nse)
+    rank, entries = len(left.shape), counts.room(left.nse + right.nse)
+    most_rows = thresholds.MERGED_ROWS_PER_ENTRY * entries
     for split in (*range(rank - 1, 0, -1), 0):
         rows, columns = range(split), range(split, rank)
         height, width = left.extent(rows), left.extent(columns)
@@ -111,7 +112,7 @@ def locate(wanted: Pattern, stored: Pattern) -> Array:
 def _searched(wanted: Pattern, table: Pattern) -> Array | None:
     """By bisection, if so few are wanted that a merge would mostly pass over the others."""
     rank = len(table.shape)
-    if not rank or thresholds.SEARCHED_RATIO * wanted.nse > table.nse:
+    if not rank or thresholds.SEARCHED_RATIO * wanted.likely > table.likely:
         return None
     rows, columns = range(rank - 1), [rank - 1]
     if not table.affords_dense(table.extent(rows)) or table.shape[-1] > MOST_ENTRIES:

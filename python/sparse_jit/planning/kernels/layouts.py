@@ -106,6 +106,7 @@ class SparseSide:
     columns: Axes
     dtype: Any
     layer: Array | None = None  # which of the matrices along the first axis it is, if only one
+    is_remembered: bool = False  # the runtime may find the conversions of its pattern again
 
     @property
     def pattern(self) -> Pattern:
@@ -165,6 +166,10 @@ class SparseSide:
     def is_in_order(self) -> bool:
         return self.pattern.in_order(self._all_rows)
 
+    @property
+    def lies_by_rows(self) -> bool:
+        return self.is_in_order or self.pattern.has_matrix(self._all_rows, self.columns)
+
     def _matrix(self) -> Matrix:
         return self.pattern.matrix(self._all_rows, self.columns)
 
@@ -180,7 +185,10 @@ class SparseSide:
         return Argument(Operand(shape, self.dtype, format), buffers)
 
     def in_rows(self) -> Argument:
-        matrix, values = self.stored.in_rows(self._all_rows, self.columns, self.dtype)
+        if self.is_remembered:
+            values = self.stored.arranged(matrix := self._matrix(), self.dtype)
+        else:
+            matrix, values = self.stored.in_rows(self._all_rows, self.columns, self.dtype)
         positions = self._own_part(matrix.positions, self.shape[0], self.shape[0] + 1)
         return Argument.sparse(Matrix(self.shape, positions, matrix.coordinates), values)
 

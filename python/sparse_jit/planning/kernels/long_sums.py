@@ -18,13 +18,13 @@ from jax import lax
 from ..costs import thresholds
 from ..costs.spmm import SINGLE_PRECISION
 from ..patterns import Matrix
-from ..state import Array, branch
+from ..state import Array, branch, counts
 
 
 def may_be_long(factors: Sequence[Matrix], dtype: Any) -> bool:
     """Whether a sum in the product of two matrices may need twice the precision of `dtype`."""
     left, right = factors
-    most_terms = min(left.shape[1], left.nse, right.nse)
+    most_terms = min(map(counts.most, (left.shape[1], left.nse, right.nse)))
     return dtype in SINGLE_PRECISION and most_terms > thresholds.LONG_ROW
 
 
@@ -34,9 +34,9 @@ def has_a_long_row(rows: Array, height: int, length: int) -> Array:
     `rows` has the row of each entry, and `height` for padding.
     """
     sample = rows[:: thresholds.ROW_SAMPLING]
-    bins = min(height, 2 * len(sample) + 1)
-    counts = jnp.zeros(bins, np.int32).at[sample % bins].add((sample < height).astype(np.int32))
-    return counts.max() >= length // thresholds.ROW_SAMPLING
+    bins = min(height, 2 * counts.likely(sample.size) + 1)
+    found = jnp.zeros(bins, np.int32).at[sample % bins].add((sample < height).astype(np.int32))
+    return found.max() >= length // thresholds.ROW_SAMPLING
 
 
 def widened(compute: Callable[..., Array], *operands: Array) -> Array:

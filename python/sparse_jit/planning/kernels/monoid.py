@@ -35,7 +35,7 @@ class Monoid(NamedTuple):
 
     def identity(self, dtype: Any) -> Any:
         if self in (MAX, MIN):
-            limits = None if dtype.kind == "f" else np.iinfo(dtype)
+            limits = None if jnp.issubdtype(dtype, jnp.floating) else np.iinfo(dtype)
             low, high = (limits.min, limits.max) if limits else (-np.inf, np.inf)
             return np.array(low if self is MAX else high, dtype)
         return np.array({PRODUCT: 1, AND: -1}.get(self, 0)).astype(dtype)

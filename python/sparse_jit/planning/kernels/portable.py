@@ -196,7 +196,7 @@ def _chunk_of_terms(*counts: int) -> int:
     return min(max(*counts, thresholds.SMALL_CAPACITY), thresholds.PORTABLE_CHUNK)
 
 
-def product_pattern(left: Matrix, right: Matrix, bound: int) -> Matrix:
+def product_pattern(left: Matrix, right: Matrix, bound: int, is_cached: bool) -> Matrix:
     """Each chunk of terms is merged into the entries that were found so far."""
     height = left.shape[0]
 

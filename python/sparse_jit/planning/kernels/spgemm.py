@@ -13,7 +13,7 @@ from jax import lax
 from ...backend import targets
 from ..costs import cycles, thresholds
 from ..patterns import Axes, Matrix, Pattern, Stored
-from ..state import Array, branch, deepest, indices, inspecting
+from ..state import Array, branch, counts, deepest, indices, inspecting
 from . import families, joins, long_sums
 from .layouts import SparseSide
 
@@ -78,8 +78,9 @@ def entries(sides: Sides, bound: int) -> Stored:
     with _inspecting(sides):
         rows, columns, shape = _Numbering.of(left), _Numbering.of(right), left.shape + right.shape
         matrices = _matrices(sides, rows, columns)
-        result = families.product_pattern(matrices[0], matrices[1], bound)
-        pattern = Pattern.of_matrix(result, cached=left.cached and right.cached)
+        cached = left.cached and right.cached
+        result = families.product_pattern(matrices[0], matrices[1], bound, cached)
+        pattern = Pattern.of_matrix(result, cached=cached)
         if shape != result.shape or not (rows.is_plain and columns.is_plain) or len(left.axes) != 1:
             coords = rows.coords(left, pattern.coords[0]) + columns.coords(right, pattern.coords[1])
             pattern = pattern.renamed(coords, shape, unique=True, ordered=True)
@@ -102,7 +103,7 @@ def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
         wanted = _matrix(mask, axes, rows.second, columns.second)
     operands = wanted, matrices, _values(sides, matrices)
     by_rows = partial(families.product_values, *operands)
-    most_terms = left.nse * min(right.nse, right.shape[1])
+    most_terms = counts.most(left.nse) * min(map(counts.most, (right.nse, right.shape[1])))
     if most_terms <= thresholds.FEW_TERMS or targets.current().is_portable:
         values = by_rows()
     else:
@@ -120,7 +121,8 @@ def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
     in_column = blank.at[right.coordinates].add(right.valid().astype(np.float32))
     merges = indices.masked(indices.take(in_column, wanted.coordinates), wanted.valid()).sum()
     merges += (in_mask * in_left).sum()
-    is_dear: Array = by_rows > cycles.by_inner_products(merges, wanted.nse + left.nse + right.nse)
+    entries = sum(x.positions[-1].astype(np.float32) for x in (wanted, left, right))
+    is_dear: Array = by_rows > cycles.by_inner_products(merges, entries)
     return is_dear
 
 

@@ -15,10 +15,10 @@ from sparse_jit_passes.support.formats import Layout
 from ...backend import targets
 from ...backend.kernel import Operand
 from ...backend.targets import Target, portably
-from ..costs import spmm
+from ..costs import spmm, thresholds
 from ..costs.spmm import Problem, Schedule
 from ..patterns import Pattern, Stored
-from ..state import Array, indices, planner
+from ..state import Array, counts, indices, planner
 from . import dividing, families, fast_path, layouts, long_sums, portable
 from .families import Argument
 from .layouts import SparseSide
@@ -39,6 +39,9 @@ def multiply(
     is_divided = targets.current() == Target.DIVIDED and dense.ndim > 1
     if is_divided:  # the layout is chosen for an even share
         columns = max(columns // jax.device_count("cpu"), 2)
+    # A layer's weights come back on every step, unlike the graphs of mini-batches.
+    if not inner_first and columns >= thresholds.LEAST_LAYER_ROWS and _can_be_remembered(side):
+        side = dataclasses.replace(side, is_remembered=True)
 
     def on(pattern: Pattern) -> Array:
         own = dataclasses.replace(side, stored=side.stored.on(pattern))
@@ -59,11 +62,16 @@ def multiply(
 
     problem = _problem(side, columns, inner_first, rows_first)
     layout = spmm.schedule(problem, planner().machine).layout
-    if layout == Layout.PAIRS:  # its kernel checks the indices
+    if layout == Layout.PAIRS or side.is_remembered:  # its kernel or its conversion checks them
         return on(side.pattern)
     is_transposed = side.pattern.is_transposed(side.rows, side.columns)
     sorts = layout != Layout.CSC if is_transposed else columns > 1
     return fast_path.checked(side.pattern, side.rows, side.columns, on, sorts=sorts)
+
+
+def _can_be_remembered(side: SparseSide) -> bool:
+    is_argument = side.stored.is_argument and not side.pattern.cached
+    return is_argument and planner().is_inlined and targets.current() == Target.KERNELS
 
 
 def _has_a_long_row(side: SparseSide, length: int) -> Array:
@@ -87,13 +95,15 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
     runs = (None, None) if transposed is None else entries.runs[::step]
     blocks = layouts.block_pattern(side.pattern, side.rows, side.columns)
     # The buffers of other layouts are sized by the count, so for those a guess will not do.
-    is_loop_invariant = side.stored.scope.is_outside_loop
-    count = side.nse if is_loop_invariant else entries.likely or side.nse
+    is_static = not counts.is_counted(side.nse)
+    is_loop_invariant = is_static and side.stored.scope.is_outside_loop
+    count = side.nse if is_loop_invariant else entries.likely or counts.likely(side.nse)
     return Problem(
         *side.shape, columns, count, side.dtype, side.stored_as,
         block=blocks.shape[::step] if blocks else None, inner_first=inner_first,
         rows_first=rows_first, is_in_order=side.is_in_order, is_layer=side.layer is not None,
-        is_pattern_cached=entries.cached, are_values_cached=side.stored.is_kept,
+        is_pattern_cached=is_static and entries.cached, are_values_cached=side.stored.is_kept,
+        is_pattern_remembered=side.is_remembered, most_entries=counts.most(side.pattern.nse),
         is_loop_invariant=is_loop_invariant, runs=runs[0], transposed_runs=runs[1],
         is_unique=side.pattern.unique, grouping=side.grouping,
     )  # fmt: skip

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from ..rules.table import Family, primitives_of
-from ..state import remarks
+from ..state import counts, remarks
 from ..state.jaxprs import INLINED
 from ..state.sites import Site
 
@@ -48,7 +48,9 @@ class _Step(NamedTuple):
 
 
 def nbytes(aval: Any) -> int:
-    return int(aval.size * aval.dtype.itemsize) if isinstance(aval, jax.core.ShapedArray) else 0
+    """The runtime judges an array of counted length when it knows the count."""
+    is_static = isinstance(aval, jax.core.ShapedArray) and not counts.has_counted_axis(aval)
+    return int(aval.size * aval.dtype.itemsize) if is_static else 0
 
 
 class Footprint:

@@ -142,7 +142,7 @@ def _built(jaxpr: Any, caller: Site | None) -> Iterator[tuple[Any, Site]]:
             yield from _built(body, site)
         for variable in equation.outvars:
             is_built = variable in read or equation.primitive.name not in FUSED
-            if is_built and isinstance(variable.aval, jax.core.ShapedArray):
+            if is_built and nbytes(variable.aval):
                 yield variable.aval, site
 
 

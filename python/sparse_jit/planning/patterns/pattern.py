@@ -14,7 +14,7 @@ from jax import lax
 
 from ...backend import index_ops
 from ..costs.grouping import Runs
-from ..state import Array, Scope, Shape, deepest, indices, inspecting, planner, remarks
+from ..state import Array, Scope, Shape, counts, deepest, indices, inspecting, planner, remarks
 from ..state.indices import pick
 from ..state.memo import Memo
 from ..state.signature import Storage
@@ -22,6 +22,10 @@ from ..state.signature import Storage
 T = TypeVar("T")
 Axes = tuple[int, ...]
 CANONICAL = {"unique": True, "ordered": True, "packed": True}  # facts for `Entries`
+
+
+def _entries(nse: int) -> str:
+    return "counted entries" if counts.is_counted(nse) else f"{nse:,} entries"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,7 +55,7 @@ class Matrix:
         return indices.count_up(self.nse) if self.order is None else self.order
 
     def lengths(self) -> Array:
-        return self.positions[1:] - self.positions[:-1]
+        return jnp.diff(self.positions)
 
     def valid(self) -> Array:
         """Which places belong to a row. The others are padding."""
@@ -64,7 +68,7 @@ class Matrix:
         """With its order; or with `values` arranged in the same pass, and then it has none."""
         shape = self.shape[::-1]
         positions, rows, moved = index_ops.transpose(self.csr, shape[0], self.order, values)
-        text = f"{self.nse:,} entries to CSR {shape[0]} x {shape[1]} (counting sort)"
+        text = f"{_entries(self.nse)} to CSR {shape[0]} x {shape[1]} (counting sort)"
         order = moved if values is None else None
         return Matrix(shape, remarks.conversion(positions, text), rows, order, True), moved
 
@@ -195,6 +199,11 @@ class Pattern:
     @property
     def nse(self) -> int:
         return self.entries.nse
+
+    @property
+    def likely(self) -> int:
+        """`nse` as a number, for choices by cost."""
+        return counts.likely(self.nse)
 
     @property
     def valid(self) -> Array | None:
@@ -335,16 +344,18 @@ class Pattern:
     def compressed(
         self, rows: Array, columns: Array, shape: tuple[int, int], in_order: bool = False
     ) -> Matrix:
-        indices.check_count(max(shape), f"a dense axis of {planner().site.call}")
+        indices.check_count(
+            max(map(counts.likely, shape)), f"a dense axis of {planner().site.call}"
+        )
         rows = indices.masked(rows, self.valid, -1)
         positions, coordinates, order = index_ops.compress(rows, columns, shape[0])
         how = "row positions found" if in_order else "counting sort"
-        text = f"{self.nse:,} entries to CSR {shape[0]} x {shape[1]} ({how})"
+        text = f"{_entries(self.nse)} to CSR {shape[0]} x {shape[1]} ({how})"
         positions = remarks.conversion(positions, text)
         return Matrix(shape, positions, coordinates, None if in_order else order, is_cleared=True)
 
     def affords_dense(self, extent: int) -> bool:
-        return extent <= indices.affordable_span(self.nse)
+        return extent <= indices.affordable_span(counts.room(self.nse))
 
     def canonical(self) -> Canonical:
         """Sorted, free of duplicates, and with the padding last."""
@@ -373,7 +384,7 @@ class Pattern:
             pattern = Pattern.of_matrix(in_place, is_full=self.valid is None, **facts)
             return Canonical(self, pattern, by_rows.order, group)
         group, first, count = index_ops.rank(self.coords, self.shape, self.mask())
-        count = remarks.conversion(count, f"{self.nse:,} entries sorted, and duplicates merged")
+        count = remarks.conversion(count, f"{_entries(self.nse)} sorted, and duplicates merged")
         coords = [indices.take(coord, first) for coord in self.coords]
         valid = lax.lt(indices.count_up(self.nse), count)
         pattern = Pattern.listing(coords, self.shape, valid, length=count, **CANONICAL, **facts)

@@ -34,7 +34,9 @@ class DenseProduct(Lazy):
             is_dot = not (product.left_free and product.right_free)  # which may be one kernel
             return product.elementwise().at(pattern) if is_dot else product.vectors_at(pattern, ())
         itemsize = product.work_dtype.itemsize
-        if self.fits and sddmm.prefers_xla(product.size, pattern.nse, itemsize, planner().machine):
+        if self.fits and sddmm.prefers_xla(
+            product.size, pattern.likely, itemsize, planner().machine
+        ):
             return None
         may_be_divided = product.batch and targets.current() == Target.DIVIDED
         if product.extent(product.summed) == 1 and not may_be_divided:
@@ -60,7 +62,7 @@ def _has_a_vector_for_each_element(product: Product, pattern: Pattern) -> bool:
         side.left.is_large
         and not side.left.is_built
         and sum(size > 1 for size in side.extents(side.batch + side.left_free)) > 1
-        and side.extent(side.batch + side.left_free) > 2 * pattern.nse
+        and side.extent(side.batch + side.left_free) > 2 * pattern.likely
         for side in (product, product.swapped())
     )
 
@@ -106,6 +108,6 @@ def _sampled_blocks(product: Product, blocks: Pattern, height: int, width: int) 
     operands = []
     for side, size in ((product, rows), (product.swapped(), width)):
         array = side.merged(product.summed, side.left_free)
-        operands.append(array.reshape(len(array), -1, size).transpose(1, 0, 2))
+        operands.append(array.reshape(array.shape[0], -1, size).transpose(1, 0, 2))
     matrix = layouts.block_slices(blocks, height // rows)
     return matrix.restored(families.masked_blocks(matrix, *operands), blocks.scope).reshape(-1)

@@ -65,7 +65,9 @@ def convolved(
         sparse = Argument.sparse(matrix, stored.arranged(matrix, work_dtype))
         lines = _padded(image.dense().astype(work_dtype), extents, params).swapaxes(0, 1)
         stretches = Argument(Operand((starts, line), work_dtype, values="overlapping"), (lines,))
-        work = (matrix.nse + 2 * features) * (1 + line / planner().machine.lanes(itemsize))
+        work = (stored.pattern.likely + 2 * features) * (
+            1 + line / planner().machine.lanes(itemsize)
+        )
         result = families.product(
             [sparse, stretches], (features, line), work,
             options=LoopOptions(tiles.tile_width(planner().machine, line, itemsize)),

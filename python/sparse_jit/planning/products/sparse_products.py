@@ -45,9 +45,9 @@ def sparse_times_dense(product: Product) -> Value:
 
     def sample(pattern: Pattern) -> Array | None:
         """Only the terms that meet the pattern, as for the gradient of `diag(v) @ A`."""
-        is_few = thresholds.SPARSE_ENOUGH * pattern.nse <= math.prod(product.shape)
+        is_few = thresholds.SPARSE_ENOUGH * pattern.likely <= math.prod(product.shape)
         is_costly = right.is_large and not right.is_built
-        is_avoidable = pattern.nse <= max(product.shape, default=1) and is_costly
+        is_avoidable = pattern.likely <= max(product.shape, default=1) and is_costly
         if support or not is_few or not pattern.unique or (result.fits and not is_avoidable):
             return None
         return product.elementwise(Sparse(Stored.ones(pattern, product.work_dtype))).at(pattern)
@@ -97,8 +97,14 @@ def sparse_times_sparse(product: Product) -> Value:
         rows, columns = (axes_of(own.left_labels, group) for group in groups)
         return SparseSide(own.left.summands_for(own.dtype), rows, columns, own.work_dtype)
 
-    def sides() -> spgemm.Sides:
-        return side(product, rows, inner), side(product.swapped(), inner, columns)
+    def sides(own: Product = product) -> spgemm.Sides:
+        first = side(own, own.batch + own.left_free, inner)
+        return first, side(own.swapped(), inner, own.right_free)
+
+    def sorted_entries(own: Product) -> float:
+        """For the product in that direction, and for a result in the order of its labels."""
+        is_turned = own.batch + own.left_free + own.right_free != product.labels
+        return sum(x.pattern.likely for x in sides(own) if not x.lies_by_rows) + is_turned * terms
 
     def build() -> Array:
         costs = {None: cycles.into_dense(terms, counts[0], size)} | _costs_once_dense(product)
@@ -113,8 +119,10 @@ def sparse_times_sparse(product: Product) -> Value:
         return spgemm.at(sides(), pattern, *axes).astype(product.dtype)
 
     def entries() -> Stored:
-        found = spgemm.entries(sides(), bound)
-        pattern = found.pattern.project(axes_of(rows + columns, product.labels))
+        own = min(product, product.swapped(), key=sorted_entries)
+        found = spgemm.entries(sides(own), bound)
+        labels = own.batch + own.left_free + own.right_free
+        pattern = found.pattern.project(axes_of(labels, product.labels))
         return Stored.here(pattern, found.values.astype(product.dtype))
 
     fill, sources = zeros(product.shape, product.dtype), left.sources | right.sources
@@ -129,7 +137,7 @@ def _costs_once_dense(product: Product) -> dict[Any, float]:
 
     def conversion(value: Value) -> float:
         stored = value.summands()
-        return 0 if stored.is_kept else cycles.making_dense(value.size, stored.pattern.nse)
+        return 0 if stored.is_kept else cycles.making_dense(value.size, stored.pattern.likely)
 
     for side in (product, product.swapped()):
         if side.right.fits and side.left.support:

@@ -61,7 +61,7 @@ def summed_lanes(value: Value, axes: Axes) -> Stored | None:
 def summed_at(value: Value, axes: Axes, pattern: Pattern) -> Array | None:
     """A sample of its sum over `axes`. None if its lines are better listed."""
     kept, length = indices.others(value.ndim, axes), math.prod(pick(value.shape, axes))
-    is_long = length > 1 and pattern.nse * length >= thresholds.LEAST_FUSED
+    is_long = length > 1 and pattern.likely * length >= thresholds.LEAST_FUSED
     if is_long and not value.is_built and not value.is_listed:
         with contextlib.suppress(Unsuitable):
             own = pattern.project(indices.find(kept, range(value.ndim)))
@@ -97,8 +97,8 @@ def _sides(term: Term, kept: Iterable[int] = ()) -> tuple[Axes, Axes]:
         columns = every.difference(rows).union(*(span for span in spans if not span <= rows))
         own = tuple(sorted(rows)), tuple(sorted(columns))
         height, width = map(pattern.extent, own)
-        most_rows = max(pattern.nse, pattern.extent(sorted(needed)))
-        if 1 < height <= most_rows and 1 < width <= pattern.nse:
+        most_rows = max(pattern.likely, pattern.extent(sorted(needed)))
+        if 1 < height <= most_rows and 1 < width <= pattern.likely:
             options.append((height + width, not pattern.in_order(own[0]), own))
     if not spans or not options:
         raise Unsuitable
@@ -164,7 +164,9 @@ class _Loops:
             arguments.append(Argument(at_entries, dense.buffers) if spans[n] == _ENTRIES else dense)
         term = self.term.arithmetic([first, *others])
         vectors = self.length / machine.lanes(self.dtype.itemsize)
-        work = cycles.fused_term(matrix.nse, vectors, len(term.operations), term.function_count)
+        work = cycles.fused_term(
+            self.term.pattern.likely, vectors, len(term.operations), term.function_count
+        )
         column_bytes = matrix.shape[1] * self.length * self.dtype.itemsize
         ahead = tiles.prefetch_distance(machine, column_bytes * spans.count(_COLUMNS))
         own, options = (_ENTRIES, *pick(spans, others)), options._replace(prefetch=ahead)

@@ -169,8 +169,8 @@ def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:
     def sample(pattern: Pattern) -> Array | None:
         if monoid is SUM and (sums := fused.summed_at(value, axes, pattern)) is not None:
             return sums
-        is_few = thresholds.SPARSE_ENOUGH * pattern.nse <= math.prod(shape)
-        can_list = pattern.nse * math.prod(pick(value.shape, axes)) < 2**31 - 1
+        is_few = thresholds.SPARSE_ENOUGH * pattern.likely <= math.prod(shape)
+        can_list = pattern.likely * math.prod(pick(value.shape, axes)) < 2**31 - 1
         return vectors_at(pattern, ()) if is_few and can_list and not value.is_built else None
 
     def build() -> Array:
@@ -203,7 +203,7 @@ def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Val
 
         first_stored = first(is_best(lines.values[0], indices.take(best, row)), at)
         # In a sorted row, the first gap is where an entry's place in the row falls behind.
-        place = indices.count_up(len(row)) - indices.take(matrix.positions, row)
+        place = indices.count_up(row.size) - indices.take(matrix.positions, row)
         place = place.astype(at.dtype)
         counts = matrix.lengths()
         first_gap = jnp.minimum(first(place != at, place), counts)

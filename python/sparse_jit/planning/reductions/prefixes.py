@@ -43,7 +43,7 @@ class Cumulative(ReadInPlaces):
 
         with planner().within(self.scope):
             first = indices.take(lines.matrix.positions, lines.rows)
-            place = indices.masked(indices.count_up(len(first)) - first, lines.pattern.valid)
+            place = indices.masked(indices.count_up(first.size) - first, lines.pattern.valid)
             start = lines.values[0].astype(dtype), jnp.ones((), place.dtype)
             last = place.max()
             return lax.while_loop(lambda x: (x[1] > 0) & (x[1] <= last), double, start)[0]

@@ -41,30 +41,26 @@ def sort_order(x: Array) -> Array:
 class _Order:
     """An entry that equals the fill counts as a gap, so that ties keep their order."""
 
-    def __init__(self, keys: Sequence[Value], axis: int, key: Key) -> None:
+    def __init__(self, keys: Sequence[Value], axis: int, key: Key, most: int) -> None:
         self.lines = lines = Lines(keys, axis)
-        is_below, is_tied, digits = jnp.bool_(False), jnp.bool_(True), []
+        is_below, is_tied, numbers = jnp.bool_(False), jnp.bool_(True), []
         for values, fill in zip(lines.values, lines.fills, strict=True):
             own, pivot = key(values), indices.take(key(fill), lines.rows)
             is_below, is_tied = is_below | is_tied & (own < pivot), is_tied & (own == pivot)
-            shifts = range(0, 8 * own.dtype.itemsize, 16)[::-1]
-            digits += [(own >> shift).astype(np.uint16).astype(np.int32) for shift in shifts]
-        stays, (height, _), nse = lines.pattern.mask() & ~is_tied, lines.matrix.shape, len(own)
+            numbers.append(own if own.dtype == np.uint64 else own.astype(np.uint32))
+        self.stays, positions = lines.pattern.mask() & ~is_tied, lines.matrix.positions
         # Equal keys keep the order of the entries, which is that of their columns.
-        every = [lines.rows, *digits, indices.count_up(nse)]
-        self.sorted = index_ops.rank(every, [height, *[1 << 16] * len(digits), nse], stays)[1]
-        rows = indices.masked(lines.rows, stays, -1)
-        self.positions, _, self.unsorted = index_ops.compress(rows, rows, height)
+        self.sorted, self.counts = index_ops.rank_in_rows(positions, numbers, self.stays, most)
         self.below = families.reduce_rows(SUM, lines.matrix, is_below.astype(np.int32))
 
     def _place(self, pattern: Pattern) -> tuple[Array, Array, Array, Array]:
         """The line; whether the place has a gap; which gap if so; and which entry if not."""
         row, place = self.lines.locate(pattern)
-        first, end, below = (
+        first, count, below = (
             indices.take(x, row).astype(place.dtype)
-            for x in (self.positions, self.positions[1:], self.below)
+            for x in (self.lines.matrix.positions, self.counts, self.below)
         )
-        gaps, gap = self.lines.length - (end - first), place - below
+        gaps, gap = self.lines.length - count, place - below
         entry = indices.take(self.sorted, first + jnp.where(gap < 0, place, place - gaps))
         return row, (gap >= 0) & (gap < gaps), gap, entry
 
@@ -76,8 +72,10 @@ class _Order:
     def origin(self, pattern: Pattern) -> Pattern:
         """Where the elements at `pattern` were before."""
         (row, is_gap, gap, entry), columns = self._place(pattern), self.lines.columns
-        unsorted = indices.take(columns, self.unsorted)
-        passed = bisect(self.positions, row, lambda at, n: indices.take(unsorted, at) - n <= gap)
+        rows = indices.masked(self.lines.rows, self.stays, -1)
+        positions, _, staying = index_ops.compress(rows, rows, self.counts.size)
+        unsorted = indices.take(columns, staying)
+        passed = bisect(positions, row, lambda at, n: indices.take(unsorted, at) - n <= gap)
         column = jnp.where(is_gap, gap + passed, indices.take(columns, entry))
         coords = [column if n == self.lines.axis else x for n, x in enumerate(pattern.coords)]
         return pattern.renamed(coords, pattern.shape, cached=False)
@@ -112,14 +110,18 @@ def sort(
     key_count: int,
     key: Key,
     build: Callable[[int], Array] | None,
+    most: int,
 ) -> list[Value]:
-    """Stably, by the first operands. `build` gives each result whole, if that may be asked for."""
+    """Stably, by the first operands. `build` gives each result whole, if that may be asked for.
+
+    Only the first `most` places of each line may be read.
+    """
     scope = planner().scope
 
     @functools.cache
     def order() -> _Order:
         with planner().within(scope), indices.wide_enough(*operands[0].shape):
-            return _Order(operands[:key_count], axis, key)
+            return _Order(operands[:key_count], axis, key, most)
 
     def sample(n: int, pattern: Pattern) -> Array:
         with indices.wide_enough(*pattern.shape):

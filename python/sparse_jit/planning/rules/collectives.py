@@ -37,7 +37,7 @@ def _summed(value: Value, axes: Any, tracks_variance: bool) -> Value:
     def sample(pattern: Pattern) -> Array | None:
         if pattern.entries.uniform and (tracks_variance or pattern.cached):
             return lax.psum(value.at(pattern), axes)
-        if value.fits and value.size <= pattern.nse * lax.axis_size(axes):
+        if value.fits and value.size <= pattern.likely * lax.axis_size(axes):
             return None
         # Each device may ask for other entries.
         return lax.psum_scatter(value.at(_gathered(pattern, axes)), axes, tiled=True)

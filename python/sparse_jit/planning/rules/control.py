@@ -73,8 +73,8 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
             return result.dense()
 
         def sample(pattern: Pattern) -> Array:
-            note(pattern if result.size >= thresholds.SAMPLE_ENOUGH * pattern.nse else None)
-            if not result.fits or result.size > thresholds.SPARSE_ENOUGH * pattern.nse:
+            note(pattern if result.size >= thresholds.SAMPLE_ENOUGH * pattern.likely else None)
+            if not result.fits or result.size > thresholds.SPARSE_ENOUGH * pattern.likely:
                 with contextlib.suppress(conventions.NeedsWholeArray):
                     return resample(n, pattern)
             return result.at(pattern)

@@ -41,7 +41,7 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
 
     def sample(pattern: Pattern) -> Array | None:
         """As for the gradient of a sparse filter."""
-        is_few = thresholds.FILTER_SPARSITY * pattern.nse <= step.aval.size
+        is_few = thresholds.FILTER_SPARSITY * pattern.likely <= step.aval.size
         return _as_product(step, image, filter).at(pattern) if is_few else None
 
     return step.lazy([image, filter], sample=sample)

@@ -37,7 +37,10 @@ def _sort(step: Step, *operands: Value) -> list[Value] | None:
     whole = step.lazily_dense(operands)
     if not _has_lines(operands[:count], axis):
         return None
-    return sorting.sort(operands, axis, count, sorting.sort_order, lambda n: whole[n].dense())
+    length = operands[0].shape[axis]
+    return sorting.sort(
+        operands, axis, count, sorting.sort_order, lambda n: whole[n].dense(), length
+    )
 
 
 @rule(Family.ORDER, "top_k", "approx_top_k")
@@ -61,7 +64,7 @@ def _largest(step: Step, operand: Value, axis: int) -> list[Value] | None:
         return ReadInPlaces(places, [value], build=build, sample=places.at)
 
     operands = [operand, Iota(operand.shape, step.avals[1].dtype, axis)]
-    return list(map(first, sorting.sort(operands, axis, 1, key, None)))
+    return list(map(first, sorting.sort(operands, axis, 1, key, None, step.aval.shape[axis])))
 
 
 def _top_scores(step: Step, scores: Value, axis: int) -> list[Value] | None:

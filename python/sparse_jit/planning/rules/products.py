@@ -55,7 +55,7 @@ def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | 
 
     def sample(pattern: Pattern) -> Array | None:
         """As for the gradient of sparse weights."""
-        is_few = thresholds.SAMPLE_ENOUGH * pattern.nse <= step.aval.size or not result.fits
+        is_few = thresholds.SAMPLE_ENOUGH * pattern.likely <= step.aval.size or not result.fits
         return spread().at(pattern) if is_few else None
 
     result = step.lazy([left, right, sizes], sample=sample)

@@ -109,7 +109,7 @@ class Factorization:
             turned = broadcasts.transpose(inverse, (1, 0)) if transposed else inverse
             if is_diagonal(square):
                 return turned.at(at) * indices.take(diagonal_of(square).dense(), at.coords[1])
-            return _traced_product(turned, square, at) if pattern.nse <= size else None
+            return _traced_product(turned, square, at) if pattern.likely <= size else None
 
         return like(
             right, [self.matrix, right], build=build, sample=sample, factors=lambda: product

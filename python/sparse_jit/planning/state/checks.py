@@ -7,11 +7,13 @@ from collections.abc import Callable
 import jax
 from jax.experimental import checkify
 
-from ...backend import index_ops
+from ...backend import index_ops, targets
+from ...backend.targets import Target
 from ...errors import CapacityError
 from ..costs import thresholds
-from . import remarks
-from .context import planner
+from . import counts, remarks
+from .context import Count, planner
+from .counts import Size
 from .remarks import Topic
 
 
@@ -42,26 +44,42 @@ def needs_nse(what: str, bound: int) -> CapacityError:
 def reserve(
     count_for: Callable[[int], jax.Array],
     bound: int,
-    given: int,
+    given: Size,
     static: int = 0,
     least: int = thresholds.SMALL_CAPACITY,
-) -> tuple[int, jax.Array]:
+    *,
+    is_cached: bool = False,
+) -> tuple[Size, jax.Array]:
     """The capacity for at most `bound` entries that come from `given` others.
 
-    `count_for` takes that, and gives their number. Also returned is a zero that fails at run
-    time if they do not fit: add it to what must wait. `static` replaces the usual static room.
+    `count_for` takes a static capacity, and gives their number. Also returned is a zero: add it
+    to what must wait. It fails at run time if they do not fit. `static` replaces the usual room.
+    If their pattern `is_cached`, a direct call counts them once, and plans for that number.
     """
-    state = planner()
-    if state.can_resize:
-        capacity = state.resizable(count_for, bound, max(given, least))
+    state, likely = planner(), counts.likely(given)
+    is_counted_once = is_cached and state.keeps_conversions
+    if state.can_resize and (is_counted_once or state.escape or not can_count()):
+        capacity = state.resizable(count_for, bound, max(likely, least))
         return capacity, state.resizables[-1].needed * 0
-    allowed = static or max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * given)
+    growth = thresholds.STATIC_GROWTH * counts.room(given)
+    allowed = static or max(thresholds.STATIC_CAPACITY, growth)
     allowed, escape = min(allowed, index_ops.MOST_ENTRIES), state.escape
     if escape and escape.nse is not None and escape.site is state.site:
-        capacity = escape.nse
+        capacity, is_static = escape.nse, True
     elif escape and escape.nse is None and bound > allowed:
         raise needs_nse(escape.what, bound)
     else:
-        capacity = max(allowed, state.nse)
-    count = count_for(room := max(min(bound, capacity), 1))
+        capacity, is_static = max(allowed, state.nse), bool(escape and escape.nse is None)
+    room = max(min(bound, capacity), 1)
+    is_padded = bound > min(room, thresholds.LEAST_COUNTED)
+    if can_count() and is_padded and not is_static:
+        most = min(bound, index_ops.MOST_ENTRIES)
+        size, count = counts.counted(count_for(1), Count(min(max(likely, 1), most), room, most))
+        return size, count * 0
+    count = count_for(room)
     return room, count * 0 if bound <= capacity else count - within_capacity(count, capacity)
+
+
+def can_count() -> bool:
+    """Whether an intermediate may get its size as the program runs."""
+    return targets.current() == Target.KERNELS and planner().approach.counts_entries

@@ -52,6 +52,14 @@ class Resizable(NamedTuple):
     site: Site
 
 
+class Count(NamedTuple):
+    """What is known of a number of entries before the program runs."""
+
+    likely: int
+    room: int  # that a static size would have given them
+    most: int
+
+
 class Escape(NamedTuple):
     """A value that is about to leave its scope, and so must have a static size."""
 
@@ -66,6 +74,7 @@ class Approach(NamedTuple):
     is_dense: bool = False  # every operation runs as it is written
     recognises_solves: bool = True  # else a solve is planned step by step
     raises_errors: bool = True  # else a failed check is left for `checkify` to report
+    counts_entries: bool = True  # else every intermediate has a static capacity
 
 
 class Planner:
@@ -73,9 +82,12 @@ class Planner:
         """`capacities` is None where shapes are static, and else what earlier runs found."""
         self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
         self.approach = Approach()
+        self.keeps_conversions = False  # in a stage of their own
+        self.is_inlined = False  # the plan becomes part of an outer `jit`
         self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
         self.machine, self.depends_on_runs, self.lists_entries = machine.host(), False, False
         self.resizables: list[Resizable] = []
+        self.counts: dict[str, Count] = {}
         self.root = self.scope = Scope(_current_trace())
         # The step whose work is emitted; the one that asked; and the one that runs dense on it.
         self.site = self.consumer = self.reader = Site("an argument")

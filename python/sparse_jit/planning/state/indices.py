@@ -38,7 +38,8 @@ def wide_enough(*extents: int) -> contextlib.AbstractContextManager[None]:
 
 
 def check_count(count: int, what: object) -> None:
-    if count > MOST_ENTRIES:
+    """The runtime checks a size that is counted."""
+    if not jax.export.is_symbolic_dim(count) and count > MOST_ENTRIES:
         raise CapacityError(
             f"{what} would have {count:,} entries; the most is {MOST_ENTRIES:,}. "
             "Split the array, for instance by rows with shard_map."
@@ -72,7 +73,7 @@ def place(values: Array, index: Array, length: int, start: Any = 0) -> Array:
 
 def resized(array: Array, length: int) -> Array:
     """Cut short, or padded with zeros."""
-    return lax.pad(array, np.zeros((), array.dtype), [(0, length - len(array), 0)])
+    return lax.pad(array, np.zeros((), array.dtype), [(0, length - array.shape[0], 0)])
 
 
 def masked(values: Array, valid: Array | None, otherwise: Any = 0) -> Array:

@@ -10,7 +10,7 @@ from jax import lax
 
 from ..costs import thresholds
 from ..patterns import Pattern, Stored
-from ..state import Array, Shape, checks, indices
+from ..state import Array, Shape, checks, counts, indices
 from .kinds import Constant
 from .value import Factors, Value
 
@@ -134,19 +134,22 @@ class Broadcast(Value):
 
 def _without_padding(stored: Stored, repeats: int, likely: float) -> Stored:
     """Of a slice that has room for far more than it holds, such as one column of `eye`."""
-    if stored.pattern.nse * repeats <= thresholds.STATIC_GROWTH * max(likely, repeats):
+    if stored.pattern.likely * repeats <= thresholds.STATIC_GROWTH * max(likely, repeats):
         return stored
     stored = stored.canonical()
     pattern, room = (
         stored.pattern,
         max(thresholds.STATIC_CAPACITY, thresholds.STATIC_GROWTH * likely),
     )
-    if pattern.nse * repeats <= room:
+    if pattern.likely * repeats <= room:
         return stored
 
     def derive() -> Pattern:
         static = math.ceil(room / repeats)
-        capacity, check = checks.reserve(lambda _: pattern.count(), pattern.nse, 1, static, 1)
+        bound = counts.most(pattern.nse)
+        capacity, check = checks.reserve(
+            lambda _: pattern.count(), bound, 1, static, 1, is_cached=pattern.cached
+        )
         return stored.shortened(capacity, check).pattern
 
     short = pattern.entries.once(("without padding", pattern.axes, repeats), derive)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..kernels import joins
 from ..patterns import CANONICAL, Pattern, Stored
-from ..state import Array, Shape, checks, indices, planner
+from ..state import Array, Shape, checks, counts, indices, planner
 from .broadcasts import broadcast_to
 from .kinds import Constant, Dense, Lazy, Sparse
 from .value import Value
@@ -55,7 +55,9 @@ class Description:
         lasting = pattern if pattern.scope.depth <= outer_depth else None
         returns_sparse = value.support.returns_sparse and value.comes_from_sparse
         origin = value.sources or frozenset(["structure"]), returns_sparse
-        return cls(value.shape, value.dtype, fill, *origin, pattern.nse, lasting, varies)
+        return cls(
+            value.shape, value.dtype, fill, *origin, counts.room(pattern.nse), lasting, varies
+        )
 
     def admits(self, other: Description) -> bool:
         """Whether it holds for `other` too, but for the pattern."""
@@ -128,7 +130,7 @@ class AsEntries(Convention):
         else:
             stored = value.escaping(_CROSSING, self.capacity).canonical()
         count = stored.pattern.count()
-        if stored.pattern.nse > self.capacity:
+        if counts.most(stored.pattern.nse) > self.capacity:
             count = checks.within_capacity(count, self.capacity)
         short = stored.shortened(self.capacity)
         return short.pattern.coords, indices.count_up(self.capacity) < count, short.values

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..patterns import Axes, Pattern, Stored
-from ..state import Array, deepest, inspecting, planner, remarks, sharding
+from ..state import Array, counts, deepest, inspecting, planner, remarks, sharding
 from .value import Factors, Support, Value
 
 
@@ -22,7 +22,7 @@ class Dense(Value):
     def __init__(self, array: Any, *, given: bool = False, cached: bool = False) -> None:
         super().__init__(getattr(array, "shape", ()), getattr(array, "dtype", None))
         self._array, self.is_given = sharding.replicated(array), given
-        self.cached = cached  # it follows from constants of the program
+        self.from_constants = self.cached = cached  # it follows from constants of the program
         self.known: Any = None  # the constant itself
 
     @classmethod
@@ -74,8 +74,10 @@ class Sparse(Value):
     ) -> None:
         shape, dtype = stored.pattern.shape, stored.values.dtype
         fill = fill or zeros(shape, dtype)
-        bound, sources = min(stored.pattern.nse, fill.size), frozenset(sources)
-        super().__init__(shape, dtype, support=Support(fill, bound, 0, returns_sparse, sources))
+        bound = min(counts.most(stored.pattern.nse), fill.size)
+        share = min(stored.pattern.likely, bound) / max(bound, 1)
+        support = Support(fill, bound, 0, returns_sparse, frozenset(sources), share)
+        super().__init__(shape, dtype, support=support)
         self._summands, self.scope = stored, deepest(stored.scope, fill.scope)
 
     def _list(self) -> Stored:

@@ -18,7 +18,7 @@ from ... import settings
 from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Pattern, Stored
-from ..state import Array, indices, planner
+from ..state import Array, counts, indices, planner
 from ..state.rewriting import rewritten
 from .broadcasts import Broadcast, broadcast_to
 from .kinds import Constant, Sparse, zeros
@@ -190,7 +190,7 @@ class Map(Value):
         first, *rest = self.drivers
         whole = pattern = first.stored().pattern
         for other in rest:
-            are_few = other.sparsity.bound <= thresholds.MOST_TO_INTERSECT * whole.nse
+            are_few = other.sparsity.bound <= thresholds.MOST_TO_INTERSECT * whole.likely
             is_cheap = other.is_listed or isinstance(other, Sparse) or are_few
             if is_cheap and not other.sparsity.expected:
                 pattern = _intersect(whole, pattern, other.stored().pattern)
@@ -238,7 +238,9 @@ def _marks_missing(numerator: Value, denominator: Value) -> bool:
 
 def _at_entries(op: Op, vectors: Sequence[Array]) -> Array:
     """XLA vectorizes a long loop only if its threads get equal shares, so the rest goes apart."""
-    length = len(vectors[0])
+    length = vectors[0].size
+    if counts.is_counted(length):
+        return op(*vectors)
     even = length - length % thresholds.EVEN_LENGTH
     is_uneven = length >= thresholds.LEAST_SHARED_LOOP and length % planner().machine.cores
     if op.name not in _SLOW_AS_SCALARS or not is_uneven or even == length:

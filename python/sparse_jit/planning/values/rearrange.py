@@ -135,7 +135,7 @@ class Renamed(Lazy):
 def _trimmed(stored: Stored) -> Stored:
     """Without the padding that cannot be entries, the shape being too small for them."""
     size = math.prod(stored.pattern.shape)
-    return stored.shortened(size) if 2 * size <= stored.pattern.nse else stored
+    return stored.shortened(size) if 2 * size <= stored.pattern.likely else stored
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
@@ -212,7 +212,7 @@ def window(value: Value, starts: Sequence[int], shape: Sequence[int], steps: Sha
     limits = [starts[n] + (size - 1) * steps[n] + 1 for n, size in enumerate(shape)]
 
     def sliced(array: Array, n: int) -> Array:
-        return lax.slice(array, [0, *starts[n:]], [len(array), *limits[n:]], [1, *steps[n:]])
+        return lax.slice(array, [0, *starts[n:]], [array.shape[0], *limits[n:]], [1, *steps[n:]])
 
     return Renaming(
         shape, lambda array: lax.slice(array, starts, limits, steps),

@@ -16,7 +16,7 @@ from jax import lax
 
 from ..costs import thresholds
 from ..patterns import CANONICAL, Pattern, Stored
-from ..state import Array, Shape, branch, deepest, indices, inspecting, planner
+from ..state import Array, Shape, branch, checks, counts, deepest, indices, inspecting
 from . import maps, rearrange
 from .broadcasts import Broadcast
 from .kinds import Constant, Lazy, Sparse
@@ -30,13 +30,17 @@ class Slices:
         self.form = pattern.canonical()
         self.pattern, self.shape = self.form.pattern, (size, *pattern.shape[1:])
         self.positions = self.pattern.lines((0,)).positions
-        slots = pattern.slots
-        self.capacity = min(slots * size if slots else pattern.nse, math.prod(self.shape))
+        slots, entries = pattern.slots, counts.most(pattern.nse)
+        self.capacity = min(slots * size if slots else entries, math.prod(self.shape))
+        if slots or self.capacity <= thresholds.SMALL_CAPACITY:
+            return
         with self.pattern.deriving():
-            if planner().can_resize and not slots and self.capacity > thresholds.SMALL_CAPACITY:
-                longest = (self.positions[size:] - self.positions[:-size]).max()
-                usual = 2 * math.ceil(pattern.nse * size / pattern.shape[0])
-                self.capacity = planner().resizable(lambda _: longest, self.capacity, usual)
+            longest = (self.positions[size:] - self.positions[:-size]).max()
+            usual = 2 * math.ceil(pattern.likely * size / pattern.shape[0])
+            self.capacity, check = checks.reserve(
+                lambda _: longest, self.capacity, usual, self.capacity, 1, is_cached=pattern.cached
+            )
+            self.positions += check
 
     @classmethod
     def of(cls, pattern: Pattern, size: int = 1) -> Slices:
@@ -61,7 +65,7 @@ class LayerByLayer:
         self.form = pattern.canonical()
         self.positions = self.form.pattern.lines((0,)).positions
         self.at_once = pattern.slots or math.ceil(
-            thresholds.LAYER_SLACK * pattern.nse / pattern.shape[0]
+            thresholds.LAYER_SLACK * pattern.likely / pattern.shape[0]
         )
 
     def blank(self, dtype: Any) -> Array:
@@ -103,7 +107,7 @@ class Slice(Lazy):
     def _sample_whole(self, pattern: Pattern) -> Array | None:
         """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
         is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
-        is_searched = thresholds.SEARCHED_RATIO * pattern.nse <= self.whole.sparsity.bound
+        is_searched = thresholds.SEARCHED_RATIO * pattern.likely <= self.whole.sparsity.bound
         return None if is_at_hand and not is_searched else self.window.at(pattern)
 
     def _repays_sorting(self, whole: Pattern) -> bool:

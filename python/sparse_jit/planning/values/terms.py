@@ -124,7 +124,7 @@ class Term:
     def _is_small(self, value: Value) -> bool:
         rows = self.pattern.extent(sorted(value.varies))
         return value.varies.isdisjoint(self.lanes) or (
-            rows <= self.pattern.nse and not value.is_sparse and value is not self.value
+            rows <= self.pattern.likely and not value.is_sparse and value is not self.value
         )
 
     def _leaf(self, value: Value) -> _Node:

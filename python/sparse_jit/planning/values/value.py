@@ -126,6 +126,10 @@ class Value:
         self.varies = frozenset(axis for axis in along if self.shape[axis] != 1)
         self.is_broadcast = len(self.varies) < sum(size > 1 for size in self.shape)
         self.positional = positional  # it follows from the coordinates alone
+        # It follows from those and from the program's constants, so it is the same on each call.
+        self.from_constants: bool = positional or (
+            bool(operands) and all(x.from_constants for x in operands)
+        )
         # It is dense only on paper: a few elements cost far less than the array, even if that fits.
         self.prefers_sampling: bool = any(
             x.prefers_sampling and x.size <= self.size for x in operands
@@ -283,7 +287,7 @@ class Value:
         if self.is_listed:
             return self._look_up
         # Fewer elements than entries: each would be computed several times over.
-        is_cheaper_whole = self.size < pattern.nse and self.fits and not self.support
+        is_cheaper_whole = self.size < pattern.likely and self.fits and not self.support
         return self._gather if is_cheaper_whole else self._sample
 
     def stored(self) -> Stored:
@@ -331,7 +335,7 @@ class Value:
 
     def _gather(self, pattern: Pattern) -> Array:
         array = self.dense()
-        is_partner = self.ndim > 1 and pattern.unique and self.size > pattern.nse
+        is_partner = self.ndim > 1 and pattern.unique and self.size > pattern.likely
         if is_partner and not self.fits and not self.comes_from_sparse and not self.is_given:
             what = f"a sparse array's full-size partner, from {self.site.call},"
             array = remarks.made_dense(array, what, remarks.Cause.OTHER)

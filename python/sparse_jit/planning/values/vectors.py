@@ -74,7 +74,7 @@ def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:
         inner = at(value.operand, pattern.project(value.axes), tuple(own.values()))
         inner = inner.transpose(0, *(1 + list(own).index(axis) for axis in sorted(own)))
         return lax.expand_dims(inner, [1 + n for n, axis in enumerate(lanes) if axis not in own])
-    has_few_rows = pattern.extent(across) <= pattern.nse and not value.is_sparse
+    has_few_rows = pattern.extent(across) <= pattern.likely and not value.is_sparse
     if has_few_rows or (value.is_built and not value.comes_from_sparse):
         array = value.compact().transpose(*indices.others(value.ndim, lanes), *lanes)
         rows = array.reshape(-1, *array.shape[value.ndim - len(lanes) :])

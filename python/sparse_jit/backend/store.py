@@ -1,0 +1,135 @@
+"""Arrays that the runtime holds, as traceable steps. XLA sees only a token, which orders the steps.
+
+Each array has a *slot*, a number that is chosen while compiling. Any custom call of ours can take a
+held array in place of a buffer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+from .. import runtime
+from .custom_call import call_index_op, index_op_p
+
+_TOKEN = (), np.dtype(np.uint32)
+
+
+class Held(NamedTuple):
+    slot: int
+    row: tuple[int, ...]  # the shape, but for its first axis
+    dtype: np.dtype[Any]
+
+
+Buffer = jax.Array | Held
+Result = tuple[tuple[int, ...], np.dtype[Any]] | Held
+
+
+class Session:
+    """The held arrays of one call. Control flow must pass `token` into and out of its bodies."""
+
+    def __init__(self) -> None:
+        (self.token,) = call_index_op("open", [], [_TOKEN])
+        self._slots = itertools.count()
+
+    def _step(self, name: str, *buffers: jax.Array, **settings: Any) -> None:
+        (self.token,) = call_index_op(name, [self.token, *buffers], [_TOKEN], **settings)
+
+    def close(self, results: Sequence[Any]) -> list[Any]:
+        """The barrier keeps JAX from dropping this step, whose token nothing reads."""
+        self._step("close")
+        return list(jax.lax.optimization_barrier([self.token, *results])[1:])
+
+    def new(self, row: Sequence[int], dtype: Any) -> Held:
+        """It has no memory until it is allocated, assigned or recalled."""
+        return Held(next(self._slots), tuple(row), np.dtype(dtype))
+
+    def allocate(self, arrays: Sequence[Held], length: jax.Array, where: str) -> None:
+        """`length` is an int64. A lack of memory is an error that names `where`."""
+        row_bytes = tuple(math.prod(x.row) * x.dtype.itemsize for x in arrays)
+        self._step("allocate", length, slots=_slots(arrays), row_bytes=row_bytes, where=where)
+
+    def assign(self, targets: Sequence[Held], sources: Sequence[Held]) -> None:
+        """All at once. The two then share their memory."""
+        if targets:
+            self._step("assign", targets=_slots(targets), sources=_slots(sources))
+
+    def release(self, arrays: Sequence[Held]) -> None:
+        if arrays:
+            self._step("assign", targets=_slots(arrays), sources=(-1,) * len(arrays))
+
+    def recall(
+        self, work: int, sources: Sequence[jax.Array], arrays: Sequence[Held]
+    ) -> list[jax.Array]:
+        """Whether that `work` was remembered for equal `sources`, and so has filled `arrays`.
+
+        Then a serial number, which is never given for other sources.
+        """
+        results = [_TOKEN, ((), bool), ((), np.int64)]
+        self.token, *found = call_index_op(
+            "recall", [self.token, *sources], results, work=work, slots=_slots(arrays)
+        )
+        return found
+
+    def remember(
+        self, work: int, serial: jax.Array, sources: Sequence[jax.Array], arrays: Sequence[Held]
+    ) -> None:
+        """If one of the sources holds values, they replace those that were last in its buffer."""
+        values = next(
+            (n for n, x in enumerate(sources) if jnp.issubdtype(x.dtype, jnp.inexact)), -1
+        )
+        self._step("remember", serial, *sources, work=work, slots=_slots(arrays), values=values)
+
+    def call(
+        self,
+        primitive: Primitive,
+        params: Mapping[str, Any],
+        buffers: Sequence[Buffer],
+        results: Sequence[Result],
+    ) -> list[Any]:
+        """A kernel or an operation on indices. Held results must have been allocated."""
+        key = runtime.handler_key(params.get("name", "kernel"))
+        slots = [x.slot if isinstance(x, Held) else -1 for x in (*buffers, *results)]
+        with jax.enable_x64(True):
+            directory = jnp.asarray([key, *slots], np.int64)
+            given = [jnp.zeros(*_stand_in(x)) if isinstance(x, Held) else x for x in buffers]
+        types = (*(_stand_in(x) if isinstance(x, Held) else x for x in results), _TOKEN)
+        *found, self.token = primitive.bind(
+            *given, self.token, directory, **{**params, "results": types, "with_held": True}
+        )
+        return [x if isinstance(x, Held) else y for x, y in zip(results, found, strict=True)]
+
+    def _index_op(self, name: str, buffers: list[Buffer], result: Result, **settings: int) -> Any:
+        params = {"name": name, "settings": tuple(settings.items())}
+        return self.call(index_op_p, params, buffers, [result])[0]
+
+    def read(self, array: Held, start: jax.Array, length: int) -> jax.Array:
+        """So many rows. Those beyond its end are zero."""
+        return self._index_op("read", [array, start], ((length, *array.row), array.dtype))
+
+    def write(self, array: Held, start: jax.Array, rows: jax.Array) -> None:
+        """Those beyond its end are dropped."""
+        self._index_op("write", [rows, start], array)
+
+    def take(self, array: Held, places: jax.Array) -> jax.Array:
+        """A place that is out of range reads the last row."""
+        return self._index_op("take", [array, places], ((places.size, *array.row), array.dtype))
+
+    def put(self, array: Held, places: jax.Array, rows: jax.Array, *, adds: bool) -> None:
+        """A place that is out of range drops its row."""
+        self._index_op("put", [rows, places], array, adds=adds)
+
+
+def _slots(arrays: Sequence[Held]) -> tuple[int, ...]:
+    return tuple(array.slot for array in arrays)
+
+
+def _stand_in(array: Held) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    return (0, *array.row), array.dtype

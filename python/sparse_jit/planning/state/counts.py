@@ -1,0 +1,109 @@
+"""Sizes that are known only as the program runs, such as the entries of a product of two matrices.
+
+Each count is one of JAX's symbolic dimensions, so that shapes and sentinels follow it by
+themselves. A choice cannot compare such a size, and asks what is `likely` or what is the `most`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, jaxprs_in_params
+
+from ...backend.index_ops import MOST_ENTRIES
+from .context import Count, planner
+
+Size = Any  # an int, or a symbolic expression in counts
+
+# It gives its name to the value of its operand, for the shapes of all later equations.
+count_p = Primitive("sparse_count")
+count_p.def_abstract_eval(lambda aval, **_: aval)
+AS_NUMBER = "dim_as_value"  # JAX's primitive that gives the value of a symbolic size
+
+_SCOPE = jax.export.SymbolicScope()  # one for all plans, so that JAX's caches serve them all
+# What the text of a symbolic expression may call. These work on Python's numbers and on JAX's.
+_FUNCTIONS = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": lambda a, b: (a + b - abs(a - b)) // 2,
+    "max": lambda a, b: (a + b + abs(a - b)) // 2,
+}
+
+
+def counted(number: jax.Array, count: Count) -> tuple[Size, jax.Array]:
+    """The size that is `number`, or one if that is less; and `number` again.
+
+    Whatever has that size must depend on the returned number.
+    """
+    name = f"n{len(planner().counts)}"
+    planner().counts[name] = count
+    size = jax.export.symbolic_shape(name, scope=_SCOPE)[0]
+    return size, count_p.bind(number, name=name, likely=count.likely, where=planner().site.call)
+
+
+def is_counted(size: Size) -> bool:
+    return bool(jax.export.is_symbolic_dim(size))
+
+
+def has_counted_axis(aval: Any) -> bool:
+    return any(map(is_counted, getattr(aval, "shape", ())))
+
+
+def names_in(size: Size) -> list[str]:
+    return re.findall(r"\bn\d+", str(size)) if is_counted(size) else []
+
+
+def names_of(equation: Any) -> set[str]:
+    """Of the counts that it mentions, in its bodies too."""
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    sizes = [size for aval in avals for size in getattr(aval, "shape", ()) if type(size) is not int]
+    sizes += [equation.params["dim"]] if equation.primitive.name == AS_NUMBER else []
+    names = {equation.params["name"]} if equation.primitive is count_p else set()
+    inner = (names_of(each) for body in jaxprs_in_params(equation.params) for each in body.eqns)
+    return names.union(*map(names_in, sizes), *inner)
+
+
+@functools.cache
+def _compiled(expression: str) -> Any:
+    return compile(expression.replace("^", "**"), "<size>", "eval")
+
+
+def evaluated(size: Size, values: Mapping[str, Any]) -> Any:
+    """With a value for each count. JAX has no function for this, but it documents the syntax."""
+    return eval(_compiled(str(size)), {**_FUNCTIONS, **values}) if is_counted(size) else size
+
+
+def _by(field: str, size: Size) -> int:
+    values = {name: getattr(planner().counts[name], field) for name in names_in(size)}
+    return int(evaluated(size, values))
+
+
+def likely(size: Size) -> int:
+    """For choices by cost."""
+    return _by("likely", size)
+
+
+def most(size: Size) -> int:
+    """For choices on which the answer depends."""
+    return _by("most", size)
+
+
+def room(size: Size) -> int:
+    """For where it must be static after all."""
+    return _by("room", size)
+
+
+def at_most(size: Size, limit: int) -> Size:
+    """The smaller of the two. A counted size stays as it is, since it has little padding."""
+    return size if is_counted(size) else min(size, limit)
+
+
+def narrowed(size: Size, number: jax.Array) -> tuple[Size, jax.Array]:
+    """For a `number` of entries that is at most `size`: their own size, and a zero to wait for."""
+    own, number = counted(number, Count(likely(size), room(size), min(most(size), MOST_ENTRIES)))
+    return own, number * 0
