@@ -13,7 +13,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from helpers import assert_close, in_new_process, normal, pruned, random_csr, with_data
 from sparse_jit import SparseJitError, asarray, sparse_jit
-from sparse_jit.planning.kernels import families
+from sparse_jit.planning.kernels.arguments import Argument
 
 pytestmark = pytest.mark.usefixtures("checked")
 
@@ -144,10 +144,10 @@ def test_replaced_leaves_reveal_no_memory_that_was_never_written():
 
 
 def test_the_checked_mode_catches_a_stray_access(monkeypatch):
-    def unsafe(matrix, values, safe=families.Argument.sparse):
+    def unsafe(matrix, values, safe=Argument.sparse):
         return safe(dataclasses.replace(matrix, positions=matrix.positions + 5), values)
 
-    monkeypatch.setattr(families.Argument, "sparse", unsafe)
+    monkeypatch.setattr(Argument, "sparse", unsafe)
     with pytest.raises(jax.errors.JaxRuntimeError, match="left its buffers"):
         sparse_jit(lambda a: a.sum(1))(asarray(pruned(8, 8))).block_until_ready()
 

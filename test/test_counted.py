@@ -194,6 +194,6 @@ def test_what_needs_a_static_size_gets_one():
     """Along so long an axis, the entries must be numbered, and a kernel's shape is that number."""
     side, small = 10**9, A.tocoo()
     a = BCOO((small.data, np.stack(small.coords, 1) * 999), shape=(side, side))
-    ours = jax.jit(sparse_jit(lambda a: abs(square(square(a))).max()))
+    ours = jax.jit(sparse_jit(lambda a: abs(square(a) @ a).max()))
     assert not is_counted(ours, a)
-    assert_close(ours(a), abs(square(square(A.toarray()))).max(), 1e-4)
+    assert_close(ours(a), abs(square(A.toarray()) @ A.toarray()).max(), 1e-4)

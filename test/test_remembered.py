@@ -63,6 +63,20 @@ def test_a_buffer_that_is_changed_in_place():
         w = rolled(w)
 
 
+@pytest.mark.parametrize("form", [bcoo, bcsr, asarray])
+def test_remembered_indices_in_a_result_a_loop_and_a_branch(form):
+    def f(a, x):
+        def step(x, _):
+            return jax.lax.cond(x[0, 0] > 0, lambda: x @ a @ a.T, lambda: -x @ a @ a.T) / 99, ()
+
+        return a.T, a + a[::-1], jax.lax.scan(step, x, length=2)[0]
+
+    ours = jax.jit(sparse_jit(f))
+    for _ in range(2):
+        assert_close(ours(form(W), X), f(W.toarray(), X), 1e-4)
+    assert held()
+
+
 def test_programs_that_differ_in_a_constant_share_nothing():
     a = asarray(random_csr(3000, 3000, 30_000))
     for start in range(3):

@@ -19,7 +19,7 @@ class Stage(enum.StrEnum):
 # Each is the function `run` of the module that bears its name.
 OWN_PASSES = {
     "annotate-encodings": "turn sparse_jit.format attributes into sparse_tensor encodings",
-    "scalarize-arithmetic": "turn a kernel's term and epilogue into scalar ops",
+    "scalarize-arithmetic": "turn a kernel's epilogue into scalar ops",
     "stablehlo-to-linalg": "lower StableHLO to linalg.generic",
     "fuse-generics": "fuse value maps, transposes and masks into the loops beside them",
     "detach-result": "make a kernel's result a destination argument",
@@ -28,7 +28,6 @@ OWN_PASSES = {
     "model-gaps": "outside kernels, give the sparsifier what a body makes of unstored zeros",
     "wrap-semirings": "wrap what the sparsifier does not model in its semiring ops",
     "verify-sparsified": "report a sparse linalg.generic that the sparsifier left behind",
-    "apply-term": "let a kernel reduce its term, in place of the product of its operands",
     "flatten-merges": "let a merge of sparse rows choose its value without a branch",
     "bind-buffers": "give a kernel the runtime's signature: tasks, scratch and flat buffers",
     "narrow-last-tile": "give the last tile loops of its own, on only the lanes that are left",
@@ -60,10 +59,10 @@ STAGES: dict[Stage, tuple[str, ...]] = {
         "func.func(linalg-generalize-named-ops)",
         "sparse-reinterpret-map",
         "sparsification",
+        "inline{default-pipeline=}",
         "verify-sparsified",
     ),
     Stage.LLVM: (
-        "apply-term",
         "flatten-merges",
         "bind-buffers",
         "narrow-last-tile",

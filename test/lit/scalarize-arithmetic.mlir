@@ -12,7 +12,7 @@ func.func @relu(%sum: tensor<f32>, %bias: tensor<f32>) -> tensor<f32> attributes
 
 // -----
 
-// expected-error @below {{a term or an epilogue takes tensors of rank 0}}
+// expected-error @below {{an epilogue takes tensors of rank 0}}
 func.func @ranked(%sum: tensor<4xf32>) -> tensor<4xf32> attributes {sparse_jit.epilogue} {
   return %sum : tensor<4xf32>
 }

@@ -6,28 +6,84 @@ After:   %y = generic { y[i] + tanh(a[k, i]) * x[k] }
 Before:  %p = generic { p[i, j] + u[i, k] * v[j, k] };  %y = generic { m[i, j] * p[i, j] }
 After:   %y = generic { y[i, j] + m[i, j] * (u[i, k] * v[j, k]) }
 
-Dense arithmetic such as `exp(x)` stays outside, or it would run once for each entry. The second
-rewrite distributes a product over a sum, so rounding may change.
+A kernel takes in all of its elementwise work at once. Elsewhere dense arithmetic such as `exp(x)`
+stays outside, or it would run once for each entry. The second rewrite distributes a product over a
+sum, so rounding may change.
 """
 
 from __future__ import annotations
 
+from itertools import chain
+
 from mlir import ir
-from mlir.dialects import linalg
+from mlir.dialects import func, linalg
 
 from ..support import irtools, scalar_rules
-from ..support.generic import FIXED, Generic
+from ..support.generic import FIXED, Generic, Loops
 
 _SUMS = ("arith.addf", "arith.addi", "complex.add")
 _PRODUCTS = ("arith.mulf", "arith.muli", "complex.mul")
 _PURE = ("linalg.generic", "linalg.fill", "tensor.empty", "arith.constant", "complex.constant")
 
+_Read = tuple[ir.Value, Loops]
+
 
 def run(module: ir.Operation) -> None:
+    for kernel in irtools.kernels(module):
+        _fuse_body(kernel)
+        irtools.erase_unused(kernel.operation, *_PURE)
     for function in irtools.functions(module):
         while _fuse_one(function.operation):
             irtools.erase_unused(function.operation, *_PURE)
         irtools.erase_unused(function.operation, *_PURE)
+
+
+def _fuse_body(kernel: func.FuncOp) -> None:
+    """In one step, since a body may have a hundred operations, and may use one of them twice."""
+    last = irtools.producer(kernel.entry_block.operations[-1].operands[0], "linalg.generic")
+    if not (root := last and Generic.read(last)):
+        return
+    # For each tensor as some loops read it: what computes it from which others, unless it is read.
+    steps: dict[_Read, tuple[Generic, list[_Read]] | None] = {}
+
+    def visit(read: _Read) -> _Read:
+        if read not in steps:
+            op = irtools.producer(read[0], "linalg.generic")
+            source = op and Generic.read(op)
+            if source and _is_map(source):
+                loops = (_through(own, read[1]) for own in source.indexing)
+                steps[read] = (
+                    source,
+                    list(map(visit, zip(source.operands[:-1], loops, strict=False))),
+                )
+            else:
+                steps[read] = None
+        return read
+
+    direct = list(map(visit, zip(root.operands[:-1], root.indexing, strict=False)))
+    leaves = [read for read, step in steps.items() if step is None]
+    indexing = [*(loops for _, loops in leaves), root.indexing[-1]]
+    if len(leaves) == len(steps) or not set(range(root.loop_count)) <= set(chain(*indexing)):
+        return
+
+    def body(*scalars: ir.Value) -> ir.Value:
+        known = dict(zip(leaves, scalars, strict=False))
+        for read, step in steps.items():
+            if step is not None:
+                known[read] = step[0].body(*(known[x] for x in step[1]), scalars[-1])
+        return root.body(*(known[x] for x in direct), scalars[-1])
+
+    root.replace_with(Generic([*(x for x, _ in leaves), root.operands[-1]], indexing, body))
+
+
+def _is_map(source: Generic) -> bool:
+    is_in_order = source.indexing[-1] == tuple(range(source.operands[-1].type.rank))
+    return is_in_order and not source.reduction_loops and not _reads_destination(source)
+
+
+def _through(own: Loops, outer: Loops) -> Loops:
+    """The loops of a map, as those of what reads its result."""
+    return tuple(FIXED if n == FIXED else outer[n] for n in own)
 
 
 def _fuse_one(function: ir.Operation) -> bool:
@@ -63,7 +119,7 @@ def _map_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
     if not only_moves and not source.sparse_inputs:
         return None
     loops, count = consumer.indexing[at], len(source.operands) - 1
-    inner = [tuple(FIXED if n == FIXED else loops[n] for n in own) for own in source.indexing[:-1]]
+    inner = [_through(own, loops) for own in source.indexing[:-1]]
     indexing = [*consumer.indexing[:at], *inner, *consumer.indexing[at + 1 :]]
     if not set(range(consumer.loop_count)) <= {loop for own in indexing for loop in own}:
         return None  # nothing would tell a loop's extent

@@ -1,4 +1,4 @@
-"""Turn a kernel's term and epilogue into arithmetic on scalars. They have no loops of their own.
+"""Turn a kernel's epilogue into arithmetic on scalars. It has no loops of its own.
 
 Before:  func @epilogue(%sum: tensor<f32>, %bias: tensor<f32>) { stablehlo.add %sum, %bias }
 After:   func @epilogue(%sum: f32, %bias: f32) { arith.addf %sum, %bias }
@@ -14,16 +14,15 @@ from ..support.diagnostics import PassError
 
 
 def run(module: ir.Operation) -> None:
-    for role in (attributes.TERM, attributes.EPILOGUE):
-        if (function := irtools.marked(module, role)) is not None:
-            _scalarize(function)
+    if (function := irtools.marked(module, attributes.EPILOGUE)) is not None:
+        _scalarize(function)
 
 
 def _scalarize(function: func.FuncOp) -> None:
     *ops, terminator = (op.operation for op in function.entry_block.operations)
     for value in (*function.arguments, *(x for op in ops for x in op.results)):
         if not isinstance(value.type, ir.RankedTensorType) or value.type.rank:
-            raise PassError.at(function.location, "a term or an epilogue takes tensors of rank 0")
+            raise PassError.at(function.location, "an epilogue takes tensors of rank 0")
     # The rules read the tensors' types, so those arguments stay until the end.
     block, tensors = function.entry_block, list(function.arguments)
     scalars = {x: block.add_argument(x.type.element_type, function.location) for x in tensors}
@@ -43,5 +42,5 @@ def _scalar(op: ir.Operation, operands: list[ir.Value]) -> ir.Value:
         value = op.attributes[attributes.HLO_PREFIX + "value"].get_splat_value()
         return irtools.constant(op.result.type.element_type, value)
     if op.name not in scalar_rules.RULES:
-        raise PassError.at(op.location, f"a term or an epilogue cannot hold {op.name}")
+        raise PassError.at(op.location, f"an epilogue cannot hold {op.name}")
     return scalar_rules.RULES[op.name](op, *operands)

@@ -4,7 +4,8 @@ Before:  %t = math.tan %a
 After:   %t = sparse_tensor.unary %a present = { math.tan } absent = {}
 
 That is right only for ops that map zero to zero. In a function marked `sparse_jit.stored_only`,
-a reduction other than a sum becomes a `sparse_tensor.reduce`, which skips what is not stored.
+the whole body becomes one `unary` of the sparse operand, which reads the dense ones from within.
+A reduction other than a sum then becomes a `sparse_tensor.reduce`, which skips what is not stored.
 Elsewhere such a reduction is an error, since upstream would leave the zeros out silently.
 """
 
@@ -24,7 +25,7 @@ _ZERO_IS_IDENTITY |= {"arith.ori", "arith.xori"}
 
 
 def run(module: ir.Operation) -> None:
-    for function in irtools.functions(module):
+    for function in list(irtools.functions(module)):
         for generic in Generic.all_in(function.operation):
             if generic.sparse_inputs:
                 _wrap_body(function, generic)
@@ -34,6 +35,8 @@ def _wrap_body(function: func.FuncOp, generic: Generic) -> None:
     assert generic.op is not None
     block = generic.op.regions[0].blocks[0]
     sparse = {block.arguments[at] for at in generic.sparse_inputs}
+    if attributes.STORED_ONLY in function.attributes and len(sparse) == 1:
+        _only_where_present(function, block, *sparse)
     for op in list(block.operations)[:-1]:
         if not sparse & set(op.operands):
             continue
@@ -49,6 +52,36 @@ def _wrap_body(function: func.FuncOp, generic: Generic) -> None:
                 start = _start(function, generic)
                 result = _move_into(sparse_tensor.ReduceOp(*op.operands, start), op)
         sparse.add(result)
+
+
+def _only_where_present(kernel: func.FuncOp, block: ir.Block, element: ir.Value) -> None:
+    """All but the last step, if that adds to the total.
+
+    The steps become a function, which is inlined again afterwards. Upstream finds the dense
+    operands of a region by following every path through it, and may load one before its index.
+    """
+    *inputs, total = block.arguments
+    steps = [op for op in list(block.operations)[:-1] if total not in list(op.operands)]
+    following = block.operations[len(steps)]
+    terms = [x for x in following.operands if x != total]
+    if not steps or len(terms) != 1:
+        return
+    inputs.sort(key=lambda x: x == element)
+    with ir.InsertionPoint(kernel), following.location:
+        type = [x.type for x in inputs], [terms[0].type]
+        body = func.FuncOp(f"{kernel.name.value}_body", type, visibility="private")
+        with ir.InsertionPoint(body.add_entry_block()):
+            mapped = dict(zip(inputs, body.arguments, strict=True))
+            for op in steps:
+                irtools.clone(op, mapped)
+            func.return_([mapped[terms[0]]])
+    with ir.InsertionPoint(following), following.location:
+        unary = sparse_tensor.UnaryOp(terms[0].type, element)
+        with ir.InsertionPoint(present := unary.regions[0].blocks.append(element.type)):
+            sparse_tensor.YieldOp(func.CallOp(body, [*inputs[:-1], *present.arguments]).results)
+    following.operands[list(following.operands).index(terms[0])] = unary.result
+    for op in reversed(steps):
+        op.erase()
 
 
 def _start(function: func.FuncOp, generic: Generic) -> ir.Value:

@@ -18,9 +18,8 @@ REACH = "sparse_jit.reach"
 
 # On a function.
 EPILOGUE = "sparse_jit.epilogue"  # the kernel beside it applies it to each element of its result
-TERM = "sparse_jit.term"  # the kernel beside it reduces this, for the product of its operands
 RESULT = "sparse_jit.result"  # makes it a kernel; a `Result`
-STORED_ONLY = "sparse_jit.stored_only"  # its reductions see stored entries alone
+STORED_ONLY = "sparse_jit.stored_only"  # it sees its sparse operand's entries alone
 WIDTH = "sparse_jit.width"  # elements to a vector, where the planner chose
 PACK = "sparse_jit.pack"  # copy each tile of the dense operands before using it
 BYPASS = "sparse_jit.bypass"  # write whole cache lines of a dense result straight to memory

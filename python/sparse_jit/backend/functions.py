@@ -38,7 +38,7 @@ def _plus(x: jax.Array, term: float) -> jax.Array:
 
 
 def _where(test: jax.Array, constant: float, otherwise: jax.Array) -> jax.Array:
-    return lax.select(test, _F32(constant), otherwise)
+    return lax.select(test, lax.full_like(otherwise, constant), otherwise)
 
 
 def _clamped(x: jax.Array, least: float, most: float) -> jax.Array:

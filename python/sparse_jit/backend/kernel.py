@@ -1,14 +1,15 @@
-"""A kernel: a dense JAX function, with the formats of its operands. Its export to StableHLO."""
+"""A kernel: a reduction of a scalar expression over labelled operands. Its export to StableHLO."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.mlir import ir
 
 from sparse_jit_passes.support import attributes
@@ -18,6 +19,14 @@ from sparse_jit_passes.support.formats import Format, Layout, Strides
 from .. import settings
 from . import interchange
 from .arithmetic import Arithmetic, Epilogue
+
+# The labels, with the names of their loops for `explain`.
+LOOPS = {
+    "i": "rows", "j": "their entries", "k": "the sum", "n": "dense columns",
+    "a": "a block's rows", "b": "its columns", "t": "strips of rows", "p": "passes",
+    "w": "windows of rows", "g": "groups", "s": "steps", "l": "lanes", "r": "the run",
+    "q": "parts", "e": "their pairs", "c": "columns", "m": "the right operand's entries",
+}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +39,59 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    function: Callable[..., jax.Array]  # (*operands, *parameters)
-    parameters: tuple[Hashable, ...]
+    """The labels that its result lacks are reduced. Its first operand is sparse."""
+
+    labels: str  # as for `einsum`
     operands: tuple[Operand, ...]
+    monoid: str  # the name of a reduction of `lax`
+    body: Arithmetic | None = None  # with an element of each operand; by default, their product
     result: Result = Result.DENSE
     options: LoopOptions = LoopOptions()
-    stored_only: bool = False
+    stored_only: bool = (
+        False  # the first operand's gaps are left out, whatever the body gives there
+    )
     strides: Strides | None = None
-    term: Arithmetic | None = None  # stands in for the product of all its operands
     epilogue: Epilogue | None = None
-    loops: str = ""  # their order in words, for `explain`
+
+    @property
+    def operand_labels(self) -> list[str]:
+        return self.labels.partition("->")[0].split(",")
+
+    @property
+    def result_labels(self) -> str:
+        return self.labels.partition("->")[2]
+
+    @property
+    def is_product(self) -> bool:
+        return self.body is None and self.monoid == "reduce_sum" and len(self.operands) > 1
+
+    @property
+    def loops(self) -> str:
+        """Their order in words: as the first operand is stored, then sums, then the rest."""
+        own, first = self.operand_labels[0], self.operands[0]
+        stored = (
+            [own[level.axis] for level in first.format.levels(len(own))] if first.format else []
+        )
+        others = sorted("".join(self.operand_labels), key=lambda x: x in self.result_labels)
+        return ", ".join(LOOPS[label] for label in dict.fromkeys([*stored, *others]))
+
+    def scalar(self, *elements: jax.Array, by_xla: bool = False) -> jax.Array:
+        """Its body, on arrays of one shape."""
+        if self.body is None:
+            return functools.reduce(lax.mul, elements)
+        return self.body.by_xla(*elements) if by_xla else self.body(*elements)
+
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        """What it means, as dense JAX."""
+        own, kept = self.operand_labels, self.result_labels
+        if self.is_product and (product := _as_matmul(arrays, own, kept)) is not None:
+            return product
+        pairs = list(zip(arrays, own, strict=True))
+        sizes = {n: size for x, labels in pairs for n, size in zip(labels, x.shape, strict=True)}
+        every = "".join(dict.fromkeys(kept + "".join(own)))
+        terms = self.scalar(*(spread(x, labels, every, sizes) for x, labels in pairs))
+        summed = tuple(range(len(kept), len(every)))
+        return getattr(lax, self.monoid)(terms, summed) if summed else terms
 
     @property
     def takes_epilogue(self) -> bool:
@@ -47,7 +99,7 @@ class Kernel:
         sparse, *others = self.operands
         if len(others) != 1 or others[0].format or sparse.dtype.kind != "f" or not sparse.format:
             return False
-        if self.epilogue:
+        if self.epilogue or self.body:
             return False
         is_in_registers = self.options.width > 1 or len(others[0].shape) == 1
         is_by_rows = self.result == Result.DENSE and sparse.format.layout in (
@@ -60,41 +112,57 @@ class Kernel:
 
     def __repr__(self) -> str:
         formats = ",".join(str(operand.format or "dense") for operand in self.operands)
-        return f"{self.function.__name__.lstrip('_')}<{formats}->{self.result}>"
+        name = "product" if self.is_product else self.monoid.removeprefix("reduce_")
+        name = "merge" if self.body and not self.stored_only else name
+        return f"{name}<{formats}->{self.result}>"
+
+
+def spread(array: jax.Array, own: str, every: str, sizes: Mapping[str, int]) -> jax.Array:
+    """With an axis for each of `every` label."""
+    axes = [every.index(label) for label in own]
+    turned = lax.transpose(array, np.argsort(axes).tolist())
+    return lax.broadcast_in_dim(turned, [sizes[label] for label in every], sorted(axes))
+
+
+def _as_matmul(arrays: Sequence[jax.Array], own: Sequence[str], kept: str) -> jax.Array | None:
+    """None unless it is one `dot_general`, which is how people expect to read it."""
+    for order in ((0, 1), (1, 0)) if len(arrays) == 2 else ():
+        left, right = (own[n] for n in order)
+        summed = [label for label in left if label in right]
+        if "".join(label for label in left + right if label not in summed) == kept:
+            axes = list(map(left.index, summed)), list(map(right.index, summed))
+            return lax.dot_general(arrays[order[0]], arrays[order[1]], (axes, ((), ())))
+    return None
 
 
 @functools.cache
 def export(kernel: Kernel) -> str:
     """The StableHLO, as upstream reads it. It holds no location, so equal kernels are shared."""
     shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
-    with interchange.parsed(_lower(kernel.function, shapes, kernel.parameters)) as module:
+    with interchange.parsed(_lower(kernel, shapes)) as module:
         _describe(kernel, module)
-        if kernel.term:
-            _append(kernel.term, attributes.TERM, [{}] * len(shapes), module)
         if kernel.epilogue:
             reaches = (ir.DenseI64ArrayAttr.get(list(x)) for x in kernel.epilogue.operands)
             arguments = [{}, *({attributes.REACH: reach} for reach in reaches)]
-            _append(kernel.epilogue, attributes.EPILOGUE, arguments, module)
+            _append(kernel.epilogue, arguments, module)
         return interchange.for_upstream(module)
 
 
-def _lower(function: Callable[..., jax.Array], shapes: list[Any], parameters: Any = ()) -> str:
+def _lower(function: Callable[..., jax.Array], shapes: list[Any]) -> str:
     def main(*operands: jax.Array) -> jax.Array:
-        return function(*operands, *parameters)
+        return function(*operands)
 
     return settings.isolated(lambda: jax.jit(main, keep_unused=True).lower(*shapes).as_text())
 
 
-def _append(
-    function: Arithmetic, role: str, arguments: list[dict[str, Any]], module: ir.Module
-) -> None:
+def _append(function: Epilogue, arguments: list[dict[str, Any]], module: ir.Module) -> None:
     scalars = [jax.ShapeDtypeStruct((), function.dtype)] * len(arguments)
     own = ir.Module.parse(_lower(function, scalars))
     notes = own.body.operations[0].clone(ir.InsertionPoint(module.body)).attributes
     del notes["res_attrs"]
-    notes["sym_name"] = ir.StringAttr.get(role.rpartition(".")[2])
+    notes["sym_name"] = ir.StringAttr.get("epilogue")
     notes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in arguments])
-    notes[role] = ir.UnitAttr.get()
+    notes[attributes.EPILOGUE] = ir.UnitAttr.get()
 
 
 def _strings(notes: dict[str, object]) -> ir.Attribute:

@@ -45,7 +45,9 @@ class Session:
     def close(self, results: Sequence[Any]) -> list[Any]:
         """The barrier keeps JAX from dropping this step, whose token nothing reads."""
         self._step("close")
-        return list(jax.lax.optimization_barrier([self.token, *results])[1:])
+        traced = {n: x for n, x in enumerate(results) if isinstance(x, jax.core.Tracer)}
+        _, traced = jax.lax.optimization_barrier((self.token, traced))
+        return [traced.get(n, result) for n, result in enumerate(results)]
 
     def new(self, row: Sequence[int], dtype: Any) -> Held:
         """It has no memory until it is allocated, assigned or recalled."""

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..kernels import families
 from ..kernels.monoid import SUM, Monoid
+from ..kernels.rows import reduce_rows
 from ..patterns import Pattern, Stored
 from ..state import Array, indices, planner
 from ..values import Constant, Dense, Lazy, Support, Value
@@ -24,7 +24,7 @@ def combined(
     """Duplicates meet, and so do copies of `fill`, until as many have met as `arrivals` says."""
     form = terms.pattern.canonical()
     matrix, dtype = form.duplicates(), indices.arithmetic_dtype(terms.values.dtype)
-    total = families.reduce_rows(monoid, matrix, terms.arranged(matrix, dtype))
+    total = reduce_rows(monoid, matrix, terms.arranged(matrix, dtype))
     if arrivals is not None:
         gaps = arrivals(form.pattern) - jnp.diff(matrix.positions)
         total = monoid.with_copies(total, jnp.full_like(total, fill), gaps)

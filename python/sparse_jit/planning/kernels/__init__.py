@@ -1,1 +1,1 @@
-"""Emitting: the families of kernels, and the layouts that they read."""
+"""Emitting: the kernel, its two lowerings, and the layouts that it reads."""

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+
+from sparse_jit_passes.support.attributes import Result
 
 from ...backend import index_ops
+from ...backend.arithmetic import Arithmetic, Operation
 from ...backend.index_ops import MOST_ENTRIES
-from ..costs import thresholds
+from ...backend.targets import portably
+from ..costs import cycles, thresholds
 from ..patterns import CANONICAL, Matrix, Pattern
 from ..state import Array, counts, indices
-from . import families
+from . import portable, record
+from .arguments import Argument
 
 
 def afford_dense_keys(patterns: Sequence[Pattern]) -> bool:
@@ -73,7 +81,7 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
     def derive() -> Pattern:
         indices.check_count(one.nse + other.nse, "a sum of sparse arrays")
         left, right = one.canonical(), other.canonical()
-        matrix, *places = families.union(*_aligned(left.pattern, right.pattern))
+        matrix, *places = _merged(*_aligned(left.pattern, right.pattern))
         cached = one.cached and other.cached
         if matrix.shape == one.shape:
             merged = Pattern.of_matrix(matrix, cached=cached)
@@ -91,6 +99,40 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
     return one.entries.once(("union", one.axes, other), derive, other.entries)
 
 
+@portably(portable.merged)
+def _merged(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
+    """The merged pattern, and the place of each of its entries in either operand, or -1."""
+    arguments = [Argument.pattern(matrix, np.int64, "numbers") for matrix in (left, right)]
+    room = counts.at_most(left.nse + right.nse, left.shape[0] * left.shape[1])
+    work = cycles.merging(counts.likely(room))
+    merge = functools.partial(record.reduce, "ij,ij->ij", arguments, work=work, body=_pair())
+    lengths = merge(left.shape[:1], result=Result.COUNT)
+    if counts.is_counted(room):  # it would double with each of a chain of sums
+        room, check = counts.narrowed(room, index_ops.offsets(lengths, 0)[1])
+        lengths += check
+    positions, _ = index_ops.offsets(lengths, room)
+    columns, *places = merge([room], given=[positions], result=Result.PLACES)
+    return Matrix(left.shape, positions, columns, is_cleared=True), places[0], places[1]
+
+
+@functools.cache
+def _pair() -> Arithmetic:
+    """The numbers of two entries, in the halves of an int64."""
+    multiply = tuple(jax.make_jaxpr(lax.mul)(1, 1).eqns[0].params.items())
+    shifted = Operation(lax.mul_p, multiply, (1, float(1 << 32).hex()))
+    return Arithmetic(np.dtype(np.int64), (shifted, Operation(lax.add_p, (), (0, 2))))
+
+
+def _located(wanted: Matrix, stored: Matrix) -> Array:
+    """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
+    arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
+    work = cycles.merging(counts.likely(wanted.nse + stored.nse))
+    numbers: Array = record.reduce(
+        "ij,ij->ij", arguments, [wanted.nse], work, result=Result.SAMPLED
+    )
+    return numbers - 1
+
+
 def _through(first: Array | None, places: Array) -> Array:
     return places if first is None else indices.take_or(first, places, places)
 
@@ -103,7 +145,7 @@ def locate(wanted: Pattern, stored: Pattern) -> Array:
         if (few := _searched(wanted, table.pattern)) is not None:
             return indices.masked(_through(table.first, few), wanted.valid, -1)
         query = wanted.canonical()
-        found = families.locate(*_aligned(query.pattern, table.pattern))
+        found = _located(*_aligned(query.pattern, table.pattern))
         return indices.masked(_through(table.first, query.backward(found)), wanted.valid, -1)
 
     return wanted.entries.once(("locate", wanted.axes, stored), derive, stored.entries)

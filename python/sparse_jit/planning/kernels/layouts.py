@@ -27,7 +27,7 @@ from ..costs.grouping import Grouping, Runs, most_bands
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, indices, inspecting, planner, remarks
 from ..state.signature import Storage
-from .families import Argument
+from .arguments import Argument
 
 T = TypeVar("T")
 
@@ -235,7 +235,12 @@ class SparseSide:
             buffers = _span(column), indices.masked(row, pattern.valid, shape[0]), column
         padded = shape[0] + (pattern.valid is not None), shape[1]
         values = self.stored.values.astype(self.dtype)
-        return Argument(Operand(padded, self.dtype, Format(Layout.COO)), (*buffers, values))
+        return Argument(
+            Operand(padded, self.dtype, Format(Layout.COO)),
+            (*buffers, values),
+            (),
+            self.is_in_order,
+        )
 
     def in_blocks(self, rows: int) -> Argument:
         """Each cut into slices of so many rows."""

@@ -1,7 +1,7 @@
-"""The families of kernels as gathers and scatters, for where our kernels cannot go.
+"""The second lowering of a kernel: gathers and scatters, for where the sparsifier's cannot go.
 
-`families.py` says what each gives. A product takes its entries in chunks, so that it holds no
-vector for each of them.
+It takes the entries in chunks, so that it holds no vector for each of them. A new pattern is not
+counted and filled row by row here, but comes from a sort.
 """
 
 from __future__ import annotations
@@ -16,13 +16,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sparse_jit_passes.support.attributes import Result
+from sparse_jit_passes.support.formats import Format, Layout
+
 from ...backend import index_ops, portable_indices
+from ...backend.kernel import Kernel, spread
 from ..costs import thresholds
 from ..patterns import Matrix
 from ..state import Array, Shape, checks, indices
 from ..state.indices import take
-from .long_sums import has_a_long_row, may_be_long, widened
-from .monoid import SUM, Monoid
+from .arguments import Argument
+from .long_sums import widened
+from .monoid import MONOIDS, Monoid
+
+_ENTRY = "#"  # the label of an axis that runs over entries
 
 Term = Callable[..., Array]  # from some vectors over entries, to a number or a vector for each
 
@@ -37,7 +44,7 @@ def _chunks(vectors: Sequence[Array], width: int, padding: int) -> list[Array]:
     ]
 
 
-def at_entries(term: Term, vectors: Sequence[Array], width: int) -> Array:
+def _at_entries(term: Term, vectors: Sequence[Array], width: int) -> Array:
     """`term` holds `width` numbers for each entry, and gives one."""
     chunks = _chunks(vectors, width, 0)
     if len(chunks[0]) == 1:
@@ -46,7 +53,7 @@ def at_entries(term: Term, vectors: Sequence[Array], width: int) -> Array:
     return results.reshape(-1)[: vectors[0].size]
 
 
-def scattered(
+def _scattered(
     monoid: Monoid, into: Array, rows: Array, term: Term, vectors: Sequence[Array], is_sorted: bool
 ) -> Array:
     """`into`, with each entry's term reduced into its row. A row past the end drops it."""
@@ -63,7 +70,7 @@ def scattered(
     return lax.scan(step, into, chunks)[0]
 
 
-def along_rows(
+def _along_rows(
     monoid: Monoid, matrix: Matrix, term: Term, vectors: Sequence[Array], like: Any
 ) -> Array:
     """`like` has the shape and dtype of the result. A long sum goes in blocks, to stay accurate."""
@@ -74,76 +81,93 @@ def along_rows(
         blocks, count = blocks // block, count // block + 1
         pieces, blank = rows + blocks, jnp.zeros((height + count, *lanes), like.dtype)
         pieces = indices.masked(pieces, rows < height, len(blank))
-        sums = scattered(monoid, blank, pieces, term, vectors, is_sorted)
+        sums = _scattered(monoid, blank, pieces, term, vectors, is_sorted)
         rows, blocks = (indices.place(x, pieces, len(blank), height) for x in (rows, blocks))
         term, vectors = functools.partial(take, sums), [indices.count_up(len(sums))]
         is_sorted = False
     start = jnp.full(like.shape, monoid.identity(like.dtype))
-    return scattered(monoid, start, rows, term, vectors, is_sorted)
+    return _scattered(monoid, start, rows, term, vectors, is_sorted)
 
 
-def multiply(
-    side: Any, dense: Array, *, inner_first: bool = True, rows_first: bool = True
-) -> Array:
-    """As `spmm.multiply`. It takes the entries in any order, so nothing is converted."""
-    pattern, height, dense = side.pattern, side.shape[0], dense if inner_first else dense.T
-    with pattern.deriving():
-        rows = indices.masked(pattern.key(side.rows), pattern.valid, height)
+def lowered(kernel: Kernel, arguments: Sequence[Argument], given: Sequence[Array]) -> Array:
+    """Its sparse operands are in compressed rows. A single one may also be a list of entries."""
+    if not any(operand.format for operand in kernel.operands[1:]):
+        return _over_entries(kernel, arguments)
+    if kernel.result != Result.SAMPLED:
+        return _over_pairs(kernel, arguments, given)
+    wanted, stored = arguments  # with the same labels
+    places = index_ops.search(stored.matrix.csr, wanted.matrix.rows(), wanted.matrix.coordinates)
+    own = _values(wanted, indices.count_up(places.size))
+    return indices.masked(kernel.scalar(own, _values(stored, places), by_xla=True), places >= 0)
 
-    def term(values: Array, columns: Array) -> Array:
-        return lax.expand_dims(values, range(1, dense.ndim)) * take(dense, columns)
 
-    values, columns = side.stored.values.astype(side.dtype), pattern.key(side.columns)
-    like = jax.ShapeDtypeStruct((height, *dense.shape[1:]), side.dtype)
+def _values(argument: Argument, places: Array) -> Array:
+    """Of an operand that has one for each entry."""
+    dtype, implied = argument.operand.dtype, argument.operand.values
+    if implied in ("ones", "numbers"):
+        return jnp.ones_like(places, dtype) if implied == "ones" else (places + 1).astype(dtype)
+    return take(argument.buffers[-1], places)
 
-    def at_once() -> Array:
-        is_sorted = pattern.in_order(side.rows)
-        return scattered(SUM, jnp.zeros_like(like), rows, term, (values, columns), is_sorted)
 
-    def in_blocks() -> Array:
-        positions, coordinates, order = index_ops.compress(rows, columns, height)
-        matrix = Matrix(side.shape, positions, coordinates, order)
-        return along_rows(SUM, matrix, term, (matrix.arranged(values), coordinates), like)
+def _over_entries(kernel: Kernel, arguments: Sequence[Argument]) -> Array:
+    """One sparse matrix, and dense operands that its rows or its columns pick from."""
+    first, own, kept = arguments[0], kernel.operand_labels[0], kernel.result_labels
+    pairs = list(zip(arguments, kernel.operand_labels, strict=True))
+    sizes = {
+        n: x for each, labels in pairs for n, x in zip(labels, each.operand.shape, strict=True)
+    }
+    lanes = "".join(label for label in sizes if label not in own)
+    monoid, is_list = MONOIDS[kernel.monoid], first.operand.format == Format(Layout.COO)
+    rows, columns = first.buffers[1:3] if is_list else (first.matrix.rows(), first.buffers[1])
+    width, dtype = math.prod(sizes[label] for label in lanes), first.operand.dtype
+    # What has a number for each entry is cut into chunks with the indices, and needs no gather.
+    by_entry = [
+        x.buffers[-1] for x, labels in pairs if labels == own and x.operand.values != "ones"
+    ]
 
-    if side.dtype.kind in "fc" and min(len(dense), pattern.nse) > thresholds.LONG_ROW:
-        with pattern.deriving():
-            is_long = has_a_long_row(rows, height, thresholds.LONG_ROW)
-        result = lax.cond(is_long, in_blocks, at_once)
+    def term(rows: Array, columns: Array, *numbers: Array) -> Array:
+        at, remaining, parts = dict(zip(own, (rows, columns), strict=True)), iter(numbers), []
+        for argument, labels in pairs:
+            array = argument.buffers[-1]
+            if labels == own:
+                is_ones = argument.operand.values == "ones"
+                array, labels = jnp.ones(rows.size, dtype) if is_ones else next(remaining), _ENTRY
+            elif picked := next((label for label in labels if label in at), None):
+                array = take(jnp.moveaxis(array, labels.index(picked), 0), at[picked])
+                labels = _ENTRY + labels.replace(picked, "")
+            parts.append(spread(array, labels, _ENTRY + lanes, sizes | {_ENTRY: rows.size}))
+        summed = [1 + n for n, label in enumerate(lanes) if label not in kept]
+        terms = kernel.scalar(*parts, by_xla=True)
+        return monoid.reduce(terms, summed) if summed else terms
+
+    vectors = rows, columns, *by_entry
+    if kernel.result == Result.SAMPLED:
+        return _at_entries(term, vectors, width)
+    labels = own[0] + "".join(label for label in lanes if label in kept)
+    like = jax.ShapeDtypeStruct([sizes[label] for label in labels], dtype)
+    if is_list:
+        start = jnp.full(like.shape, monoid.identity(dtype))
+        result = _scattered(monoid, start, rows, term, vectors, first.is_in_order)
     else:
-        result = at_once()
-    return result if rows_first else result.T
+        reduce = _along_rows if monoid.scatter else _by_prefixes
+        result = reduce(monoid, first.matrix, term, vectors, like)
+    return result.transpose([labels.index(label) for label in kept])
 
 
-def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
-    like = jax.ShapeDtypeStruct((matrix.shape[0], *values.shape[1:]), values.dtype)
-    if monoid.scatter:
-        places = [indices.count_up(matrix.nse)]
-        return along_rows(monoid, matrix, functools.partial(take, values), places, like)
+def _by_prefixes(
+    monoid: Monoid, matrix: Matrix, term: Term, vectors: Sequence[Array], like: Any
+) -> Array:
+    """As `_along_rows`, for a monoid that no scatter has."""
 
-    def combine(one: Any, other: Any) -> Any:  # no scatter has these
+    def combine(one: Any, other: Any) -> Any:
         return other[0], jnp.where(one[0] == other[0], monoid.combine(one[1], other[1]), other[1])
 
-    lanes = range(1, values.ndim)
-    totals = lax.associative_scan(combine, (lax.expand_dims(matrix.rows(), lanes), values))[1]
-    is_empty = lax.expand_dims(jnp.diff(matrix.positions) == 0, lanes)
+    lanes = range(1, like.ndim)
+    rows = lax.expand_dims(matrix.rows(), lanes)
+    totals = lax.associative_scan(combine, (rows, term(*vectors)))[1]
+    is_empty = lax.expand_dims(matrix.lengths() == 0, lanes)
     start = jnp.full(like.shape, monoid.identity(like.dtype))
     return jnp.where(is_empty, start, take(totals, matrix.positions[1:] - 1))
-
-
-def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
-    return reduce_rows(monoid, matrix, matrix.arranged(vectors))
-
-
-def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:
-    def term(rows: Array, columns: Array) -> Array:
-        return (take(u, rows) * take(v, columns)).sum(1, u.dtype)
-
-    sums = at_entries(term, [mask.rows(), mask.coordinates], u.shape[1])
-    return sums if factors is None else sums * factors
-
-
-def locate(wanted: Matrix, stored: Matrix) -> Array:
-    return index_ops.search(stored.csr, wanted.rows(), wanted.coordinates)
 
 
 def _distinct(
@@ -156,7 +180,7 @@ def _distinct(
     return own, indices.masked(take(columns, first), is_kept), group, count
 
 
-def union(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
+def merged(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
     height, capacity = left.shape[0], min(left.nse + right.nse, math.prod(left.shape))
     rows = jnp.concatenate([left.rows(), right.rows()])
     columns = jnp.concatenate([left.coordinates, right.coordinates])
@@ -201,7 +225,7 @@ def product_pattern(left: Matrix, right: Matrix, bound: int, is_cached: bool) ->
     height = left.shape[0]
 
     @functools.cache
-    def merged(capacity: int) -> tuple[Array, Array, Array]:
+    def within(capacity: int) -> tuple[Array, Array, Array]:
         def step(state: Any, rows: Array, columns: Array, *places: Array) -> Any:
             rows, columns = jnp.concatenate([state[0], rows]), jnp.concatenate([state[1], columns])
             rows, columns, _, count = _distinct(rows, columns, height, capacity)
@@ -216,39 +240,35 @@ def product_pattern(left: Matrix, right: Matrix, bound: int, is_cached: bool) ->
         count = (rows < height).sum(dtype=np.int32) + lost
         return rows, columns, jnp.minimum(count, min(bound, index_ops.MOST_ENTRIES))
 
-    capacity, check = checks.reserve(lambda n: merged(n)[2], bound, left.nse + right.nse)
-    rows, columns, _ = merged(capacity)
+    capacity, check = checks.reserve(lambda n: within(n)[2], bound, left.nse + right.nse)
+    rows, columns, _ = within(capacity)
     positions = index_ops.compress(rows, columns, height)[0] + check
     return Matrix((height, right.shape[1]), positions, columns, is_cleared=True)
 
 
-def _summed_terms(
-    factors: Sequence[Matrix], values: Sequence[Array], shape: Shape, where: Callable[..., Any]
-) -> Array:
-    """Each is added at the index that `where` gives for its row and column."""
+def _over_pairs(kernel: Kernel, arguments: Sequence[Argument], given: Sequence[Array]) -> Array:
+    """A sum over the pairs of entries that meet in a product: dense, or at a `given` pattern."""
+    left, right = (argument.matrix for argument in arguments)
+    shape = left.shape[0], right.shape[1]
 
-    def summed(*values: Array) -> Array:
-        def step(total: Array, rows: Array, columns: Array, own: Array, other: Array) -> Array:
-            places, terms = (
-                total.at[where(rows, columns)],
-                take(values[0], own) * take(values[1], other),
-            )
-            return places.add(terms, mode="drop", wrap_negative_indices=False)
+    def summed(shape: Shape, where: Callable[[Array, Array], Any], *values: Array) -> Array:
+        def step(total: Array, rows: Array, columns: Array, *places: Array) -> Array:
+            terms = kernel.scalar(*map(take, values, places), by_xla=True)
+            targets = total.at[where(rows, columns)]
+            return targets.add(terms, mode="drop", wrap_negative_indices=False)
 
         start = jnp.zeros(shape, values[0].dtype)
         return _over_terms(left, right, _chunk_of_terms(left.nse, right.nse), step, start)
 
-    (left, right), is_long = factors, may_be_long(factors, values[0].dtype)
-    return widened(summed, *values) if is_long else summed(*values)
+    def into(shape: Shape, where: Callable[[Array, Array], Any]) -> Array:
+        values = [argument.buffers[-1] for argument in arguments]
+        own = functools.partial(summed, shape, where)
+        return widened(own, *values) if kernel.options.wide else own(*values)
 
-
-def product_values(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
+    if not given:
+        return into(shape, lambda rows, columns: (rows, columns))
+    wanted = Matrix(shape, given[0], given[1])
     rows = wanted.rows()  # its columns may be unsorted, and may repeat
     order = portable_indices.sorting_order([rows, wanted.coordinates])
     find = functools.partial(index_ops.search, (wanted.positions, take(wanted.coordinates, order)))
-    return take(_summed_terms(factors, values, (wanted.nse,), find), find(rows, wanted.coordinates))
-
-
-def product_to_dense(factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
-    shape = factors[0].shape[0], factors[1].shape[1]
-    return _summed_terms(factors, values, shape, lambda rows, columns: (rows, columns))
+    return take(into((wanted.nse,), find), find(rows, wanted.coordinates))

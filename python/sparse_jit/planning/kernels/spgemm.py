@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from ...backend import targets
+from sparse_jit_passes.support.attributes import LoopOptions, Result
+
+from ...backend import index_ops, targets
+from ...backend.targets import portably
 from ..costs import cycles, thresholds
 from ..patterns import Axes, Matrix, Pattern, Stored
-from ..state import Array, branch, counts, deepest, indices, inspecting
-from . import families, joins, long_sums
+from ..state import Array, Shape, branch, checks, counts, deepest, indices, inspecting
+from . import joins, long_sums, portable, record
+from .arguments import Argument
 from .layouts import SparseSide
 
 # Batch axes count among the rows of both operands, and among the columns of the left one.
@@ -72,6 +76,44 @@ def _values(sides: Sides, matrices: Sequence[Matrix]) -> list[Array]:
     return [side.stored.arranged(x, side.dtype) for side, x in zip(sides, matrices, strict=True)]
 
 
+def _by_rows(
+    factors: Sequence[Matrix],
+    values: Sequence[Array],
+    shape: Shape,
+    extra: float = 0,
+    **fields: Any,
+) -> Array:
+    """Without `values`, it multiplies the patterns. `extra` is work besides that on the terms."""
+    (left, right), is_wide = (
+        factors,
+        bool(values) and long_sums.may_be_long(factors, values[0].dtype),
+    )
+    work = cycles.row_by_row(counts.likely(left.nse), counts.likely(right.nse), right.shape[0])
+    arguments = map(Argument.sparse, factors, values) if values else map(Argument.pattern, factors)
+    result: Array = record.reduce(
+        "ij,jm->im", list(arguments), shape, work + extra, options=LoopOptions(wide=is_wide),
+        reason="each row adds up rows of the right operand", **fields,
+    )  # fmt: skip
+    return result
+
+
+@portably(portable.product_pattern)
+def _pattern(left: Matrix, right: Matrix, bound: int, is_cached: bool) -> Matrix:
+    """Of `left @ right`, in two passes: one counts each row's entries, and one lists them."""
+    shape, given = (left.shape[0], right.shape[1]), left.nse + right.nse
+    lengths = _by_rows([left, right], [], shape[:1], result=Result.COUNT)
+    _, total = index_ops.offsets(lengths, 0)
+    capacity, check = checks.reserve(lambda _: total, bound, given, is_cached=is_cached)
+    positions, _ = index_ops.offsets(lengths + check, capacity)
+    unsorted = _by_rows([left, right], [], (capacity,), given=[positions], result=Result.FILL)
+    return Matrix(shape, positions, index_ops.sort_rows(positions, unsorted), is_cleared=True)
+
+
+def _at_entries(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
+    """The product of two matrices at each entry of `wanted`, a whole row at a time."""
+    return _by_rows(factors, values, (wanted.nse,), given=wanted.csr, result=Result.VALUES)
+
+
 def entries(sides: Sides, bound: int) -> Stored:
     """With the axes of the left operand's rows, and then those of the right one's columns."""
     left, right = _outer_axes(*sides)
@@ -79,12 +121,12 @@ def entries(sides: Sides, bound: int) -> Stored:
         rows, columns, shape = _Numbering.of(left), _Numbering.of(right), left.shape + right.shape
         matrices = _matrices(sides, rows, columns)
         cached = left.cached and right.cached
-        result = families.product_pattern(matrices[0], matrices[1], bound, cached)
+        result = _pattern(matrices[0], matrices[1], bound, cached)
         pattern = Pattern.of_matrix(result, cached=cached)
         if shape != result.shape or not (rows.is_plain and columns.is_plain) or len(left.axes) != 1:
             coords = rows.coords(left, pattern.coords[0]) + columns.coords(right, pattern.coords[1])
             pattern = pattern.renamed(coords, shape, unique=True, ordered=True)
-    return Stored.here(pattern, families.product_values(result, matrices, _values(sides, matrices)))
+    return Stored.here(pattern, _at_entries(result, matrices, _values(sides, matrices)))
 
 
 def dense(sides: Sides) -> Array:
@@ -92,7 +134,8 @@ def dense(sides: Sides) -> Array:
         outer = _outer_axes(*sides)
         plain = (_Numbering([x.key(range(len(x.axes)))], math.prod(x.shape), True) for x in outer)
         matrices = _matrices(sides, *plain)
-    return families.product_to_dense(matrices, _values(sides, matrices))
+    shape = matrices[0].shape[0], matrices[1].shape[1]
+    return _by_rows(matrices, _values(sides, matrices), shape, cycles.clearing(math.prod(shape)))
 
 
 def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
@@ -102,7 +145,7 @@ def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
         left, right = matrices = _matrices(sides, rows, columns)
         wanted = _matrix(mask, axes, rows.second, columns.second)
     operands = wanted, matrices, _values(sides, matrices)
-    by_rows = partial(families.product_values, *operands)
+    by_rows = partial(_at_entries, *operands)
     most_terms = counts.most(left.nse) * min(map(counts.most, (right.nse, right.shape[1])))
     if most_terms <= thresholds.FEW_TERMS or targets.current().is_portable:
         values = by_rows()
@@ -132,16 +175,18 @@ def _by_inner_products(
 ) -> Array:
     """Merges a row with a column for each wanted entry. Its sorts run only if it is chosen."""
 
-    def in_sorted_rows(matrix: Matrix, values: Array, axes: Axes) -> families.Argument:
+    def in_sorted_rows(matrix: Matrix, values: Array, axes: Axes) -> Argument:
         pattern = Pattern.listing((matrix.rows(), matrix.coordinates), matrix.shape, matrix.valid())
         stored = Stored.here(pattern.project(axes), values).canonical()
-        return families.Argument.sparse(stored.pattern.matrix([0], [1]), stored.values)
+        return Argument.sparse(stored.pattern.matrix([0], [1]), stored.values)
 
     operands = list(map(in_sorted_rows, matrices, values, ((0, 1), (1, 0))))
 
     def merged(*values: Array) -> Array:
-        typed = map(families.Argument.with_values, operands, values)
-        return families.masked_inner_products(wanted, *typed)
+        typed = map(Argument.with_values, operands, values)
+        arguments = [Argument.pattern(wanted, values[0].dtype), *typed]
+        work = cycles.inner_products(counts.likely(wanted.nse))
+        return record.reduce("ij,ik,jk->ij", arguments, [wanted.nse], work, result=Result.SAMPLED)
 
     own = [operand.buffers[-1] for operand in operands]
     is_long = long_sums.may_be_long(matrices, own[0].dtype)

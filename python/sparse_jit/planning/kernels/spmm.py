@@ -12,19 +12,51 @@ from jax import lax
 from sparse_jit_passes.support.attributes import Result
 from sparse_jit_passes.support.formats import Layout
 
-from ...backend import targets
+from ...backend import index_ops, targets
 from ...backend.kernel import Operand
 from ...backend.targets import Target, portably
 from ..costs import spmm, thresholds
 from ..costs.spmm import Problem, Schedule
-from ..patterns import Pattern, Stored
+from ..patterns import Matrix, Pattern, Stored
 from ..state import Array, counts, indices, planner
-from . import dividing, families, fast_path, layouts, long_sums, portable
-from .families import Argument
+from . import dividing, fast_path, layouts, long_sums, record
+from .arguments import Argument
 from .layouts import SparseSide
 
+# Of a sparse operand, and those that stay. Pairs have the column first.
+_OWN_LABELS = {Layout.CSC: ("ic", "i"), Layout.PAIRS: ("qeci", "i")}
 
-@portably(portable.multiply)
+
+def _as_listed(
+    side: SparseSide, dense: Array, *, inner_first: bool = True, rows_first: bool = True
+) -> Array:
+    """The schedule of the portable lowering. It takes the entries in any order."""
+    labels, height = _labels("ij", "i", dense, inner_first, rows_first), side.shape[0]
+
+    def product(sparse: Argument) -> Array:
+        result = record.reduce(labels, [sparse, Argument.dense(dense)], (), 0)
+        return lax.slice_in_dim(result, 0, height, axis=0 if rows_first else -1)
+
+    if side.dtype.kind not in "fc" or min(side.shape[1], side.nse) <= thresholds.LONG_ROW:
+        return product(side.as_list())
+    _, rows, columns_given, values = (listed := side.as_list()).buffers
+
+    def in_rows() -> Array:  # which are added up in blocks
+        positions, columns, order = index_ops.compress(rows, columns_given, height)
+        matrix = Matrix(side.shape, positions, columns, order)
+        return product(Argument.sparse(matrix, matrix.arranged(values)))
+
+    return lax.cond(_has_a_long_row(side, thresholds.LONG_ROW), in_rows, lambda: product(listed))
+
+
+def _labels(own: str, rows: str, dense: Array, inner_first: bool, rows_first: bool) -> str:
+    """For a sparse operand that has `own` labels, of which `rows` stay."""
+    inner, columns = "c" if "c" in own else "j", "n" * (dense.ndim - 1)
+    other = inner + columns if inner_first else columns + inner
+    return f"{own},{other}->{rows + columns if rows_first else columns + rows}"
+
+
+@portably(_as_listed)
 def multiply(
     side: SparseSide, dense: Array, *, inner_first: bool = True, rows_first: bool = True
 ) -> Array:
@@ -131,14 +163,13 @@ def _emit_in_shares(sparse: Argument, dense: Array, problem: Problem, schedule: 
 def _emit(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:
     if schedule.layout == Layout.BITMAP:
         return _by_bitmap(sparse, dense, problem, schedule)
-    family = families.grouped_product if schedule.grouping else families.product
-    family = families.product_by_columns if schedule.options.parts else family
-    other, parameters = Argument.dense(dense), [int(not problem.inner_first), problem.rows_first]
-    given = sparse.given
-    if schedule.layout == Layout.PAIRS:
-        family = families.product_by_pairs
-    elif schedule.runs:
-        family, parameters = families.product_by_runs, []
+    own, kept = (
+        ("wgslc", "wgl") if schedule.grouping else _OWN_LABELS.get(schedule.layout, ("ij", "i"))
+    )
+    labels = _labels(own, kept, dense, problem.inner_first, problem.rows_first)
+    other, given = Argument.dense(dense), sparse.given
+    if schedule.runs:
+        labels = "wgslcr,cr->rwgl"
         other = Argument(Operand(sparse.operand.shape[-2:], problem.dtype), (dense,))
     elif schedule.layout == Layout.BANDS:  # a group sees the vector from its band's origin on
         *given, origins = given
@@ -147,8 +178,8 @@ def _emit(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) 
     rows = sparse.operand.shape[0] if schedule.layout == Layout.COO else problem.rows
     shape = (rows, problem.columns)[: dense.ndim][:: 1 if problem.rows_first else -1]
     parts = (schedule.options.parts,) * (schedule.options.parts > 1)
-    result = family(
-        [sparse, other], parts + shape, schedule.work, *parameters, options=schedule.options,
+    result = record.reduce(
+        labels, [sparse, other], parts + shape, schedule.work, options=schedule.options,
         result=Result.GROUPED if schedule.grouping else Result.DENSE, reason=schedule.reason,
         given=given,
     )  # fmt: skip
@@ -162,9 +193,10 @@ def _by_bitmap(sparse: Argument, dense: Array, problem: Problem, schedule: Sched
     operand = dataclasses.replace(sparse.operand, shape=(strips, passes, inner, lanes))
     shares = Operand((passes, inner, math.ceil(problem.columns / passes)), problem.dtype)
     other = Argument(shares, (dense.T if problem.inner_first else dense,))
-    arguments, shape = [sparse._replace(operand=operand), other], (problem.columns, strips * lanes)
-    family = families.product_by_bitmap
-    result = family(arguments, shape[-dense.ndim :], schedule.work, reason=schedule.reason)
+    arguments = [sparse._replace(operand=operand), other]
+    shape: tuple[int, ...] = problem.columns, strips * lanes
+    labels, shape = "tpcl,pcn->ptln", shape[-dense.ndim :]
+    result = record.reduce(labels, arguments, shape, schedule.work, reason=schedule.reason)
     return result[..., : problem.rows].T if problem.rows_first else result[..., : problem.rows]
 
 

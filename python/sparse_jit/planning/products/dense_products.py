@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ...backend import targets
 from ...backend.targets import Target
 from ..costs import sddmm, tiles
-from ..kernels import dividing, families, fast_path, layouts
+from ..kernels import dividing, fast_path, layouts
+from ..kernels.sddmm import masked_blocks, masked_product
 from ..patterns import Axes, Pattern
 from ..state import Array, planner
 from ..state.indices import find
@@ -93,14 +94,14 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
     def at(own: Pattern) -> Array:
         matrix = own.matrix(row_axes, column_axes)
         factors = stored.on(own).arranged(matrix, u.dtype) if stored else None
-        return matrix.restored(families.masked_product(matrix, u, v, factors), own.scope)
+        return matrix.restored(masked_product(matrix, u, v, factors), own.scope)
 
     return fast_path.checked(pattern, row_axes, column_axes, at, sorts=True)
 
 
 def _of_members(pattern: Pattern, u: Array, v: Array) -> Array:
     matrix = pattern.matrix((0, 1), (0, 2))
-    return matrix.restored(families.masked_product(matrix, u, v, None), pattern.scope)
+    return matrix.restored(masked_product(matrix, u, v, None), pattern.scope)
 
 
 def _sampled_blocks(product: Product, blocks: Pattern, height: int, width: int) -> Array:
@@ -110,4 +111,4 @@ def _sampled_blocks(product: Product, blocks: Pattern, height: int, width: int) 
         array = side.merged(product.summed, side.left_free)
         operands.append(array.reshape(array.shape[0], -1, size).transpose(1, 0, 2))
     matrix = layouts.block_slices(blocks, height // rows)
-    return matrix.restored(families.masked_blocks(matrix, *operands), blocks.scope).reshape(-1)
+    return matrix.restored(masked_blocks(matrix, *operands), blocks.scope).reshape(-1)

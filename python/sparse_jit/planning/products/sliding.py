@@ -21,8 +21,8 @@ from ...backend.index_ops import MOST_ENTRIES
 from ...backend.kernel import Operand
 from ...backend.targets import Target
 from ..costs import gemm, thresholds, tiles
-from ..kernels import families
-from ..kernels.families import Argument
+from ..kernels import record
+from ..kernels.arguments import Argument
 from ..patterns import Matrix, Pattern
 from ..state import Array, Shape, indices, planner
 from ..values import Lazy, Value
@@ -68,8 +68,8 @@ def convolved(
         work = (stored.pattern.likely + 2 * features) * (
             1 + line / planner().machine.lanes(itemsize)
         )
-        result = families.product(
-            [sparse, stretches], (features, line), work,
+        result = record.reduce(
+            "ij,jn->in", [sparse, stretches], (features, line), work,
             options=LoopOptions(tiles.tile_width(planner().machine, line, itemsize)),
             reason="the filter is so sparse that sliding it beats copying the image's patches",
         )  # fmt: skip

@@ -20,8 +20,8 @@ from ...backend import targets
 from ...backend.kernel import Operand
 from ...backend.targets import Target
 from ..costs import gemm, thresholds
-from ..kernels import families
-from ..kernels.families import Argument
+from ..kernels import record
+from ..kernels.arguments import Argument
 from ..state import Array, planner
 from ..values.broadcasts import untransposed
 from .product import Labels, Product
@@ -83,8 +83,9 @@ def _multiply(left: _Side, right: _Side, schedule: gemm.Strips, overlap: int = 0
     strips = Operand((math.ceil(rows / at_once), summed, at_once), _DTYPE, Format(Layout.STRIPS))
     whole = Operand((columns, summed) if turns else (summed, columns), _DTYPE)
     pack = batches > 1 and right.summed >= thresholds.COLLIDING_PITCH
-    return families.product_by_strips(
+    return record.reduce(
+        "tkl,nk->tln" if turns else "tkl,kn->tln",
         [Argument(strips, (left.array,)), Argument(whole, (right.array,))],
-        (batches, rows, columns), work, int(turns), True,
+        (batches, rows, columns), work,
         options=LoopOptions(width, pack), strides=strides, reason=reason,
     )  # fmt: skip

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sparse_jit_passes.support import tuning
 from sparse_jit_passes.support.attributes import LoopOptions, Result
 
-from ...backend import targets
 from ...backend.kernel import Operand
 from ..costs import cycles, thresholds, tiles
-from ..kernels import families, portable
-from ..kernels.families import Argument
+from ..kernels import record
+from ..kernels.arguments import Argument
 from ..kernels.monoid import MAX, MIN, SUM, Monoid
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..state import Array, indices, planner
@@ -130,31 +127,11 @@ class _Loops:
         array = broadcast(leaf, places, pick(term.value.shape, axes)).dense().astype(self.dtype)
         return array.reshape(self.length if span == _LANES else (-1, self.length))
 
-    def _portably(self, arrays: list[Array], monoid: Monoid | None) -> Array:
-        matrix, arithmetic = self.matrix, self.term.arithmetic(list(range(len(arrays))))
-
-        def term(rows: Array, columns: Array, places: Array) -> Array:
-            at: dict[Axes, Array] = {_ROWS: rows, _COLUMNS: columns, _ENTRIES: places}
-            leaves = [
-                x if span == _LANES else indices.take(x, at[span]).reshape(len(rows), -1)
-                for x, span in zip(arrays, self.spans, strict=True)
-            ]
-            whole = (jnp.broadcast_to(x, (len(rows), self.length)) for x in leaves)
-            return arithmetic.by_xla(*whole) if monoid else arithmetic.by_xla(*whole).sum(1)
-
-        vectors = matrix.rows(), matrix.coordinates, indices.count_up(matrix.nse)
-        if monoid is None:
-            return portable.at_entries(term, vectors, self.length)
-        like = jax.ShapeDtypeStruct((matrix.shape[0], self.length), self.dtype)
-        return portable.along_rows(monoid, matrix, term, vectors, like)
-
     def run(self, monoid: Monoid | None, options: LoopOptions) -> Array:
         """Reduces along the rows. Without a monoid, it sums the lanes of each entry."""
         matrix, spans, machine = self.matrix, self.spans, planner().machine
         arrays = list(map(self._array, self.term.leaves, spans))
         first = spans.index(_ENTRIES) if _ENTRIES in spans else None
-        if targets.current().is_portable:
-            return self._portably(arrays, monoid)
         others = sorted(set(range(len(spans))) - {first}, key=lambda n: (spans[n] == _ENTRIES, n))
         at_entries = Operand(matrix.shape, self.dtype, values="entries")
         ones = Argument.pattern(matrix, self.dtype)
@@ -169,13 +146,20 @@ class _Loops:
         )
         column_bytes = matrix.shape[1] * self.length * self.dtype.itemsize
         ahead = tiles.prefetch_distance(machine, column_bytes * spans.count(_COLUMNS))
-        own, options = (_ENTRIES, *pick(spans, others)), options._replace(prefetch=ahead)
+        labels = ",".join(
+            ["ij", *("".join(pick("ijn" if monoid else "ijk", spans[n])) for n in others)]
+        )
+        fields: dict[str, Any] = {
+            "body": term,
+            "stored_only": True,
+            "options": options._replace(prefetch=ahead),
+        }
         if monoid is None:
-            sums = functools.partial(families.terms_at_entries, term=term, options=options)
-            return sums(arguments, [matrix.nse], work, own, SUM.name, 2, result=Result.SAMPLED)
-        totals = functools.partial(families.terms_by_rows, term=term, options=options)
+            return record.reduce(
+                f"{labels}->ij", arguments, [matrix.nse], work, result=Result.SAMPLED, **fields
+            )
         shape = matrix.shape[0], self.length
-        return totals(arguments, shape, work, own, monoid.name, 1, stored_only=True)
+        return record.reduce(f"{labels}->in", arguments, shape, work, monoid=monoid, **fields)
 
 
 def _by_rows(term: Term, monoid: Monoid, axes: Axes) -> Totals:

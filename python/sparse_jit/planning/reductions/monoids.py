@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from ..costs import thresholds
-from ..kernels import families
 from ..kernels.monoid import MAX, MIN, OR, SUM, Monoid
+from ..kernels.rows import reduce_rows, reduce_vectors
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..patterns.stored import scatter
 from ..state import Array, indices, planner
@@ -58,7 +58,7 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         return (total & 1 if value.dtype == bool else total).astype(value.dtype)
 
     def by_rows(stored: Stored, matrix: Matrix, fill: Array) -> Array:
-        total = families.reduce_rows(monoid, matrix, stored.arranged(matrix, dtype))
+        total = reduce_rows(monoid, matrix, stored.arranged(matrix, dtype))
         return finish(total, matrix.lengths(), fill)
 
     def build() -> Array:
@@ -119,7 +119,7 @@ def _over_vectors(monoid: Monoid, value: Value, outline: vectors.Outline, axes: 
     each = monoid.reduce(each, [1 + lanes.index(n) for n in inner]).reshape(pattern.nse, -1)
     if pattern.extent(rows) > 1:
         matrix = pattern.lines(rows)
-        totals, counts = families.reduce_vectors(monoid, matrix, each), jnp.diff(matrix.positions)
+        totals, counts = reduce_vectors(monoid, matrix, each), jnp.diff(matrix.positions)
     else:
         each = jnp.where(pattern.mask()[:, None], each, monoid.identity(dtype))
         totals, counts = monoid.reduce(each, [0])[None], pattern.count()[None]
@@ -199,7 +199,7 @@ def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Val
         matrix, row, at = lines.matrix, lines.rows, lines.columns
 
         def first(where: Array, place: Array) -> Array:
-            return families.reduce_rows(MIN, matrix, indices.masked(place, where, length))
+            return reduce_rows(MIN, matrix, indices.masked(place, where, length))
 
         first_stored = first(is_best(lines.values[0], indices.take(best, row)), at)
         # In a sorted row, the first gap is where an entry's place in the row falls behind.

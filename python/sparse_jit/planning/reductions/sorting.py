@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from ...backend import index_ops
-from ..kernels import families
 from ..kernels.monoid import SUM
+from ..kernels.rows import reduce_rows
 from ..patterns import Pattern
 from ..state import Array, indices, planner
 from ..values import Value, maps
@@ -51,7 +51,7 @@ class _Order:
         self.stays, positions = lines.pattern.mask() & ~is_tied, lines.matrix.positions
         # Equal keys keep the order of the entries, which is that of their columns.
         self.sorted, self.counts = index_ops.rank_in_rows(positions, numbers, self.stays, most)
-        self.below = families.reduce_rows(SUM, lines.matrix, is_below.astype(np.int32))
+        self.below = reduce_rows(SUM, lines.matrix, is_below.astype(np.int32))
 
     def _place(self, pattern: Pattern) -> tuple[Array, Array, Array, Array]:
         """The line; whether the place has a gap; which gap if so; and which entry if not."""

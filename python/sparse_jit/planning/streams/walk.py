@@ -62,8 +62,8 @@ def _is_held(frame: Frame, equation: Any) -> bool:
 
 def in_session(run: Callable[[Frame], list[Any]]) -> list[Any]:
     with jax.enable_x64(True):  # for sizes, whose products may overflow 32 bits
-        session = Session()
-        return session.close(run(Frame(session)))
+        frame = Frame(session := Session())
+        return session.close([_unless_static(frame, result) for result in run(frame)])
 
 
 def evaluate(

@@ -104,12 +104,16 @@ class Term:
             raise Unsuitable
 
     def arithmetic(self, order: list[int | None]) -> Arithmetic:
-        """With the leaves as its arguments in that order. None is one that it ignores."""
+        """With the leaves as its arguments in that order. None is a pattern's ones."""
 
         def place(x: int | str) -> int | str:
             return x if isinstance(x, str) else order.index(~x) if x < 0 else len(order) + x
 
-        operations = (x._replace(inputs=tuple(map(place, x.inputs))) for x in self._operations)
+        operations = [x._replace(inputs=tuple(map(place, x.inputs))) for x in self._operations]
+        if None in order:  # the term must read the operand whose entries it visits
+            multiply = maps.binary_op(lax.mul, self.value, self.value)[0]
+            inputs = order.index(None), place(len(operations) - 1)
+            operations.append(Operation(multiply.primitive, multiply.params, inputs))
         return Arithmetic(self.value.dtype, tuple(operations))
 
     def _visit(self, value: Value) -> _Node:

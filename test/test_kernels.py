@@ -1,4 +1,4 @@
-"""One kernel of each family and layout, against NumPy and SciPy. `tools/check-arm` runs these."""
+"""One kernel of each kind and layout, against NumPy and SciPy. `tools/check-arm` runs these."""
 
 import os
 from unittest import mock
@@ -42,25 +42,25 @@ CASES = {
 }
 
 
-HALF_PRUNED = "product_by_bitmap<bitmap" if machine.host().masks_loads else "grouped_product<groups"
+HALF_PRUNED = "product<bitmap" if machine.host().masks_loads else "product<groups"
 NARROW = ":float16" * machine.host().widens_halves
 # How the names of the kernels that each must run begin.
 KERNELS = {
-    "groups": ["grouped_product<groups"],
+    "groups": ["product<groups"],
     "rows": ["product<csr,dense"],
     "columns": ["product<csc,dense"],
-    "pairs": ["product_by_pairs<pairs"],
-    "blocks": ["product<bsr(4,10", "masked_blocks<csr"],
-    "prepared": ["grouped_product<groups"],
+    "pairs": ["product<pairs"],
+    "blocks": ["product<bsr(4,10", "product<csr,dense,dense"],
+    "prepared": ["product<groups"],
     "half-pruned": [HALF_PRUNED],
-    "masked": ["masked_product<csr,dense,dense"],
-    "reductions": ["reduce_rows<csr"],
-    "merges": ["merge<csr,csr->count", "merge<csr,csr->places", "intersect<csr,csr"],
-    "two sparse": [*(f"product<csr,csr->{x}" for x in ("count", "fill", "values")), "reduce_rows"],
-    "terms": ["reduce_terms<csr"],
+    "masked": ["product<csr,dense,dense"],
+    "reductions": ["sum<csr", "max<csr"],
+    "merges": ["merge<csr,csr->count", "merge<csr,csr->places", "product<csr,csr->sampled"],
+    "two sparse": [*(f"product<csr,csr->{x}" for x in ("count", "fill", "values")), "max<csr"],
+    "terms": ["sum<csr,dense,dense"],
     "complex": ["product<csr,dense"],
     "integers": ["product<csr,dense"],
-    "halves": [f"grouped_product<groups:u16{NARROW},"],
+    "halves": [f"product<groups:u16{NARROW},"],
 }
 
 
@@ -75,7 +75,7 @@ def run_with(beginnings, function, *arguments):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_family(name):
+def test_a_kernel(name):
     make, function, dense = CASES[name]
     sparse, ours = make(), sparse_jit(function)
     want = function(*(np.asarray(a.todense()) for a in sparse), *dense)
@@ -85,7 +85,7 @@ def test_a_family(name):
 
 def test_bands():
     x = normal(70_000)
-    got = run_with(["grouped_product<bands"], sparse_jit(jnp.matmul), bcsr(WIDE), x)
+    got = run_with(["product<bands"], sparse_jit(jnp.matmul), bcsr(WIDE), x)
     assert_close(got, WIDE @ x, 1e-4)
 
 

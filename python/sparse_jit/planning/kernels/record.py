@@ -1,0 +1,51 @@
+"""The one kind of kernel: a reduction of a scalar expression over labelled operands.
+
+`reduce` states it as a `Kernel`, which goes to the sparsifier or to the portable lowering.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparse_jit_passes.support.attributes import Result
+
+from ...backend import targets
+from ...backend.custom_call import call_kernel
+from ...backend.kernel import Kernel
+from ..costs import thresholds
+from ..state import Array, planner
+from . import portable
+from .arguments import Argument
+from .monoid import SUM, Monoid
+
+
+def reduce(
+    labels: str,
+    arguments: Sequence[Argument],
+    shape: Sequence[int],
+    work: float,
+    *,
+    monoid: Monoid = SUM,
+    given: Sequence[Array] = (),
+    reason: str = "it is reduced or merged row by row",
+    **fields: Any,
+) -> Any:
+    """`labels` are as for `einsum`, from `LOOPS`. Other `fields` are those of `Kernel`.
+
+    The result's buffer has that `shape`; `Result.PLACES` gives three. `work` is in cycles,
+    roughly. `given` is what is known of a sparse result's pattern.
+    """
+    operands = tuple(argument.operand for argument in arguments)
+    kernel = Kernel(labels, operands, monoid.name, **fields)
+    if targets.current().is_portable:
+        return portable.lowered(kernel, arguments, given)
+    buffers = [*(buffer for argument in arguments for buffer in argument.buffers), *given]
+    is_of_indices = kernel.result in (Result.COUNT, Result.FILL, Result.PLACES)
+    dtype = np.dtype(np.int32) if is_of_indices else operands[0].dtype
+    results = [(tuple(shape), dtype)] * (3 if kernel.result == Result.PLACES else 1)
+    threads, where = max(int(work // thresholds.WORK_PER_THREAD), 1), str(planner().site)
+    arrays = call_kernel(kernel, buffers, results, threads=threads, where=where, reason=reason)
+    return arrays if arrays[1:] else arrays[0]
