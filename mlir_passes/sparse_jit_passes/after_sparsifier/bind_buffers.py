@@ -29,6 +29,7 @@ from .binding.sink import Sink, Site
 
 _TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
 _BALANCED = (Layout.STRIPS, Layout.BITMAP, Layout.PAIRS)  # all turns of the row loop cost alike
+_PAIRS_LEVEL, _GROUPS_LEVEL, _STEPS_LEVEL = 1, 1, 2  # of `Format.levels`
 _MARK = "sparse_jit.entry"
 _GATHERED_TYPES = ("f32", "f64", "i32", "i64")  # the scalars that a gather instruction loads
 # Threads that write tiles of the same rows take cache lines from each other.
@@ -116,21 +117,20 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
 def _bind_entries(
     function: func.FuncOp, frame: Frame, inputs: list[Argument], result: Argument, block_rows: int
 ) -> Sink:
-    driver = inputs[0]
+    driver, loops = inputs[0], inputs[0].loops()
     marks = [_mark(load) for load in operands.value_loads(driver)]
     for name in (attributes.SUMS, attributes.BLOCK):
         for mark in marks if name in function.attributes else ():
             mark.parent.attributes[name] = function.attributes[name]
     gathers = machine.host().gathers and str(result.element) in _GATHERED_TYPES
     if driver.format.layout == Layout.PAIRS:
-        buffers = operands.bind_pairs(frame, driver, irtools.walk(function, "scf.for")[1].opview)
+        buffers = operands.bind_pairs(frame, driver, loops[_PAIRS_LEVEL])
     else:
         buffers = operands.bind_sparse(frame, driver, gathers=gathers)
     positions, factors = buffers[0], buffers[-1] if driver.implied_values == "factors" else None
     pack, ahead = attributes.PACK in function.attributes, _number(function, attributes.PREFETCH)
     if (stream := _number(function, attributes.STREAM)) and driver.format.has_groups:
-        steps = irtools.walk(function, "scf.for")[2].opview
-        prefetch.fetch_stream(steps, buffers[-2:], driver.shape[3], stream)
+        prefetch.fetch_stream(loops[_STEPS_LEVEL], buffers[-2:], driver.shape[3], stream)
     for argument in inputs[1:]:
         if irtools.is_sparse(argument.value):
             operands.bind_sparse(frame, argument)
@@ -139,11 +139,11 @@ def _bind_entries(
         elif driver.format.has_runs:
             operands.bind_neighbours(frame, argument, driver.format)
         elif driver.format.layout == Layout.BANDS:
-            operands.bind_band(frame, argument, irtools.walk(function, "scf.for")[1].opview)
+            operands.bind_band(frame, argument, loops[_GROUPS_LEVEL])
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
     site = _site(function, frame, result, positions, block_rows, factors)
-    sink = _sink(function, site, inputs, marks)
+    sink = _sink(function, site, inputs, marks, loops)
     if attributes.GUARDED in function.attributes and isinstance(sink, group_sinks.ByGroups):
         sink.guard(buffers[1], buffers[2], driver.shape[4])
     for op in marks:
@@ -218,7 +218,11 @@ def _row_loop(function: func.FuncOp, rows: int) -> scf.ForOp:
 
 
 def _sink(
-    function: func.FuncOp, site: Site, inputs: list[Argument], marks: list[ir.Operation]
+    function: func.FuncOp,
+    site: Site,
+    inputs: list[Argument],
+    marks: list[ir.Operation],
+    loops: dict[int, scf.ForOp],
 ) -> Sink:
     kind, result = function.attributes[attributes.RESULT].value, site.result
     by_rows = attributes.BY_ROWS in function.attributes
@@ -238,8 +242,7 @@ def _sink(
     if kind == Result.GROUPED:
         if not inputs[0].format.has_groups or inputs[0].shape[0] < 2:
             raise PassError.at(function.location, "a 'grouped' result needs two windows of groups")
-        groups = irtools.walk(function, "scf.for")[1].opview
-        return group_sinks.BY_FORMAT[inputs[0].format.layout](site, groups)
+        return group_sinks.BY_FORMAT[inputs[0].format.layout](site, loops[_GROUPS_LEVEL])
     if not by_rows or inputs[0].format.layout != Layout.CSR or len(inputs[0].shape) != 2:
         raise PassError.at(function.location, f"a '{kind}' result needs a CSR matrix first")
     if kind == Result.SAMPLED:

@@ -111,6 +111,19 @@ class Argument:
                     found.append(op)
         return found
 
+    def loops(self) -> dict[int, scf.ForOp]:
+        """For each compressed level that is not merged with another, the loop over its entries."""
+        found = {}
+        for positions in self.accesses("sparse_tensor.positions"):
+            pending = [positions.result]
+            while pending:  # through the loads and their casts, to the bound that they are
+                for op in irtools.users(pending.pop()):
+                    if op.name == "scf.for":
+                        found[positions.attributes["level"].value] = op.opview
+                    elif op.name in ("memref.load", "arith.extui", "arith.index_cast"):
+                        pending.append(op.result)
+        return found
+
     def loads(self) -> list[ir.Operation]:
         return self.accesses("memref.load", "tensor.extract")
 
