@@ -98,7 +98,6 @@ EXACT = {
     "execution.staging": {3},  # a member of an enumeration
     "execution.vector_width": {256},  # XLA's default
     "planning.algebra.polynomials": {0.5},  # a test is half of one plus a sign
-    "planning.kernels.record": {3},  # results of a kernel
     "planning.kernels.layouts": {16, 32},  # bits of a coordinate
     "planning.patterns.prepared": {3, 8},  # facts of a layout
     "planning.recognition.sums": {0.5, -0.5},  # exponents of roots

@@ -186,3 +186,16 @@ def test_selected_duplicates_need_room_only_in_the_portable_lowering(monkeypatch
         jax.jit(sparse_jit(f))(*arguments).block_until_ready()
     under_jit(f, *arguments, nse=15_000)
     assert_close(sparse_jit(f)(*arguments), f(*densify(arguments)), 1e-4)
+
+
+@pytest.mark.parametrize("operation", [jnp.add, jnp.subtract, jnp.multiply])
+@pytest.mark.parametrize("form", [bcsr, bcoo, asarray])
+def test_a_result_of_two_matrices_takes_its_values_in_the_merge(operation, form):
+    a, b = form(random_csr(90, 70, 900)), form(random_csr(70, 90, 2000, seed=1))
+    ours = sparse_jit(lambda a, b: operation(a, b.T))
+    shapes = jax.eval_shape(lambda: (a, b))
+    assert "->entries>" in ours.lower(*shapes).as_text(stage="plan")
+    got = jax.jit(ours)(a, b)
+    assert_close(got, operation(densify(a), densify(b).T))
+    count = abs(operation(abs(densify(a)), 1e3 * abs(densify(b)).T) != 0).sum()
+    assert not got.data[count:].any()

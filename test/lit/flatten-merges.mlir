@@ -20,11 +20,11 @@ func.func @sum(%a: tensor<8x40xf32> {sparse_jit.format = "csr"}, %b: tensor<8x40
 
 // -----
 
-// A product has one case, and so nothing to choose between.
+// A product has one case, of which only the store stays behind the branch.
 // CHECK-LABEL: func.func @product
 // CHECK: scf.condition
-// CHECK: scf.if
 // CHECK: arith.mulf
+// CHECK: scf.if
 // CHECK-NEXT: memref.store
 func.func @product(%a: tensor<8x40xf32> {sparse_jit.format = "csr"}, %b: tensor<8x40xf32> {sparse_jit.format = "csr"}) -> tensor<8x40xf32>
     attributes {sparse_jit.result = "count"} {

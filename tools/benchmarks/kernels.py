@@ -146,8 +146,8 @@ def _pattern_case(name: str, operation: str, a: Any, b: Any) -> Case:
     contestants = c.our_cases(function, a, b, output_format="sparse")
     if operation == "A @ B":  # its static bound is too large, so it needs a capacity
         room = (abs(a) @ abs(b)).nnz
-        for name, inside in ((c.UNDER_JIT, c.under_jit), (c.NEW_UNDER_JIT, c.new_under_jit)):
-            contestants[name] = inside(function, a, b, output_format="sparse", nse=room)
+        for way, inside in ((c.UNDER_JIT, c.under_jit), (c.NEW_UNDER_JIT, c.new_under_jit)):
+            contestants[way] = inside(function, a, b, output_format="sparse", nse=room)
     contestants |= {
         "SciPy": lambda: lambda: _sorted(function(a, b)),
         "MKL": lambda: mkl.pattern_operation(operation, a, b),

@@ -256,6 +256,7 @@ def _sink(
         Result.COUNT: sparse_sinks.Count,
         Result.FILL: sparse_sinks.Fill,
         Result.PLACES: sparse_sinks.Places,
+        Result.ENTRIES: sparse_sinks.Entries,
         Result.VALUES: functools.partial(sparse_sinks.ThroughWorkspace, wide=wide),
     }
     return assemblers[kind](site)

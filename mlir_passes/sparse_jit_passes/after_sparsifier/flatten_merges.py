@@ -30,7 +30,7 @@ def run(module: ir.Operation) -> None:
     for loop in irtools.walk(module, "scf.while"):
         for op in _ops(loop.regions[1]):
             cases = _cases(op, [])
-            if cases and len(cases) > 1 and all(_is_like(cases[0], case) for case in cases):
+            if cases and all(_is_like(cases[0], case) for case in cases):
                 with ir.InsertionPoint(op), op.location:
                     _flatten(cases)
                 op.erase()

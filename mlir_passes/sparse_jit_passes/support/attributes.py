@@ -60,6 +60,7 @@ class Result(enum.StrEnum):
     COUNT = "count"  # the number of entries in each row of a new pattern
     FILL = "fill"  # given those counts as positions: its coordinates
     PLACES = "places"  # those, and where each entry is in two operands
+    ENTRIES = "entries"  # those, and the values
     VALUES = "values"  # given positions and coordinates: the values there
 
 

@@ -130,21 +130,55 @@ class Fill(_NewPattern):
         self.coordinates.store(column, at)
 
 
+def _write_padding(sink: Fill, zero: ir.Value) -> None:
+    """With column 0, so that nobody need mask it. Each task writes a share."""
+    rows = sink.result.shape[0]
+    count = sink.positions.index(rows)
+    padding = Index(sink.coordinates.length()) - count
+    share = (count + padding * row // rows for row in (sink.frame.begin, sink.frame.end))
+    with loop(*share) as at:
+        sink.write(at, Index(0), zero)
+
+
+class Entries(Fill):
+    """Of a merge, which meets each coordinate once."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.values = self.frame.next_buffer(self.result.element)
+        _write_padding(self, irtools.constant(self.result.element, 0))
+
+    def write(self, at: Index, column: Index, value: ir.Value) -> None:
+        super().write(at, column, value)
+        self.values.store(value, at)
+
+    def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
+        """Whether two rows meet cannot be predicted, so it writes anyway, and advances if so."""
+        block = ir.InsertionPoint.current.block
+        branch = block.owner.operation
+        if (
+            branch.name != "scf.if"
+            or branch.parent.name != "scf.while"
+            or len(block.operations) > 2
+        ):
+            return super().store(value, indices)
+        with ir.InsertionPoint(branch):
+            at = self.cursor.index()
+            with when(at.below(self.row_end)):
+                self.write(at, Index(indices[1]), value)
+            return self.cursor.store(at + Index(branch.operands[0]))
+
+
 class Places(Fill):
     """The halves of each int64 value are the numbers of two entries, from 1. It stores them from 0.
 
-    Padding has column 0 and places -1, so nobody need mask it. Each task clears a share.
+    So padding has the places -1.
     """
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.places = [self.frame.next_buffer(_int32()) for _ in range(2)]
-        rows = self.result.shape[0]
-        count = self.positions.index(rows)
-        padding = Index(self.coordinates.length()) - count
-        share = (count + padding * row // rows for row in (self.frame.begin, self.frame.end))
-        with loop(*share) as at:
-            self.write(at, Index(0), Index(0).value)
+        _write_padding(self, Index(0).value)
 
     def write(self, at: Index, column: Index, value: ir.Value) -> None:
         super().write(at, column, value)

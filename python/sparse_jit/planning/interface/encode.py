@@ -96,7 +96,8 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
         data = jnp.where(valid[..., None], data, jnp.zeros((), data.dtype))
     else:
         is_full = pattern.valid is None and not batch and capacity <= pattern.nse
-        data = indices.masked(picked(flat.values), None if is_full else valid)
+        is_cleared = flat.cleared == pattern and flat.values is stored.values and not batch
+        data = indices.masked(picked(flat.values), None if is_full or is_cleared else valid)
     if not math.prod(storage.batch_shape):
         data, levels = data[:0], [level[:0] for level in levels]
     shaped = [level.reshape(*storage.batch_shape, *level.shape[1:]) for level in levels]

@@ -18,8 +18,8 @@ from ...backend.arithmetic import Arithmetic, Operation
 from ...backend.index_ops import MOST_ENTRIES
 from ...backend.targets import portably
 from ..costs import cycles, thresholds
-from ..patterns import CANONICAL, Matrix, Pattern
-from ..state import Array, counts, indices
+from ..patterns import CANONICAL, Matrix, Pattern, Stored
+from ..state import Array, counts, indices, planner
 from . import portable, record
 from .arguments import Argument
 
@@ -121,6 +121,29 @@ def _pair() -> Arithmetic:
     multiply = tuple(jax.make_jaxpr(lax.mul)(1, 1).eqns[0].params.items())
     shifted = Operation(lax.mul_p, multiply, (1, float(1 << 32).hex()))
     return Arithmetic(np.dtype(np.int64), (shifted, Operation(lax.add_p, (), (0, 2))))
+
+
+def combined(left: Stored, right: Stored, body: Arithmetic, *, intersects: bool) -> Stored:
+    """The sum, difference or product of two matrices, with its values found in the merge itself.
+
+    That beats gathering them afterwards, where the places to gather from would not be kept.
+    """
+    sides = [side.canonical() for side in (left, right)]
+    with sides[0].pattern.deriving(sides[1].pattern.scope):
+        matrices = [side.pattern.matrix([0], [1]) for side in sides]
+        (height, width), sizes = matrices[0].shape, [matrix.nse for matrix in matrices]
+        room, work = (
+            min(min(sizes) if intersects else sum(sizes), height * width),
+            cycles.merging(sum(sizes)),
+        )
+        merge = functools.partial(record.reduce, "ij,ij->ij", work=work, body=body)
+        patterns = [Argument.pattern(matrix, body.dtype) for matrix in matrices]
+        positions, _ = index_ops.offsets(merge(patterns, [height], result=Result.COUNT), room)
+    arguments = [Argument.sparse(x, side.values) for x, side in zip(matrices, sides, strict=True)]
+    columns, values = merge(arguments, [room], given=[positions], result=Result.ENTRIES)
+    merged = Matrix((height, width), positions, columns, is_cleared=True)
+    pattern = Pattern.of_matrix(merged)
+    return Stored(pattern, values, planner().scope, cleared=pattern)
 
 
 def _located(wanted: Matrix, stored: Matrix) -> Array:

@@ -21,6 +21,14 @@ from . import portable
 from .arguments import Argument
 from .monoid import SUM, Monoid
 
+# Of a result's buffers, unless it has just values. None stands for the operands' dtype.
+_DTYPES: dict[Result, list[Any]] = {
+    Result.COUNT: [np.int32],
+    Result.FILL: [np.int32],
+    Result.PLACES: [np.int32, np.int32, np.int32],
+    Result.ENTRIES: [np.int32, None],
+}
+
 
 def reduce(
     labels: str,
@@ -35,7 +43,7 @@ def reduce(
 ) -> Any:
     """`labels` are as for `einsum`, from `LOOPS`. Other `fields` are those of `Kernel`.
 
-    The result's buffer has that `shape`; `Result.PLACES` gives three. `work` is in cycles,
+    Each buffer of the result has that `shape`. `work` is in cycles,
     roughly. `given` is what is known of a sparse result's pattern.
     """
     operands = tuple(argument.operand for argument in arguments)
@@ -43,9 +51,8 @@ def reduce(
     if targets.current().is_portable:
         return portable.lowered(kernel, arguments, given)
     buffers = [*(buffer for argument in arguments for buffer in argument.buffers), *given]
-    is_of_indices = kernel.result in (Result.COUNT, Result.FILL, Result.PLACES)
-    dtype = np.dtype(np.int32) if is_of_indices else operands[0].dtype
-    results = [(tuple(shape), dtype)] * (3 if kernel.result == Result.PLACES else 1)
+    dtypes = _DTYPES.get(kernel.result, [None])
+    results = [(tuple(shape), dtype or operands[0].dtype) for dtype in dtypes]
     threads, where = max(int(work // thresholds.WORK_PER_THREAD), 1), str(planner().site)
     arrays = call_kernel(kernel, buffers, results, threads=threads, where=where, reason=reason)
     return arrays if arrays[1:] else arrays[0]

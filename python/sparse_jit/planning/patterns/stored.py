@@ -27,6 +27,7 @@ class Stored:
     is_argument: bool = False  # they are an argument's own, so a conversion of them may be kept
     cached: bool = False  # and will be
     narrow: Array | None = None  # the same numbers in fewer bits, if they were cast from those
+    cleared: Pattern | None = None  # if that is its pattern, the padding's values are zero
 
     @classmethod
     def here(cls, pattern: Pattern, values: Array) -> Stored:

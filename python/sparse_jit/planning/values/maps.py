@@ -15,6 +15,9 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from ... import settings
+from ...backend import targets
+from ...backend.arithmetic import Arithmetic, Operation
+from ...backend.targets import Target
 from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Pattern, Stored
@@ -28,6 +31,7 @@ from .value import Support, Value, union_of
 _ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}
 # The operands in which the operation is linear, so that duplicates need not be merged first.
 _LINEAR = {"mul": (0, 1), "div": (0,), "neg": (0,), "conj": (0,), "real": (0,), "imag": (0,)}
+_MERGED = ("add", "sub", "mul")  # the sparsifier knows what these make of a gap
 _SLOW_AS_SCALARS = ("erf", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh")
 
 
@@ -184,6 +188,8 @@ class Map(Value):
         return _at_entries(self.op, vectors) if self._reads_entries_alone else self.op(*vectors)
 
     def _list(self) -> Stored:
+        if self._is_a_result_of_two_matrices() and (merged := _by_one_merge(self)):
+            return merged
         if not self.intersects:
             pattern = union_of(self.drivers)
             return Stored.here(self._kept(pattern), self.at(pattern))
@@ -195,6 +201,12 @@ class Map(Value):
             if is_cheap and not other.sparsity.expected:
                 pattern = _intersect(whole, pattern, other.stored().pattern)
         return Stored.here(pattern, self.at(whole))
+
+    def _is_a_result_of_two_matrices(self) -> bool:
+        is_result = (escape := planner().escape) is not None and escape.site is self.site
+        has_two = len(self.drivers) == 2 and set(self.drivers) == set(self.operands)
+        are_plain = all(x.has_zero_fill and x.is_cheap_to_list for x in self.operands)
+        return is_result and has_two and are_plain and self.ndim == 2 and min(self.shape) > 1
 
     def _kept(self, pattern: Pattern) -> Pattern:
         if self.keep is None:
@@ -221,6 +233,22 @@ class Map(Value):
         terms = driver.summands()
         vectors = [terms.values if x is driver else x.at(terms.pattern) for x in self.operands]
         return Stored.here(terms.pattern, self.op(*vectors))
+
+
+def _by_one_merge(value: Map) -> Stored | None:
+    """None unless its operands have patterns of their own, which may be new on each call."""
+    is_float = value.dtype.kind == "f" and value.dtype == indices.arithmetic_dtype(value.dtype)
+    is_modelled = value.op.name in _MERGED and all(x.dtype == value.dtype for x in value.operands)
+    if not (is_float and is_modelled and targets.current() == Target.KERNELS):
+        return None
+    left, right = (operand.stored() for operand in value.operands)
+    one, other = patterns = left.pattern, right.pattern
+    if (one.cached and other.cached) or joins.includes(one, other) or joins.includes(other, one):
+        return None
+    if any(counts.is_counted(x.nse) or not x.affords_dense(max(x.shape)) for x in patterns):
+        return None
+    body = Arithmetic(value.dtype, (Operation(value.op.primitive, value.op.params, (0, 1)),))
+    return joins.combined(left, right, body, intersects=value.intersects)
 
 
 def _marks_missing(numerator: Value, denominator: Value) -> bool:
