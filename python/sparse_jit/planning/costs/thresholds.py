@@ -154,7 +154,7 @@ PATCH_COST = 24  # multiplications: for copying an element into the patches (pat
 # Under an outer `jit`
 LEAST_REMEMBERED = 1 << 13  # entries: fewer are converted as quickly as they are recalled (judged)
 COMPARED_PER_ENTRY = 8  # indices: so many are compared sooner than one entry is sorted (judged)
-LEAST_LAYER_ROWS = 24  # rows: of `x` in `x @ W`, that repay a layout which is recalled (stack)
+LEAST_LAYER_ROWS = 17  # rows: of `x` in `x @ W`, that repay a layout which is recalled (stack)
 
 # Direct calls
 SIGHTINGS_TO_INSPECT = 3  # calls: on a later pattern, before its conversions are kept (manual)
