@@ -57,6 +57,13 @@ PROGRAMS = {
         lambda v: square(a * v).max() > 0.5, lambda v: v / 2 + square(a * v).max(1) / 9, x
     ),
     "cond": lambda a, x: lax.cond(x[0] > 0, lambda: square(a) @ x, lambda: square(a.T).max(1)),
+    "a branch's result": lambda a, x: abs(lax.cond(x[0] > 0, square, lambda a: a.T, a)).max(1),
+    "a carry": lambda a, x: lax.fori_loop(0, 2, lambda _, a: square(a) + a, a).sum(1),
+    "a carry in a while": lambda a, x: lax.while_loop(
+        lambda s: ((s[1] != 0).sum() < 50_000) & (s[0] < 4),
+        lambda s: (s[0] + 1, jnp.tanh(s[1] @ a)),
+        (0, a),
+    )[1].max(0),
     "slices in a loop": lambda a, x: lax.map(
         lambda n: jnp.exp(lax.dynamic_slice_in_dim(square(a), n, 100)).sum(), jnp.arange(4) * 77
     ),
@@ -76,7 +83,8 @@ def nothing_stays_held():
 
 
 def is_counted(function, *arguments):
-    return "@sparse_jit_allocate" in function.lower(*arguments).as_text()
+    """Memory for a counted array is asked for with the line that it comes from."""
+    return 'where = "/' in function.lower(*arguments).as_text()
 
 
 @pytest.mark.usefixtures("checked")
@@ -105,10 +113,17 @@ def test_other_dtypes_with_duplicates(dtype):
     assert_close(jax.jit(sparse_jit(f, **SMALL))(a), f(densify(a)))
 
 
-def test_its_gradient():
-    def loss(a, x):
-        return (square(a * x) ** 2).sum()
-
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda a, x: (square(a * x) ** 2).sum(),
+        lambda a, x: square(a * x).sum(),
+        lambda a, x: jnp.sin(square(a * x) @ X).sum(),
+        lambda a, x: jax.nn.softplus(a.T @ (a * x) @ a).sum(),
+    ],
+    ids=["zero in the gaps", "constant there", "thin there", "of three"],
+)
+def test_its_gradient(loss):
     a = asarray(A)
     ours = jax.jit(jax.grad(sparse_jit(loss, **SMALL), 1))
     assert is_counted(ours, a, X)
@@ -197,3 +212,35 @@ def test_what_needs_a_static_size_gets_one():
     ours = jax.jit(sparse_jit(lambda a: abs(square(a) @ a).max()))
     assert not is_counted(ours, a)
     assert_close(ours(a), abs(square(A.toarray()) @ A.toarray()).max(), 1e-4)
+
+
+@pytest.mark.parametrize("derivative", ["jacfwd", "jacrev", "hessian"])
+def test_derivatives_of_gathered_elements(derivative):
+    """Their sums merge the same few patterns again and again."""
+    corners = np.arange(30_000)[:, None] + np.arange(3)
+
+    def element(points):
+        edges = points[1:] - points[0]
+        return jnp.cross(*edges) / (1 + jnp.linalg.norm(edges @ edges.T))
+
+    def assembled(x):
+        return jax.vmap(element)(x.reshape(-1, 3)[corners]).ravel()
+
+    x = normal(3 * (corners.max() + 1))
+    if derivative == "hessian":
+        whole = jax.hessian(lambda x: assembled(x).sum())
+        blocks = jax.vmap(jax.hessian(lambda p: element(p).sum()))(x.reshape(-1, 3)[corners])
+        rows = (3 * corners[:, :, None] + np.arange(3)).reshape(-1, 9, 1)
+    else:
+        whole = getattr(jax, derivative)(assembled)
+        blocks = jax.vmap(jax.jacfwd(element))(x.reshape(-1, 3)[corners])
+        rows = np.arange(corners.size).reshape(-1, 3, 1)
+    columns = (3 * corners[:, :, None] + np.arange(3)).reshape(-1, 1, 9)
+    coords = tuple(each.ravel() for each in np.broadcast_arrays(rows, columns))
+    want = abs(sp.csr_array((np.ravel(blocks), coords))).sum(0)
+    assert_close(jax.jit(sparse_jit(lambda x: abs(whole(x)).sum(0)))(x), want, 1e-4)
+
+
+def test_finding_a_nan_releases_what_was_held():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jax.jit(sparse_jit(lambda a: jnp.log(square(a) - 3).sum(1), **SMALL))(asarray(A))

@@ -77,6 +77,42 @@ def test_remembered_indices_in_a_result_a_loop_and_a_branch(form):
     assert held()
 
 
+def test_values_of_four_bits():
+    def f(x, w):
+        return x @ w.astype("f4"), w.T.astype("f4").max(1)
+
+    w = with_data(bcoo(W), (abs(bcoo(W).data) * 2).astype("int4"))
+    want = f(X, densify(with_data(w, w.data.astype("f4"))))
+    for _ in range(2):
+        assert_close(jax.jit(sparse_jit(f))(X, w), want, 1e-4)
+
+
+def test_indices_from_a_callback_or_a_draw_are_compared():
+    a, batches = asarray(random_csr(3000, 3000, 30_000)), []
+
+    def next_batch():
+        batches.append(np.random.default_rng(len(batches)).permutation(3000)[:900].astype("i4"))
+        return batches[-1]
+
+    def picked(a, columns):
+        return abs(a[:, columns]).max(1)
+
+    like = jax.ShapeDtypeStruct((900,), "i4")
+    ours = jax.jit(sparse_jit(lambda a: picked(a, jax.pure_callback(next_batch, like))))
+    for calls in (1, 2, 3):
+        got = ours(a).block_until_ready()
+        assert len(batches) == calls
+        assert_close(got, picked(a.todense(), batches[-1]))
+
+    def drawn(a):
+        return picked(a, jax.random.permutation(jax.random.key(1), 3000)[:900])
+
+    ours = jax.jit(sparse_jit(drawn))
+    for setting in (True, False):
+        with jax.threefry_partitionable(setting):
+            assert_close(ours(a), drawn(a.todense()))
+
+
 def test_programs_that_differ_in_a_constant_share_nothing():
     a = asarray(random_csr(3000, 3000, 30_000))
     for start in range(3):

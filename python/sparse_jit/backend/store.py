@@ -37,7 +37,7 @@ class Session:
 
     def __init__(self) -> None:
         (self.token,) = call_index_op("open", [], [_TOKEN])
-        self._slots = itertools.count()
+        self._first, self._slots = self.token, itertools.count()
 
     def _step(self, name: str, *buffers: jax.Array, **settings: Any) -> None:
         (self.token,) = call_index_op(name, [self.token, *buffers], [_TOKEN], **settings)
@@ -48,6 +48,11 @@ class Session:
         traced = {n: x for n, x in enumerate(results) if isinstance(x, jax.core.Tracer)}
         _, traced = jax.lax.optimization_barrier((self.token, traced))
         return [traced.get(n, result) for n, result in enumerate(results)]
+
+    def abandon(self) -> None:
+        """After an exception in Python, which matters where the steps run one by one."""
+        if not isinstance(self._first, jax.core.Tracer):
+            call_index_op("close", [self._first], [_TOKEN])[0].block_until_ready()
 
     def new(self, row: Sequence[int], dtype: Any) -> Held:
         """It has no memory until it is allocated, assigned or recalled."""

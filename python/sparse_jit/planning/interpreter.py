@@ -102,7 +102,7 @@ def _as_number(value: Value) -> Value:
 
 def _shorten_chain(value: Value) -> None:
     if value.depth > thresholds.DEEPEST_CHAIN:
-        if value.is_cheap_to_list:
+        if value.is_cheap_to_list or (value.fits and value.is_sparse and not value.sources):
             value.stored()
         elif value.fits:
             value.dense()

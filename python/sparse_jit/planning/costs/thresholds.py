@@ -37,6 +37,7 @@ SMALL_CAPACITY = 4096  # entries: padding up to this costs less than compiling a
 STATIC_CAPACITY = 1 << 22  # entries: a result may get so much room without `nse` (manual)
 STATIC_GROWTH = 16  # ratio of entries: or so many times its operands' (manual)
 LEAST_COUNTED = 1 << 15  # entries: padding up to this costs less than counting them (judged)
+MOST_UNCOUNTED_MERGES = 2  # merges in a row: the next is counted, as in a Jacobian (judged)
 CHUNK = 1 << 14  # elements: of a stream that XLA works on at a time, in level 2 (judged)
 LEAST_CHUNK = 1 << 12  # elements: for fewer, a turn costs more than its work (judged)
 LEAST_CHUNK_ROWS = 64  # rows: a chunk has so many, however long they are (judged)

@@ -19,7 +19,7 @@ from ...backend.index_ops import MOST_ENTRIES
 from ...backend.targets import portably
 from ..costs import cycles, thresholds
 from ..patterns import CANONICAL, Matrix, Pattern, Stored
-from ..state import Array, counts, indices, planner
+from ..state import Array, checks, counts, indices, planner
 from . import portable, record
 from .arguments import Argument
 
@@ -44,7 +44,7 @@ def shared_keys(*patterns: Pattern) -> tuple[list[Array], int]:
 
 def _aligned(left: Pattern, right: Pattern) -> tuple[Matrix, Matrix]:
     """Two canonical patterns as matrices with the same rows and columns, in the entries' order."""
-    rank, entries = len(left.shape), counts.room(left.nse + right.nse)
+    rank, entries = len(left.shape), counts.generous(left.nse + right.nse)
     most_rows = thresholds.MERGED_ROWS_PER_ENTRY * entries
     for split in (*range(rank - 1, 0, -1), 0):
         rows, columns = range(split), range(split, rank)
@@ -68,21 +68,23 @@ def includes(whole: Pattern, part: Pattern) -> bool:
     return all(any(piece.is_within(own) for own in _parts(whole)) for piece in _parts(part))
 
 
-def union(patterns: Sequence[Pattern]) -> Pattern:
-    """Of patterns that are free of duplicates."""
+def union(patterns: Sequence[Pattern], *, is_loose: bool = False) -> Pattern:
+    """Of patterns that are free of duplicates. If they may be mostly padding, it `is_loose`."""
     merged, *rest = patterns
     for pattern in rest:
         if not includes(merged, pattern):
-            merged = pattern if includes(pattern, merged) else _union_of_two(merged, pattern)
+            merged = (
+                pattern if includes(pattern, merged) else _union_of_two(merged, pattern, is_loose)
+            )
     return merged
 
 
-def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
+def _union_of_two(one: Pattern, other: Pattern, is_loose: bool) -> Pattern:
     def derive() -> Pattern:
         indices.check_count(one.nse + other.nse, "a sum of sparse arrays")
         left, right = one.canonical(), other.canonical()
-        matrix, *places = _merged(*_aligned(left.pattern, right.pattern))
         cached = one.cached and other.cached
+        matrix, *places = _merged(*_aligned(left.pattern, right.pattern), is_loose, cached)
         if matrix.shape == one.shape:
             merged = Pattern.of_matrix(matrix, cached=cached)
         else:
@@ -100,17 +102,22 @@ def _union_of_two(one: Pattern, other: Pattern) -> Pattern:
 
 
 @portably(portable.merged)
-def _merged(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
+def _merged(
+    left: Matrix, right: Matrix, is_loose: bool, is_cached: bool
+) -> tuple[Matrix, Array, Array]:
     """The merged pattern, and the place of each of its entries in either operand, or -1."""
     arguments = [Argument.pattern(matrix, np.int64, "numbers") for matrix in (left, right)]
     room = counts.at_most(left.nse + right.nse, left.shape[0] * left.shape[1])
     work = cycles.merging(counts.likely(room))
     merge = functools.partial(record.reduce, "ij,ij->ij", arguments, work=work, body=_pair())
     lengths = merge(left.shape[:1], result=Result.COUNT)
-    if counts.is_counted(room):  # it would double with each of a chain of sums
-        room, check = counts.narrowed(room, index_ops.offsets(lengths, 0)[1])
-        lengths += check
-    positions, _ = index_ops.offsets(lengths, room)
+    total, check = index_ops.offsets(lengths, 0)[1], None
+    if counts.is_counted(room):
+        room, check = counts.narrowed(room, total)
+    elif is_loose and room > thresholds.LEAST_COUNTED:
+        likely = max(left.nse, right.nse)
+        room, check = checks.reserve(lambda _: total, room, likely, room, is_cached=is_cached)
+    positions, _ = index_ops.offsets(lengths if check is None else lengths + check, room)
     columns, *places = merge([room], given=[positions], result=Result.PLACES)
     return Matrix(left.shape, positions, columns, is_cleared=True), places[0], places[1]
 

@@ -180,7 +180,7 @@ def _distinct(
     return own, indices.masked(take(columns, first), is_kept), group, count
 
 
-def merged(left: Matrix, right: Matrix) -> tuple[Matrix, Array, Array]:
+def merged(left: Matrix, right: Matrix, *hints: bool) -> tuple[Matrix, Array, Array]:
     height, capacity = left.shape[0], min(left.nse + right.nse, math.prod(left.shape))
     rows = jnp.concatenate([left.rows(), right.rows()])
     columns = jnp.concatenate([left.coordinates, right.coordinates])

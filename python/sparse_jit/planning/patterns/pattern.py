@@ -355,7 +355,7 @@ class Pattern:
         return Matrix(shape, positions, coordinates, None if in_order else order, is_cleared=True)
 
     def affords_dense(self, extent: int) -> bool:
-        return extent <= indices.affordable_span(counts.room(self.nse))
+        return extent <= indices.affordable_span(counts.generous(self.nse))
 
     def canonical(self) -> Canonical:
         """Sorted, free of duplicates, and with the padding last."""

@@ -30,12 +30,19 @@ def nearly_empty_support(fill: Value, bound: int, source: Support, axes: int) ->
 
     So many of its `axes` come from sparse ones.
     """
-    likely = bound * source.likely / source.bound if source.expected else bound
+    likely = bound * source.likely / source.bound if source.expected or source.merges else bound
     has_few_entries = thresholds.SPARSE_ENOUGH * likely < fill.size and fill.is_large
     is_huge = fill.nbytes > max(thresholds.HUGE_BYTES, planner().max_dense_bytes)
     if not has_few_entries or (axes < 2 and not is_huge):
         return None
-    return Support(fill, min(bound, fill.size), likely, False, source.sources)
+    return Support(
+        fill,
+        min(bound, fill.size),
+        likely,
+        False,
+        source.sources,
+        merges=source.merges,
+    )
 
 
 def can_reduce(value: Value, axes: Axes) -> bool:

@@ -158,6 +158,8 @@ def _list_diagonal(test: Map) -> Value | None:
     exact = one.dtype.kind in "iu" and largest < np.iinfo(one.dtype).max
     if one.axis == other.axis or end <= begin or not exact:
         return None
+    if shape[one.axis] == shape[other.axis] == 1:  # as in the gradient of a scalar, it has no gaps
+        return Constant(True, shape, test.dtype)
     count = math.prod(shape) // (shape[one.axis] * shape[other.axis]) * (end - begin)
 
     def entries() -> Stored:

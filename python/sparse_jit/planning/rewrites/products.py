@@ -5,14 +5,18 @@ Each is offered the product both ways round, so it need only look for its shape 
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..algebra import fills, open_lines, polynomials
 from ..algebra.regrouping import regrouped
 from ..costs import thresholds
+from ..patterns import Pattern, Stored
+from ..products import sparse_products
 from ..products.contraction import as_product, contract, total
 from ..products.product import Product, axes_of
-from ..state import indices
+from ..state import Array, indices
 from ..state.rewriting import rewrite
-from ..values import Broadcast, Factor, Support, Value, View, broadcast, like, maps, vectors
+from ..values import Broadcast, Factor, Sparse, Support, Value, View, broadcast, like, maps, vectors
 from ..values.diagonals import diagonal_of, is_diagonal, without_diagonal
 from ..values.kinds import deferred, zeros
 from . import scaling
@@ -143,10 +147,30 @@ def _split_fill(product: Product) -> Value | None:
         left, own, left.shape, partner, product.labels, product.shape, times_right,
         [term.relabelled(own, product.fresh_label) for term in terms],
     )  # fmt: skip
-    return deferred(
+    whole = deferred(
         product.shape, product.dtype, [value, other],
         lambda: maps.convert(linear.result(), product.dtype), factors=lambda: product,
     )  # fmt: skip
+    if whole.fits or not (right.is_sparse and right.has_zero_fill):
+        return whole
+
+    def sample(pattern: Pattern) -> Array:
+        """As in the gradient of a function of `A @ B`. No gap is summed, so none can cancel."""
+        met = _met_by(product, pattern)
+        part = Sparse(Stored.here(met, left.at(met)))
+        return maps.convert(times_right(part), product.dtype).at(pattern)
+
+    return product.lazy(build=whole.dense, sample=sample)
+
+
+def _met_by(product: Product, pattern: Pattern) -> Pattern:
+    """Where the elements at `pattern` read the left operand. The right one is sparse."""
+    marks = [Sparse(Stored.ones(x, np.int32)) for x in (pattern, product.right.summands().pattern)]
+    back = Product(
+        marks[0], product.labels, marks[1], product.right_labels, product.left_labels,
+        np.dtype(np.int32),
+    )  # fmt: skip
+    return sparse_products.sparse_times_sparse(back).stored().pattern
 
 
 @rewrite(

@@ -25,6 +25,7 @@ from ..state.jaxprs import scan_counts
 from ..state.signature import split
 from ..values import Constant, Dense, Value, broadcast, conventions, layers, like, maps
 from ..values.conventions import (
+    AsCounted,
     AsDense,
     AsEntries,
     AsItWas,
@@ -103,12 +104,14 @@ def _is_stable(kind: Convention, result: Description | None, constant: Descripti
     if constant is not None:
         is_constant = result is not None and not result.sources and result.fill is not None
         return is_constant and result is not None and result.fill == constant.fill
-    if not isinstance(kind, (AsValues, AsEntries)):
+    if not isinstance(kind, (AsValues, AsEntries, AsCounted)):
         return True
     if result is None or not kind.description.admits(result):
         return False
+    if isinstance(kind, AsCounted):
+        return True
     if isinstance(kind, AsEntries):
-        return result.nse <= kind.capacity or kind.is_final
+        return (result.nse <= kind.capacity and not result.likely) or kind.is_final
     return joins.includes(kind.pattern, result.pattern) if result.pattern else not result.sources
 
 
@@ -125,6 +128,8 @@ def _grown(old: Convention, new: Convention, turns: int | None) -> Convention:
     if capacity > thresholds.CARRY_CAPACITY and not planner().nse:
         capacity = min(size, old.capacity + gain * (turns or size))
         if capacity > max(thresholds.CARRY_CAPACITY, thresholds.STATIC_GROWTH * old.capacity):
+            if conventions.may_be_counted():
+                return AsCounted.like(new.description, new.capacity)
             raise checks.needs_nse("a carry whose pattern grows", capacity)
     return dataclasses.replace(new, capacity=capacity, is_final=True)
 
@@ -218,7 +223,9 @@ class _Scan:
             (packed, samples), (index, _) = carried, scanned
             results = self.body(conventions.unpack(kinds, packed), *scanned)
             for n in set(range(count, len(results))) - set(stacks):
-                stacked_as[n] = conventions.convention_for([Description.of(results[n], -1)])
+                stacked_as[n] = conventions.convention_for(
+                    [Description.of(results[n], -1, is_stacked=True)]
+                )
             samples = {n: x.with_layer(samples[n], index, results[n]) for n, x in stacks.items()}
             rows = {n: kind.pack(results[n]) for n, kind in stacked_as.items()}
             return (conventions.pack(kinds, results[:count]), samples), rows

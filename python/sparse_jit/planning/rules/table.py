@@ -101,6 +101,9 @@ class Step:
         """`lazy`, but built by the user's own operation if nothing about it is sparse."""
         if any(operand.comes_from_sparse for operand in operands):
             return lazy
+        if lazy.support and any(x.is_sparse and not x.fits for x in operands):
+            support = lazy.support.but(returns_sparse=False)
+            return like(lazy, operands, sample=lazy.at, entries=lazy.stored, support=support)
         own = lazy.support if thresholds.SAMPLE_ENOUGH * lazy.sparsity.likely < lazy.size else None
         return self.lazy(
             operands, sample=lazy.at, entries=lazy.stored, summands=lazy.summands,

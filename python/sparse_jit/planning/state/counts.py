@@ -16,6 +16,7 @@ import jax
 from jax.extend.core import Primitive, jaxprs_in_params
 
 from ...backend.index_ops import MOST_ENTRIES
+from ..costs import thresholds
 from .context import Count, planner
 
 Size = Any  # an int, or a symbolic expression in counts
@@ -23,6 +24,9 @@ Size = Any  # an int, or a symbolic expression in counts
 # It gives its name to the value of its operand, for the shapes of all later equations.
 count_p = Primitive("sparse_count")
 count_p.def_abstract_eval(lambda aval, **_: aval)
+# It says that a vector has another counted size, which will get the same value.
+recount_p = Primitive("sparse_recount")
+recount_p.def_abstract_eval(lambda aval, size: aval.update(shape=(size,)))
 AS_NUMBER = "dim_as_value"  # JAX's primitive that gives the value of a symbolic size
 
 _SCOPE = jax.export.SymbolicScope()  # one for all plans, so that JAX's caches serve them all
@@ -35,15 +39,24 @@ _FUNCTIONS = {
 }
 
 
-def counted(number: jax.Array, count: Count) -> tuple[Size, jax.Array]:
-    """The size that is `number`, or one if that is less; and `number` again.
-
-    Whatever has that size must depend on the returned number.
-    """
+def declared(count: Count) -> Size:
+    """A new size, which `define` must give a value wherever it is used."""
     name = f"n{len(planner().counts)}"
     planner().counts[name] = count
-    size = jax.export.symbolic_shape(name, scope=_SCOPE)[0]
-    return size, count_p.bind(number, name=name, likely=count.likely, where=planner().site.call)
+    return jax.export.symbolic_shape(name, scope=_SCOPE)[0]
+
+
+def define(size: Size, number: jax.Array) -> jax.Array:
+    """The size is `number`, or one if that is less. What has it must depend on the result."""
+    name = str(size)
+    likely, where = planner().counts[name].likely, planner().site.call
+    result: jax.Array = count_p.bind(number, name=name, likely=likely, where=where)
+    return result
+
+
+def counted(number: jax.Array, count: Count) -> tuple[Size, jax.Array]:
+    """A size that is declared and defined at once."""
+    return (size := declared(count)), define(size, number)
 
 
 def is_counted(size: Size) -> bool:
@@ -98,6 +111,11 @@ def room(size: Size) -> int:
     return _by("room", size)
 
 
+def generous(size: Size) -> int:
+    """For the length of a dense array of positions, without which a kernel cannot be counted."""
+    return max(likely(size), min(room(size), thresholds.STATIC_CAPACITY))
+
+
 def at_most(size: Size, limit: int) -> Size:
     """The smaller of the two. A counted size stays as it is, since it has little padding."""
     return size if is_counted(size) else min(size, limit)
@@ -105,5 +123,7 @@ def at_most(size: Size, limit: int) -> Size:
 
 def narrowed(size: Size, number: jax.Array) -> tuple[Size, jax.Array]:
     """For a `number` of entries that is at most `size`: their own size, and a zero to wait for."""
-    own, number = counted(number, Count(likely(size), room(size), min(most(size), MOST_ENTRIES)))
+    # Patterns that are merged again and again mostly have the same entries.
+    guess = max(planner().counts[name].likely for name in names_in(size))
+    own, number = counted(number, Count(guess, *(min(x(size), MOST_ENTRIES) for x in (room, most))))
     return own, number * 0

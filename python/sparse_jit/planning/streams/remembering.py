@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params
 
 from ...backend.custom_call import index_op_p, kernel_p
 from ...backend.kernel import Kernel, export
@@ -22,13 +22,18 @@ from ..costs import thresholds
 from ..state import counts, indices
 from ..state.context import INSPECT
 from ..state.counts import count_p
+from ..state.jaxprs import equations as all_equations
 from ..state.jaxprs import variables
+from .rules import PLAIN
+from .stream import can_be_held
 
 # Its operands are those that it compares, and then the rest. Its last result is a serial number,
 # which a later step compares in place of the same sources.
 remembered_p = Primitive("sparse_remembered")
 # These take far longer for an entry than comparing its indices does.
 _DEAR = {"rank", "transpose", "group_rows", "sort_rows", "pack_bits", "take"}
+_REPEATABLE = PLAIN | {"jit", "cond", "while", "scan", counts.AS_NUMBER}
+_REPEATABLE |= {each.name for each in (kernel_p, index_op_p, count_p, counts.recount_p)}
 _FOR_PEOPLE = {"where", "reason", "remark"}
 
 Sources = frozenset[Any]
@@ -65,7 +70,7 @@ class _Program:
             is_free = self.free.issuperset(variables(equation.invars))
             is_free &= equation.primitive not in (count_p, kernel_p, index_op_p)
             is_conversion = is_free or INSPECT in str(equation.source_info.name_stack)
-            if is_conversion and not equation.effects and None not in parts:
+            if is_conversion and None not in parts and _can_be_remembered(equation):
                 own = frozenset().union(*filter(None, parts))
                 self.sources |= dict.fromkeys(equation.outvars, own)
                 self.free.update(equation.outvars if is_free else ())
@@ -73,7 +78,7 @@ class _Program:
     def _as_source(self, variable: Any) -> Sources | None:
         """None unless it may well come again: XLA's array of indices, or an argument."""
         aval = variable.aval
-        if not isinstance(getattr(aval, "dtype", None), np.dtype) or counts.has_counted_axis(aval):
+        if not can_be_held(aval) or counts.has_counted_axis(aval):
             return None
         is_likely = aval.dtype.kind in "iub" or (self._with_values and variable not in self.places)
         return frozenset([variable]) if is_likely else None
@@ -174,6 +179,13 @@ def with_remembered(
             ready = max((program.places.get(x, -1) for x in group), default=-1)
             timed.append(((ready, 1 + len(group)), step))
     return [equation for _, equation in sorted(timed, key=lambda each: each[0])]
+
+
+def _can_be_remembered(equation: Any) -> bool:
+    """A callback or a draw of random numbers cannot: its result is a source instead."""
+    inner = (x for body in jaxprs_in_params(equation.params) for x in all_equations(body))
+    is_plain = all(each.primitive.name in _REPEATABLE for each in (equation, *inner))
+    return is_plain and not equation.effects and all(can_be_held(x.aval) for x in equation.outvars)
 
 
 def _is_dear(equation: Any, read: set[Any]) -> bool:

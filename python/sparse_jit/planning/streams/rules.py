@@ -19,7 +19,7 @@ from ..kernels.monoid import MONOIDS
 from ..rules.table import Family, primitives_of
 from ..state import Array, Shape, counts, indices, remarks
 from ..state.jaxprs import bind
-from .stream import Chunk, Frame, Stream, has_rows, streams_in
+from .stream import Chunk, Frame, Stream, can_be_held, has_rows, streams_in
 
 Rule = Callable[..., Any]  # (frame, equation, *operands), with one result or a list of them
 # From a way to take rows of the operands, and places in the result, to the rows at those.
@@ -31,6 +31,8 @@ _ALONG_AXES = {"broadcast_in_dim", "iota", "reshape", "squeeze", "transpose", "s
 _ALONG_AXES |= {"concatenate", "stack", "unstack", "tile", "pad", "rev", "sort", "dynamic_slice"}
 _ALONG_AXES |= {"dynamic_update_slice", "dot_general", "argmax", "argmin", "gather", *MONOIDS}
 _ALONG_AXES |= {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
+# What these give follows from their operands and from parameters that can be printed in full.
+PLAIN = _ELEMENTWISE | _ALONG_AXES | {"scatter", "scatter-add", "scatter-max", "scatter-min"}
 _IN_RANGE = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
 _DROPPING = lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
@@ -40,7 +42,7 @@ def rule_for(equation: Any) -> Rule | None:
     name, params = equation.primitive.name, equation.params
     avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     shapes = [aval.shape for aval in avals if counts.has_counted_axis(aval)]
-    if not all(map(_can_be_held, filter(counts.has_counted_axis, avals))):
+    if not all(map(can_be_held, filter(counts.has_counted_axis, avals))):
         return None
     if equation.primitive in (kernel_p, index_op_p):
         if _has_counted_rows(equation):
@@ -53,12 +55,6 @@ def rule_for(equation: Any) -> Rule | None:
     if name == "iota":
         return _iota
     return _along_first_axis(equation) if all(map(has_rows, shapes)) else None
-
-
-def _can_be_held(aval: Any) -> bool:
-    if not isinstance(aval.dtype, np.dtype):
-        return False
-    return bool(jax.dtypes.itemsize_bits(aval.dtype) == 8 * aval.dtype.itemsize)
 
 
 def _is_static(params: dict[str, Any]) -> bool:

@@ -20,6 +20,13 @@ from ..state.counts import Size
 T = TypeVar("T")
 
 
+def can_be_held(aval: Any) -> bool:
+    """XLA packs numbers of fewer than 8 bits, and the runtime does not."""
+    if not isinstance(getattr(aval, "dtype", None), np.dtype):
+        return False
+    return bool(jax.dtypes.itemsize_bits(aval.dtype) == 8 * aval.dtype.itemsize)
+
+
 def has_rows(shape: Shape) -> bool:
     """Whether no axis but the first is counted. Any other array is taken as a flat vector."""
     return bool(shape) and not any(map(counts.is_counted, shape[1:]))

@@ -30,6 +30,8 @@ def unsupported(equations: Iterable[Any], known: Iterable[str] = ()) -> Any:
         name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
         if equation.primitive is count_p:
             known.add(equation.params["name"])
+        elif equation.primitive is counts.recount_p:
+            continue
         elif name in INLINED or (name in _CONTROL and _can_loop(equation)):
             if found := next(filter(None, (unsupported(x.eqns, known) for x in bodies)), None):
                 return found
@@ -63,7 +65,11 @@ def _is_held(frame: Frame, equation: Any) -> bool:
 def in_session(run: Callable[[Frame], list[Any]]) -> list[Any]:
     with jax.enable_x64(True):  # for sizes, whose products may overflow 32 bits
         frame = Frame(session := Session())
-        return session.close([_unless_static(frame, result) for result in run(frame)])
+        try:
+            return session.close([_unless_static(frame, result) for result in run(frame)])
+        except BaseException:
+            session.abandon()
+            raise
 
 
 def evaluate(
@@ -114,11 +120,13 @@ def _step(frame: Any, equation: Any, operands: list[Any]) -> list[Any]:
         frame.likely[params["name"]] = params["likely"]
         frame.origins[params["name"]] = params["where"]
         return operands
+    if equation.primitive is counts.recount_p:
+        return [frame.renamed(operands[0], equation.outvars[0].aval)]
     if name == counts.AS_NUMBER:
         return [frame.value_of(params["dim"], equation.outvars[0].aval.dtype)]
     if name in INLINED:  # only its caller knows what is still needed
         return _run(frame, body_of(equation), operands, releases=False)
-    if name in _CONTROL:
+    if name in _CONTROL and _can_loop(equation):
         return _CONTROL[name](frame, equation, operands)
     if equation.primitive is remembered_p:
         return _remembered(frame, equation, operands)
@@ -179,7 +187,8 @@ def _only_called(variable: Any, jaxpr: Any) -> bool:
 def _remembered(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:
     """All of its results are held, but for the scalars."""
     conversion, session = equation.params["conversion"], frame.session
-    sources, results = operands[: conversion.compared], equation.outvars[:-1]
+    sources = [_unless_static(frame, operand) for operand in operands[: conversion.compared]]
+    results = equation.outvars[:-1]
     streams = [Stream(x.aval if x.aval.shape else x.aval.update(shape=(1,))) for x in results]
     slots = list(map(frame.adopt, streams))
 

@@ -1,4 +1,4 @@
-"""Calling conventions: how a value passes into or out of a loop or a branch, as static arrays."""
+"""Calling conventions: how a value passes into or out of a loop or a branch, as arrays."""
 
 from __future__ import annotations
 
@@ -12,14 +12,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...backend.index_ops import MOST_ENTRIES
+from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import CANONICAL, Pattern, Stored
 from ..state import Array, Shape, checks, counts, indices, planner
+from ..state.context import Count
+from ..state.counts import Size
 from .broadcasts import broadcast_to
 from .kinds import Constant, Dense, Lazy, Sparse
 from .value import Value
 
 _CROSSING = "what crosses a loop or a branch"
+
+
+def may_be_counted() -> bool:
+    """With `nse`, what crosses has the capacity that the user asks for."""
+    return checks.can_count() and not planner().nse
 
 
 class NeedsWholeArray(Exception):
@@ -38,9 +47,10 @@ class Description:
     nse: int
     pattern: Pattern | None  # if it exists outside that scope
     fill_varies: frozenset[int] = frozenset()
+    likely: int = 0  # entries, if they are counted
 
     @classmethod
-    def of(cls, value: Value, outer_depth: int) -> Description | None:
+    def of(cls, value: Value, outer_depth: int, *, is_stacked: bool = False) -> Description | None:
         """None for a value that must cross as a dense array. A constant has no entries."""
         if not value.size or not value.shape or not isinstance(value.dtype, np.dtype):
             return None
@@ -51,12 +61,22 @@ class Description:
             return cls(value.shape, value.dtype, fill, frozenset(), True, 0, None, varies)
         if not value.is_sparse:
             return None
-        pattern = value.escaping(_CROSSING, planner().nse or None).pattern
+        is_static = is_stacked or not may_be_counted()
+        stored = value.escaping(_CROSSING, planner().nse or None) if is_static else value.stored()
+        pattern = stored.pattern
+        likely = pattern.likely if counts.is_counted(pattern.nse) and not is_static else 0
         lasting = pattern if pattern.scope.depth <= outer_depth else None
         returns_sparse = value.support.returns_sparse and value.comes_from_sparse
         origin = value.sources or frozenset(["structure"]), returns_sparse
         return cls(
-            value.shape, value.dtype, fill, *origin, counts.room(pattern.nse), lasting, varies
+            value.shape,
+            value.dtype,
+            fill,
+            *origin,
+            counts.room(pattern.nse),
+            lasting,
+            varies,
+            likely,
         )
 
     def admits(self, other: Description) -> bool:
@@ -148,6 +168,36 @@ class AsEntries(Convention):
 
 
 @dataclasses.dataclass(frozen=True)
+class AsCounted(Convention):
+    """As many entries as there are. Their number crosses with them."""
+
+    description: Description
+    size: Size
+
+    @classmethod
+    def like(cls, description: Description, likely: int) -> AsCounted:
+        most = min(math.prod(description.shape), MOST_ENTRIES)
+        room = min(most, max(thresholds.STATIC_CAPACITY, description.nse))
+        return cls(description, counts.declared(Count(min(likely, most), room, most)))
+
+    def pack(self, value: Value) -> Any:
+        nothing = value.support is None
+        stored = (
+            Stored.nothing(value.shape, value.dtype) if nothing else value.stored()
+        ).canonical()
+        own, count = counts.counted(stored.pattern.count(), planner().counts[str(self.size)])
+        vectors = *stored.pattern.coords, stored.values
+        resized = (indices.resized(vector, own) for vector in vectors)
+        return count, [counts.recount_p.bind(vector, size=self.size) for vector in resized]
+
+    def unpack(self, packed: Any) -> Value:
+        count, (*coords, values) = counts.define(self.size, packed[0]), packed[1]
+        valid, shape = indices.count_up(self.size) < count, self.description.shape
+        pattern = Pattern.listing(coords, shape, valid, length=count, **CANONICAL)
+        return self.description.value(pattern, values)
+
+
+@dataclasses.dataclass(frozen=True)
 class AsSample(Convention):
     """For a carry that only accumulates, such as a gradient, and is wanted only at `pattern`."""
 
@@ -185,6 +235,8 @@ def convention_for(descriptions: Sequence[Description | None]) -> Convention:
         return AsDense()
     if len(patterns) == len(sparse):
         return AsValues(joint, joins.union(patterns))
+    if likely := max(each.likely for each in sparse):
+        return AsCounted.like(joint, likely)
     return AsEntries(joint, min(max(each.nse for each in sparse), math.prod(joint.shape)))
 
 

@@ -126,6 +126,8 @@ class Map(Value):
         is_thick = thresholds.SPARSE_ENOUGH * own[0].sparsity.bound >= self.size
         if is_thick and self.size > thresholds.SMALL_BYTES and not least.sparsity.expected:
             own.sort(key=lambda x: x is not least)
+        if not self.fits and thresholds.SPARSE_ENOUGH * own[0].sparsity.likely >= self.size:
+            own.sort(key=lambda x: x.sparsity.likely)  # even a product is sooner listed
         self.drivers, self.intersects = own, True
         first, sources = own[0].sparsity, frozenset().union(*(x.sources for x in own))
         return first.but(

@@ -38,6 +38,7 @@ class Support:
     sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
     share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
     is_fixed: bool = False  # its pattern follows from positions alone
+    merges: int = 0  # in a row that lead to it. Each may double `bound`, and add no entry.
 
     @property
     def likely(self) -> float:
@@ -51,14 +52,19 @@ class Support:
         """Of what has the entries of all of those."""
         parts = [value.support for value in values if value.support]
         bound = min(sum(part.bound for part in parts) if bound is None else bound, fill.size)
+        merges = max((part.merges for part in parts), default=0)
+        # Patterns that are merged again and again mostly have the same entries.
+        total: Callable[[Iterable[float]], float] = sum
+        total = max if merges >= thresholds.MOST_UNCOUNTED_MERGES else total
         return cls(
             fill,
             bound,
-            sum(part.expected for part in parts),
+            total(part.expected for part in parts),
             all(part.returns_sparse for part in parts),
             frozenset().union(*(part.sources for part in parts)),
-            min(sum(part.bound * part.share for part in parts) / max(bound, 1), 1),
+            min(total(part.bound * part.share for part in parts) / max(bound, 1), 1),
             all(part.is_fixed for part in parts),
+            merges + (len(parts) > 1),
         )
 
 
@@ -239,7 +245,7 @@ class Value:
         if not own.sources:  # dense code that happens to have structure, such as `eye`
             least = thresholds.FIXED_SPARSITY if own.is_fixed else thresholds.MADE_SPARSITY
             pays = max(least * own.likely, thresholds.LEAST_STRUCTURED) <= self.size
-            return pays or (not self.fits and own.bound < self.size)
+            return pays or (not self.fits and min(own.bound, own.likely) < self.size)
         are_few = self.is_large and thresholds.SPARSE_ENOUGH * own.expected < self.size
         return own.returns_sparse or not self.fits or are_few
 
@@ -366,4 +372,6 @@ class Value:
 
 def union_of(values: Iterable[Value]) -> Pattern:
     """Of the entries of those that have a support."""
-    return joins.union([value.stored().pattern for value in values if value.support])
+    sparse = [value for value in values if value.support]
+    is_loose = any(value.sparsity.merges >= thresholds.MOST_UNCOUNTED_MERGES for value in sparse)
+    return joins.union([value.stored().pattern for value in sparse], is_loose=is_loose)
