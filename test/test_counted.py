@@ -15,6 +15,7 @@ from helpers import (
     assert_close,
     bcoo,
     bcsr,
+    check,
     densify,
     in_new_process,
     normal,
@@ -244,3 +245,34 @@ def test_derivatives_of_gathered_elements(derivative):
 def test_finding_a_nan_releases_what_was_held():
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
         jax.jit(sparse_jit(lambda a: jnp.log(square(a) - 3).sum(1), **SMALL))(asarray(A))
+
+
+BY_ROWS = {
+    "top_k": lambda a, x: lax.top_k(a.T @ a, 4),
+    "cosines": lambda a, x: lax.top_k(
+        jnp.where(jnp.eye(N, dtype=bool), 0, a @ a.T / (2 + x * x)[:, None] / (2 + x * x)), 3
+    ),
+    "of columns": lambda a, x: lax.top_k((a @ a).T + a, 2),
+    "reductions": lambda a, x: (square(a).sum(0), (a @ a * x).max(1), (a @ a).argmin(1)),
+    "gradient": jax.grad(lambda a, x: (lax.top_k((a * x).T @ a, 2)[0] ** 2).sum(), 1),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_a_large_product_is_taken_in_blocks_of_rows(name, monkeypatch):
+    monkeypatch.setattr(thresholds, "ROW_BLOCK", 3500)  # which does not divide the rows
+    monkeypatch.setattr(thresholds, "LEAST_RANKED_IN_BLOCKS", 10_000)
+    monkeypatch.setattr(thresholds, "LEAST_REDUCED_IN_BLOCKS", 10_000)
+    check(BY_ROWS[name], asarray(A), X, **SMALL)
+    assert "scan" in sparse_jit(BY_ROWS[name], **SMALL).lower(asarray(A), X).as_text(stage="plan")
+
+
+def test_the_best_of_each_row_never_store_the_product():
+    grown = in_new_process("""
+        R = asarray(random_csr(20_000, 100_000, 1_200_000))  # the product has 72 million entries
+        best = jax.jit(sparse_jit(lambda R: jax.lax.top_k(R.T @ R, 5)[0])).lower(R).compile()
+        before = megabytes("VmRSS")
+        assert best(R).min() >= 0
+        print(megabytes("VmHWM") - before)
+    """)
+    assert float(grown) < 250  # its entries alone would take 576 MB

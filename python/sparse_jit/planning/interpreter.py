@@ -74,22 +74,20 @@ def _identity(value: Value) -> Hashable:
 
 
 def _apply(step: Step, operands: list[Value]) -> list[Value]:
-    rule, results = rules.RULES.get(step.name), None
-    if planner().approach.is_dense:
+    rule = rules.RULES.get(step.name)
+    if rule is None or planner().approach.is_dense:
         return step.run_dense(operands)
     avals = [atom.aval for atom in (*step.equation.invars, *step.equation.outvars)]
-    if rule is not None and rule.takes_anything:
-        results = rule.function(step, *operands)
-    elif rule is not None and all(map(is_numeric, avals)):
+    if not rule.takes_anything:
+        if not all(map(is_numeric, avals)):
+            return step.run_dense(operands)
         sources = frozenset().union(*(x.sources for x in operands))
         if sources and all(0 in aval.shape for aval in step.avals):
             keeps = rule.family not in (Family.PRODUCTS, Family.REDUCTIONS)
             return [boundary.empty(x.shape, x.dtype, sources if keeps else ()) for x in step.avals]
-        if rule.takes_empty or not any(0 in aval.shape for aval in avals):
-            results = rule.function(step, *operands)
-    if results is None:
-        return step.run_dense(operands)
-    results = [results] if isinstance(results, Value) else list(results)
+        if not rule.takes_empty and any(0 in aval.shape for aval in avals):
+            return step.run_dense(operands)
+    results = step.applied(operands)
     for result in results:
         _shorten_chain(result)
     return [_as_number(x) if x.support and not x.shape else x for x in results]

@@ -49,12 +49,19 @@ def _summed_to(factors: Factors, other: Labels) -> tuple[Value, Labels]:
     return total(factors.left, axes), tuple(label for label in labels if label in needed)
 
 
-def total(value: Value, axes: Sequence[int], *, is_ordered: bool = False) -> Value:
-    """A sum, after any rewrite of it."""
+def total(
+    value: Value,
+    axes: Sequence[int],
+    *,
+    is_ordered: bool = False,
+    unless_rewritten: Callable[[], Value | None] = lambda: None,
+) -> Value:
+    """A sum, after any rewrite of it. `unless_rewritten` may give it in place of the basic form."""
     if not axes:
         return value
     if all(value.shape[axis] == 1 for axis in axes):  # as a move, it keeps its factors
         kept = indices.others(value.ndim, axes)
         places = indices.find(kept, range(value.ndim))
         return as_product(broadcast(value, places, indices.pick(value.shape, kept)))
-    return rewritten(Sum(value, tuple(axes), is_ordered)) or monoids.sum_over(value, axes)
+    found = rewritten(Sum(value, tuple(axes), is_ordered)) or unless_rewritten()
+    return found or monoids.sum_over(value, axes)

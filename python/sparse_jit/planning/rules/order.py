@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from jax import lax
 
 from ..algebra import open_lines
+from ..costs import thresholds
 from ..kernels.monoid import MONOIDS
 from ..products import contraction
 from ..reductions import sorting
@@ -46,7 +47,8 @@ def _sort(step: Step, *operands: Value) -> list[Value] | None:
 @rule(Family.ORDER, "top_k", "approx_top_k")
 def _top_k(step: Step, operand: Value) -> list[Value] | None:
     axis = step.params.get("reduction_dimension", step.params.get("axis", -1)) % operand.ndim
-    found = _largest(step, operand, axis)
+    found = step.in_blocks(operand, [axis], thresholds.LEAST_RANKED_IN_BLOCKS)
+    found = found or _largest(step, operand, axis)
     return found or (_top_scores(step, operand, axis) if step.name == "top_k" else None)
 
 

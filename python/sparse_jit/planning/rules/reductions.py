@@ -10,6 +10,7 @@ from jax import lax
 
 from ...errors import ArgumentError
 from ..algebra import open_lines
+from ..costs import thresholds
 from ..kernels.monoid import MAX, MONOIDS, SUM
 from ..patterns import Axes
 from ..products import contraction
@@ -31,14 +32,19 @@ def _reduce(step: Step, operand: Value) -> Value | None:
         total = functools.reduce(combine, layers.along(operand, axes[0]))
         return contraction.as_product(rearrange.reshape(total, step.aval.shape))
     if monoid is SUM and (operand.is_sparse or not operand.fits):
-        return contraction.total(operand, axes)
+        return contraction.total(operand, axes, unless_rewritten=lambda: _in_blocks(step, operand))
     has_no_order = operand.dtype.kind == "c" and step.name in ("reduce_max", "reduce_min")
     if not has_no_order and monoids.can_reduce(operand, axes):
-        return monoids.reduce(monoid, operand, axes)
+        return _in_blocks(step, operand) or monoids.reduce(monoid, operand, axes)
     if monoid is MAX and not has_no_order and (result := _largest_score(operand, axes)):
         return result
     is_lazy_matrix = not operand.is_buffer and operand.is_large and len(step.aval.shape) > 1
     return monoids.lazily(monoid, operand, axes) if is_lazy_matrix else None
+
+
+def _in_blocks(step: Step, operand: Value) -> Value | None:
+    found = step.in_blocks(operand, step.params["axes"], thresholds.LEAST_REDUCED_IN_BLOCKS)
+    return found[0] if found else None
 
 
 def _largest_score(scores: Value, axes: Axes) -> Value | None:
@@ -67,7 +73,10 @@ def _arg_extreme(step: Step, operand: Value) -> Value | list[Value] | None:
     if operand.dtype.kind != "c" and layers.are_better(operand, axes[0]):
         return _among_layers(step, layers.along(operand, axes[0]))
     if operand.dtype.kind != "c" and monoids.can_reduce(operand, axes):
-        return monoids.arg_extreme(operand, axes[0], step.name == "argmax", step.aval.dtype)
+        found = _in_blocks(step, operand)
+        return found or monoids.arg_extreme(
+            operand, axes[0], step.name == "argmax", step.aval.dtype
+        )
 
     def sparsely(value: Value) -> tuple[Value, list[Value]]:
         place = monoids.arg_extreme(value, axes[0], True, step.aval.dtype)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..algebra import row_blocks
 from ..costs import thresholds
 from ..state import Array, planner, sharding
 from ..state.sites import Site
@@ -75,6 +77,23 @@ class Step:
 
     def evaluate(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         return self.interpreter(jaxpr, arguments, self.site)
+
+    def applied(self, operands: Sequence[Value]) -> list[Value]:
+        """Its results by its rule, or else by the user's own operation."""
+        results = RULES[self.name].function(self, *operands)
+        if results is None:
+            return self.run_dense(operands)
+        return [results] if isinstance(results, Value) else list(results)
+
+    def in_blocks(self, operand: Value, along: Sequence[int], least: int) -> list[Value] | None:
+        """Its results, from a block of the operand's rows at a time, if that is a large product."""
+
+        def of_block(block: Value, avals: list[Any]) -> list[Value]:
+            part = copy.copy(self)
+            part.avals = avals
+            return part.applied([block])
+
+        return row_blocks.in_blocks(of_block, operand, along, self.avals, least)
 
     def run_dense(self, operands: Sequence[Value]) -> list[Value]:
         with planner().setting(reader=self.site):
