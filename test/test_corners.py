@@ -101,7 +101,8 @@ def test_a_fill_value_for_rows_out_of_range():
         jax.block_until_ready(rows(bcsr(A), BEYOND))
 
 
-def test_a_carry_that_outgrows_any_static_room():
+def test_a_carry_that_outgrows_any_static_room(monkeypatch):
+    monkeypatch.setenv("SPARSE_JIT_PORTABLE", "1")  # kernels count its entries
     tall = sparse.BCOO((jnp.ones(1), jnp.zeros((1, 2), int)), shape=(10**5, 10**5))
     grow = sparse_jit(lambda a: lax.while_loop(lambda c: c.sum() < 9, lambda c: c + c[::-1], a))
     with pytest.raises(SparseJitError, match="a carry whose pattern grows needs a static size"):

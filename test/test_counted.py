@@ -276,3 +276,40 @@ def test_the_best_of_each_row_never_store_the_product():
         print(megabytes("VmHWM") - before)
     """)
     assert float(grown) < 250  # its entries alone would take 576 MB
+
+
+def on_two_devices(f, way):
+    mesh = jax.make_mesh((2, 1), ("d", "e"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    whole = {"mesh": mesh, "in_specs": jax.P(), "out_specs": jax.P()}
+    ours, a = sparse_jit(f, **SMALL), asarray(A)
+    if way == "a mesh is set":
+        with jax.set_mesh(mesh):
+            return ours(A, X)
+    if way == "replicated":
+        return ours(*jax.device_put((a, X), jax.NamedSharding(mesh, jax.P())))
+    if way == "a shard_map beside it":
+        beside = jax.shard_map(lambda x: x + 0, **whole)
+        return sparse_jit(lambda a, x: f(a, beside(x)), **SMALL)(a, X)
+    if way == "in a shard_map":
+        return jax.jit(jax.shard_map(ours, **whole))(a, X)
+    if way == "in a shard_map over another axis":
+        return jax.jit(jax.shard_map(ours, axis_names={"e"}, **whole))(a, X)
+    return jax.pmap(ours, in_axes=(None, 0))(a, np.stack([X, X]))[1]
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "a mesh is set",
+        "replicated",
+        "a shard_map beside it",
+        "in a shard_map",
+        "in a shard_map over another axis",
+        "pmap",
+    ],
+)
+def test_on_several_devices(way):
+    def f(a, x):
+        return abs((a * x) @ a).max(1) + (a * (x > 0))[jnp.argsort(x)].max(1)
+
+    assert_close(on_two_devices(f, way), f(A.toarray(), X), 1e-4)

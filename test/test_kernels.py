@@ -22,7 +22,7 @@ WIDE, SQUARE = random_csr(3000, 70_000, 1_500_000), (T + 9 * sp.eye_array(700, d
 CASES = {
     "groups": (lambda: [bcsr(S)], lambda a, x: jnp.maximum(a @ x - 1, 0), [X[:, 0]]),
     "rows": (lambda: [bcsr(T)], lambda a, x: a @ x, [normal(700, 70)]),
-    "columns": (lambda: [asarray(T)], lambda a, x: x.T @ a, [X]),
+    "columns": (lambda: [asarray(T)], lambda a, x: x.T @ a, [X[:, :16]]),
     "pairs": (lambda: [bcoo(S)], lambda a, x: x.T @ a, [X[:, :3]]),
     "blocks": (lambda: [asarray(T, "bsr", block=(4, 10))], lambda a, x: a * (a @ x @ x.T), [X]),
     "prepared": (lambda: [prepare(S, batch=21)], lambda a, x: x.T @ a, [X]),

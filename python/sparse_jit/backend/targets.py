@@ -21,6 +21,9 @@ PORTABLE_VARIABLE = "SPARSE_JIT_PORTABLE"
 
 class Target(enum.Enum):
     KERNELS = enum.auto()
+    # Kernels that each of several CPU devices runs whole. The partitioner refuses the side effects
+    # that held arrays need, so nothing is counted or remembered.
+    REPLICATED = enum.auto()
     DIVIDED = enum.auto()  # kernels that XLA may divide among several CPU devices
     PORTABLE = enum.auto()
     EXPORTED = enum.auto()  # portable, and without a callback to report an error
@@ -29,15 +32,24 @@ class Target(enum.Enum):
     def is_portable(self) -> bool:
         return self in (Target.PORTABLE, Target.EXPORTED)
 
-    @classmethod
-    def on(cls, platforms: Iterable[str], *, is_divided: bool) -> Target:
-        if set(platforms) != {"cpu"} or os.environ.get(PORTABLE_VARIABLE, "0") != "0":
-            return cls.PORTABLE
-        return cls.DIVIDED if is_divided else cls.KERNELS
+    @property
+    def runs_whole_kernels(self) -> bool:
+        return self in (Target.KERNELS, Target.REPLICATED)
 
     @classmethod
-    def for_arrays(cls, operands: Iterable[Any]) -> Target:
-        """Where a direct call on them would run."""
+    def on(cls, platforms: Iterable[str], *, is_divided: bool, is_spread: bool = False) -> Target:
+        """A program `is_spread` if XLA's partitioner will see it, whatever that then divides."""
+        if set(platforms) != {"cpu"} or os.environ.get(PORTABLE_VARIABLE, "0") != "0":
+            return cls.PORTABLE
+        if is_divided:
+            return cls.DIVIDED
+        mesh = jax.sharding.get_abstract_mesh()
+        is_spread |= any(size > 1 for x, size in mesh.shape.items() if x not in mesh.manual_axes)
+        return cls.REPLICATED if is_spread else cls.KERNELS
+
+    @classmethod
+    def for_arrays(cls, operands: Iterable[Any], *, is_placed: bool = False) -> Target:
+        """Where a direct call on them would run. Its program `is_placed` if it names devices."""
         default = jax.default_backend()
         if default == "cpu" and jax.device_count() == 1:
             return cls.on([default], is_divided=False)
@@ -45,7 +57,8 @@ class Target(enum.Enum):
         placed = [x.sharding for x in arrays if not isinstance(x, jax.core.Tracer) and x.committed]
         platforms = {device.platform for each in set(placed) for device in each.device_set}
         is_divided = not all(each.is_fully_replicated for each in placed)
-        return cls.on(platforms or [default], is_divided=is_divided)
+        is_spread = is_placed or any(len(each.device_set) > 1 for each in placed)
+        return cls.on(platforms or [default], is_divided=is_divided, is_spread=is_spread)
 
 
 def cpu_devices() -> list[Any]:

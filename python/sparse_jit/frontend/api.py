@@ -48,10 +48,10 @@ class _Specialization:
 
     def executable(self, operands: list[Any]) -> Executable:
         assert self.traced is not None and self.options is not None
-        if (target := Target.for_arrays(operands)) not in self.executables:
-            made = Executable(self.traced.call.on(target), self.options, resizes=True)
-            self.executables.setdefault(target, made)
-        return self.executables[target]
+        call = self.traced.call.for_arrays(operands)
+        if call.target not in self.executables:
+            self.executables.setdefault(call.target, Executable(call, self.options, resizes=True))
+        return self.executables[call.target]
 
 
 class _Cache:

@@ -105,7 +105,7 @@ def _target(module: Any) -> Target:
 def _lower(context: Any, *operands: Any, call: Call, **_: Any) -> Any:
     call, mesh = call.on(_target(context.module_context)), jax.sharding.get_abstract_mesh()
     given = context.avals_in
-    if call.target != Target.KERNELS and not call.is_placed:
+    if not call.target.runs_whole_kernels and not call.is_placed:
         mesh, given = sharding.left_to_xla(mesh, given)
     avals = tuple(map(plain, given))
     key = "lowered", avals, mesh, settings.is_x64()

@@ -19,7 +19,6 @@ from sparse_jit_passes.support.attributes import LoopOptions
 from ...backend import targets
 from ...backend.index_ops import MOST_ENTRIES
 from ...backend.kernel import Operand
-from ...backend.targets import Target
 from ..costs import gemm, thresholds, tiles
 from ..kernels import record
 from ..kernels.arguments import Argument
@@ -34,7 +33,7 @@ def convolved(
     """Their axes, and those of the result, are in the default order. None if patches do better."""
     is_plain = math.prod(params["window_strides"]) == params["batch_group_count"] == 1
     is_suitable = filter.is_sparse and filter.has_zero_fill and not image.is_sparse and image.fits
-    is_suitable &= targets.current() == Target.KERNELS
+    is_suitable &= targets.current().runs_whole_kernels
     if not is_plain or not is_suitable or not jnp.issubdtype(dtype, jnp.floating):
         return None
     (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape

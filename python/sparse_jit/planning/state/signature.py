@@ -171,7 +171,7 @@ class Call:
         return self if target == self.target else self.memo.once(target, make)
 
     def for_arrays(self, operands: Sequence[Any]) -> Call:
-        return self.on(Target.for_arrays(operands))
+        return self.on(Target.for_arrays(operands, is_placed=self.is_placed))
 
     def __repr__(self) -> str:
         formats = [

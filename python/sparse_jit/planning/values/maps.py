@@ -17,7 +17,6 @@ from jax.extend.core import Primitive
 from ... import settings
 from ...backend import targets
 from ...backend.arithmetic import Arithmetic, Operation
-from ...backend.targets import Target
 from ..costs import thresholds
 from ..kernels import joins
 from ..patterns import Pattern, Stored
@@ -208,6 +207,9 @@ class Map(Value):
         is_result = (escape := planner().escape) is not None and escape.site is self.site
         has_two = len(self.drivers) == 2 and set(self.drivers) == set(self.operands)
         are_plain = all(x.has_zero_fill and x.is_cheap_to_list for x in self.operands)
+        if self.intersects and has_two:  # a far larger factor is sampled, and never listed
+            few, many = sorted(x.sparsity.bound for x in self.operands)
+            are_plain &= many <= thresholds.MOST_TO_INTERSECT * few
         return is_result and has_two and are_plain and self.ndim == 2 and min(self.shape) > 1
 
     def _kept(self, pattern: Pattern) -> Pattern:
@@ -241,7 +243,7 @@ def _by_one_merge(value: Map) -> Stored | None:
     """None unless its operands have patterns of their own, which may be new on each call."""
     is_float = value.dtype.kind == "f" and value.dtype == indices.arithmetic_dtype(value.dtype)
     is_modelled = value.op.name in _MERGED and all(x.dtype == value.dtype for x in value.operands)
-    if not (is_float and is_modelled and targets.current() == Target.KERNELS):
+    if not (is_float and is_modelled and targets.current().runs_whole_kernels):
         return None
     left, right = (operand.stored() for operand in value.operands)
     one, other = patterns = left.pattern, right.pattern
