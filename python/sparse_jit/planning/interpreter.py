@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from . import rules
+from . import rules, tiling
 from .costs import thresholds
 from .interface import boundary
 from .rules.table import Family, Step
@@ -99,7 +99,8 @@ def _as_number(value: Value) -> Value:
 
 
 def _shorten_chain(value: Value) -> None:
-    if value.depth > thresholds.DEEPEST_CHAIN:
+    # Scores are soon reduced, and then what comes of them can be built in their place.
+    if value.depth > thresholds.DEEPEST_CHAIN * (2 if tiling.scores_in(value) else 1):
         if value.is_cheap_to_list or (value.fits and value.is_sparse and not value.sources):
             value.stored()
         elif value.fits:

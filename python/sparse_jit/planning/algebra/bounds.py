@@ -19,7 +19,7 @@ from ..values import Constant, Factors, Lazy, Value, broadcast, maps, terms, zer
 from ..values.rearrange import Renamed
 from .polynomials import is_thin
 
-_INCREASING = ("exp", "exp2", "logistic", "tanh", "add", "max", "min", "convert_element_type")
+INCREASING = ("exp", "exp2", "logistic", "tanh", "add", "max", "min", "convert_element_type")
 _LINEAR = ("add", "sub", "mul", "div", "neg", "select_n", "convert_element_type")
 
 
@@ -136,7 +136,7 @@ def between(value: Value, lines: frozenset[int] | None = None) -> Bounds | None:
     if len(known) < len(each):
         return None
     lows, highs = [x.low for x in known], [x.high for x in known]
-    if name in (*_INCREASING, "reshape") and jnp.issubdtype(value.dtype, jnp.floating):
+    if name in (*INCREASING, "reshape") and jnp.issubdtype(value.dtype, jnp.floating):
         return Bounds(rebuilt(lows), rebuilt(highs))
     if name in ("sub", "neg"):
         return Bounds(rebuilt([*lows[:-1], highs[-1]]), rebuilt([*highs[:-1], lows[-1]]))
@@ -168,18 +168,21 @@ def _extremes(value: Value) -> Bounds:
     return bounds
 
 
+def longest_line(factors: Factors) -> Array:
+    """The length of the left factor's longest line along the summed axes."""
+    summed = [n for n, label in enumerate(factors.left_labels) if label not in factors.labels]
+    array = factors.left.dense().astype(indices.arithmetic_dtype(factors.left.dtype))
+    return jnp.sqrt(jnp.square(array).sum(summed).max())
+
+
 def _of_product(value: Value, factors: Factors) -> Bounds | None:
     """By the inequality of Cauchy and Schwarz, with a margin for rounding."""
     sides, dtype = (factors, factors.swapped()), indices.arithmetic_dtype(value.dtype)
     if dtype.kind != "f" or any(x.left.is_sparse or not x.left.fits for x in sides):
         return None
 
-    def longest(side: Factors) -> Array:
-        summed = tuple(n for n, label in enumerate(side.left_labels) if label not in side.labels)
-        return jnp.sqrt(jnp.square(side.left.dense().astype(dtype)).sum(summed).max())
-
     def build() -> Array:
-        bound = thresholds.BOUND_MARGIN * longest(sides[0]) * longest(sides[1])
+        bound = thresholds.BOUND_MARGIN * longest_line(sides[0]) * longest_line(sides[1])
         return bound.astype(value.dtype)
 
     high: Value = planner().memo.once(

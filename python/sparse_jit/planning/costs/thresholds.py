@@ -75,6 +75,22 @@ EPILOGUE_OPERANDS = 4  # arrays: that they read, since a kernel has at most 16 b
 EVEN_LENGTH = 6720  # elements: up to 8 threads, and most larger teams, share it evenly (paths)
 LEAST_SHARED_LOOP = 1 << 16  # elements: XLA may cut so long a loop into shares (paths)
 
+# Masked scores in tiles
+LEAST_TILED = 1 << 21  # elements: fewer scores stay in the caches as they are (attention)
+LEAST_TILED_SIDE = 256  # rows or columns: fewer make too few tiles (judged)
+HIGHEST_TILED_RANK = 256  # terms: a longer product is not worth computing twice (judged)
+TILE = 128  # rows and columns: of a tile that a loop visits (attention)
+STRIP_TILE = (
+    64  # rows and columns: of the tiles of a band, which are taken side by side (attention)
+)
+WIDEST_STRIP = 2048  # columns: a wider band is visited tile by tile (judged)
+STRIP_WASTE = 1.5  # ratio of tiles: strips may cover so much more than what is visible (judged)
+IN_TILE = 1 << 17  # elements: of a tile with its batch and heads, in level 2 (attention)
+TILE_SPARSITY = (
+    8  # elements per entry: with more in the visible tiles, a mask is listed (attention)
+)
+MOST_TILES = 1 << 23  # tiles: so many are looked at while compiling (judged)
+
 # Any kernel
 WORK_PER_THREAD = 10_000  # cycles: for fewer, another thread costs more than it saves (spmv)
 OUTER_CACHE_BYTES = 16 << 20  # bytes: to count on, other processes having their share (scaling)

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
+from .. import tiling
 from ..costs import thresholds
 from ..patterns import Pattern, Stored
 from ..products import thin_products
@@ -41,7 +42,8 @@ def _dot_general(step: Step, left: Value, right: Value) -> Value:
                 return result
         return step.builder([left, right])()
 
-    return as_product(contract(factors, step.aval.dtype, build))
+    in_tiles = tiling.contracted(Product(**vars(factors), dtype=step.aval.dtype))
+    return in_tiles or as_product(contract(factors, step.aval.dtype, build))
 
 
 @rule(Family.PRODUCTS, "ragged_dot_general")

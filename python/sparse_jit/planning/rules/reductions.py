@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from ...errors import ArgumentError
+from .. import tiling
 from ..algebra import open_lines
 from ..costs import thresholds
 from ..kernels.monoid import MAX, MONOIDS, SUM
@@ -26,6 +27,8 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     monoid, axes = MONOIDS[step.name], tuple(step.params["axes"])
     if not axes:
         return operand
+    if in_tiles := tiling.reduced(monoid, operand, axes):
+        return in_tiles
     operand = sorting.before_sorting(operand, axes) if operand.prefers_sampling else operand
     if len(axes) == 1 and not operand.has_zero_fill and layers.are_better(operand, axes[0]):
         combine = functools.partial(maps.binary, monoid.combine)

@@ -15,17 +15,25 @@ import numpy as np
 
 from ..costs import thresholds
 from . import known, terms
+from .broadcasts import Broadcast, broadcast
 from .kinds import Lazy
 from .value import Value
 
 Numbers = np.ndarray[Any, Any]
 Range = tuple[Any, Any]  # the least and the most in each cell; NaN where nothing is known
+Sides = tuple[int | None, int | None]  # the axes of a value that the rows and the columns lie along
 
 
 class Mask(Lazy):
     """`formula`, with the support that was found for it."""
 
     formula: Value
+
+
+def formula_of(value: Value) -> Value:
+    if isinstance(value, Broadcast) and isinstance(value.operand, Mask):
+        return broadcast(value.operand.formula, value.axes, value.shape)
+    return value.formula if isinstance(value, Mask) else value
 
 
 def _sure(holds: Numbers, fails: Numbers) -> Range:
@@ -103,10 +111,10 @@ class Cells(NamedTuple):
         quarters = Cells(self.size // 2, rows.ravel(), columns.ravel())
         return quarters.picked(np.minimum(*quarters.sides(shape)) > 0)
 
-    def range_of(self, value: Value, row_axis: int, found: dict[Any, Range]) -> Range:
-        value = value.formula if isinstance(value, Mask) else value
+    def range_of(self, value: Value, sides: Sides, found: dict[Any, Range]) -> Range:
+        value = formula_of(value)
         if (key := terms.identity(value)) not in found:
-            low, high = self._unrounded(value, row_axis, found)
+            low, high = self._unrounded(value, sides, found)
             if value.dtype == bool:
                 low, high = np.nan_to_num(low, nan=0), np.nan_to_num(high, nan=1)
             elif value.dtype.kind in "iu":  # what may have wrapped is unknown
@@ -118,11 +126,11 @@ class Cells(NamedTuple):
             found[key] = low, high
         return found[key]
 
-    def _unrounded(self, value: Value, row_axis: int, found: dict[Any, Range]) -> Range:
+    def _unrounded(self, value: Value, sides: Sides, found: dict[Any, Range]) -> Range:
         if value.dtype.kind == "c" or len(found) > thresholds.TERM_OPERATIONS:
             return np.nan, np.nan
-        if (line := known.line(value)) is not None:
-            places = self.rows if row_axis in value.varies else self.columns if value.varies else 0
+        if value.varies <= set(sides) and (line := known.line(value)) is not None:
+            places = self.rows if sides[0] in value.varies else self.columns if value.varies else 0
             starts = np.arange(0, len(line), self.size)
             low, high = (x.reduceat(line.astype(float), starts) for x in (np.minimum, np.maximum))
             return low[places], high[places]
@@ -131,7 +139,7 @@ class Cells(NamedTuple):
         rules = _ON_NUMBERS | _ON_TRUTHS if value.dtype == bool else _ON_NUMBERS
         if parts is None or parts[0].op.name not in rules:
             return np.nan, np.nan
-        return rules[parts[0].op.name](*(self.range_of(x, row_axis, found) for x in parts[1]))
+        return rules[parts[0].op.name](*(self.range_of(x, sides, found) for x in parts[1]))
 
 
 def search(matrix: Value) -> tuple[float, list[Cells]] | None:
@@ -142,7 +150,7 @@ def search(matrix: Value) -> tuple[float, list[Cells]] | None:
     cells = Cells(size, *np.indices([math.ceil(n / size) for n in shape]).reshape(2, -1))
     while True:
         with np.errstate(all="ignore"):
-            ends = cells.range_of(matrix, row_axis, {})
+            ends = cells.range_of(matrix, (row_axis, column_axis), {})
         low, high = (np.broadcast_to(end, cells.rows.shape) for end in ends)
         if fill is None:
             constants, counts = np.unique(low[low == high], return_counts=True)

@@ -1,0 +1,340 @@
+"""The loop that computes several reductions of the same scores, a block of rows at a time.
+
+A reduction may read the totals of earlier ones, as a softmax does. Each *pass* over the tiles of a
+block computes those that are ready. No array has more than a few tiles' worth of scores.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...backend import targets
+from ..costs import thresholds
+from ..kernels.monoid import SUM, Monoid
+from ..products.product import Labels, Product, axes_of
+from ..state import Array, Shape, indices, loop_body, remarks
+from ..values import Dense, Value
+from .hidden import Hidden, Range
+from .scores import Frame, Mask, Roles, Scores, visible_tiles
+from .tiles import Stretch, Tile, multiplied, roles_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reduction:
+    """Of `operand` along one side of its frame. With a `product`, it is the left factor of that."""
+
+    result: Value
+    operand: Value
+    scores: Scores
+    labels: Labels  # of the operand
+    kept: Labels
+    monoid: Monoid = SUM
+    product: Product | None = None
+
+    @property
+    def roles(self) -> Roles:
+        """Of the result."""
+        return roles_of(self.kept, self.labels, self.scores.roles)
+
+    @property
+    def partner_roles(self) -> Roles:
+        assert self.product is not None
+        return roles_of(self.product.right_labels, self.labels, self.scores.roles)
+
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether it has a total for each row. Otherwise it has one for each column."""
+        return self.scores.frame.rows in self.roles
+
+    @property
+    def dtype(self) -> Any:
+        return indices.arithmetic_dtype(self.result.dtype)
+
+    def of(self, operand: Value, partner: Value | None) -> Array:
+        """The same reduction of other operands."""
+        if self.product is None or partner is None:
+            axes = indices.others(len(self.labels), axes_of(self.labels, self.kept))
+            return self.monoid.reduce(operand.dense().astype(self.dtype), axes)
+        return multiplied(self.product.but(left=operand, right=partner, dtype=self.dtype))
+
+
+class _Schedule(NamedTuple):
+    size: int  # of a tile's sides
+    visible: np.ndarray[Any, Any] | None  # the tiles that are not known to be hidden
+    width: int = 0  # so many neighbouring tiles hold all of those in a block, and make one strip
+
+
+def _schedule(frame: Frame, masks: Sequence[Mask]) -> _Schedule:
+    assert frame.rows is not None
+    sides, size = (frame.rows, frame.columns), thresholds.STRIP_TILE
+    if (visible := visible_tiles(masks, frame.shape, sides, size)) is not None:
+        spans = visible.shape[1] - visible[:, ::-1].argmax(1) - visible.argmax(1)
+        width = int(spans.max(where=visible.any(1), initial=1))
+        is_even = width * len(visible) <= thresholds.STRIP_WASTE * visible.sum()
+        if is_even and width * size <= min(
+            thresholds.WIDEST_STRIP, frame.shape[frame.columns] // 2
+        ):
+            return _Schedule(size, visible, width)
+    return _Schedule(thresholds.TILE, visible_tiles(masks, frame.shape, sides, thresholds.TILE))
+
+
+class Sweep:
+    def __init__(
+        self, passes: Sequence[Sequence[Reduction]], masks: Sequence[Mask], batch: Sequence[int]
+    ) -> None:
+        """The axes in `batch` may be cut too."""
+        self.passes, self.masks = passes, masks
+        self.reductions = [each for own in passes for each in own]
+        self.frame = frame = self.reductions[0].scores.frame
+        assert frame.rows is not None
+        self.rows, self.columns = frame.rows, frame.columns
+        self.size, self.visible, self.width = _schedule(frame, masks)
+        self.length = frame.shape[self.columns]
+        self.count = math.ceil(self.length / self.size)  # of the tiles in a block
+        self.sizes = self._batch_sizes(batch) | {self.rows: self.size}
+
+    def _batch_sizes(self, batch: Sequence[int]) -> dict[int, int]:
+        """A member with a mask of its own goes alone, and a tile is to stay in the caches."""
+        if not targets.current().runs_whole_kernels:  # a batch may be sharded, or fill a GPU
+            return {}
+        shape = self.frame.shape
+        own = set() if self.width else set().union(*(mask.axes for mask in self.masks))
+        members = math.prod(shape) // shape[self.rows] // self.length
+        elements, sizes = members * self.size**2 * max(self.width, 1), {}
+        for axis in sorted(batch, key=lambda axis: (axis not in own, axis)):
+            most = 1 if axis in own else max(thresholds.IN_TILE * shape[axis] // elements, 1)
+            if most < shape[axis]:
+                sizes[axis] = max(n for n in range(1, most + 1) if not shape[axis] % n)
+                elements = elements // shape[axis] * sizes[axis]
+        return sizes
+
+    def results(self) -> list[Array]:
+        """In the order of the passes."""
+        grid = [math.ceil(self.frame.shape[axis] / size) for axis, size in self.sizes.items()]
+        means = {
+            x: self._means_of_partner(x) for x in self.reductions if x.product and x.is_by_rows
+        }
+
+        @loop_body
+        def turn(number: Array, totals: list[Any]) -> list[Any]:
+            places = dict(zip(self.sizes, indices.delinearize(number, grid), strict=True))
+            block = _Block(self, places, dict(zip(self.reductions, totals, strict=True)), means)
+            for reductions in self.passes:
+                block.run(reductions)
+            return [block.totals[each] for each in self.reductions]
+
+        blank = list(map(self._blank, self.reductions))
+        totals = lax.fori_loop(np.int32(0), np.int32(math.prod(grid)), turn, blank)
+        return list(map(self._finished, self.reductions, totals))
+
+    def _blank(self, reduction: Reduction) -> Any:
+        """A total for each column has a second part: what is added to all columns of a tile."""
+        shape = reduction.result.shape
+        if reduction.is_by_rows:
+            return jnp.zeros(shape, reduction.result.dtype)
+        by_tiles = indices.replaced(shape, reduction.roles.index(self.columns), self.count)
+        return jnp.zeros(shape, reduction.dtype), jnp.zeros(by_tiles, reduction.dtype)
+
+    def _finished(self, reduction: Reduction, total: Any) -> Array:
+        if not reduction.is_by_rows:
+            axis = reduction.roles.index(self.columns)
+            common = lax.slice_in_dim(
+                jnp.repeat(total[1], self.size, axis), 0, self.length, axis=axis
+            )
+            total = (total[0] + common).astype(reduction.result.dtype)
+        how = "a strip of each block of rows" if self.width else "those that its mask does not hide"
+        text = f"{reduction.result.site} runs in tiles of {self.size} x {self.size}: {how}."
+        return remarks.note(total, text)
+
+    def _means_of_partner(self, reduction: Reduction) -> Array:
+        """Each tile's share of the mean along the columns. A sum might overflow."""
+        assert reduction.product is not None
+        partner = reduction.product.right.dense().astype(reduction.dtype) / self.length
+        axis, shape = reduction.partner_roles.index(self.columns), partner.shape
+        edges = indices.replaced([0] * len(shape), axis, self.count * self.size - self.length)
+        padded = jnp.pad(partner, [(0, edge) for edge in edges])
+        return padded.reshape(*shape[:axis], -1, self.size, *shape[axis + 1 :]).sum(axis + 1)
+
+
+def _along(vector: Array, axis: int, shape: Shape) -> Array:
+    return lax.broadcast_in_dim(vector, indices.replaced(shape, axis, len(vector)), [axis])
+
+
+class _Block:
+    """One turn of a sweep. Its tiles are ranked: first the visible ones, and then the hidden."""
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        places: dict[int, Array],
+        totals: dict[Reduction, Any],
+        means: dict[Reduction, Array],
+    ) -> None:
+        self.sweep, self.totals, self.means, self.place = sweep, totals, means, places[sweep.rows]
+        self.row_totals: dict[Value, Array] = {}
+        # At an edge that the size does not divide, a tile overlaps the one before it.
+        stretches = {
+            axis: Stretch(jnp.minimum(places[axis] * size, sweep.frame.shape[axis] - size), size)
+            for axis, size in sweep.sizes.items()
+        }
+        self.rows = Tile(sweep.frame, stretches, self.row_totals)
+        self.hidden, numbers = Hidden(self.rows, sweep.masks), indices.count_up(sweep.count)
+        self.visible: Any  # how many tiles are
+        if sweep.width:
+            assert sweep.visible is not None
+            firsts = np.minimum(sweep.visible.argmax(1), sweep.count - sweep.width).astype(np.int32)
+            self.first = Dense.of_constant(firsts).dense()[self.place]
+            self.strip, self.visible = self._tiles(self.first, sweep.width), np.int32(sweep.width)
+            self.ranks = (numbers - self.first) % sweep.count
+        else:
+            is_visible = self._visible()
+            self.visible, before = (
+                is_visible.sum(dtype=np.int32),
+                jnp.cumsum(is_visible, dtype=np.int32),
+            )
+            self.ranks = jnp.where(is_visible, before - 1, self.visible + numbers - before)
+
+    def _visible(self) -> Array:
+        sweep = self.sweep
+        is_fixed = all(mask.value.from_constants for mask in sweep.masks)
+        if is_fixed and sweep.visible is not None and not sweep.visible.all():
+            return Dense.of_constant(sweep.visible).dense()[self.place]
+        whole, seen = self.rows.along(sweep.columns, np.int32(0), sweep.length), []
+        for mask in sweep.masks:
+            is_hidden = whole.of(mask.is_hidden, mask.roles).dense()
+            others = [n for n, role in enumerate(mask.roles) if role != sweep.columns]
+            seen.append(jnp.broadcast_to(~is_hidden.all(others), [sweep.length]))
+        columns = indices.resized(functools.reduce(lax.bitwise_and, seen), sweep.count * sweep.size)
+        return columns.reshape(sweep.count, sweep.size).any(1)
+
+    def _tiles(self, first: Array, count: int) -> Tile:
+        width = count * self.sweep.size
+        start = jnp.minimum(first * self.sweep.size, self.sweep.length - width)
+        return self.rows.along(self.sweep.columns, start, width)
+
+    def run(self, reductions: Sequence[Reduction]) -> None:
+        """One pass. It goes on to the hidden tiles for as long as bounds do not settle them."""
+        sweep = self.sweep
+        ranges = [self.hidden.range_of(x.operand, x.scores.roles) for x in reductions]
+        sums = [self._start(each) for each in reductions]
+        if sweep.width:
+            sums = [
+                self._added(x, total, self.strip, self.first)
+                for x, total in zip(reductions, sums, strict=True)
+            ]
+
+        def goes_on(state: tuple[Array, list[Array]]) -> Array:
+            is_open = functools.reduce(lax.bitwise_or, map(_is_open, reductions, ranges, state[1]))
+            return (state[0] < self.visible) | (state[0] < sweep.count) & is_open
+
+        @loop_body
+        def visit(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            number = jnp.argmax(self.ranks == state[0]).astype(np.int32)
+            tile, pairs = self._tiles(number, 1), zip(reductions, state[1], strict=True)
+            return state[0] + 1, [self._added(x, total, tile, number) for x, total in pairs]
+
+        visited: Any = np.int32(sweep.width)
+        if not sweep.width or not all(each.is_exact for each in ranges):
+            visited, sums = lax.while_loop(goes_on, visit, (visited, sums))
+        for reduction, total, (low, _) in zip(reductions, sums, ranges, strict=True):
+            finish = self._finish_rows if reduction.is_by_rows else self._finish_columns
+            finish(
+                reduction,
+                total,
+                jnp.where(visited < sweep.count, low, reduction.monoid.identity(low.dtype)),
+                self.ranks >= visited,
+            )
+
+    def _start(self, reduction: Reduction) -> Array:
+        if not reduction.is_by_rows:
+            return jnp.asarray(self.totals[reduction][0])
+        shape = self.rows.shape_of(reduction.result.shape, reduction.roles)
+        return lax.full(shape, reduction.monoid.identity(reduction.dtype), reduction.dtype)
+
+    def _without_overlap(
+        self, reduction: Reduction, operand: Value, tile: Tile, axis: int, first: Array
+    ) -> Value:
+        if not self.sweep.frame.shape[axis] % self.sweep.size:
+            return operand
+        start, size = tile.stretches[axis]
+        is_new = start + indices.count_up(size) >= first * self.sweep.size
+        is_new = _along(is_new, reduction.scores.roles.index(axis), operand.shape)
+        return Dense(jnp.where(is_new, operand.dense(), reduction.monoid.identity(operand.dtype)))
+
+    def _partner(self, reduction: Reduction, tile: Tile) -> Value | None:
+        if reduction.product is None:
+            return None
+        return tile.stretch_of(reduction.product.right, reduction.partner_roles)
+
+    def _added(self, reduction: Reduction, total: Array, tile: Tile, first: Array) -> Array:
+        operand = tile.of(reduction.operand, reduction.scores.roles)
+        operand = self._without_overlap(reduction, operand, tile, self.sweep.columns, first)
+        if reduction.is_by_rows:
+            return reduction.monoid.combine(
+                total, reduction.of(operand, self._partner(reduction, tile))
+            )
+        operand = self._without_overlap(reduction, operand, tile, self.sweep.rows, self.place)
+        return _added_within(
+            total, reduction.of(operand, self._partner(reduction, tile)), tile, reduction.roles
+        )
+
+    def _finish_rows(
+        self, reduction: Reduction, total: Array, hidden: Array, is_skipped: Array
+    ) -> None:
+        """Every score in a skipped tile equals its row's `hidden` one."""
+        sweep, partner = self.sweep, None
+        if reduction.product:
+            roles = reduction.partner_roles
+            means, axis = self.rows.slice(self.means[reduction], roles), roles.index(sweep.columns)
+            mean = jnp.where(_along(is_skipped, axis, means.shape), means, 0).sum(
+                axis, keepdims=True
+            )
+            hidden, partner = hidden.astype(reduction.dtype) * sweep.length, Dense(mean)
+        elif reduction.monoid is SUM:
+            widths = jnp.minimum(
+                sweep.length - sweep.size * indices.count_up(sweep.count), sweep.size
+            )
+            hidden = hidden.astype(reduction.dtype) * widths.sum(where=is_skipped).astype(
+                reduction.dtype
+            )
+        total = reduction.monoid.combine(total, reduction.of(Dense(hidden), partner))
+        self.row_totals[reduction.result] = total = total.astype(reduction.result.dtype)
+        starts = self.rows.starts(reduction.roles)
+        self.totals[reduction] = lax.dynamic_update_slice(self.totals[reduction], total, starts)
+
+    def _finish_columns(
+        self, reduction: Reduction, total: Array, hidden: Array, is_skipped: Array
+    ) -> None:
+        operand = self._without_overlap(
+            reduction, Dense(hidden), self.rows, self.sweep.rows, self.place
+        )
+        each = reduction.of(operand, self._partner(reduction, self.rows))
+        added = jnp.where(
+            _along(is_skipped, reduction.roles.index(self.sweep.columns), each.shape), each, 0
+        )
+        common = _added_within(self.totals[reduction][1], added, self.rows, reduction.roles)
+        self.totals[reduction] = total, common
+
+
+def _added_within(total: Array, part: Array, tile: Tile, roles: Roles) -> Array:
+    return lax.dynamic_update_slice(total, tile.slice(total, roles) + part, tile.starts(roles))
+
+
+def _is_open(reduction: Reduction, hidden: Range, total: Array) -> Array:
+    """Whether some row's hidden scores may differ from each other, and matter."""
+    if hidden.is_exact:
+        return jnp.asarray(False)
+    is_settled = hidden.low == hidden.high
+    if reduction.monoid is not SUM:
+        is_settled |= hidden.high <= lax.broadcast_in_dim(
+            total, is_settled.shape, axes_of(reduction.labels, reduction.kept)
+        )
+    return ~is_settled.all()

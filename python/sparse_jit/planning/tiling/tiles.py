@@ -1,0 +1,141 @@
+"""The part of a value that lies in one tile of a frame."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from ..patterns import Pattern
+from ..products import thin_products
+from ..products.dense_products import DenseProduct
+from ..products.product import Labels, Product
+from ..state import Array, Shape
+from ..state.memo import Memo
+from ..values import Broadcast, Constant, Dense, Value, broadcast
+from ..values.broadcasts import Iota
+from ..values.maps import Map
+from .scores import Frame, Roles, axes_in, is_reshape, reshaped, roles_before, unwrapped
+
+
+class Stretch(NamedTuple):
+    start: Any
+    size: int
+
+
+def roles_of(labels: Labels, known: Labels, roles: Roles) -> Roles:
+    """Of a factor, from the `roles` of the `known` labels."""
+    return tuple(roles[known.index(label)] if label in known else None for label in labels)
+
+
+def parts(value: Value, roles: Roles, frame: Frame) -> list[tuple[Value, Roles]] | None:
+    """What a tile of it is computed from. None for a value that is cut out of its whole array."""
+    if isinstance(value, (Constant, Iota)):
+        return []
+    if isinstance(value, Broadcast):
+        return [(unwrapped(value.operand), roles_before(value, roles))]
+    is_square = axes_in(value, roles) >= set(frame.sides)
+    if isinstance(value, Map) and (is_square or value.is_broadcast or not value.is_built):
+        return [(unwrapped(operand), roles) for operand in value.operands]
+    if is_reshape(value) and (is_square or not value.is_built):
+        own = reshaped(roles, value.shape, (operand := value.inputs[0]).shape)
+        if set(frame.sides).intersection(roles) <= set(own):
+            return [(unwrapped(operand), own)]
+    return None
+
+
+def walk(value: Value, roles: Roles, frame: Frame) -> Iterator[tuple[Value, Roles]]:
+    """It, and all that `parts` leads to."""
+    seen, waiting = set(), [(unwrapped(value), roles)]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += parts(*node, frame) or []
+
+
+def is_computed(value: Value, roles: Roles, frame: Frame) -> bool:
+    """Whether it is a product whose tile follows from stretches of its factors."""
+    is_product = isinstance(value, DenseProduct) and not value.is_built
+    return is_product and axes_in(value, roles) >= set(frame.sides)
+
+
+def multiplied(product: Product) -> Array:
+    result = thin_products.by_kernel(product)
+    return product.by_xla() if result is None else result
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    frame: Frame
+    stretches: Mapping[int, Stretch]  # along the axes of the frame that are cut
+    totals: Mapping[Value, Array]  # of its rows, where they are known already
+    memo: Memo = dataclasses.field(default_factory=Memo, init=False)
+
+    def along(self, axis: int, start: Any, size: int) -> Tile:
+        return Tile(self.frame, {**self.stretches, axis: Stretch(start, size)}, self.totals)
+
+    def cut(self, roles: Roles) -> Roles:
+        return tuple(role if role in self.stretches else None for role in roles)
+
+    def shape_of(self, shape: Shape, roles: Roles) -> Shape:
+        pairs = zip(shape, self.cut(roles), strict=True)
+        return tuple(size if role is None else self.stretches[role].size for size, role in pairs)
+
+    def starts(self, roles: Roles) -> list[Any]:
+        return [np.int32(0) if n is None else self.stretches[n].start for n in self.cut(roles)]
+
+    def of(self, value: Value, roles: Roles) -> Value:
+        value, roles = unwrapped(value), self.cut(roles)
+        found: Value = self.memo.once((value, roles), lambda: self._computed(value, roles))
+        return found
+
+    def _computed(self, value: Value, roles: Roles) -> Value:
+        shape, inner = self.shape_of(value.shape, roles), parts(value, roles, self.frame)
+        if value in self.totals:
+            return Dense(self.totals[value])
+        if isinstance(value, Constant):
+            return Constant(value.constant(), shape, value.dtype)
+        if isinstance(value, Iota):
+            places = (
+                lax.broadcasted_iota(np.int32, shape, value.axis) + self.starts(roles)[value.axis]
+            )
+            return Dense(places.astype(value.dtype) + value.offset)
+        if inner is not None:
+            operands = [self.of(*each) for each in inner]
+            if isinstance(value, Broadcast):
+                return broadcast(operands[0], value.axes, shape)
+            arrays = [operand.dense() for operand in operands]
+            return Dense(value.op(*arrays) if isinstance(value, Map) else arrays[0].reshape(shape))
+        if isinstance(value, DenseProduct) and is_computed(value, roles, self.frame):
+            product = value.product
+            left, right = (
+                self.stretch_of(x.left, roles_of(x.left_labels, product.labels, roles))
+                for x in (product, product.swapped())
+            )
+            return Dense(multiplied(product.but(left=left, right=right)))
+        if axes_in(value, roles) >= set(self.frame.sides) and not value.is_built:
+            return Dense(self._sampled(value, roles))
+        return self.stretch_of(value, roles)
+
+    def stretch_of(self, value: Value, roles: Roles) -> Value:
+        """Cut out of its array, which is built once for all tiles."""
+        shape = self.shape_of(value.shape, roles)
+        if isinstance(value, Broadcast):
+            inner = self.stretch_of(value.operand, roles_before(value, roles))
+            return broadcast(inner, value.axes, shape)
+        return Dense(self.slice(value.dense(), roles))
+
+    def slice(self, array: Array, roles: Roles) -> Array:
+        shape = self.shape_of(array.shape, roles)
+        return lax.dynamic_slice(array, self.starts(roles), shape, allow_negative_indices=False)
+
+    def _sampled(self, value: Value, roles: Roles) -> Array:
+        """Such as the draws of dropout, or a bias that is looked up by the distance."""
+        shape, starts = self.shape_of(value.shape, roles), self.starts(roles)
+        coords = [lax.broadcasted_iota(np.int32, shape, n) + x for n, x in enumerate(starts)]
+        pattern = Pattern.of_grid(shape, coords, value.shape, None, unique=True, ordered=True)
+        return value.at(pattern).reshape(shape)
