@@ -191,3 +191,4 @@ KERNELS_TO_OVERLAP = 8  # kernels: so many are compiled while XLA compiles (vit)
 
 # The portable lowering.
 PORTABLE_CHUNK = 1 << 22  # elements: the most that a temporary of entries by columns has (portable)
+PORTABLE_TILE = 1024  # rows and columns: of a tile of scores, which is to fill a GPU (judged)

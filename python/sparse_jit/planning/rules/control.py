@@ -47,6 +47,9 @@ def may_make_structure(jaxpr: Any) -> bool:
         is_large = aval.size >= thresholds.LEAST_STRUCTURED
         return is_large and equation.primitive.name.startswith(("scatter", "gather"))
 
+    of_scores = {each.primitive.name for each, x in steps if x.size >= thresholds.LEAST_TILED}
+    if of_scores >= {"dot_general", "exp"}:  # which a mask may hide
+        return True
     is_large = any(aval.size >= thresholds.LEAST_STRUCTURED for _, aval in steps)
     return is_large and any(may_be_source(*each) for each in steps)
 

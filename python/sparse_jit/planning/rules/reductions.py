@@ -27,6 +27,8 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     monoid, axes = MONOIDS[step.name], tuple(step.params["axes"])
     if not axes:
         return operand
+    if step.aval.size == operand.size and not operand.support:  # as the transpose of `keepdims`
+        return rearrange.reshape(operand, step.aval.shape)
     if in_tiles := tiling.reduced(monoid, operand, axes):
         return in_tiles
     operand = sorting.before_sorting(operand, axes) if operand.prefers_sampling else operand

@@ -23,7 +23,7 @@ from ..state.memo import Memo
 from ..values import Broadcast, Dense, Value, broadcast
 from ..values.maps import Map
 from .scores import Mask, Roles, axes_in, scores_in, unwrapped
-from .tiles import Tile, is_computed, parts, roles_of
+from .tiles import Tile, is_computed, parts
 
 
 class Range(NamedTuple):
@@ -146,7 +146,7 @@ class Hidden:
             longest = planner().memo.once(
                 ("longest", value, label), lambda: longest_line(side.swapped())
             )
-        rows = self._column.stretch_of(side.left, roles_of(side.left_labels, side.labels, roles))
+        rows = self._column.factor(side, side.labels, roles)
         magnitudes, summed = abs(rows.dense().astype(dtype)), axes_of(side.left_labels, side.summed)
         # The largest element stands in for a length whose squares are too small for the dtype.
         length = jnp.maximum(jnp.sqrt((magnitudes**2).sum(summed)), magnitudes.max(summed))

@@ -21,14 +21,14 @@ class _Total(Lazy):
     def __init__(self, shape: Sequence[int], dtype: object, operands: Sequence[Value]) -> None:
         super().__init__(shape, dtype, operands, build=self._swept)
         self.scope = planner().scope
-        self.swept: Array | None = None
         self.reduction: Reduction
 
     def _swept(self) -> Array:
-        while self.swept is None:
+        while self._array is None:
             waiting = self.reduction.scores.frame.reductions
-            _emit([x for x in waiting if x.result.scope is self.scope])
-        return self.swept
+            for total, array in _emit([x for x in waiting if x.result.scope is self.scope]):
+                total._array = array
+        return self._array
 
 
 def reduced(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value | None:
@@ -58,9 +58,11 @@ def contracted(product: Product) -> Value | None:
 
 
 def _product(product: Product, scores: Scores) -> Value:
-    result = _Total(product.shape, product.dtype, [product.left, product.right])
-    labels = product.left_labels, product.labels
-    return _noted(Reduction(result, product.left, scores, *labels, SUM, product))
+    """Its tiles are added up with the axes in the order that a matmul gives."""
+    own = product.but(labels=product.batch + product.left_free + product.right_free)
+    result = _Total(own.shape, own.dtype, [own.left, own.right])
+    _noted(Reduction(result, own.left, scores, own.left_labels, own.labels, SUM, own))
+    return broadcast(result, axes_of(product.labels, own.labels), product.shape)
 
 
 def _with_scale_outside(product: Product, scores: Scores) -> Value | None:
@@ -146,13 +148,13 @@ def _waiting_among(values: Iterable[Value]) -> Iterator[_Total]:
         if (value := waiting.pop()) in seen or value.is_built:
             continue
         seen.add(value)
-        if not isinstance(value, _Total):
-            waiting += value.inputs
-        elif value.swept is None:
+        if isinstance(value, _Total):
             yield value
+        else:
+            waiting += value.inputs
 
 
-def _emit(waiting: Sequence[Reduction]) -> None:
+def _emit(waiting: Sequence[Reduction]) -> list[tuple[Value, Array]]:
     """The first of them, and with it those that need nothing from outside its rows."""
     first = waiting[0]
     for total in list(_waiting_among(_needs(first, []).arrays)):
@@ -170,9 +172,7 @@ def _emit(waiting: Sequence[Reduction]) -> None:
     for reduction in needs:
         frame.reductions.remove(reduction)
     sweep = Sweep(_passes(needs), masks, batch)
-    for reduction, array in zip(sweep.reductions, sweep.results(), strict=True):
-        assert isinstance(reduction.result, _Total)
-        reduction.result.swept = array
+    return list(zip((each.result for each in sweep.reductions), sweep.results(), strict=True))
 
 
 def _passes(needs: dict[Reduction, _Needs]) -> list[list[Reduction]]:

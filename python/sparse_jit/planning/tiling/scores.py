@@ -1,7 +1,7 @@
 """Recognising scores: elementwise functions of a thin product, with the masks that they have met.
 
 Nothing here knows attention. Any sum, maximum or product along either side of masked scores can be
-computed in tiles, and a mask is only a hint of which tiles to skip: `hidden.py` checks each skip.
+computed in tiles. A mask tells which tiles may be skipped, and `hidden.py` what these hold.
 """
 
 from __future__ import annotations

@@ -20,11 +20,12 @@ from ...backend import targets
 from ..costs import thresholds
 from ..kernels.monoid import SUM, Monoid
 from ..products.product import Labels, Product, axes_of
-from ..state import Array, Shape, indices, loop_body, remarks
+from ..state import Array, Shape, branch, indices, loop_body, remarks
 from ..values import Dense, Value
 from .hidden import Hidden, Range
 from .scores import Frame, Mask, Roles, Scores, visible_tiles
 from .tiles import Stretch, Tile, multiplied, roles_of
+from .visibility import visible_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,7 +63,9 @@ class Reduction:
         """The same reduction of other operands."""
         if self.product is None or partner is None:
             axes = indices.others(len(self.labels), axes_of(self.labels, self.kept))
-            return self.monoid.reduce(operand.dense().astype(self.dtype), axes)
+            # Fused with broadcasts, XLA's reduction takes several times as long.
+            array = lax.optimization_barrier(operand.dense().astype(self.dtype))
+            return self.monoid.reduce(array, axes)
         return multiplied(self.product.but(left=operand, right=partner, dtype=self.dtype))
 
 
@@ -74,7 +77,9 @@ class _Schedule(NamedTuple):
 
 def _schedule(frame: Frame, masks: Sequence[Mask]) -> _Schedule:
     assert frame.rows is not None
-    sides, size = (frame.rows, frame.columns), thresholds.STRIP_TILE
+    sides, size, tile = (frame.rows, frame.columns), thresholds.STRIP_TILE, thresholds.TILE
+    if targets.current().is_portable:
+        size = tile = min(thresholds.PORTABLE_TILE, min(indices.pick(frame.shape, sides)) // 2)
     if (visible := visible_tiles(masks, frame.shape, sides, size)) is not None:
         spans = visible.shape[1] - visible[:, ::-1].argmax(1) - visible.argmax(1)
         width = int(spans.max(where=visible.any(1), initial=1))
@@ -83,7 +88,7 @@ def _schedule(frame: Frame, masks: Sequence[Mask]) -> _Schedule:
             thresholds.WIDEST_STRIP, frame.shape[frame.columns] // 2
         ):
             return _Schedule(size, visible, width)
-    return _Schedule(thresholds.TILE, visible_tiles(masks, frame.shape, sides, thresholds.TILE))
+    return _Schedule(tile, visible_tiles(masks, frame.shape, sides, tile))
 
 
 class Sweep:
@@ -119,14 +124,11 @@ class Sweep:
     def results(self) -> list[Array]:
         """In the order of the passes."""
         grid = [math.ceil(self.frame.shape[axis] / size) for axis, size in self.sizes.items()]
-        means = {
-            x: self._means_of_partner(x) for x in self.reductions if x.product and x.is_by_rows
-        }
 
         @loop_body
         def turn(number: Array, totals: list[Any]) -> list[Any]:
             places = dict(zip(self.sizes, indices.delinearize(number, grid), strict=True))
-            block = _Block(self, places, dict(zip(self.reductions, totals, strict=True)), means)
+            block = _Block(self, places, dict(zip(self.reductions, totals, strict=True)))
             for reductions in self.passes:
                 block.run(reductions)
             return [block.totals[each] for each in self.reductions]
@@ -154,15 +156,6 @@ class Sweep:
         text = f"{reduction.result.site} runs in tiles of {self.size} x {self.size}: {how}."
         return remarks.note(total, text)
 
-    def _means_of_partner(self, reduction: Reduction) -> Array:
-        """Each tile's share of the mean along the columns. A sum might overflow."""
-        assert reduction.product is not None
-        partner = reduction.product.right.dense().astype(reduction.dtype) / self.length
-        axis, shape = reduction.partner_roles.index(self.columns), partner.shape
-        edges = indices.replaced([0] * len(shape), axis, self.count * self.size - self.length)
-        padded = jnp.pad(partner, [(0, edge) for edge in edges])
-        return padded.reshape(*shape[:axis], -1, self.size, *shape[axis + 1 :]).sum(axis + 1)
-
 
 def _along(vector: Array, axis: int, shape: Shape) -> Array:
     return lax.broadcast_in_dim(vector, indices.replaced(shape, axis, len(vector)), [axis])
@@ -176,9 +169,8 @@ class _Block:
         sweep: Sweep,
         places: dict[int, Array],
         totals: dict[Reduction, Any],
-        means: dict[Reduction, Array],
     ) -> None:
-        self.sweep, self.totals, self.means, self.place = sweep, totals, means, places[sweep.rows]
+        self.sweep, self.totals, self.place = sweep, totals, places[sweep.rows]
         self.row_totals: dict[Value, Array] = {}
         # At an edge that the size does not divide, a tile overlaps the one before it.
         stretches = {
@@ -204,16 +196,11 @@ class _Block:
 
     def _visible(self) -> Array:
         sweep = self.sweep
+        if sweep.visible is None or sweep.visible.all():
+            return visible_in(self.rows, sweep.masks, sweep.size, jnp.ones(sweep.count, bool))
+        known = Dense.of_constant(sweep.visible).dense()[self.place]
         is_fixed = all(mask.value.from_constants for mask in sweep.masks)
-        if is_fixed and sweep.visible is not None and not sweep.visible.all():
-            return Dense.of_constant(sweep.visible).dense()[self.place]
-        whole, seen = self.rows.along(sweep.columns, np.int32(0), sweep.length), []
-        for mask in sweep.masks:
-            is_hidden = whole.of(mask.is_hidden, mask.roles).dense()
-            others = [n for n, role in enumerate(mask.roles) if role != sweep.columns]
-            seen.append(jnp.broadcast_to(~is_hidden.all(others), [sweep.length]))
-        columns = indices.resized(functools.reduce(lax.bitwise_and, seen), sweep.count * sweep.size)
-        return columns.reshape(sweep.count, sweep.size).any(1)
+        return known if is_fixed else visible_in(self.rows, sweep.masks, sweep.size, known)
 
     def _tiles(self, first: Array, count: int) -> Tile:
         width = count * self.sweep.size
@@ -259,20 +246,27 @@ class _Block:
         shape = self.rows.shape_of(reduction.result.shape, reduction.roles)
         return lax.full(shape, reduction.monoid.identity(reduction.dtype), reduction.dtype)
 
+    def _is_new(
+        self, tile: Tile, axis: int, first: Array, array: Array, roles: Roles
+    ) -> Array | None:
+        """Which elements are not from the overlap with an earlier tile. None if all are."""
+        if not self.sweep.frame.shape[axis] % self.sweep.size:
+            return None
+        start, size = tile.stretches[axis]
+        is_new = start + indices.count_up(size) >= first * self.sweep.size
+        return _along(is_new, roles.index(axis), array.shape)
+
     def _without_overlap(
         self, reduction: Reduction, operand: Value, tile: Tile, axis: int, first: Array
     ) -> Value:
-        if not self.sweep.frame.shape[axis] % self.sweep.size:
-            return operand
-        start, size = tile.stretches[axis]
-        is_new = start + indices.count_up(size) >= first * self.sweep.size
-        is_new = _along(is_new, reduction.scores.roles.index(axis), operand.shape)
-        return Dense(jnp.where(is_new, operand.dense(), reduction.monoid.identity(operand.dtype)))
+        is_new = self._is_new(tile, axis, first, operand.dense(), reduction.scores.roles)
+        identity = reduction.monoid.identity(operand.dtype)
+        return operand if is_new is None else Dense(jnp.where(is_new, operand.dense(), identity))
 
     def _partner(self, reduction: Reduction, tile: Tile) -> Value | None:
         if reduction.product is None:
             return None
-        return tile.stretch_of(reduction.product.right, reduction.partner_roles)
+        return tile.factor(reduction.product.swapped(), reduction.labels, reduction.scores.roles)
 
     def _added(self, reduction: Reduction, total: Array, tile: Tile, first: Array) -> Array:
         operand = tile.of(reduction.operand, reduction.scores.roles)
@@ -290,25 +284,31 @@ class _Block:
         self, reduction: Reduction, total: Array, hidden: Array, is_skipped: Array
     ) -> None:
         """Every score in a skipped tile equals its row's `hidden` one."""
-        sweep, partner = self.sweep, None
-        if reduction.product:
-            roles = reduction.partner_roles
-            means, axis = self.rows.slice(self.means[reduction], roles), roles.index(sweep.columns)
-            mean = jnp.where(_along(is_skipped, axis, means.shape), means, 0).sum(
-                axis, keepdims=True
+        sweep, hidden = self.sweep, hidden.astype(reduction.dtype)
+        is_skipped = jnp.repeat(is_skipped, sweep.size)[: sweep.length].astype(reduction.dtype)
+
+        @branch
+        def with_partner() -> Array:
+            """It is added up along the skipped columns, as a mean since a sum might overflow."""
+            partner = self._partner(
+                reduction, self.rows.along(sweep.columns, np.int32(0), sweep.length)
             )
-            hidden, partner = hidden.astype(reduction.dtype) * sweep.length, Dense(mean)
-        elif reduction.monoid is SUM:
-            widths = jnp.minimum(
-                sweep.length - sweep.size * indices.count_up(sweep.count), sweep.size
-            )
-            hidden = hidden.astype(reduction.dtype) * widths.sum(where=is_skipped).astype(
-                reduction.dtype
-            )
-        total = reduction.monoid.combine(total, reduction.of(Dense(hidden), partner))
+            assert partner is not None
+            axis, array = reduction.partner_roles.index(sweep.columns), partner.dense()
+            weighted = array * _along(is_skipped / sweep.length, axis, array.shape)
+            mean = Dense(weighted.sum(axis, keepdims=True))
+            return total + reduction.of(Dense(hidden * sweep.length), mean)
+
+        if reduction.product:  # only a row that is hidden altogether gives them any weight
+            total = lax.cond((hidden != 0).any(), with_partner, lambda: total)
+        else:
+            copies = hidden * is_skipped.sum() if reduction.monoid is SUM else hidden
+            total = reduction.monoid.combine(total, reduction.of(Dense(copies), None))
         self.row_totals[reduction.result] = total = total.astype(reduction.result.dtype)
-        starts = self.rows.starts(reduction.roles)
-        self.totals[reduction] = lax.dynamic_update_slice(self.totals[reduction], total, starts)
+        whole, roles = self.totals[reduction], reduction.roles
+        if (is_new := self._is_new(self.rows, sweep.rows, self.place, total, roles)) is not None:
+            total = jnp.where(is_new, total, self.rows.slice(whole, roles))
+        self.totals[reduction] = lax.dynamic_update_slice(whole, total, self.rows.starts(roles))
 
     def _finish_columns(
         self, reduction: Reduction, total: Array, hidden: Array, is_skipped: Array

@@ -12,11 +12,11 @@ from jax import lax
 from ..patterns import Pattern
 from ..products import thin_products
 from ..products.dense_products import DenseProduct
-from ..products.product import Labels, Product
-from ..state import Array, Shape
+from ..products.product import Labels, Product, axes_of
+from ..state import Array, Shape, indices, planner
 from ..state.memo import Memo
-from ..values import Broadcast, Constant, Dense, Value, broadcast
-from ..values.broadcasts import Iota
+from ..values import Broadcast, Constant, Dense, Value, broadcast, terms
+from ..values.broadcasts import Iota, transpose
 from ..values.maps import Map
 from .scores import Frame, Roles, axes_in, is_reshape, reshaped, roles_before, unwrapped
 
@@ -113,21 +113,31 @@ class Tile:
         if isinstance(value, DenseProduct) and is_computed(value, roles, self.frame):
             product = value.product
             left, right = (
-                self.stretch_of(x.left, roles_of(x.left_labels, product.labels, roles))
-                for x in (product, product.swapped())
+                self.factor(x, product.labels, roles) for x in (product, product.swapped())
             )
             return Dense(multiplied(product.but(left=left, right=right)))
         if axes_in(value, roles) >= set(self.frame.sides) and not value.is_built:
             return Dense(self._sampled(value, roles))
-        return self.stretch_of(value, roles)
-
-    def stretch_of(self, value: Value, roles: Roles) -> Value:
-        """Cut out of its array, which is built once for all tiles."""
-        shape = self.shape_of(value.shape, roles)
-        if isinstance(value, Broadcast):
-            inner = self.stretch_of(value.operand, roles_before(value, roles))
-            return broadcast(inner, value.axes, shape)
         return Dense(self.slice(value.dense(), roles))
+
+    def factor(self, product: Product, labels: Labels, roles: Roles) -> Value:
+        """Its stretch of the left operand, where those `labels` have those `roles`.
+
+        The operand is laid out once for all tiles, so that each member's stretch lies together.
+        """
+        value, own = product.left, roles_of(product.left_labels, labels, roles)
+        groups = [axes_of(product.left_labels, x) for x in (product.left_free, product.summed)]
+        groups.sort(key=lambda axes: set(self.frame.sides).isdisjoint(indices.pick(own, axes)))
+        order = (*axes_of(product.left_labels, product.batch), *groups[0], *groups[1])
+        turned = transpose(value, order)
+
+        def laid_out() -> Array:
+            with planner().within(value.scope):
+                return turned.dense()
+
+        whole = planner().memo.once(("laid out", terms.identity(turned)), laid_out)
+        part = Dense(self.slice(whole, indices.pick(own, order)))
+        return broadcast(part, order, self.shape_of(value.shape, own))
 
     def slice(self, array: Array, roles: Roles) -> Array:
         shape = self.shape_of(array.shape, roles)
