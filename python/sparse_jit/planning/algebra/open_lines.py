@@ -89,7 +89,7 @@ def linear(value: Value, function: Callable[[Value], Value]) -> Value | None:
 
     def add(total: Array, block: _Block) -> Array:
         gaps = block.fill.at[block.places].set(0, mode="drop").ravel()
-        whole = vectors.spread(block.pattern, indices.others(value.ndim, across), value.shape)
+        whole = block.pattern.with_vectors(indices.others(value.ndim, across), value.shape)
         return total + function(Sparse(Stored.here(whole, gaps))).dense()
 
     def build() -> Array:

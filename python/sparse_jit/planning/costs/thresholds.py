@@ -19,6 +19,7 @@ COARSEST_CELLS = 32  # cells along a side: among so many, a mask's fill is looke
 MANY_CELLS = 1 << 15  # cells: with more undecided, half of their area counts as entries (judged)
 MOST_CELLS = 1 << 20  # cells: with more undecided, they are cut no finer (judged)
 LEAST_VECTOR = 4  # elements: so many for each entry are not listed one by one (structure)
+LEAST_TABLE = 1 << 18  # elements: a smaller table is swept whole, whatever is read of it (tables)
 SPARSE_ENOUGH = 16  # elements per entry: listing entries beats building the array (judged)
 SAMPLE_ENOUGH = 4  # elements per entry: it does where the entries cost no extra work (judged)
 MOST_TO_INTERSECT = 64  # ratio of entries: a larger factor is sampled, and not listed (judged)

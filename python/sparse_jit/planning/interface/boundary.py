@@ -21,7 +21,7 @@ from ..state import Array, deepest, indices, ordering, planner, remarks, shardin
 from ..state.index_facts import IndexFacts, inspect_indices
 from ..state.signature import DENSE, Call, Input, Kind, Output, Storage
 from ..state.sites import Site
-from ..values import Dense, Sparse, Support, Value, zeros
+from ..values import Dense, Sparse, Support, Value, vectors, zeros
 from . import encode
 from .encode import Settled
 
@@ -71,6 +71,12 @@ def sampled(value: Value, storage: Storage, pattern: Pattern, nse: int) -> Array
     shape = storage.data_shape(nse)
     if 0 in shape or not value.size:
         return jnp.zeros(shape, value.dtype)
+    if split := pattern.without_vectors():
+        return (
+            vectors.without_padding(vectors.at(value, *split), split[0])
+            .astype(value.dtype)
+            .reshape(shape)
+        )
     return indices.masked(value.at(pattern), pattern.valid).reshape(shape)
 
 

@@ -12,10 +12,10 @@ from ...backend.index_ops import MOST_ENTRIES
 from ...backend.kernel import Operand
 from ..costs import tiles
 from ..patterns import Matrix
-from ..state import Array, counts, planner
+from ..state import Array, counts, indices, planner
 from . import record
 from .arguments import Argument
-from .monoid import Monoid
+from .monoid import SUM, Monoid
 
 
 def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
@@ -31,22 +31,39 @@ def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
 
 def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
     """As `reduce_rows`, with a row of `vectors` for each entry, in the order of the pattern."""
-    (nse, length), dtype, machine = vectors.shape, vectors.dtype, planner().machine
+    nse, length = vectors.shape
     if length == 1 or nse == 1:
         return jnp.stack([reduce_rows(monoid, matrix, matrix.arranged(x)) for x in vectors.T], 1)
-    most, size = min(counts.most(nse), MOST_ENTRIES), counts.likely(vectors.size)
-    picks = Matrix((matrix.shape[0], most), matrix.positions, matrix.entries())
+    picks = with_entries_as_columns(matrix)
+    return _of_picked(monoid, Argument.pattern(picks, vectors.dtype), picks, vectors)
+
+
+def with_entries_as_columns(matrix: Matrix) -> Matrix:
+    """Each place has the number of its entry as its column."""
+    shape = matrix.shape[0], min(counts.most(matrix.nse), MOST_ENTRIES)
+    return Matrix(shape, matrix.positions, matrix.entries())
+
+
+def weighted_sums(matrix: Matrix, weights: Array, table: Array) -> Array:
+    """The matrix times a `table`, by compressed rows. There may be a counted number of those."""
+    if table.shape[1] == 1 or matrix.shape[1] == 1:
+        terms = weights[:, None] * indices.take(table, matrix.coordinates)
+        return jnp.stack([reduce_rows(SUM, matrix, x) for x in terms.T], 1)
+    return _of_picked(SUM, Argument.sparse(matrix, weights), matrix, table)
+
+
+def _of_picked(monoid: Monoid, sparse: Argument, picks: Matrix, table: Array) -> Array:
+    (height, width), length, dtype = picks.shape, table.shape[1], table.dtype
     options = LoopOptions(
-        tiles.tile_width(machine, length, dtype.itemsize, 2),
-        prefetch=tiles.prefetch_distance(machine, size * dtype.itemsize),
+        tiles.tile_width(planner().machine, length, dtype.itemsize, 2),
+        prefetch=tiles.prefetch_distance(
+            planner().machine, counts.likely(table.size) * dtype.itemsize
+        ),
         block=monoid.block(dtype),
     )
-    arguments = [
-        Argument.pattern(picks, dtype),
-        Argument(Operand((most, length), dtype), (vectors,)),
-    ]
+    arguments = [sparse, Argument(Operand((width, length), dtype), (table,))]
     result: Array = record.reduce(
-        "ij,jn->in", arguments, (matrix.shape[0], length), size, monoid=monoid, stored_only=True,
-        options=options,
+        "ij,jn->in", arguments, (height, length), counts.likely(picks.nse) * length, monoid=monoid,
+        stored_only=True, options=options,
     )  # fmt: skip
     return result

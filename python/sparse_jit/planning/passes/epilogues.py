@@ -126,7 +126,10 @@ class _Chain:
 
     def _is_stored(self, atom: Any) -> bool:
         maker = self.flow.maker(atom)
-        return maker is None or not _is_elementwise(maker) or self._is_needed_whole(atom)
+        is_fused = maker is not None and (
+            _is_elementwise(maker) or maker.primitive.name == "gather"
+        )
+        return not is_fused or self._is_needed_whole(atom)
 
     def _is_needed_whole(self, variable: Any) -> bool:
         """Otherwise XLA computes it within its readers, in a pass that it makes anyway."""

@@ -135,13 +135,16 @@ def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
         coords[-2:] = (coords[n] * storage.block[n] + within[n] for n in (-2, -1))
     else:
         coords += within
-    old = outer.entries
+    old, first = outer.entries, len(outer.axes)
+    lanes = tuple(n for n, size in enumerate(storage.shape) if n >= first and size > 1)
+    vectors = outer.project([*range(first), *[None] * storage.n_dense]), lanes
     valid = None if old.valid is None else lax.broadcast_in_dim(old.valid, grid, [0])
     return Pattern.of_grid(
         grid, coords, storage.shape, valid, unique=old.unique, packed=old.packed,
         ordered=old.ordered and (storage.block or (1,))[0] == 1, cached=old.cached,
         uniform=old.uniform, slots=old.slots * math.prod(storage.entry_shape),
         blocks=(old, storage.block) if storage.block and not storage.n_batch else None,
+        outer=None if storage.block else vectors,
     )  # fmt: skip
 
 

@@ -109,6 +109,7 @@ class Entries:
     uniform: bool = False  # it is the same on every device
     base: Entries | None = None  # of which it is a selection, place for place
     blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
+    outer: tuple[Pattern, Axes] | None = None  # it has a vector along these axes for each entry
     fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
     runs: tuple[Runs | None, Runs | None] = (None, None)  # of a matrix, and of its transpose
     likely: int = 0  # how many are valid, where that is expected to be far fewer than `nse`
@@ -273,6 +274,31 @@ class Pattern:
         )  # fmt: skip
         return Pattern(new, self.axes)
 
+    def with_vectors(self, lanes: Axes, shape: Shape) -> Pattern:
+        """With an entry for each element along the `lanes`, where it has length one."""
+        grid = self.nse, math.prod(pick(shape, lanes))
+        indices.check_count(math.prod(grid), planner().site.call)
+
+        def derive() -> Pattern:
+            along = dict(zip(lanes, Pattern.full(pick(shape, lanes)).coords, strict=True))
+            coords = [along.get(n, coord[:, None]) for n, coord in enumerate(self.coords)]
+            is_last = all(size == 1 for size in self.shape[min(lanes, default=len(shape)) :])
+            facts: dict[str, Any] = {"unique": self.unique, "cached": self.cached}
+            facts |= dict.fromkeys(
+                ["ordered", "packed"], is_last and self.unique and self.in_order()
+            )
+            facts["outer"] = self, tuple(n for n in lanes if shape[n] > 1)
+            return Pattern.of_grid(grid, coords, shape, self.mask()[:, None], **facts)
+
+        return self.entries.once(("with lanes", self.axes, lanes, shape), derive)
+
+    def without_vectors(self) -> tuple[Pattern, Axes] | None:
+        """The pattern and the lanes that `with_vectors` would make it from, if there are such."""
+        outer, own = self.entries.outer or (None, ())
+        lanes = tuple(n for n, axis in enumerate(self.axes) if axis in own)
+        is_whole = bool(own) and pick(self.axes, lanes) == own
+        return (outer.project(self.axes), lanes) if outer and is_whole else None
+
     def is_within(self, other: Pattern) -> bool:
         """Whether it is `other`, or a selection of it."""
         entries: Entries | None = self.entries
@@ -373,7 +399,9 @@ class Pattern:
         return form.pattern.entries if form else None
 
     def _sort(self) -> Canonical:
-        old = self.entries
+        old, (outer, lanes) = self.entries, self.without_vectors() or (None, ())
+        if outer and lanes[0] == len(self.axes) - len(lanes):
+            return outer.canonical().with_vectors(self, lanes)
         facts: dict[str, Any] = {"cached": old.cached, "uniform": old.uniform, "slots": self.slots}
         is_matrix = len(self.axes) == 2 and self.affords_dense(max(self.shape))
         if is_matrix and self.unique and old.ordered:
@@ -414,12 +442,26 @@ class Canonical:
     def backward(self, values: Array) -> Array:
         return values if self.group is None else indices.take(values, self.group)
 
+    def with_vectors(self, source: Pattern, lanes: Axes) -> Canonical:
+        """Of a `source` that has a vector for each entry of its own."""
+        length = source.extent(lanes)
+
+        def each(places: Array) -> Array:
+            return (places[:, None] * length + indices.count_up(length)).reshape(-1)
+
+        first = indices.count_up(self.source.nse) if self.first is None else self.first
+        pattern = self.pattern.with_vectors(lanes, source.shape)
+        return Canonical(source, pattern, each(first), each(self.new_places()))
+
     def new_places(self) -> Array:
         """For each old entry."""
         return indices.count_up(self.source.nse) if self.group is None else self.group
 
     def duplicates(self) -> Matrix:
         """With a row for each new entry, which holds the old ones at its coordinates."""
-        with self.source.deriving():
+
+        def derive() -> Matrix:
             rows = self.new_places()
             return self.source.compressed(rows, rows, (rows.size, rows.size))
+
+        return self.source.entries.once(("duplicates", self.source.axes), derive)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -118,15 +119,21 @@ class Stored:
 
 
 def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) -> Array:
-    shape, dtype = into.shape, into.dtype
+    """Vectors along the last axes are written whole."""
+    shape, dtype, rank = into.shape, into.dtype, into.ndim
+    outer, lanes = pattern.without_vectors() or (pattern, ())
+    if lanes and math.prod(shape[lanes[0] :]) == pattern.extent(lanes):
+        pattern, rank = outer, lanes[0]
     with pattern.deriving():
-        if into.size <= index_ops.MOST_ENTRIES:
-            where = [indices.masked(pattern.key(range(len(shape))), pattern.valid, into.size)]
+        if (size := math.prod(shape[:rank])) <= index_ops.MOST_ENTRIES:
+            where = [indices.masked(pattern.key(range(rank)), pattern.valid, size)]
         else:
-            first, *rest = pattern.coords
+            first, *rest = pattern.coords[:rank]
             where = [indices.masked(first, pattern.valid, shape[0]), *rest]
     work = indices.arithmetic_dtype(dtype) if adds and not pattern.unique else dtype
-    places = jnp.asarray(into, work).reshape(shape if len(where) > 1 else -1).at[tuple(where)]
-    update = places.add if adds and not pattern.unique else places.set
-    updated = update(values.astype(work), mode="drop", wrap_negative_indices=False)
-    return updated.reshape(shape).astype(dtype)
+    places = jnp.asarray(into, work).reshape(shape if len(where) > 1 else (size, *shape[rank:]))
+    update = (
+        places.at[tuple(where)].add if adds and not pattern.unique else places.at[tuple(where)].set
+    )
+    values = values.astype(work).reshape(pattern.nse, *shape[rank:])
+    return update(values, mode="drop", wrap_negative_indices=False).reshape(shape).astype(dtype)

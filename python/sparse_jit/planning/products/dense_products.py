@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from ...backend import targets
@@ -13,6 +14,7 @@ from ..patterns import Axes, Pattern
 from ..state import Array, planner
 from ..state.indices import find
 from ..values import Lazy, Sparse, Value
+from . import vector_products
 from .product import Labels, Product, axes_of
 
 
@@ -23,7 +25,7 @@ class DenseProduct(Lazy):
         super().__init__(
             product.shape, product.dtype, [product.left, product.right],
             build=build or product.by_xla, sample=self._by_kernel, factors=lambda: product,
-            vectors=product.vectors_at,
+            vectors=functools.partial(vector_products.vectors_at, product),
         )  # fmt: skip
         self.product, self._was_fused = product, False
 
@@ -33,7 +35,7 @@ class DenseProduct(Lazy):
             if factor:
                 return None
             is_dot = not (product.left_free and product.right_free)  # which may be one kernel
-            return product.elementwise().at(pattern) if is_dot else product.vectors_at(pattern, ())
+            return product.elementwise().at(pattern) if is_dot else self.vectors_at(pattern, ())
         itemsize = product.work_dtype.itemsize
         if self.fits and sddmm.prefers_xla(
             product.size, pattern.likely, itemsize, planner().machine

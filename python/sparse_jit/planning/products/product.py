@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from ..costs.gemm import Extents
-from ..patterns import Axes, Pattern
+from ..patterns import Axes
 from ..reductions import monoids
 from ..state import Array, indices, planner
 from ..state.rewriting import rewritten
-from ..values import Factors, Lazy, Value, broadcast, maps, vectors
+from ..values import Factors, Lazy, Value, broadcast, maps
 
 Labels = tuple[int, ...]
-ENTRY = sys.maxsize  # the label of an axis that runs over a pattern's entries
 
 
 def axes_of(labels: Sequence[int], wanted: Sequence[int]) -> Axes:
@@ -116,38 +114,5 @@ class Product(Factors):
         total = rewritten(Sum(terms, axes, is_ordered=True)) or monoids.sum_over(terms, axes)
         return maps.convert(total, self.dtype)
 
-    def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array:
-        """An operand that has some of the pattern's axes gives a vector for each entry."""
-        across = [n for n in indices.others(len(self.labels), lanes) if self.shape[n] > 1]
-        places = {self.labels[n]: n for n in across}
-        return self.by_entries(pattern, places, (ENTRY, *indices.pick(self.labels, lanes)))
-
-    def by_entries(self, pattern: Pattern, places: Mapping[int, int], result: Labels) -> Array:
-        """As an `einsum` in which `ENTRY` replaces the labels that have `places` in the pattern."""
-        operands: list[Any] = []
-        for value, labels in ((self.left, self.left_labels), (self.right, self.right_labels)):
-            lanes = tuple(n for n, label in enumerate(labels) if label not in places)
-            if len(lanes) == len(labels):
-                operands += [value.dense().astype(self.work_dtype), labels]
-                continue
-            array = vectors.at(value, pattern.project([places.get(n) for n in labels]), lanes)
-            if ENTRY not in result and pattern.valid is not None:
-                array = jnp.where(lax.expand_dims(pattern.valid, range(1, array.ndim)), array, 0)
-            operands += [array.astype(self.work_dtype), (ENTRY, *indices.pick(labels, lanes))]
-        left, own, right, other = operands
-        if ENTRY in result and ENTRY in own and ENTRY in other:  # XLA's batched matmul is slow
-            every = tuple(dict.fromkeys(result + own + other))
-            terms = _aligned(left, own, every) * _aligned(right, other, every)
-            return terms.sum(range(len(result), len(every)), self.work_dtype).astype(self.dtype)
-        numbers = {label: n for n, label in enumerate(dict.fromkeys(own + other))}
-        own, other, kept = ([numbers[label] for label in each] for each in (own, other, result))
-        array = jnp.einsum(left, own, right, other, kept, precision=self.precision)
-        return array.astype(self.dtype)
-
     def lazy(self, **forms: Any) -> Value:
         return Lazy(self.shape, self.dtype, [self.left, self.right], factors=lambda: self, **forms)
-
-
-def _aligned(array: Array, labels: Labels, every: Labels) -> Array:
-    array = array.transpose(sorted(range(len(labels)), key=lambda n: every.index(labels[n])))
-    return lax.expand_dims(array, [n for n, label in enumerate(every) if label not in labels])

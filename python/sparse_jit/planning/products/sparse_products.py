@@ -13,6 +13,7 @@ from ..patterns import Pattern, Stored
 from ..reductions import monoids
 from ..state import Array, planner, remarks
 from ..values import Sparse, Support, Value, slices, zeros
+from . import tables
 from .product import Labels, Product, axes_of
 
 
@@ -35,6 +36,8 @@ def sparse_times_dense(product: Product) -> Value:
         is_far_larger = right.is_large and right.size > thresholds.REASSOCIATION_GAIN * bound
         if is_far_larger and not right.is_built and product.summed[1:] + product.batch:
             return product.elementwise().dense()
+        if (result := tables.by_picked_rows(product)) is not None:
+            return result
         if not _is_dense_enough(product):
             return _spmm(product)
         why = f"{planner().site} is XLA's matmul, which is quicker for so full a matrix."
@@ -53,6 +56,8 @@ def sparse_times_dense(product: Product) -> Value:
         return product.elementwise(Sparse(Stored.ones(pattern, product.work_dtype))).at(pattern)
 
     fill, sparse_axes = zeros(product.shape, product.dtype), len(product.batch + product.left_free)
+    if few_rows := tables.with_few_rows(product, build):
+        return few_rows
     support = None
     if sparse_axes + len(product.right_free) > 1 and product.elementwise().support:
         support = monoids.nearly_empty_support(fill, bound, own, sparse_axes)

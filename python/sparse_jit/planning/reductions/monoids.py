@@ -123,6 +123,8 @@ def _over_vectors(monoid: Monoid, value: Value, outline: vectors.Outline, axes: 
     pattern, lanes, dtype = outline.pattern, outline.lanes, indices.arithmetic_dtype(value.dtype)
     inner, rows = [n for n in lanes if n in axes], indices.others(value.ndim, axes, lanes)
     each = vectors.at(value, pattern, lanes).astype(dtype)
+    if monoid is SUM:  # a product with the same vectors needs them so, and XLA then shares them
+        each = vectors.without_padding(each, pattern)
     each = monoid.reduce(each, [1 + lanes.index(n) for n in inner]).reshape(pattern.nse, -1)
     if pattern.extent(rows) > 1:
         matrix = pattern.lines(rows)

@@ -5,13 +5,15 @@ Each is offered the product both ways round, so it need only look for its shape 
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ..algebra import fills, open_lines, polynomials
 from ..algebra.regrouping import regrouped
 from ..costs import thresholds
 from ..patterns import Pattern, Stored
-from ..products import sparse_products
+from ..products import sparse_products, vector_products
 from ..products.contraction import as_product, contract, total
 from ..products.product import Product, axes_of
 from ..state import Array, indices
@@ -63,7 +65,9 @@ def _multiply_vectors(product: Product) -> Value | None:
         return None
     if places.keys().isdisjoint(product.labels):
         return product.lazy(
-            build=lambda: product.by_entries(outline.pattern, places, product.labels)
+            build=lambda: vector_products.by_entries(
+                product, outline.pattern, places, product.labels
+            )
         )
     if summed := tuple(label for label in places if label not in product.labels):
         kept = (*places, *(label for label in product.labels if label not in places))
@@ -75,7 +79,8 @@ def _multiply_vectors(product: Product) -> Value | None:
     outlines = outline.carried(axes, product.shape)
     support = Support.joint(zeros(product.shape, product.dtype), outlines).but(returns_sparse=False)
     result: Value = like(
-        product, [value, other], vectors=product.vectors_at, outlines=lambda: outlines,
+        product, [value, other], vectors=functools.partial(vector_products.vectors_at, product),
+        outlines=lambda: outlines,
         entries=lambda: vectors.listed(result, outlines), support=support,
     )  # fmt: skip
     return result

@@ -12,7 +12,19 @@ from ..products import sparse_products
 from ..products.product import Product, axes_of
 from ..state import Array, deepest, indices, inspecting, planner
 from ..state.rewriting import rewrite
-from ..values import Constant, Dense, Factors, Support, Value, broadcast, cells, like, terms, zeros
+from ..values import (
+    Constant,
+    Dense,
+    Factors,
+    Support,
+    Value,
+    broadcast,
+    cells,
+    like,
+    terms,
+    vectors,
+    zeros,
+)
 from ..values.broadcasts import Iota
 from ..values.maps import Map
 
@@ -134,6 +146,17 @@ def _join_patterns(value: Map) -> Value | None:
         factors=lambda: product_of_both if value.op.name == "mul" else None,
         support=value.support.but(bound=found.bound, expected=found.expected, share=1),
     )  # fmt: skip
+
+
+@rewrite(
+    "keep-vectors", Map, "f(E) -> f of whole vectors, written over what f makes of the gaps",
+    legal="Always.",
+    pays="Always: E has a vector for each entry, as the gradient of a table has for a few rows.",
+)  # fmt: skip
+def _keep_vectors(value: Map) -> Value | None:
+    if value.support is None or not any(map(vectors.has_vectors, value.drivers)):
+        return None
+    return vectors.MapOfVectors(value.op, value.operands, value.dtype)
 
 
 def _marks(value: Value) -> tuple[Value, tuple[int, ...]]:

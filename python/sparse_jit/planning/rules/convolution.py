@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 
+import jax.numpy as jnp
+
 from ..costs import thresholds
-from ..patterns import Pattern
+from ..patterns import Axes, Pattern
 from ..products import contraction, sliding
+from ..products.neighbours import Convolution
 from ..products.product import axes_of
-from ..state import Array, Shape
+from ..state import Array, Shape, indices
 from ..values import Constant, Factors, Value, broadcast, broadcasts, rearrange
 from .table import Family, Step, rule
 
@@ -36,15 +39,34 @@ def _patches(image: Value, step: Step, taps: Shape, sizes: Shape) -> Value:
 
 @rule(Family.PRODUCTS, "conv_general_dilated")
 def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
+    image_axes, filter_axes, result_axes = step.params["dimension_numbers"]
+    whole = Convolution(
+        broadcasts.transpose(image, image_axes), broadcasts.transpose(filter, filter_axes),
+        step.params, indices.pick(step.aval.shape, result_axes), step.aval.dtype,
+    )  # fmt: skip
+    has_vectors = jnp.issubdtype(whole.dtype, jnp.floating) and whole.filter.ndim > 2
+    is_local = step.params["batch_group_count"] == 1
+    is_local &= math.prod(whole.filter.shape[2:]) <= thresholds.MOST_TAPS
     if image.is_sparse or filter.is_sparse:
-        return _as_product(step, image, filter)
+        found = has_vectors and (whole.of_sparse_filter() or (is_local and whole.with_own_sites()))
+        return (
+            broadcast(found, result_axes, step.aval.shape)
+            if found
+            else _as_product(step, image, filter)
+        )
+
+    def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
+        is_few = thresholds.SAMPLE_ENOUGH * pattern.likely * whole.shape[1] <= step.aval.size
+        if not (has_vectors and is_local and is_few and lanes == (result_axes[1],)):
+            return None
+        return whole.at_sites(pattern.project(result_axes))
 
     def sample(pattern: Pattern) -> Array | None:
         """As for the gradient of a sparse filter."""
         is_few = thresholds.FILTER_SPARSITY * pattern.likely <= step.aval.size
         return _as_product(step, image, filter).at(pattern) if is_few else None
 
-    return step.lazy([image, filter], sample=sample)
+    return step.lazy([image, filter], sample=sample, vectors=vectors_at)
 
 
 def _as_product(step: Step, image: Value, filter: Value) -> Value:

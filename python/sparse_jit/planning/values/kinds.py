@@ -86,6 +86,16 @@ class Sparse(Value):
     def _sample(self, pattern: Pattern) -> Array:
         return self._look_up(pattern)
 
+    @functools.cached_property
+    def _outline(self) -> Value | None:
+        if (split := self.summands().pattern.without_vectors()) is None:
+            return None
+        with planner().within(split[0].scope):
+            return Sparse(Stored.ones(split[0], bool), self.sources)
+
+    def outline(self) -> Value | None:
+        return self._outline if self.has_zero_fill else None
+
 
 class Lazy(Value):
     """A value whose forms come from functions. Those left out derive from the others."""

@@ -30,6 +30,7 @@ from .value import Support, Value, union_of
 _ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}
 # The operands in which the operation is linear, so that duplicates need not be merged first.
 _LINEAR = {"mul": (0, 1), "div": (0,), "neg": (0,), "conj": (0,), "real": (0,), "imag": (0,)}
+_NEUTRAL_ZEROS = {"add": (0, 1), "sub": (1,)}  # the operands whose zeros leave the other as it is
 _MERGED = ("add", "sub", "mul")  # the sparsifier knows what these make of a gap
 _SLOW_AS_SCALARS = ("erf", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh")
 
@@ -86,8 +87,11 @@ class Map(Value):
             return support
         if self.op.name == "select_n" and (support := self._selection()):
             return support
-        fill = apply(self.op, [operand.fill for operand in self.operands], self.dtype)
-        return self._union(self.operands, fill)
+        fills = [operand.fill for operand in self.operands]
+        for n in _NEUTRAL_ZEROS.get(self.op.name, ()):
+            if fills[n].is_zero and fills[1 - n].is_buffer:  # so that it can be updated in place
+                return self._union(self.operands, fills[1 - n])
+        return self._union(self.operands, apply(self.op, fills, self.dtype))
 
     def _unbounded(self) -> Support | None:
         """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by."""

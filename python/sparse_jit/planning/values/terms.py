@@ -54,6 +54,8 @@ def drivers(value: Value, known: dict[Hashable, list[Value]]) -> list[Value]:
         if isinstance(value, Broadcast):
             return [broadcast(x, value.axes, value.shape) for x in drivers(value.operand, known)]
         inner = value.inner if isinstance(value, View) and value.inner.support else None
+        if (marks := value.outline()) is not None:
+            return [broadcast(marks, range(value.ndim), value.shape)]
         return drivers(inner, known) if inner else value.outlines() or [value]
     if (key := identity(value)) not in known:
         mapped, operands = parts

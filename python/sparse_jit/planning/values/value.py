@@ -179,6 +179,10 @@ class Value:
         """Broadcasts that have all of its entries between them, if it has a vector for each."""
         return None
 
+    def outline(self) -> Value | None:
+        """If it lists a vector for each entry of a pattern: marks at those, with one lane."""
+        return None
+
     def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
         """As `vectors.at`, where it has a way of its own."""
         return None

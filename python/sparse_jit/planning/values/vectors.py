@@ -8,21 +8,28 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from ...backend import index_ops
 from ..costs import thresholds
+from ..kernels import joins
+from ..kernels.monoid import SUM
+from ..kernels.rows import reduce_vectors
 from ..patterns import Axes, Pattern, Stored
-from ..state import Array, Shape, indices, planner
+from ..patterns.pattern import Canonical
+from ..patterns.stored import scatter
+from ..state import Array, counts, indices, planner
 from ..state.indices import pick
 from . import terms
 from .broadcasts import Broadcast, broadcast
-from .kinds import View
+from .kinds import Lazy, View, like, zeros
 from .maps import Map
-from .value import Value, union_of
+from .value import Support, Value, union_of
 
 
 class Outline(NamedTuple):
@@ -34,12 +41,19 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, value: Value) -> Outline | None:
         """None unless it has lanes, after all its other axes."""
-        if value.support is None or value.ndim < 3:
+        if value.support is None or value.ndim < 2:
             return None
         drivers = terms.drivers(value, {})
         last = max((axis for driver in drivers for axis in driver.varies), default=value.ndim)
         lanes = tuple(range(last + 1, value.ndim))
-        if math.prod(pick(value.shape, lanes)) >= thresholds.LEAST_VECTOR:
+        is_long = math.prod(pick(value.shape, lanes)) >= thresholds.LEAST_VECTOR
+        return cls.along(value, lanes) if is_long else None
+
+    @classmethod
+    def along(cls, value: Value, lanes: Axes) -> Outline | None:
+        """With those lanes, wherever they are among its axes."""
+        drivers = terms.drivers(value, {}) if value.support else []
+        if drivers and all(driver.varies.isdisjoint(lanes) for driver in drivers):
             with contextlib.suppress(terms.Unsuitable):
                 return cls([terms.narrowed(driver, lanes) for driver in drivers], lanes)
         return None
@@ -74,6 +88,10 @@ def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:
         inner = at(value.operand, pattern.project(value.axes), tuple(own.values()))
         inner = inner.transpose(0, *(1 + list(own).index(axis) for axis in sorted(own)))
         return lax.expand_dims(inner, [1 + n for n, axis in enumerate(lanes) if axis not in own])
+    if value.outline():
+        found = value.vectors_at(pattern, lanes)
+        if (found := _of_entries(value, pattern, lanes) if found is None else found) is not None:
+            return found
     has_few_rows = pattern.extent(across) <= pattern.likely and not value.is_sparse
     if has_few_rows or (value.is_built and not value.comes_from_sparse):
         array = value.compact().transpose(*indices.others(value.ndim, lanes), *lanes)
@@ -85,29 +103,140 @@ def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:
         return at(value.inner, pattern, lanes)
     if (own_way := value.vectors_at(pattern, lanes)) is not None:
         return own_way
-    return value.at(spread(pattern, lanes, value.shape)).reshape(-1, *pick(value.shape, lanes))
+    return value.at(pattern.with_vectors(lanes, value.shape)).reshape(-1, *pick(value.shape, lanes))
 
 
-def spread(pattern: Pattern, lanes: Axes, shape: Shape) -> Pattern:
-    """With an entry for each element of each vector."""
-    grid = pattern.nse, math.prod(pick(shape, lanes))
-    indices.check_count(math.prod(grid), planner().site.call)
+def without_padding(array: Array, pattern: Pattern) -> Array:
+    """With zeros for the entries that are not valid, so that all may be added up."""
+    if pattern.valid is None:
+        return array
+    return jnp.where(lax.expand_dims(pattern.valid, range(1, array.ndim)), array, 0)
 
-    def derive() -> Pattern:
-        along = dict(zip(lanes, Pattern.full(pick(shape, lanes)).coords, strict=True))
-        coords = [along.get(n, coord[:, None]) for n, coord in enumerate(pattern.coords)]
-        is_last = all(size == 1 for size in pattern.shape[min(lanes, default=len(shape)) :])
-        facts = {"unique": pattern.unique, "cached": pattern.cached}
-        facts |= dict.fromkeys(
-            ["ordered", "packed"], is_last and pattern.unique and pattern.in_order()
+
+def looked_up(value: Value, own: Pattern, array: Array, pattern: Pattern, lanes: Axes) -> Array:
+    """As `at`, from the `array` of its vectors at its `own` pattern, which has no duplicates."""
+    if pattern.is_within(own):
+        return array
+    found = joins.locate(pattern, own)
+    if value.has_zero_fill and not counts.is_counted(own.nse) and array.dtype != bool:
+        # What is not found reads a spare row, so that the result is written only once.
+        with pattern.deriving(own.scope):
+            found = jnp.where(found < 0, own.nse, found)
+        return index_ops.take(jnp.pad(array, [(0, 1)] + [(0, 0)] * (array.ndim - 1)), found)
+    is_stored = lax.expand_dims(found >= 0, range(1, array.ndim))
+    return jnp.where(is_stored, indices.take(array, found), at(value.fill, pattern, lanes))
+
+
+def _of_entries(value: Value, pattern: Pattern, lanes: Axes) -> Array | None:
+    """Of a value that has an `outline`. None if the lanes are not its own."""
+    stored = value.summands()
+    outer, own = stored.pattern.without_vectors() or (None, ())
+    if outer is None or own != tuple(n for n in lanes if value.shape[n] > 1):
+        return None
+    shape = outer.nse, *pick(value.shape, lanes)
+
+    def found(values: Array) -> Array:
+        if outer.unique:
+            return looked_up(value, outer, values.reshape(shape), pattern, lanes)
+        form = outer.canonical()
+        distinct = stored.converted(
+            ("vectors", outer.axes, lanes), lambda x: _added_up(form, x.reshape(shape))
         )
-        return Pattern.of_grid(grid, coords, shape, pattern.mask()[:, None], **facts)
+        return looked_up(value, form.pattern, distinct, pattern, lanes)
 
-    return pattern.entries.once(("with lanes", pattern.axes, lanes, shape), derive)
+    # An argument's vectors in the order of another argument's entries are a conversion to keep.
+    is_conversion = stored.is_argument and pattern.scope is stored.scope
+    return stored.converted((pattern, lanes), found) if is_conversion else found(stored.values)
+
+
+def _added_up(form: Canonical, array: Array) -> Array:
+    if array.dtype not in (np.float32, np.float64):
+        return form.forward(array)
+    flat = array.reshape(array.shape[0], -1)
+    return reduce_vectors(SUM, form.duplicates(), flat).reshape(array.shape)
+
+
+class Rows(Lazy):
+    """It is zero but for the vectors that `compute` gives, at the pattern that `find` gives."""
+
+    def __init__(
+        self,
+        operands: Sequence[Value],
+        lanes: Axes,
+        support: Support,
+        find: Callable[[], Pattern],
+        compute: Callable[[Pattern], Array],
+        is_anywhere: bool = False,
+        **forms: Any,
+    ) -> None:
+        """With `is_anywhere`, `compute` takes any pattern, so its own may never be found."""
+        shape, dtype = support.fill.shape, support.fill.dtype
+        self._length = math.prod(pick(shape, lanes))
+
+        def entries() -> Stored:
+            pattern = self._marks.stored().pattern
+            whole = pattern.with_vectors(lanes, shape) if self._length > 1 else pattern
+            return Stored.here(whole, compute(pattern).reshape(-1))
+
+        def vectors_at(pattern: Pattern, wanted: Axes) -> Array | None:
+            long = [[n for n in each if shape[n] > 1] for each in (lanes, wanted)]
+            suits = is_anywhere and long[0] == long[1] and not self.is_listed
+            return compute(pattern).reshape(pattern.nse, *pick(shape, wanted)) if suits else None
+
+        super().__init__(
+            shape, dtype, operands, entries=entries, vectors=vectors_at, support=support, **forms
+        )
+        none = zeros([1 if n in lanes else size for n, size in enumerate(shape)], np.dtype(bool))
+        bound, expected = support.bound // self._length, support.expected / self._length
+        self._marks = like(
+            none, operands, entries=lambda: Stored.ones(find(), bool),
+            support=support.but(fill=none, bound=bound, expected=expected),
+        )  # fmt: skip
+
+    def outline(self) -> Value | None:
+        return self._marks if self._length > 1 else None
+
+
+class MapOfVectors(Map):
+    """It lists its entries a vector at a time, and writes those vectors alone over its fill."""
+
+    def _own_vectors(self) -> tuple[Pattern, Axes] | None:
+        drivers = terms.drivers(self, {})
+        lanes = indices.others(self.ndim, *(driver.varies for driver in drivers))
+        if math.prod(pick(self.shape, lanes)) < thresholds.LEAST_VECTOR:
+            return None
+        outline = Outline.along(self, lanes)
+        return outline and (outline.pattern, lanes)
+
+    def _list(self) -> Stored:
+        if (own := self._own_vectors()) is None:
+            return super()._list()
+        return Stored.here(own[0].with_vectors(own[1], self.shape), at(self, *own).ravel())
+
+    def _list_summands(self) -> Stored:
+        return self.stored()
+
+    def _build(self) -> Array:
+        are_few = thresholds.SAMPLE_ENOUGH * self.sparsity.likely <= self.size
+        if not are_few or self.has_zero_fill or self._own_vectors() is None:
+            return super()._build()
+        stored = self.stored()
+        return scatter(stored.pattern, stored.values, self.fill.dense(), adds=False)
+
+
+def has_vectors(value: Value) -> bool:
+    """Whether its entries come from some that lie together as vectors."""
+    if isinstance(value, Broadcast) and value.repeats >= thresholds.LEAST_VECTOR:
+        return min(value.added) > max(value.varies, default=value.ndim) or has_vectors(
+            value.operand
+        )
+    if isinstance(value, (Broadcast, View)):
+        return has_vectors(value.inputs[0])
+    return isinstance(value, MapOfVectors) or bool(value.outline() or value.outlines())
 
 
 def listed(value: Value, outlines: Sequence[Value]) -> Stored:
     """Its entries one by one, for a use that knows nothing of vectors."""
     lanes = indices.others(value.ndim, *(x.varies for x in outlines))
     pattern = union_of([terms.narrowed(x, lanes) for x in outlines])
-    return Stored.here(spread(pattern, lanes, value.shape), at(value, pattern, lanes).ravel())
+    return Stored.here(pattern.with_vectors(lanes, value.shape), at(value, pattern, lanes).ravel())

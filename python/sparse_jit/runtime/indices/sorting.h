@@ -27,6 +27,7 @@ inline void Take(const char* items, int64_t length, int64_t bytes, const int32_t
   auto take = [&](auto size) { TakeItems(items, length - 1, size, order, count, taken); };
   if (bytes == 4) take(std::integral_constant<int64_t, 4>());
   else if (bytes == 8) take(std::integral_constant<int64_t, 8>());
+  else if (bytes == 64) take(std::integral_constant<int64_t, 64>());
   else take(bytes);
 }
 

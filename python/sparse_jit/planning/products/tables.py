@@ -1,0 +1,74 @@
+"""Products with a dense table that has far more rows than the sparse factor has entries.
+
+Such a table is read only where the sparse factor points, and its gradient has only those rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...backend.index_ops import MOST_ENTRIES
+from ..costs import thresholds
+from ..kernels.rows import weighted_sums, with_entries_as_columns
+from ..patterns import Matrix, Pattern
+from ..state import Array, indices
+from ..values import Support, Value, maps, vectors, zeros
+from ..values.broadcasts import untransposed
+from .product import Labels, Product, axes_of
+
+
+def _touches_few(product: Product, lines: Labels) -> bool:
+    """Whether the sparse factor, which is the left one, has entries in few of those lines."""
+    rows, length = product.extent(lines), product.extent(product.right_free)
+    is_table = product.work_dtype.kind == "f" and rows * length >= thresholds.LEAST_TABLE
+    # Where a row is one number, a sweep is so quick that more of them must be spared.
+    least = (
+        thresholds.SAMPLE_ENOUGH if length >= thresholds.LEAST_VECTOR else thresholds.SPARSE_ENOUGH
+    )
+    return is_table and least * product.left.sparsity.bound <= rows
+
+
+def by_picked_rows(product: Product) -> Array | None:
+    """`X @ g(V)`, with `g` applied to the rows that `X` picks. None where all of it is as quick."""
+    table, rows = product.right, product.batch + product.left_free
+    source = untransposed(table, product.right_labels)[0]
+    is_lazy = isinstance(source, maps.Map) and not source.is_built
+    if not is_lazy or not _touches_few(product, product.batch + product.summed):
+        return None
+    stored, dtype = product.left.summands_for(product.dtype), product.work_dtype
+    picks = stored.pattern.project(indices.find(product.left_labels, product.right_labels))
+    lanes = tuple(sorted(axes_of(product.right_labels, product.right_free)))
+    picked = vectors.at(table, picks, lanes).astype(dtype).reshape(picks.nse, -1)
+    lines = stored.pattern.lines(axes_of(product.left_labels, rows))
+    result = weighted_sums(with_entries_as_columns(lines), stored.arranged(lines, dtype), picked)
+    return product.finished(result, rows + indices.pick(product.right_labels, lanes))
+
+
+def with_few_rows(product: Product, build: Callable[[], Array]) -> Value | None:
+    """`X.T @ G`, as the rows that `X` has entries in."""
+    inner = product.batch + product.summed
+    is_suited = product.right.fits and 1 < product.extent(inner) <= MOST_ENTRIES
+    if not is_suited or not _touches_few(product, product.batch + product.left_free):
+        return None
+
+    def places() -> Pattern:
+        """Of the result's rows, with a duplicate for each entry that adds to one."""
+        pattern = product.left.summands_for(product.dtype).pattern
+        return pattern.project(indices.find(product.left_labels, product.labels))
+
+    def compute(_: Pattern) -> Array:
+        stored, sums = product.left.summands_for(product.dtype), places().canonical().duplicates()
+        with stored.pattern.deriving():
+            picks = sums.arranged(stored.pattern.key(axes_of(product.left_labels, inner)))
+        matrix = Matrix((sums.shape[0], product.extent(inner)), sums.positions, picks)
+        weights = sums.arranged(stored.values.astype(product.work_dtype))
+        table = product.swapped().merged(inner, product.right_free)
+        return weighted_sums(matrix, weights, table).astype(product.dtype)
+
+    own, length = product.left.sparsity, product.extent(product.right_free)
+    fill = zeros(product.shape, product.dtype)
+    support = Support(fill, own.bound * length, max(own.likely, 1) * length, False, own.sources)
+    return vectors.Rows(
+        [product.left, product.right], axes_of(product.labels, product.right_free), support,
+        lambda: places().canonical().pattern, compute, build=build, factors=lambda: product,
+    )  # fmt: skip
