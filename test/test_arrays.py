@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 from helpers import assert_close, bcoo, bcsr, check, counting_compiles, normal, pruned, random_csr
-from sparse_jit import asarray, sparse_jit
+from sparse_jit import SparseJitError, asarray, sparse_jit
 
 W = pruned(8, 12)
 FORMATS = [(name, None) for name in ("coo", "csr", "csc", "dcsr", "csf")] + [("bsr", (2, 4))]
@@ -116,3 +116,41 @@ def test_numpy_indices_are_padded_as_the_program_sees_them():
     for rows in ([0, 1, 2, 2, 4], [0, 5], [3, 3, 1]):  # int64, where JAX has int32
         a = asarray((np.ones(len(rows)), (rows, [1] * len(rows))), shape=(6, 7))
         assert a.coords[0].tolist() == sorted(set(rows))
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "coo"}, {"format": "bsr", "block": (2, 4)}])
+def test_layers_of_unequal_nse_stack_for_scan(options):
+    layers = [pruned(16, 16, density=density) for density in (0.1, 0.5, 0.02)]
+    stack, x = (
+        asarray([asarray(layers[0]), bcoo(layers[1]), bcsr(layers[2])], **options),
+        normal(16),
+    )
+    layer = sparse_jit(lambda x, w: (jnp.tanh(x @ w) + x, None))
+    assert_close(stack.todense(), np.stack(layers))
+    assert_close(jax.lax.scan(layer, x, stack)[0], jax.lax.scan(layer, x, np.stack(layers))[0])
+    with pytest.raises(SparseJitError, match="one shape"):
+        asarray([stack, bcsr(layers[0])])
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+def test_a_step_that_prunes_and_regrows_stands_in_a_cond(format):
+    w, scores = asarray(pruned(20, 30), format), normal(20, 30, seed=1)
+
+    def regrow(w, scores):
+        kept = jnp.where(abs(w) > 0.5, w, 0)
+        return jnp.where((w == 0) & (scores > 2), 0.01, kept)
+
+    step = sparse_jit(regrow, output_format="sparse", nse=w.nse)
+    for is_time in (True, False):
+        got = jax.lax.cond(is_time, step, lambda w, _: w, w, scores)
+        assert_close(got, regrow(w.todense(), scores) if is_time else w.todense())
+    assert step(w, scores).format == format
+
+
+def test_a_gradient_whose_indices_were_leaves_names_the_remedy():
+    w = asarray(pruned(20, 30))
+    slope = jax.grad(sparse_jit(lambda w: (w**2).sum()), allow_int=True)(w)
+    assert_close(w.with_data(slope.data), 2 * w.todense())
+    assert "nse=" in repr(slope)
+    with pytest.raises(SparseJitError, match=r"with_data\(gradient.data\), or make W with static"):
+        slope.todense()

@@ -53,6 +53,7 @@ class _Layout:
     block: tuple[int, int] | None
     static: _StaticIndices | None
     by_columns: bool = False  # it is prepared, as its transpose
+    n_dense: int = 0  # trailing axes, along which each entry holds a whole array
 
     @property
     def data_key(self) -> str:
@@ -61,13 +62,17 @@ class _Layout:
         if self.static is None:
             return f"data{side}"
         sizes = [int(size) for size in (*self.shape, *(self.block or ()))]
-        described = f"{self.format}{side}{sizes}".encode() + self.static._digest
+        described = f"{self.format}{side}{self._vectors}{sizes}".encode() + self.static._digest
         return f"data_of_pattern_{hashlib.sha256(described).hexdigest()[:16]}"
+
+    @property
+    def _vectors(self) -> str:
+        return f"_with_{self.n_dense}_dense" if self.n_dense else ""
 
     def index_key(self, level: int) -> str:
         """By this name a checkpoint refuses indices that stand for another matrix."""
         sizes = ("x".join(map(str, each)) for each in (self.shape, self.block) if each)
-        return "_".join([f"indices_{level}_of_{self.format}", *sizes])
+        return "_".join([f"indices_{level}_of_{self.format}{self._vectors}", *sizes])
 
 
 class SparseArray:
@@ -97,12 +102,19 @@ class SparseArray:
     def _of(cls, storage: Storage, buffers: Sequence[Any], *, static: bool = False) -> SparseArray:
         constants = _StaticIndices(buffers[1:]) if static else None
         shape = storage.shape[storage.n_batch :]
-        layout = _Layout(str(storage.format), shape, storage.block, constants, storage.by_columns)
+        layout = _Layout(
+            str(storage.format),
+            shape,
+            storage.block,
+            constants,
+            storage.by_columns,
+            storage.n_dense,
+        )
         return cls._assemble(layout, buffers)
 
     @property
     def _n_batch(self) -> int:
-        return len(self.data.shape) - 1 - len(self._layout.block or ())
+        return len(self.data.shape) - 1 - len(self._layout.block or ()) - self._layout.n_dense
 
     @property
     def _storage(self) -> Storage:
@@ -113,7 +125,7 @@ class SparseArray:
             )
         layout = self._layout
         return Storage(
-            Layout(self.format), self.shape, self._n_batch, block=layout.block,
+            Layout(self.format), self.shape, self._n_batch, layout.n_dense, layout.block,
             is_static=layout.static is not None, by_columns=layout.by_columns,
             capacity=0 if self.format in NAMES else self.nse,
         )  # fmt: skip
@@ -121,6 +133,11 @@ class SparseArray:
     @property
     def _index_buffers(self) -> tuple[Any, ...]:
         """With as many batch axes as the data: a batch of values may share one pattern."""
+        if self._indices[0].dtype == jax.dtypes.float0:
+            raise ArgumentError(
+                "this SparseArray is a gradient, and has no pattern since its indices were leaves. "
+                "Use W.with_data(gradient.data), or make W with static=True."
+            )
         missing = self._n_batch + 1 + (self.format == "coo") - len(self._indices[0].shape)
         if missing < 0 and self._layout.static:
             raise ArgumentError(
@@ -177,9 +194,9 @@ class SparseArray:
 
     @property
     def coords(self) -> tuple[jax.Array, ...]:
-        """One array for each axis after the batch, in the order of `data`. BSR counts in blocks.
+        """One array for each sparse axis after the batch, in the order of `data`.
 
-        Padding has the extent of the axis as its coordinate.
+        BSR counts in blocks. Padding has the extent of the axis as its coordinate.
         """
         storage, buffers = self._storage, self._index_buffers
         if self.format == "coo":
@@ -248,11 +265,12 @@ class SparseArray:
 
     def to_scipy(self) -> Any:
         """In the same format where SciPy has it, and else as COO. Padding is left out."""
-        if self.format in ("csr", "csc", "bsr") and not self._n_batch:
+        if self.format in ("csr", "csc", "bsr") and not self._n_batch and not self._layout.n_dense:
             positions, stored = map(np.array, self._indices)
             buffers = np.array(self.data)[: positions[-1]], stored[: positions[-1]], positions
             return getattr(scipy.sparse, f"{self.format}_array")(buffers, shape=self.shape)
         flat = self.to_bcoo()
+        flat = flat.update_layout(n_dense=0) if flat.n_dense else flat
         own = np.moveaxis(np.broadcast_to(flat.indices, (*flat.data.shape, flat.n_sparse)), -1, 0)
         is_stored = own[0] < self._layout.shape[0]
         coords = (*np.nonzero(is_stored)[:-1], *(coord[is_stored] for coord in own))
@@ -282,7 +300,10 @@ class SparseArray:
         if not hasattr(self.data, "shape") or self._n_batch < 0:
             return f"SparseArray({self.format}, data={self.data!r})"
         facts = [f"{self.dtype}{list(self.shape)}", self.format, f"nse={self.nse}"]
-        if all(isinstance(x, (jax.Array, np.ndarray)) and not is_traced(x) for x in self._indices):
+        are_known = (
+            isinstance(x, (jax.Array, np.ndarray)) and not is_traced(x) for x in self._indices
+        )
+        if all(are_known) and self._indices[0].dtype != jax.dtypes.float0:
             with jax.core.eval_context():
                 count = self.nnz
             facts[2:] = f"{count:,} entries", f"density {100 * count / max(self.size, 1):.3g}%"

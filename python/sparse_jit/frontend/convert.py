@@ -28,20 +28,23 @@ from .options import Options, check_count
 class _Target:
     format: str
     block: tuple[int, int] | None
+    n_dense: int = 0
 
     def __call__(self, shape: tuple[int, ...]) -> Storage:
-        rank = len(shape) if self.format in ("coo", "csf") else 2
-        if len(shape) < max(rank, 1):
+        axes = len(shape) - self.n_dense
+        rank = axes if self.format in ("coo", "csf") else 2
+        if axes < max(rank, 1):
+            dense = f" with n_dense={self.n_dense}" if self.n_dense else ""
             raise ArgumentError(
-                f"{self.format} cannot hold an array of shape {shape}. Reshape it, "
-                "or use format='coo' for a vector."
+                f"{self.format} cannot hold an array of shape {shape}{dense}. Reshape it, "
+                "or use format='coo' for one sparse axis."
             )
         if self.block and any(n % size for n, size in zip(shape[-2:], self.block, strict=True)):
             raise ArgumentError(
                 f"block={self.block} does not divide the shape {shape}. Pad the array, "
                 "or choose another block."
             )
-        return Storage(Layout(self.format), shape, len(shape) - rank, block=self.block)
+        return Storage(Layout(self.format), shape, axes - rank, self.n_dense, self.block)
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,13 +55,17 @@ def _converter(target: _Target, nse: int | None) -> SparseJit[[Any], Any]:
     return SparseJit(asarray, Options(target, nse, sys.maxsize, {}), inlines=False)
 
 
-def _target(format: str, block: Any) -> _Target:
+def _target(format: str, block: Any, n_dense: int) -> _Target:
     if format not in NAMES:
         raise ArgumentError(f"unknown format {format!r}. Use one of {', '.join(map(repr, NAMES))}.")
     if (format == "bsr") != (block is not None):
         raise ArgumentError("format='bsr', and no other, takes block=(rows, columns)")
     if block is None:
-        return _Target(format, None)
+        return _Target(format, None, n_dense)
+    if n_dense:
+        raise ArgumentError(
+            "the entries of format='bsr' are blocks, and cannot be vectors. Use 'csr'."
+        )
     if np.shape(block) != (2,) or np.asarray(block).dtype.kind not in "iu" or min(block) < 1:
         raise ArgumentError(f"block must be two positive whole numbers, not {block!r}")
     return _Target(format, (int(block[0]), int(block[1])))
@@ -70,26 +77,27 @@ def _from_triplets(values: Any, coords: Any, shape: tuple[int, ...]) -> BCOO:
 
     def in_range(x: Any) -> Any:
         if not is_traced(x):
-            return foreign.without_wrapping(np.asarray(x), shape)
+            return foreign.without_wrapping(np.asarray(x), shape[:rank])
         return list(map(in_range, x)) if isinstance(x, (tuple, list)) else x
 
-    values, rank = as_array(values), len(shape)
+    values = as_array(values)
+    count, rank = len(values) if values.ndim else -1, len(shape) - max(values.ndim - 1, 0)
     if isinstance(coords, (tuple, list)) and len(coords) == rank:
         index = as_array(in_range(coords)).T
     else:
         index = as_array(in_range(coords))
         index = index[:, None] if index.ndim == rank == 1 else index
-        if index.shape == (rank, rank) == (values.size, rank) and rank > 1:
+        if index.shape == (rank, rank) == (count, rank) and rank > 1:
             raise ArgumentError(
                 f"coords of shape {index.shape} could be read either way. "
                 "Pass a tuple of one array for each axis."
             )
-        index = index.T if index.shape == (rank, values.size) else index
-    if values.ndim != 1 or index.shape != (values.size, rank):
+        index = index.T if index.shape == (rank, count) else index
+    if rank < 1 or index.shape != (count, rank) or values.shape[1:] != shape[rank:]:
         raise ArgumentError(
             f"values of shape {values.shape} and coords of shape {index.shape} do not describe an "
-            "array "
-            f"of shape {shape}. Pass n values, and a tuple of {rank} arrays of n coordinates."
+            f"array of shape {shape}. Pass n values, and a tuple of {len(shape)} arrays of n "
+            "coordinates. If each value is a vector, its axis comes last and has no coordinates."
         )
     if index.size and index.dtype.kind not in "iu":
         raise ArgumentError(f"coords must be integers, not {index.dtype}")
@@ -106,6 +114,7 @@ def asarray(
     *,
     shape: Sequence[int] | None = None,
     block: tuple[int, int] | None = None,
+    n_dense: int | None = None,
     nse: int | None = None,
     static: bool = False,
 ) -> SparseArray:
@@ -116,22 +125,29 @@ def asarray(
     Args:
       x: A dense array, or a sparse one of JAX, SciPy, torch or pydata/sparse; or
         `(values, coords)` with one array of coordinates for each axis. Duplicates add up.
+        A list of sparse arrays is stacked along a new batch axis, each padded to the same `nse`.
       format: `"coo"`, `"csr"`, `"csc"`, `"dcsr"`, `"csf"` or `"bsr"`. For the matrix formats, any
         leading axes are a batch.
       shape: Needed with `(values, coords)`.
       block: For `"bsr"`.
+      n_dense: So many trailing axes are dense: each entry holds a vector, or a larger array. By
+        default that follows from the shape of `values`, and is otherwise 0.
       nse: A capacity to pad to. For `"bsr"` it counts blocks.
       static: Keep the pattern out of the pytree's leaves, so that `jax.grad` and optimisers see
         `data` alone. A new pattern then recompiles.
     """
-    target = _target(format, block)
-    if nse is not None:
-        check_count("nse", nse)
+    for name, count in (("nse", nse), ("n_dense", n_dense)):
+        check_count(name, 0 if count is None else count)
     shape = None if shape is None else tuple(map(int, shape))
-    if isinstance(x, tuple) and len(x) == 2:
+    if isinstance(x, (list, tuple)) and x and all(map(containers.is_sparse, x)):
+        x = _stacked(x, _target(format, block, n_dense or 0), nse)
+        if not static and shape in (None, x.shape):
+            return x
+    elif isinstance(x, tuple) and len(x) == 2:
         if shape is None:
             raise ArgumentError("asarray((values, coords)) needs shape=")
         x = _from_triplets(x[0], x[1], shape)
+        n_dense = x.n_dense if n_dense is None else n_dense
     elif isinstance(x, tuple) and shape is not None:
         raise ArgumentError(
             f"with shape=, asarray takes (values, coords), not {len(x)} items. For CSR buffers, "
@@ -143,8 +159,22 @@ def asarray(
         raise ArgumentError(
             f"shape={shape} is not that of the array, {tuple(x.shape)}. Leave it out."
         )
+    target = _target(format, block, n_dense or 0)
     with settings.own_transfers():
         return _with_static_pattern(x, target, nse) if static else _converter(target, nse)(x)
+
+
+def _stacked(arrays: Sequence[Any], target: _Target, nse: int | None) -> SparseArray:
+    if len(shapes := {tuple(array.shape) for array in arrays}) > 1:
+        raise ArgumentError(f"only arrays of one shape can be stacked, not {sorted(shapes)}")
+    with settings.own_transfers():
+        if nse is None:
+            arrays = [_converter(target, None)(array) for array in arrays]
+            nse = max(array.nse for array in arrays)
+        stack: SparseArray = jax.tree.map(
+            lambda *buffers: jnp.stack(buffers), *map(_converter(target, nse), arrays)
+        )
+    return stack
 
 
 def _with_static_pattern(x: Any, target: _Target, nse: int | None) -> SparseArray:

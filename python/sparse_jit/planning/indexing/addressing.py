@@ -189,6 +189,16 @@ class Addressing:
         own = group.axes + pick(target, group.targets)
         return Factors(self._ones(group, value.dtype), own, value, source, result)
 
+    @property
+    def picks_few_rows(self) -> bool:
+        """Whether it points at whole rows of a table that has far more of them."""
+        length = math.prod(pick(self.target, list(self.passed_through)))
+        is_table = (
+            len(self.groups) == 1 and length >= thresholds.LEAST_VECTOR and not self.unused_axes
+        )
+        size, whole = math.prod(self.shape), math.prod(self.target)
+        return is_table and whole >= max(thresholds.LEAST_TABLE, thresholds.SAMPLE_ENOUGH * size)
+
     def from_selections(self, updates: Value) -> Value:
         """The scatter that adds, as one product for each group. It uses all of its axes."""
         labels, every = (

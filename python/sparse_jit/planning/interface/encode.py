@@ -58,9 +58,9 @@ def entries_of(value: Value, nse: int | None) -> Stored:
 def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
     order = list(range(len(storage.shape)))
     if storage.is_transposed:
-        order[-2:] = order[-1], order[-2]
+        order[storage.n_batch : storage.n_batch + 2] = storage.n_batch + 1, storage.n_batch
     flat = stored.project(order)
-    if storage.block:
+    if storage.entry_shape:
         pattern, places = _blocks_of(flat.pattern, storage)
     else:
         flat = flat.canonical()
@@ -85,12 +85,12 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
 
         coords = [picked(coord) for coord in pattern.coords[storage.n_batch :]]
         levels = _levels(storage, pattern, coords, valid, lengths)
-    if storage.block:
+    if storage.entry_shape:
         block, within = places
         member = indices.take(pattern.key(batch), block)
         slot = member * capacity + block - indices.take(starts, member)
         slot = indices.masked(slot, flat.pattern.valid, valid.size)
-        data = jnp.zeros((valid.size, math.prod(storage.block)), flat.values.dtype)
+        data = jnp.zeros((valid.size, math.prod(storage.entry_shape)), flat.values.dtype)
         data = data.at[slot, within].set(flat.values, mode="drop")
         data = data.reshape(*valid.shape, data.shape[1])
         data = jnp.where(valid[..., None], data, jnp.zeros((), data.dtype))
@@ -106,8 +106,17 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
 
 
 def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array, Array]]:
-    """The blocks that have an entry, and for each entry its block and its place in that."""
-    assert storage.block is not None
+    """The blocks or vectors that have an entry; and for each entry which, and its place in that."""
+    if storage.block is None:
+        rank = len(storage.shape) - storage.n_dense
+        lanes = range(rank, len(storage.shape))
+        outer, own = pattern.without_vectors() or (pattern, ())
+        outer = outer if all(axis >= rank for axis in own) else pattern
+        form = outer.project(range(rank)).canonical()
+        with pattern.deriving():
+            repeats = 1 if outer is pattern else pattern.extent(own)
+            places = lax.broadcast_in_dim(form.new_places(), (outer.nse, repeats), [0])
+            return form.pattern, (places.reshape(-1), pattern.key(lanes))
     height, width = storage.block
     with pattern.deriving():
         *batch, row, column = pattern.coords

@@ -124,7 +124,10 @@ def decode_pattern(
             pattern.adopt(_own_matrix(storage, buffers, known))
         if storage.is_transposed:
             pattern = pattern.project([*batch, len(batch) + 1, len(batch)])
-        return _with_dense_entries(pattern, storage) if storage.entry_shape else pattern
+        if storage.entry_shape:
+            pattern = _with_dense_entries(pattern, storage)
+            pattern.adopt_vectors()
+        return pattern
 
 
 def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:

@@ -276,6 +276,7 @@ class Pattern:
 
     def with_vectors(self, lanes: Axes, shape: Shape) -> Pattern:
         """With an entry for each element along the `lanes`, where it has length one."""
+        lanes = tuple(axis for axis in lanes if shape[axis] > 1)
         grid = self.nse, math.prod(pick(shape, lanes))
         indices.check_count(math.prod(grid), planner().site.call)
 
@@ -287,7 +288,7 @@ class Pattern:
             facts |= dict.fromkeys(
                 ["ordered", "packed"], is_last and self.unique and self.in_order()
             )
-            facts["outer"] = self, tuple(n for n in lanes if shape[n] > 1)
+            facts["outer"] = self, lanes
             return Pattern.of_grid(grid, coords, shape, self.mask()[:, None], **facts)
 
         return self.entries.once(("with lanes", self.axes, lanes, shape), derive)
@@ -341,6 +342,11 @@ class Pattern:
         """Record that `matrix` is this pattern with its last axis as the columns."""
         *rows, last = range(len(self.axes))
         self.entries.memo["matrix", self._own(rows), self._own([last])] = matrix
+
+    def adopt_vectors(self) -> None:
+        """Record that it is what `with_vectors` makes."""
+        if split := self.without_vectors():
+            split[0].entries.memo["with lanes", split[0].axes, split[1], self.shape] = self
 
     def has_matrix(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
         return ("matrix", self._own(rows), self._own(columns)) in self.entries.memo

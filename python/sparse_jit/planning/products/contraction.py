@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..costs import thresholds
 from ..reductions import monoids
 from ..state import Array, indices
 from ..state.rewriting import rewritten
-from ..values import Factors, Value, View, broadcast
+from ..values import Factors, Value, View, broadcast, vectors
 from . import sparse_products
 from .dense_products import DenseProduct
 from .product import Labels, Product, Sum
@@ -24,6 +26,8 @@ def contract(
     """`build` is the user's own operation, for the case that it has nothing sparse about it."""
     left, left_labels = _summed_to(factors, factors.right_labels)
     right, right_labels = _summed_to(factors.swapped(), left_labels)
+    size = math.prod(factors.shape)
+    left, right = (_built_if_smaller(operand, size) for operand in (left, right))
     product = Product(left, left_labels, right, right_labels, factors.labels, dtype, is_ordered)
     if result := rewritten(product, product.swapped()):
         return result
@@ -34,6 +38,14 @@ def contract(
     if not product.summed or (left.is_sparse and right.is_sparse):
         return as_product(product.elementwise())
     return sparse_products.sparse_times_dense(product if left.is_sparse else product.swapped())
+
+
+def _built_if_smaller(factor: Value, result_size: int) -> Value:
+    """An array with few rows is no larger than a product that may then be read in part."""
+    is_optional = factor.sparsity.expected and not factor.sparsity.returns_sparse and factor.fits
+    least = factor.size * (thresholds.SPARSE_ENOUGH if factor.has_zero_fill else 1)
+    is_built = is_optional and least <= result_size and vectors.has_vectors(factor)
+    return View(factor, None) if is_built else factor
 
 
 def as_product(value: Value) -> Value:

@@ -7,15 +7,15 @@ operands have their axes in the default order: batch, channels, and then space.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..costs import thresholds
-from ..patterns import Pattern
-from ..state import Array, Shape, indices, planner
+from ..patterns import Pattern, Stored
+from ..state import Array, Shape, checks, counts, indices, planner
 from ..values import Lazy, Support, Value, vectors, zeros
 from ..values.broadcasts import transpose
 from .vector_products import ENTRY, multiplied
@@ -23,128 +23,159 @@ from .vector_products import ENTRY, multiplied
 _CHANNELS = (1,)
 
 
+class _Stencil(NamedTuple):
+    """Along each axis, a site's neighbours are at `(site * step + tap * gap + shift) / spacing`."""
+
+    taps: Shape
+    steps: Shape
+    gaps: Shape
+    shifts: Shape
+    spacings: Shape
+
+    def reversed(self) -> _Stencil:
+        """From a neighbour to the sites that it belongs to."""
+        gaps, shifts = (tuple(-n for n in each) for each in (self.gaps, self.shifts))
+        return _Stencil(self.taps, self.spacings, gaps, shifts, self.steps)
+
+    def around(self, sites: Pattern, grid: Sequence[int]) -> Pattern:
+        """With an entry for each site and tap. Those that miss the `grid` are padding."""
+        shape = tuple(indices.replaced(grid, 1, 1))
+
+        def derive() -> Pattern:
+            coords, inside = [coord[:, None] for coord in sites.coords], sites.mask()[:, None]
+            for n, tap in enumerate(np.indices(self.taps, np.int32).reshape(len(self.taps), -1)):
+                spaced = coords[2 + n] * self.steps[n] + (tap * self.gaps[n] + self.shifts[n])
+                coords[2 + n] = spaced // self.spacings[n]
+                is_on_grid = (spaced >= 0) & (spaced % self.spacings[n] == 0)
+                inside &= is_on_grid & (coords[2 + n] < shape[2 + n])
+            entries = sites.nse, math.prod(self.taps)
+            return Pattern.of_grid(entries, coords, shape, inside, cached=sites.cached)
+
+        return sites.entries.once((self, sites.axes, shape), derive)
+
+
+def _outline(grid: Value) -> vectors.Outline | None:
+    return vectors.Outline.along(grid, _CHANNELS) if grid.has_zero_fill and grid.is_sparse else None
+
+
 class Convolution:
     def __init__(
         self, image: Value, filter: Value, params: Mapping[str, Any], shape: Shape, dtype: Any
     ) -> None:
-        self.image, self.filter, self.params, self.shape, self.dtype = (
-            image,
-            filter,
-            params,
-            shape,
-            dtype,
+        self.image, self.filter, self.shape, self.dtype = image, filter, shape, dtype
+        self.feature_groups, self.batch_groups = (
+            params["feature_group_count"],
+            params["batch_group_count"],
         )
-        self.work_dtype = jnp.result_type(
-            *(indices.arithmetic_dtype(x) for x in (image.dtype, dtype))
-        )
-        self.lows = tuple(int(low) for low, _ in params["padding"])
+        self.work_dtype = jnp.result_type(*map(indices.arithmetic_dtype, (image.dtype, dtype)))
         self.precision = planner().site.precision
+        steps, gaps, spacings = (
+            tuple(map(int, params[name]))
+            for name in ("window_strides", "rhs_dilation", "lhs_dilation")
+        )
+        shifts = tuple(-int(low) for low, _ in params["padding"])
+        self.stencil = _Stencil(filter.shape[2:], steps, gaps, shifts, spacings)
 
-    def _at_neighbours(
-        self, image: Value, sites: Pattern, steps: Shape, taps: Shape, gaps: Shape
-    ) -> Array:
-        """`[sites, taps, channels]`: the padded `image` at `site * step + tap * gap`."""
-        spacings, grid = tuple(self.params["lhs_dilation"]), (sites.nse, math.prod(taps))
-        shape = tuple(indices.replaced(image.shape, 1, 1))
-
-        def derive() -> Pattern:
-            (member, channel, *space), inside = sites.coords, sites.mask()[:, None]
-            offsets, coords = np.indices(taps, np.int32).reshape(len(taps), -1), []
-            for n, coord in enumerate(space):
-                spaced = coord[:, None] * steps[n] + (offsets[n] * gaps[n] - self.lows[n])
-                coords.append(spaced // spacings[n])
-                inside &= (spaced >= 0) & (spaced % spacings[n] == 0) & (coords[n] < shape[2 + n])
-            return Pattern.of_grid(
-                grid,
-                [member[:, None], channel[:, None], *coords],
-                shape,
-                inside,
-                cached=sites.cached,
-            )
-
-        key = "neighbours", sites.axes, shape, steps, taps, gaps, self.lows, spacings
-        pattern = sites.entries.once(key, derive)
-        if image.has_zero_fill and (outline := vectors.Outline.along(image, _CHANNELS)):
-            own = vectors.at(image, outline.pattern, _CHANNELS)
-            found = vectors.looked_up(image, outline.pattern, own, pattern, _CHANNELS)
+    def _around(self, sites: Pattern, stencil: _Stencil, grid: Value) -> Array:
+        """`[sites, taps, channels]`, with zeros outside the `grid`."""
+        pattern = stencil.around(sites, grid.shape)
+        has_few_sites = grid.sparsity.likely <= pattern.likely * grid.shape[1]
+        if has_few_sites and (outline := _outline(grid)):
+            own = vectors.at(grid, outline.pattern, _CHANNELS)
+            found = vectors.looked_up(grid, outline.pattern, own, pattern, _CHANNELS)
         else:
-            found = vectors.without_padding(vectors.at(image, pattern, _CHANNELS), pattern)
-        return found.astype(self.work_dtype).reshape(*grid, image.shape[1])
+            found = vectors.without_padding(vectors.at(grid, pattern, _CHANNELS), pattern)
+        return found.astype(self.work_dtype).reshape(
+            sites.nse, math.prod(stencil.taps), grid.shape[1]
+        )
 
     def at_sites(self, sites: Pattern) -> Array:
         """`[sites, features]`."""
-        groups, (features, channels, *taps) = self.params["feature_group_count"], self.filter.shape
-        steps, gaps = (tuple(self.params[name]) for name in ("window_strides", "rhs_dilation"))
-        patches = self._at_neighbours(self.image, sites, steps, tuple(taps), gaps)
-        patches = patches.reshape(sites.nse, math.prod(taps), groups, channels)
-        weights = (
-            self.filter.dense()
-            .astype(self.work_dtype)
-            .reshape(groups, features // groups, channels, -1)
-        )
+        groups, (features, channels, *_) = self.feature_groups, self.filter.shape
+        patches = self._around(sites, self.stencil, self.image)
+        weights = self.filter.dense().reshape(groups, features // groups, channels, -1)
         tap, group, channel, feature = range(4)
         result = multiplied(
-            patches, (ENTRY, tap, group, channel), weights.transpose(0, 3, 2, 1),
-            (group, tap, channel, feature), (ENTRY, group, feature), self.precision,
+            patches.reshape(*patches.shape[:2], groups, channels), (ENTRY, tap, group, channel),
+            weights.astype(self.work_dtype).transpose(0, 3, 2, 1), (group, tap, channel, feature),
+            (ENTRY, group, feature), self.precision,
         )  # fmt: skip
         return result.reshape(sites.nse, features).astype(self.dtype)
 
-    def with_own_sites(self) -> Value | None:
-        """As the vectors at the sites that the image's own reach. None unless those are few."""
-        image, taps = self.image, self.filter.shape[2:]
-        outline = vectors.Outline.along(image, _CHANNELS) if image.has_zero_fill else None
-        if outline is None or not image.is_sparse or self.filter.is_sparse:
+    def with_own_sites(self, by_xla: Callable[[], Array]) -> Value | None:
+        """As the vectors at the sites that those of a sparse image reach."""
+        image, taps = self.image, self.stencil.taps
+        if (outline := _outline(image)) is None or self.filter.is_sparse:
             return None
-        fill, own = zeros(self.shape, self.dtype), image.sparsity
-        growth = math.prod(taps) * self.shape[1] / image.shape[1]
-        bound = min(math.ceil(own.bound * growth), fill.size)
-        # Sites mostly lie on surfaces, so that their neighbourhoods overlap along all axes but one.
-        likely = min(own.likely * growth / math.prod(taps) * max(taps), bound)
+        fill, own, growth = (
+            zeros(self.shape, self.dtype),
+            image.sparsity,
+            self.shape[1] / image.shape[1],
+        )
+        bound = min(math.ceil(own.bound * growth) * math.prod(taps), fill.size)
+        # Sites mostly lie on surfaces, so their neighbourhoods overlap along all axes but one.
+        likely = min(own.likely * growth * max(taps), bound)
         support = Support(fill, bound, max(likely, self.shape[1]), False, own.sources)
-
+        is_full = thresholds.SAMPLE_ENOUGH * likely > fill.size
         return vectors.Rows(
             [image, self.filter], _CHANNELS, support, lambda: self._reached(outline.pattern),
-            self.at_sites, is_anywhere=True,
+            self.at_sites, is_anywhere=True, build=by_xla if is_full and image.fits else None,
         )  # fmt: skip
 
     def _reached(self, sites: Pattern) -> Pattern:
-        taps, shape = self.filter.shape[2:], tuple(indices.replaced(self.shape, 1, 1))
-        with sites.deriving(shape=shape):
-            (member, channel, *space), inside = sites.coords, sites.mask()[:, None]
-            offsets, coords = np.indices(taps, np.int32).reshape(len(taps), -1), []
-            for n, coord in enumerate(space):
-                spaced = coord[:, None] * self.params["lhs_dilation"][n] + self.lows[n]
-                start, step = (
-                    spaced - offsets[n] * self.params["rhs_dilation"][n],
-                    self.params["window_strides"][n],
-                )
-                coords.append(start // step)
-                inside &= (start >= 0) & (start % step == 0) & (coords[n] < shape[2 + n])
-            grid, every = (sites.nse, math.prod(taps)), [member[:, None], channel[:, None], *coords]
-            return (
-                Pattern.of_grid(grid, every, shape, inside, cached=sites.cached).canonical().pattern
-            )
+        every = self.stencil.reversed().around(sites, self.shape).canonical().pattern
 
-    def of_sparse_filter(self) -> Value | None:
-        """As in the gradient of a filter, where the cotangent is the filter and has few sites."""
-        turned = [transpose(x, (1, 0, *range(2, x.ndim))) for x in (self.image, self.filter)]
-        outline = vectors.Outline.along(turned[1], _CHANNELS) if self.filter.has_zero_fill else None
-        (members, features, *sizes), groups = self.shape, self.params["batch_group_count"]
-        is_suited = self.filter.is_sparse and self.params["feature_group_count"] == 1
-        if outline is None or not is_suited or math.prod(sizes) > thresholds.MOST_TAPS:
+        def derive() -> Pattern:
+            bound = min(counts.most(every.nse), math.prod(every.shape))
+            likely = min(sites.likely * max(self.stencil.taps), bound)
+            room, check = checks.reserve(
+                lambda _: every.count(),
+                bound,
+                likely,
+                counts.room(every.nse),
+                1,
+                is_cached=every.cached,
+            )
+            return Stored.ones(every, bool).shortened(room, check).pattern
+
+        return every.entries.once("without duplicates' room", derive)
+
+    def with_few_results(self) -> Value | None:
+        """As for the gradient of a filter, where both operands are grids and one has few sites.
+
+        Their batch and channel axes have changed places, and so have the results and the taps.
+        """
+        sizes, groups, own = self.shape[2:], self.batch_groups, self.stencil
+        if self.feature_groups > 1 or math.prod(sizes) > min(
+            thresholds.MOST_TAPS, math.prod(own.taps)
+        ):
             return None
+        image, weights = (
+            transpose(x, (1, 0, *range(2, x.ndim))) for x in (self.image, self.filter)
+        )
+        stencil = own._replace(taps=sizes, steps=own.gaps, gaps=own.steps)
+        place, group, member, feature = range(4)
+        options = [
+            (weights, feature, stencil, image, member),
+            (image, member, stencil.reversed(), weights, feature),
+        ]
+        if not (suited := [option for option in options if _outline(option[0])]):
+            return None
+        few, label, stencil, other, other_label = min(
+            suited, key=lambda x: x[0].sparsity.likely / x[0].shape[1]
+        )
 
         def build() -> Array:
-            sites, params = outline.pattern, self.params
-            steps, gaps = tuple(params["rhs_dilation"]), tuple(params["window_strides"])
-            patches = self._at_neighbours(turned[0], sites, steps, tuple(sizes), gaps)
-            weights = vectors.without_padding(vectors.at(turned[1], sites, _CHANNELS), sites)
-            place, group, member, feature = range(4)
+            outline = _outline(few)
+            assert outline is not None
+            sites = outline.pattern
+            at_sites = vectors.without_padding(vectors.at(few, sites, _CHANNELS), sites)
+            around = self._around(sites, stencil, other)
             result = multiplied(
-                patches.reshape(sites.nse, math.prod(sizes), groups, members),
-                (ENTRY, place, group, member),
-                weights.astype(self.work_dtype).reshape(sites.nse, groups, features // groups),
-                (ENTRY, group, feature), (member, group, feature, place), self.precision,
+                around.reshape(*around.shape[:2], groups, other.shape[1] // groups),
+                (ENTRY, place, group, other_label),
+                at_sites.astype(self.work_dtype).reshape(sites.nse, groups, few.shape[1] // groups),
+                (ENTRY, group, label), (member, group, feature, place), self.precision,
             )  # fmt: skip
             return result.reshape(self.shape).astype(self.dtype)
 

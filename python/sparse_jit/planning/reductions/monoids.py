@@ -111,6 +111,11 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         own = Constant(constant, shape, value.dtype)
         bound = value.sparsity.bound // (length if within else 1)
         support = nearly_empty_support(own, bound, value.sparsity, len(kept))
+        if within and vectors.has_vectors(value) and kept:  # it has the outline's own pattern
+            expected = value.sparsity.expected / length
+            support = value.sparsity.but(
+                fill=own, bound=bound, expected=expected, returns_sparse=False
+            )
     result = Lazy(
         shape, value.dtype, [value], build=build, sample=sample, entries=entries, support=support,
         vectors=vectors_at, outlines=outlines,

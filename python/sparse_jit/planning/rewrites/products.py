@@ -12,7 +12,7 @@ import numpy as np
 from ..algebra import fills, open_lines, polynomials
 from ..algebra.regrouping import regrouped
 from ..costs import thresholds
-from ..patterns import Pattern, Stored
+from ..patterns import Axes, Pattern, Stored
 from ..products import sparse_products, vector_products
 from ..products.contraction import as_product, contract, total
 from ..products.product import Product, axes_of
@@ -78,10 +78,15 @@ def _multiply_vectors(product: Product) -> Value | None:
     axes = [product.labels.index(n) if n in places else None for n in product.left_labels]
     outlines = outline.carried(axes, product.shape)
     support = Support.joint(zeros(product.shape, product.dtype), outlines).but(returns_sparse=False)
+
+    def sample(pattern: Pattern) -> Array | None:
+        has_lanes = product.extent([n for n in product.labels if n not in places]) > 1
+        return None if has_lanes else vector_products.vectors_at(product, pattern, ())
+
     result: Value = like(
         product, [value, other], vectors=functools.partial(vector_products.vectors_at, product),
         outlines=lambda: outlines,
-        entries=lambda: vectors.listed(result, outlines), support=support,
+        entries=lambda: vectors.listed(result, outlines), sample=sample, support=support,
     )  # fmt: skip
     return result
 
@@ -152,9 +157,25 @@ def _split_fill(product: Product) -> Value | None:
         left, own, left.shape, partner, product.labels, product.shape, times_right,
         [term.relabelled(own, product.fresh_label) for term in terms],
     )  # fmt: skip
+
+    def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
+        """As in the gradient of the features on edges, where the other operand is a weight."""
+        is_weight = not other.is_sparse and not product.batch and product.left_free[1:]
+        has_lanes = set(axes_of(product.labels, product.right_free)) <= set(lanes)
+        is_few = (
+            pattern.likely * product.extent(product.summed)
+            <= value.size // thresholds.SPARSE_ENOUGH
+        )
+        return (
+            vector_products.vectors_at(product, pattern, lanes)
+            if is_weight and has_lanes and is_few
+            else None
+        )
+
     whole = deferred(
         product.shape, product.dtype, [value, other],
         lambda: maps.convert(linear.result(), product.dtype), factors=lambda: product,
+        vectors=vectors_at,
     )  # fmt: skip
     if whole.fits or not (right.is_sparse and right.has_zero_fill):
         return whole

@@ -47,11 +47,21 @@ def may_make_structure(jaxpr: Any) -> bool:
         is_large = aval.size >= thresholds.LEAST_STRUCTURED
         return is_large and equation.primitive.name.startswith(("scatter", "gather"))
 
+    if any(_adds_to_few_rows(*each) for each in steps):
+        return True
     of_scores = {each.primitive.name for each, x in steps if x.size >= thresholds.LEAST_TILED}
     if of_scores >= {"dot_general", "exp"}:  # which a mask may hide
         return True
     is_large = any(aval.size >= thresholds.LEAST_STRUCTURED for _, aval in steps)
     return is_large and any(may_be_source(*each) for each in steps)
+
+
+def _adds_to_few_rows(equation: Any, table: Any) -> bool:
+    """As the gradient of an embedding does."""
+    if equation.primitive.name != "scatter-add":
+        return False
+    added = equation.invars[-1].aval.size
+    return bool(table.size >= max(thresholds.LEAST_TABLE, thresholds.SAMPLE_ENOUGH * added))
 
 
 def needs_planning(step: Step, operands: Sequence[Value]) -> bool:

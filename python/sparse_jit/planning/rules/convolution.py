@@ -12,7 +12,7 @@ from ..products import contraction, sliding
 from ..products.neighbours import Convolution
 from ..products.product import axes_of
 from ..state import Array, Shape, indices
-from ..values import Constant, Factors, Value, broadcast, broadcasts, rearrange
+from ..values import Constant, Factors, Value, broadcast, broadcasts, rearrange, vectors
 from .table import Family, Step, rule
 
 
@@ -47,13 +47,18 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     has_vectors = jnp.issubdtype(whole.dtype, jnp.floating) and whole.filter.ndim > 2
     is_local = step.params["batch_group_count"] == 1
     is_local &= math.prod(whole.filter.shape[2:]) <= thresholds.MOST_TAPS
+    # A bias has filled the gaps of such an image, and its patches would be listed one by one.
+    is_filled = image.fits and not image.has_zero_fill and vectors.has_vectors(image)
     if image.is_sparse or filter.is_sparse:
-        found = has_vectors and (whole.of_sparse_filter() or (is_local and whole.with_own_sites()))
-        return (
-            broadcast(found, result_axes, step.aval.shape)
-            if found
-            else _as_product(step, image, filter)
-        )
+        found = whole.with_few_results() if has_vectors else None
+        if found is None and has_vectors and is_local:
+            found = whole.with_own_sites(
+                lambda: step.builder([image, filter])().transpose(result_axes)
+            )
+        if found is not None:
+            return broadcast(found, result_axes, step.aval.shape)
+        if filter.is_sparse or not is_filled:
+            return _as_product(step, image, filter)
 
     def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
         is_few = thresholds.SAMPLE_ENOUGH * pattern.likely * whole.shape[1] <= step.aval.size

@@ -13,7 +13,7 @@ from ..algebra import row_blocks
 from ..costs import thresholds
 from ..state import Array, planner, sharding
 from ..state.sites import Site
-from ..values import Dense, Lazy, Value, like
+from ..values import Dense, Lazy, Value, like, terms, vectors
 
 # A rule takes the step and its operands. It returns None to have the step run dense.
 RuleFunction = Callable[..., Value | Sequence[Value] | None]
@@ -124,7 +124,10 @@ class Step:
             support = lazy.support.but(returns_sparse=False)
             return like(lazy, operands, sample=lazy.at, entries=lazy.stored, support=support)
         own = lazy.support if thresholds.SAMPLE_ENOUGH * lazy.sparsity.likely < lazy.size else None
+        has_vectors = vectors.has_vectors(lazy)
         return self.lazy(
             operands, sample=lazy.at, entries=lazy.stored, summands=lazy.summands,
             varies=lazy.varies, support=own and own.but(returns_sparse=False),
+            vectors=functools.partial(vectors.at, lazy) if has_vectors else None,
+            outlines=lambda: terms.drivers(lazy, {}) if has_vectors else None,
         )  # fmt: skip

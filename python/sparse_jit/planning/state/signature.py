@@ -44,6 +44,7 @@ class Storage:
 
     @property
     def is_transposed(self) -> bool:
+        """Whether its levels are its two sparse axes the other way round."""
         return self.by_columns or self.format == Layout.CSC
 
     @property

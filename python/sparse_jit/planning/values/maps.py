@@ -22,8 +22,8 @@ from ..kernels import joins
 from ..patterns import Pattern, Stored
 from ..state import Array, counts, indices, planner
 from ..state.rewriting import rewritten
-from .broadcasts import Broadcast, broadcast_to
-from .kinds import Constant, Sparse, zeros
+from .broadcasts import Broadcast, broadcast, broadcast_to
+from .kinds import Constant, Sparse, View, zeros
 from .value import Support, Value, union_of
 
 # The operands whose unstored zeros make the result zero, whatever the others hold.
@@ -299,10 +299,26 @@ def _intersect(whole: Pattern, kept: Pattern, other: Pattern) -> Pattern:
     )
 
 
+def _built_if_repeated(value: Value, partners: Sequence[Value]) -> Value:
+    """A nearly empty sum that is broadcast back would swamp a sparse partner with its entries."""
+    if not isinstance(value, Broadcast) or not value.sparsity.expected or not value.operand.fits:
+        return value
+    fewest = min(x.sparsity.likely for x in partners)
+    is_swamping = value.sparsity.likely > thresholds.SPARSE_ENOUGH * max(value.operand.size, fewest)
+    is_swamping |= (
+        not value.has_zero_fill
+        and value.sparsity.likely > thresholds.SPARSE_ENOUGH * value.operand.size
+    )
+    if not is_swamping or value.sparsity.returns_sparse:
+        return value
+    return broadcast(View(value.operand, None), value.axes, value.shape)
+
+
 def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
     """The operands may be scalars, or have axes of length one."""
     shape = tuple(map(max, zip(*(x.shape for x in operands if x.shape), strict=True)))
-    value = Map(op, [broadcast_to(operand, shape) for operand in operands], dtype)
+    operands = [broadcast_to(operand, shape) for operand in operands]
+    value = Map(op, [_built_if_repeated(operand, operands) for operand in operands], dtype)
     return rewritten(value) or value
 
 

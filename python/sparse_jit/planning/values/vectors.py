@@ -226,6 +226,8 @@ class MapOfVectors(Map):
 
 def has_vectors(value: Value) -> bool:
     """Whether its entries come from some that lie together as vectors."""
+    if value.support is None:
+        return False
     if isinstance(value, Broadcast) and value.repeats >= thresholds.LEAST_VECTOR:
         return min(value.added) > max(value.varies, default=value.ndim) or has_vectors(
             value.operand
