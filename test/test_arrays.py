@@ -145,6 +145,7 @@ def test_a_step_that_prunes_and_regrows_stands_in_a_cond(format):
         got = jax.lax.cond(is_time, step, lambda w, _: w, w, scores)
         assert_close(got, regrow(w.todense(), scores) if is_time else w.todense())
     assert step(w, scores).format == format
+    assert not isinstance(step(asarray(w, format, nse=w.nse + 1), scores), type(w))
 
 
 def test_a_gradient_whose_indices_were_leaves_names_the_remedy():

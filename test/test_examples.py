@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import clicks
 import conjugate_gradients
 import cp_decomposition
 import finetune
@@ -55,6 +56,11 @@ def test_finetune():
     before, after, losses = finetune.main(["--steps", "40"])
     assert jax.tree.structure(after) == jax.tree.structure(before)  # and so the patterns too
     assert losses[-1] < losses[0] / 2
+
+
+def test_clicks():
+    losses = clicks.main(["--features", "400000", "--steps", "60"])
+    assert np.mean(losses[-10:]) < 0.9 * losses[0]
 
 
 def test_transformer(caplog):

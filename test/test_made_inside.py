@@ -152,7 +152,11 @@ def test_dense_code_stays_with_xla():
     def causal(x):
         return nn.softmax(x @ x.T, where=jnp.tri(len(x), dtype=bool)) @ x
 
-    for function, n in ((causal, 4096), (lambda x: band(len(x)) @ x, 100)):
+    for function, n in (
+        (causal, 1000),
+        (lambda x: nn.softmax(x @ x.T) @ x, 4096),
+        (lambda x: band(len(x)) @ x, 100),
+    ):
         assert "this is jax.jit" in str(sparse_jit(function).explain(normal(n, 8)))
     assert isinstance(sparse_jit(jnp.diag)(normal(3000)), jax.Array)
 

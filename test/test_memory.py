@@ -127,7 +127,9 @@ def edge_features(a, e, x, w):
 def test_lists_of_entries_count_against_the_limit():
     a = bcoo(random_csr(9000, 9000, 70_000))
     e = BCOO((normal(a.nse, 16), a.indices), shape=(*a.shape, 16))
-    arguments = a, e, normal(9000, 64), normal(16, 64)
+    # Each feature is an entry of its own, and integers have no kernel that would join them again.
+    a, e = a.astype("i4"), e.update_layout(n_dense=0).astype("i4")
+    arguments = a, e, np.ones((9000, 64), "i4"), np.ones((16, 64), "i4")
     assert "lists of entries take" in sparse_jit(edge_features).explain(*arguments)
     for lower in (lambda f: f.lower, lambda f: jax.jit(f).lower):
         with pytest.raises(SparseJitError, match=r"test_memory.py:\d+.*lists of entries") as raised:

@@ -148,13 +148,13 @@ def test_nnx_with_adam_and_orbax(tmp_path):
         model.kernel = nnx.Param(asarray(D * (1 + seed), static=True))
         return model
 
-    @sparse_jit(static_argnums=0)
-    def loss(graph, state):
-        return (nnx.merge(graph, state)(E) ** 2).mean()
+    @sparse_jit
+    def loss(model):
+        return (model(E) ** 2).mean()
 
     @nnx.jit
     def step(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda model: loss(*nnx.split(model)))(model))
+        optimizer.update(model, nnx.grad(loss)(model))
 
     model, other = make(0), make(1)
     step(model, nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param))
@@ -163,7 +163,7 @@ def test_nnx_with_adam_and_orbax(tmp_path):
         checkpointer.save(tmp_path / "model", nnx.state(model))
         checkpointer.wait_until_finished()
         nnx.update(other, checkpointer.restore(tmp_path / "model", nnx.state(other)))
-    assert loss(*nnx.split(other)) == loss(*nnx.split(model))
+    assert loss(other) == loss(model)
 
 
 @pytest.mark.parametrize("static", [False, True])

@@ -86,6 +86,19 @@ def test_a_step(name, optimiser):
     assert_close(sparse_jit(step)(*start, x), want)
 
 
+def test_a_lazy_adam_sweeps_nothing():
+    def step(state, x):
+        table, mean = state
+        slope = jax.grad(lambda v: jnp.sin(x @ v).sum())(table)
+        touched = (slope != 0).any(1, keepdims=True)
+        mean = jnp.where(touched, 0.9 * mean + 0.1 * slope, mean)
+        return jnp.where(touched, table - mean / (1 + abs(mean)), table), mean
+
+    start, x = (PARAMETERS["V"], PARAMETERS["V"] ** 2), asarray(X)
+    check(step, start, x)
+    assert not sweeps(jax.jit(sparse_jit(step), donate_argnums=0).lower(start, x).compile())
+
+
 @pytest.mark.parametrize("target", ["kernels", "portable"])
 def test_the_gradient_is_dense_as_a_result(target, monkeypatch):
     monkeypatch.setenv("SPARSE_JIT_PORTABLE", str(int(target == "portable")))

@@ -1,6 +1,16 @@
 """The parts of the benchmark, by name."""
 
-from . import intermediates, kernels, messages, portable, programs, solves, special_paths, structure
+from . import (
+    intermediates,
+    kernels,
+    learning,
+    messages,
+    portable,
+    programs,
+    solves,
+    special_paths,
+    structure,
+)
 
 PARTS = {
     "spmv": kernels.matrix_vector,
@@ -21,6 +31,9 @@ PARTS = {
     "messages": messages.message_passing,
     "structure": structure.cases,
     "intermediates": intermediates.cases,
+    "tables": learning.tables,
+    "vectors": learning.vectors,
+    "attention": learning.attention,
     "training": programs.training_step,
     "stack": programs.stack,
     "decoding": programs.decoding,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import intermediates, portable, solves, structure
+from . import intermediates, learning, portable, solves, structure
 from .contestants import (
     NEW_PATTERN,
     NEW_UNDER_JIT,
@@ -128,6 +128,12 @@ ROWS = [
     *(
         Row("intermediates", name, [structure.BY_HAND, "SciPy"], _has(name=name))
         for name in intermediates.PROGRAMS
+    ),
+    *(
+        Row(part, f"{name}, against {peer}", [peer], _has(name=name))
+        for part, names in learning.NAMES.items()
+        for name in names
+        for peer in (structure.BY_HAND, *DENSE, learning.FLEX)
     ),
     Row("training", "a layer's training step at 90%, against dense XLA", DENSE, _has(block=1)),
     Row("training", "the same with 16 x 16 blocks", DENSE, _has(block=16)),

@@ -134,7 +134,8 @@ class SparseJit(Generic[P, R]):
             return _Specialization(None)
         slots = tracing.patterns_of(arguments)
         storages = tuple((n, slot.storage) for n, slot in slots.items())
-        key = arguments.tree, arguments.static, storages, tracing.dense_avals(arguments, slots)
+        types = tracing.dense_avals(arguments, slots), tracing.replaceable(arguments, self._options)
+        key = arguments.tree, arguments.static, storages, types
         found = self._cache().by_dense_shapes.get(key)
         if found is None:
             found = self._trace(arguments, slots)

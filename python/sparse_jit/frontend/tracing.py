@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from ..arrays import containers
+from ..arrays.sparse_array import SparseArray
 from ..errors import ArgumentError
-from ..planning.state.signature import DENSE, Call, Input, Output, PatternSlot, split
+from ..planning.state.signature import DENSE, Call, Input, Kind, Output, PatternSlot, Storage, split
 from . import gradient_steps
 from .arguments import Arguments, restore
 from .options import Options, output_for
@@ -96,6 +97,23 @@ def patterns_of(arguments: Arguments) -> dict[int, PatternSlot]:
     return slots
 
 
+def replaceable(arguments: Arguments, options: Options) -> tuple[tuple[int, Storage], ...]:
+    """The `nse` and storage of each argument that a result may stand for, as after regrowing."""
+    asked = jax.tree.leaves(options.nse)
+    found = ((x.nse, x._storage) for x in arguments.leaves if asked and isinstance(x, SparseArray))
+    return tuple(
+        (nse, own)
+        for nse, own in found
+        if nse in asked and not (own.n_batch or own.is_prepared or own.is_static)
+    )
+
+
+def _in_place_of(candidates: Sequence[tuple[int, Storage]], output: Output, aval: Any) -> Output:
+    suited = [own for nse, own in candidates if (nse, own.shape) == (output.nse, aval.shape)]
+    is_undecided = output.kind in (Kind.AUTO, Kind.SPARSE)
+    return dataclasses.replace(output, storage=suited[0]) if suited and is_undecided else output
+
+
 def dense_avals(arguments: Arguments, slots: dict[int, PatternSlot]) -> tuple[Any, ...]:
     avals = arguments.avals[: len(arguments.leaves)]
     return tuple(
@@ -139,8 +157,9 @@ def trace(
     inputs = [Input()] * len(closure) + [
         Input(numbers.get(n)) for n in range(len(arguments.leaves))
     ]
+    candidates = replaceable(arguments, options)
     outputs = tuple(
-        output_for(format, nse, aval)
+        _in_place_of(candidates, output_for(format, nse, aval), aval)
         if jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == bool
         else DENSE
         for (format, nse), aval in zip(found["choices"], program.out_avals, strict=True)

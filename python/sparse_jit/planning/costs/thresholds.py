@@ -19,6 +19,7 @@ COARSEST_CELLS = 32  # cells along a side: among so many, a mask's fill is looke
 MANY_CELLS = 1 << 15  # cells: with more undecided, half of their area counts as entries (judged)
 MOST_CELLS = 1 << 20  # cells: with more undecided, they are cut no finer (judged)
 LEAST_VECTOR = 4  # elements: so many for each entry are not listed one by one (structure)
+LONGEST_VECTOR = 1 << 12  # elements: a longer line of a broadcast is no vector of features (judged)
 LEAST_TABLE = 1 << 18  # elements: a smaller table is swept whole, whatever is read of it (tables)
 SPARSE_ENOUGH = 16  # elements per entry: listing entries beats building the array (judged)
 SAMPLE_ENOUGH = 4  # elements per entry: it does where the entries cost no extra work (judged)
@@ -81,15 +82,11 @@ LEAST_TILED = 1 << 21  # elements: fewer scores stay in the caches as they are (
 LEAST_TILED_SIDE = 256  # rows or columns: fewer make too few tiles (judged)
 HIGHEST_TILED_RANK = 256  # terms: a longer product is not worth computing twice (judged)
 TILE = 128  # rows and columns: of a tile that a loop visits (attention)
-STRIP_TILE = (
-    64  # rows and columns: of the tiles of a band, which are taken side by side (attention)
-)
+STRIP_TILE = 64  # rows and columns: of the tiles of a band, which lie side by side (attention)
 WIDEST_STRIP = 2048  # columns: a wider band is visited tile by tile (judged)
 STRIP_WASTE = 1.5  # ratio of tiles: strips may cover so much more than what is visible (judged)
 IN_TILE = 1 << 17  # elements: of a tile with its batch and heads, in level 2 (attention)
-TILE_SPARSITY = (
-    8  # elements per entry: with more in the visible tiles, a mask is listed (attention)
-)
+TILE_SPARSITY = 6  # elements per entry: with more in its tiles, a mask is listed (attention)
 MOST_TILES = 1 << 23  # tiles: so many are looked at while compiling (judged)
 
 # Any kernel

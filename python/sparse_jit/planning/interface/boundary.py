@@ -124,21 +124,13 @@ class Interface:
                     return Output(Kind.SAMPLED, n)
                 if kept in (pattern, pattern.canonical().pattern):
                     nse = None  # its pattern is not new
-        if nse is not None and (own := self._storage_to_replace(value)):
-            return Output(Kind.NEW, storage=own, nse=nse)
+        if nse is not None and output.storage:
+            return Output(Kind.NEW, storage=output.storage, nse=nse)
         is_csr = value.ndim == 2 and value.sources == {"csr"}
         format, container = (Layout.CSR, "BCSR") if is_csr else (Layout.COO, "BCOO")
         if output.is_own:
             format, container = Layout.CSR if value.ndim == 2 else Layout.COO, "SparseArray"
         return Output(Kind.NEW, storage=Storage(format, value.shape, container=container), nse=nse)
-
-    def _storage_to_replace(self, value: Value) -> Storage | None:
-        """That of a `SparseArray` argument that it can stand for, as after regrowing."""
-        for own in (slot.storage for slot in self.call.patterns):
-            is_plain = not (own.n_batch or own.is_prepared or own.is_static)
-            if own.container == "SparseArray" and is_plain and own.shape == value.shape:
-                return own
-        return None
 
     def _sharded(self, settled: Settled, aval: Any) -> Settled:
         """As their types have it."""

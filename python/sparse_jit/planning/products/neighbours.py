@@ -97,7 +97,7 @@ class Convolution:
         tap, group, channel, feature = range(4)
         result = multiplied(
             patches.reshape(*patches.shape[:2], groups, channels), (ENTRY, tap, group, channel),
-            weights.astype(self.work_dtype).transpose(0, 3, 2, 1), (group, tap, channel, feature),
+            weights.astype(self.work_dtype), (group, feature, channel, tap),
             (ENTRY, group, feature), self.precision,
         )  # fmt: skip
         return result.reshape(sites.nse, features).astype(self.dtype)

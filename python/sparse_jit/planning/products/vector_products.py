@@ -48,6 +48,8 @@ def multiplied(
     left: Array, own: Labels, right: Array, other: Labels, result: Labels, precision: Any
 ) -> Array:
     """Of arrays of one dtype, with those labels."""
+    if ENTRY in result and ENTRY not in own + other:  # it is the same for every entry
+        return multiplied(left, own, right, other, result[1:], precision)[None]
     if ENTRY in result and ENTRY in own and ENTRY in other:  # XLA's batched matmul is slow
         every = tuple(dict.fromkeys(result + own + other))
         terms = _aligned(left, own, every) * _aligned(right, other, every)

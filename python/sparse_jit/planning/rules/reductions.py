@@ -44,7 +44,8 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     if monoid is MAX and not has_no_order and (result := _largest_score(operand, axes)):
         return result
     is_lazy_matrix = not operand.is_buffer and operand.is_large and len(step.aval.shape) > 1
-    is_of_rows = 0 not in axes and operand.size >= thresholds.LEAST_TABLE  # few may be read
+    is_table = operand.size >= thresholds.LEAST_TABLE and operand.fits and not operand.support
+    is_of_rows = is_table and 0 not in axes  # of which few may be read
     return monoids.lazily(monoid, operand, axes) if is_lazy_matrix or is_of_rows else None
 
 

@@ -133,7 +133,7 @@ class Output:
 
     kind: Kind
     pattern: int | None = None
-    storage: Storage | None = None
+    storage: Storage | None = None  # of a new one; or what an undecided one takes if it is new
     nse: int | None = None
     if_dense: str = ""  # the error, if an undecided one must not come out dense
     is_own: bool = False  # an undecided one becomes a SparseArray, and no BCOO or BCSR

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from ..costs import thresholds
 from ..patterns import Axes, Pattern, Stored
 from ..state import Array, counts, deepest, inspecting, planner, remarks, sharding
 from .value import Factors, Support, Value
@@ -88,7 +89,9 @@ class Sparse(Value):
 
     @functools.cached_property
     def _outline(self) -> Value | None:
-        if (split := self.summands().pattern.without_vectors()) is None:
+        pattern = self.summands().pattern
+        split = pattern.without_vectors()
+        if split is None or pattern.extent(split[1]) > thresholds.LONGEST_VECTOR:
             return None
         with planner().within(split[0].scope):
             return Sparse(Stored.ones(split[0], bool), self.sources)

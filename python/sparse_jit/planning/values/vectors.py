@@ -197,13 +197,17 @@ class Rows(Lazy):
         return self._marks if self._length > 1 else None
 
 
+def _is_vector_length(length: int) -> bool:
+    return thresholds.LEAST_VECTOR <= length <= thresholds.LONGEST_VECTOR
+
+
 class MapOfVectors(Map):
     """It lists its entries a vector at a time, and writes those vectors alone over its fill."""
 
     def _own_vectors(self) -> tuple[Pattern, Axes] | None:
         drivers = terms.drivers(self, {})
         lanes = indices.others(self.ndim, *(driver.varies for driver in drivers))
-        if math.prod(pick(self.shape, lanes)) < thresholds.LEAST_VECTOR:
+        if not _is_vector_length(math.prod(pick(self.shape, lanes))):
             return None
         outline = Outline.along(self, lanes)
         return outline and (outline.pattern, lanes)
@@ -217,9 +221,13 @@ class MapOfVectors(Map):
         return self.stored()
 
     def _build(self) -> Array:
-        are_few = thresholds.SAMPLE_ENOUGH * self.sparsity.likely <= self.size
-        if not are_few or self.has_zero_fill or self._own_vectors() is None:
+        if self.sparsity.returns_sparse and self.comes_from_sparse and not self.fill.is_buffer:
             return super()._build()
+        are_few = thresholds.SAMPLE_ENOUGH * self.sparsity.likely <= self.size
+        if not self.fits and not self.fill.is_buffer:
+            return super()._build()
+        if not are_few:
+            return self.op(*(operand.dense() for operand in self.operands))
         stored = self.stored()
         return scatter(stored.pattern, stored.values, self.fill.dense(), adds=False)
 
@@ -228,7 +236,7 @@ def has_vectors(value: Value) -> bool:
     """Whether its entries come from some that lie together as vectors."""
     if value.support is None:
         return False
-    if isinstance(value, Broadcast) and value.repeats >= thresholds.LEAST_VECTOR:
+    if isinstance(value, Broadcast) and _is_vector_length(value.repeats):
         return min(value.added) > max(value.varies, default=value.ndim) or has_vectors(
             value.operand
         )
