@@ -31,6 +31,14 @@ MODELS = {
     ),
     "transposed": (lambda p, x: jnp.sin(jnp.tanh(p["V"]).T @ x.T).sum(0), lambda: bcsr(X)),
     "looked up": (lambda p, ids: jnp.tanh(p["V"][ids].sum(1)).sum(1), lambda: IDS),
+    "with biases, in halves": (
+        lambda p, ids: (
+            jnp.tanh(p["V"].astype("bfloat16")[ids].astype("f4")).sum((1, 2)) + p["w"][ids].sum(1)
+        ),
+        lambda: np.arange(IDS.size).reshape(IDS.shape) * 700,
+    ),
+    "summed over features": (lambda p, ids: jnp.tanh(p["V"][ids].sum((1, 2))), lambda: IDS),
+    "a product that is summed": (lambda p, x: jnp.tanh((x @ p["V"]).sum(1)), lambda: bcsr(X)),
     "one-hot": (
         lambda p, ids: jnp.tanh(jax.nn.one_hot(ids[:, 0], ROWS) @ p["V"]).sum(1),
         lambda: IDS,

@@ -20,6 +20,7 @@ DATA = {
     "table": normal(2 * LENGTH, 2),
 }
 DATA["added"] = np.where(DATA["mask"], normal(LENGTH, LENGTH), -1e9).astype("f4")
+DATA["padding"] = np.float32(-1e9) * (DATA["lengths"][:, None, None, None] <= PLACES)
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +97,11 @@ SPELLINGS = {
     "global tokens": by_hand(
         lambda s, d: softmax(jnp.where(window() | (jnp.arange(LENGTH) < 3), s, -jnp.inf))
     ),
+    "scaled after its mask": by_hand(
+        lambda s, d: softmax(jnp.where(is_within(d)[:, None, :, None] & window(), s, -1e9) / 8**0.5)
+    ),
+    "subtracted": by_hand(lambda s, d: softmax(s * d["mask"] - 1e4 * (1 - d["mask"]))),
+    "keys that are padding": by_hand(lambda s, d: softmax(s + d["padding"])),
     "dropout": by_hand(with_dropout),
     "no softmax": by_hand(lambda s, d: jnp.exp(-s * s) * (distances() >= 0) / 9),
     "heads as a batch": by_hand(
@@ -141,6 +147,34 @@ def test_a_row_that_sees_nothing_is_nan_as_in_the_dense_program():
     got = sparse_jit(f)(Q, K, V, DATA)
     assert np.isnan(got[:, 7]).all()
     assert_close(got, f(Q, K, V, DATA))
+
+
+def test_a_row_that_a_scaled_mask_hides_has_equal_weights():
+    f = by_hand(lambda s, d: softmax((s + jnp.where(d["mask"], 0, -1e30)) / 8**0.5))
+    assert_close(sparse_jit(f)(Q, K, V, DATA)[:, 7], V.mean(1), 1e-4)
+
+
+def test_the_gradient_of_a_temperature():
+    def loss(t, q):
+        return jnp.sin(
+            by_hand(lambda s, d: softmax(jnp.where(window(), s / t, -1e9)))(q, K, V, DATA)
+        ).sum()
+
+    ours = jax.jit(jax.grad(sparse_jit(loss)))
+    assert_close(ours(2.0, Q), jax.grad(loss)(2.0, Q), 1e-3)
+    assert f"{LENGTH}x{LENGTH}xf32" not in ours.lower(2.0, Q).as_text()
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_the_gradient_of_a_maximum_finds_it_again(axis):
+    """Along the other side, the scores are needed whole."""
+
+    def loss(q, k):
+        scores = jnp.where(DATA["mask"], jnp.einsum("bqhd,bkhd->bhqk", q, k) / 3, -1e9)
+        return softmax(scores, axis).max(-1).sum() + scores.max(-1).clip(0).sum()
+
+    for ours in (sparse_jit(jax.grad(loss)), jax.jit(jax.grad(sparse_jit(loss)))):
+        assert_close(ours(Q, K), jax.grad(loss)(Q, K), 1e-4)
 
 
 def test_halves():

@@ -141,3 +141,15 @@ def test_a_sparse_grid(name):
     assert_close(slope(w, v.data, v), want, 1e-4)
     huge = with_vectors((2, 512, 512, 512, 4), 60)
     assert all(np.isfinite(x).all() and x.any() for x in slope(w, huge.data, huge))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_grid_whose_reached_sites_are_counted(groups):
+    def loss(w, v):
+        grown = jnp.tanh(convolved(v, w, feature_group_count=groups))
+        return (convolved(grown, w[:2], 2, feature_group_count=groups) ** 2).sum()
+
+    w, v = normal(3, 3, 3, 4 // groups, 4) / 4, with_vectors((1, 90, 90, 90, 4), 700)
+    slope = jax.jit(jax.grad(sparse_jit(loss)))
+    assert "sparse_jit_allocate" in slope.lower(w, v).as_text()
+    assert_close(slope(w, v), jax.grad(loss)(w, v.todense()), 1e-4)

@@ -131,7 +131,7 @@ def asarray(
       shape: Needed with `(values, coords)`.
       block: For `"bsr"`.
       n_dense: So many trailing axes are dense: each entry holds a vector, or a larger array. By
-        default that follows from the shape of `values`, and is otherwise 0.
+        default that follows from the shape of `values`, or is that of a `SparseArray`, or else 0.
       nse: A capacity to pad to. For `"bsr"` it counts blocks.
       static: Keep the pattern out of the pytree's leaves, so that `jax.grad` and optimisers see
         `data` alone. A new pattern then recompiles.
@@ -139,6 +139,9 @@ def asarray(
     for name, count in (("nse", nse), ("n_dense", n_dense)):
         check_count(name, 0 if count is None else count)
     shape = None if shape is None else tuple(map(int, shape))
+    first = x[0] if isinstance(x, (list, tuple)) and x else x
+    if n_dense is None and isinstance(first, SparseArray):
+        n_dense = first._storage.n_dense
     if isinstance(x, (list, tuple)) and x and all(map(containers.is_sparse, x)):
         x = _stacked(x, _target(format, block, n_dense or 0), nse)
         if not static and shape in (None, x.shape):

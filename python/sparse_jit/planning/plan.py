@@ -14,7 +14,7 @@ from ..backend import compiler, solves, targets
 from ..backend.custom_call import index_op_p, kernel_p
 from ..backend.targets import Target
 from ..errors import SparseJitError, TooDenseError
-from . import rewrites  # noqa: F401
+from . import rewrites, tiling  # noqa: F401
 from .algebra.text import Described, described
 from .costs import thresholds
 from .interface.boundary import Interface
@@ -240,9 +240,12 @@ def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach
 def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> Plan:
     rounds: list[tuple[Planner, list[Settled], list[Described]]] = []
 
+    are_wasted: list[bool] = []  # the tiles of each round
+
     def finish(planner: Planner, interface: Interface) -> list[Any]:
         given = interface.results(evaluate(program_of(call), interface.inputs))
         rounds.append((planner, given, list(map(described, planner.decisions))))
+        are_wasted.append(tiling.are_computed_twice())
         buffers = [buffer for each in given for buffer in each.buffers]
         return [*buffers, *(each.needed for each in planner.resizables)]
 
@@ -250,6 +253,10 @@ def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Appro
     while demands:  # once, but for each level of loops that gives a sparse array's gradient
         traced = trace_values(call, avals, facts, finish, approach, demands)
         demands = demands.improved()
+    if are_wasted[-1]:
+        plan = _planned(call, avals, facts, approach._replace(tiles_scores=False))
+        note = "Masked scores are needed whole or at entries, so they do not run in tiles."
+        return dataclasses.replace(plan, obstacles=[*plan.obstacles, note])
     program, (planner, given, orders) = without_dead_code(traced), rounds[-1]
     fused = epilogues.fused(program)
     program = program if fused is program else without_dead_code(fused)

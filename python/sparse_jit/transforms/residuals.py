@@ -24,6 +24,7 @@ from ..planning.rules.control import Resampled
 from ..planning.state.context import Planner
 from ..planning.state.jaxprs import bind, has_effects, variables
 from ..planning.state.signature import Call
+from ..planning.tiling import is_found_again
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> li
             interface.give(output, value, aval)
         for value in values[len(call.outputs) :]:
             exists = value.is_built or (isinstance(value, Resampled) and value.fits)
-            found.append(exists and not value.is_sparse)
+            found.append(exists and not value.is_sparse and not is_found_again(value))
         return []
 
     try:

@@ -87,6 +87,7 @@ WIDEST_STRIP = 2048  # columns: a wider band is visited tile by tile (judged)
 STRIP_WASTE = 1.5  # ratio of tiles: strips may cover so much more than what is visible (judged)
 IN_TILE = 1 << 17  # elements: of a tile with its batch and heads, in level 2 (attention)
 TILE_SPARSITY = 6  # elements per entry: with more in its tiles, a mask is listed (attention)
+ROUNDING_MARGIN = 4  # units in the last place: by which two spellings of a scale differ (limit)
 MOST_TILES = 1 << 23  # tiles: so many are looked at while compiling (judged)
 
 # Any kernel

@@ -20,6 +20,7 @@ from jax import lax
 from ..costs import thresholds
 from ..patterns import Axes, Pattern, Stored
 from ..products import contraction
+from ..products.tables import touches_few_rows
 from ..state import Array, Shape, indices, planner
 from ..state.indices import pick
 from ..values import Constant, Dense, Factors, Sparse, Value, View, broadcast, known, maps
@@ -193,11 +194,10 @@ class Addressing:
     def picks_few_rows(self) -> bool:
         """Whether it points at whole rows of a table that has far more of them."""
         length = math.prod(pick(self.target, list(self.passed_through)))
-        is_table = (
-            len(self.groups) == 1 and length >= thresholds.LEAST_VECTOR and not self.unused_axes
+        is_table = len(self.groups) == 1 and not self.unused_axes
+        return is_table and touches_few_rows(
+            math.prod(self.shape) // length, math.prod(self.target) // length, length
         )
-        size, whole = math.prod(self.shape), math.prod(self.target)
-        return is_table and whole >= max(thresholds.LEAST_TABLE, thresholds.SAMPLE_ENOUGH * size)
 
     def from_selections(self, updates: Value) -> Value:
         """The scatter that adds, as one product for each group. It uses all of its axes."""

@@ -44,7 +44,9 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
     is_crossed = len(addressing.groups) > 1  # the updates outnumber the indices, as with `ix_`
     if is_product and is_crossed and not addressing.unused_axes and updates.dtype.kind in "fc":
         return addressing.from_selections(updates)
-    is_added = not last_wins and not updates.is_sparse and updates.dtype.kind == "f"
+    is_added = (
+        not last_wins and not updates.is_sparse and jnp.issubdtype(updates.dtype, jnp.floating)
+    )
     if is_added and addressing.picks_few_rows:  # as in the gradient of an embedding
         return addressing.from_selections(updates)
     if unused := addressing.unused_axes:

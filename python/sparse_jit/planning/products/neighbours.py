@@ -37,6 +37,12 @@ class _Stencil(NamedTuple):
         gaps, shifts = (tuple(-n for n in each) for each in (self.gaps, self.shifts))
         return _Stencil(self.taps, self.spacings, gaps, shifts, self.steps)
 
+    @property
+    def most_hits(self) -> int:
+        """Of one site's taps that fall on the grid, and not between its sites."""
+        each = zip(self.taps, self.gaps, self.spacings, strict=True)
+        return math.prod(math.ceil(n * math.gcd(gap, space) / space) for n, gap, space in each)
+
     def around(self, sites: Pattern, grid: Sequence[int]) -> Pattern:
         """With an entry for each site and tap. Those that miss the `grid` are padding."""
         shape = tuple(indices.replaced(grid, 1, 1))
@@ -112,7 +118,7 @@ class Convolution:
             image.sparsity,
             self.shape[1] / image.shape[1],
         )
-        bound = min(math.ceil(own.bound * growth) * math.prod(taps), fill.size)
+        bound = min(math.ceil(own.bound * growth) * self.stencil.reversed().most_hits, fill.size)
         # Sites mostly lie on surfaces, so their neighbourhoods overlap along all axes but one.
         likely = min(own.likely * growth * max(taps), bound)
         support = Support(fill, bound, max(likely, self.shape[1]), False, own.sources)
@@ -126,7 +132,8 @@ class Convolution:
         every = self.stencil.reversed().around(sites, self.shape).canonical().pattern
 
         def derive() -> Pattern:
-            bound = min(counts.most(every.nse), math.prod(every.shape))
+            hits = counts.most(sites.nse) * self.stencil.reversed().most_hits
+            bound = min(hits, math.prod(every.shape))
             likely = min(sites.likely * max(self.stencil.taps), bound)
             room, check = checks.reserve(
                 lambda _: every.count(),

@@ -12,28 +12,32 @@ from ..costs import thresholds
 from ..kernels.rows import weighted_sums, with_entries_as_columns
 from ..patterns import Matrix, Pattern
 from ..state import Array, indices
-from ..values import Support, Value, maps, vectors, zeros
+from ..values import Support, Value, vectors, zeros
 from ..values.broadcasts import untransposed
 from .product import Labels, Product, axes_of
 
 
+def touches_few_rows(picks: int, rows: int, length: int) -> bool:
+    # Where a row is one number, a sweep is so quick that more of them must be spared.
+    is_long = length >= thresholds.LEAST_VECTOR
+    least = thresholds.SAMPLE_ENOUGH if is_long else thresholds.SPARSE_ENOUGH
+    return rows * length >= thresholds.LEAST_TABLE and least * picks <= rows
+
+
 def _touches_few(product: Product, lines: Labels) -> bool:
     """Whether the sparse factor, which is the left one, has entries in few of those lines."""
-    rows, length = product.extent(lines), product.extent(product.right_free)
-    is_table = product.work_dtype.kind == "f" and rows * length >= thresholds.LEAST_TABLE
-    # Where a row is one number, a sweep is so quick that more of them must be spared.
-    least = (
-        thresholds.SAMPLE_ENOUGH if length >= thresholds.LEAST_VECTOR else thresholds.SPARSE_ENOUGH
-    )
-    return is_table and least * product.left.sparsity.bound <= rows
+    sizes = product.left.sparsity.bound, product.extent(lines), product.extent(product.right_free)
+    return product.work_dtype.kind == "f" and touches_few_rows(*sizes)
 
 
 def by_picked_rows(product: Product) -> Array | None:
-    """`X @ g(V)`, with `g` applied to the rows that `X` picks. None where all of it is as quick."""
+    """`X @ g(V)`, with `g` applied to the picked rows. It may be a cast or a transpose."""
     table, rows = product.right, product.batch + product.left_free
-    source = untransposed(table, product.right_labels)[0]
-    is_lazy = isinstance(source, maps.Map) and not source.is_built
-    if not is_lazy or not _touches_few(product, product.batch + product.summed):
+    source, labels = untransposed(table, product.right_labels)
+    is_lazy = not source.is_built and not source.is_broadcast and not source.is_sparse
+    is_turned = product.extent(product.right_free) > 1 and labels[-1] not in product.right_free
+    is_copied = is_lazy or is_turned or table.dtype != product.work_dtype
+    if not is_copied or not _touches_few(product, product.batch + product.summed):
         return None
     stored, dtype = product.left.summands_for(product.dtype), product.work_dtype
     picks = stored.pattern.project(indices.find(product.left_labels, product.right_labels))

@@ -50,12 +50,19 @@ def multiplied(
     """Of arrays of one dtype, with those labels."""
     if ENTRY in result and ENTRY not in own + other:  # it is the same for every entry
         return multiplied(left, own, right, other, result[1:], precision)[None]
-    if ENTRY in result and ENTRY in own and ENTRY in other:  # XLA's batched matmul is slow
+    is_counted = any(map(counts.has_counted_axis, (left, right)))
+    shared = [label for label in own if label in other and label in result]
+    has_batch = any(left.shape[own.index(label)] != 1 for label in shared)
+    # XLA's matmul is slow with a batch of entries, and puts any other batch before the entries.
+    if ENTRY in shared or (ENTRY in result and is_counted and has_batch):
         every = tuple(dict.fromkeys(result + own + other))
         terms = _aligned(left, own, every) * _aligned(right, other, every)
         return terms.sum(range(len(result), len(every)), left.dtype)
     is_matmul = set(own).symmetric_difference(other) <= set(result) <= {*own, *other}
-    if is_matmul and not any(map(counts.has_counted_axis, (left, right))):
+    if is_matmul and is_counted and ENTRY in result:
+        sides = (left, own, right, other) if ENTRY in own else (right, other, left, own)
+        return _entries_first(*sides, result, precision)
+    if is_matmul and not is_counted:
         product = Product(
             Dense(left), own, Dense(right), other, result, left.dtype, precision=precision
         )
@@ -66,6 +73,16 @@ def multiplied(
     numbers = {label: n for n, label in enumerate(dict.fromkeys(own + other))}
     first, second, kept = ([numbers[label] for label in each] for each in (own, other, result))
     return jnp.einsum(left, first, right, second, kept, precision=precision)
+
+
+def _entries_first(
+    left: Array, own: Labels, right: Array, other: Labels, result: Labels, precision: Any
+) -> Array:
+    """A matmul whose counted axis stays first, as it must. Any batch axis has length one."""
+    summed = [label for label in own if label in other]
+    axes = indices.find(own, summed), indices.find(other, summed)
+    product = lax.dot_general(left, right, (axes, ((), ())), precision)
+    return _aligned(product, tuple(x for x in own + other if x not in summed), result)
 
 
 def _aligned(array: Array, labels: Labels, every: Labels) -> Array:

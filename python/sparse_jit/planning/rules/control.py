@@ -38,6 +38,8 @@ def mentions_sparse(jaxpr: Any) -> bool:
 def may_make_structure(jaxpr: Any) -> bool:
     """Whether it has a large array, and an operation that could make that sparse."""
     steps = [(each, x.aval) for each in equations(jaxpr) for x in each.outvars[:1]]
+    if any(_adds_to_few_rows(*each) for each in steps):
+        return True
     steps = [(each, aval) for each, aval in steps if len(getattr(aval, "shape", ())) > 1]
 
     def may_be_source(equation: Any, aval: Any) -> bool:
@@ -47,10 +49,8 @@ def may_make_structure(jaxpr: Any) -> bool:
         is_large = aval.size >= thresholds.LEAST_STRUCTURED
         return is_large and equation.primitive.name.startswith(("scatter", "gather"))
 
-    if any(_adds_to_few_rows(*each) for each in steps):
-        return True
     of_scores = {each.primitive.name for each, x in steps if x.size >= thresholds.LEAST_TILED}
-    if of_scores >= {"dot_general", "exp"}:  # which a mask may hide
+    if "dot_general" in of_scores and of_scores & {"exp", "logistic"}:  # which a mask may hide
         return True
     is_large = any(aval.size >= thresholds.LEAST_STRUCTURED for _, aval in steps)
     return is_large and any(may_be_source(*each) for each in steps)

@@ -15,6 +15,7 @@ from ..indexing.addressing import Addressing, Coordinate
 from ..indexing.gather import gather
 from ..indexing.scatter import scatter
 from ..kernels.monoid import MAX, MIN, MONOIDS, PRODUCT
+from ..products.tables import touches_few_rows
 from ..state import Shape, indices, planner
 from ..values import Dense, Value, broadcast, broadcasts, layers, maps, rearrange, terms, zeros
 from .table import Family, Step, rule
@@ -84,7 +85,8 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
         addressing = _addressing(step, operand.shape, vectors, updates.shape)
         if not operand.is_sparse and (total := counting.added(operand, updates, addressing)):
             return total
-    if not operand.size or not _is_worth_a_rule(operand, updates):
+    is_table = operand.is_zero and touches_few_rows(updates.size, operand.size, 1)
+    if not operand.size or not (is_table or _is_worth_a_rule(operand, updates)):
         return None
     if step.name == "scatter" and step.params.get("update_jaxpr") is not None:
         return None  # .at[].apply

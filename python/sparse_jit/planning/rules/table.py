@@ -125,9 +125,11 @@ class Step:
             return like(lazy, operands, sample=lazy.at, entries=lazy.stored, support=support)
         own = lazy.support if thresholds.SAMPLE_ENOUGH * lazy.sparsity.likely < lazy.size else None
         has_vectors = vectors.has_vectors(lazy)
+        # Vectors are kept together along the axes that only the outlines do not vary along.
+        varies = frozenset(range(lazy.ndim)) if has_vectors else lazy.varies
         return self.lazy(
             operands, sample=lazy.at, entries=lazy.stored, summands=lazy.summands,
-            varies=lazy.varies, support=own and own.but(returns_sparse=False),
+            varies=varies, support=own and own.but(returns_sparse=False),
             vectors=functools.partial(vectors.at, lazy) if has_vectors else None,
             outlines=lambda: terms.drivers(lazy, {}) if has_vectors else None,
         )  # fmt: skip

@@ -75,6 +75,7 @@ class Approach(NamedTuple):
     recognises_solves: bool = True  # else a solve is planned step by step
     raises_errors: bool = True  # else a failed check is left for `checkify` to report
     counts_entries: bool = True  # else every intermediate has a static capacity
+    tiles_scores: bool = True  # else masked scores are built or listed, as other values are
 
 
 class Planner:

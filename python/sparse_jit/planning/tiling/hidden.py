@@ -23,7 +23,7 @@ from ..state.memo import Memo
 from ..values import Broadcast, Dense, Value, broadcast
 from ..values.maps import Map
 from .scores import Mask, Roles, axes_in, scores_in, unwrapped
-from .tiles import Tile, is_computed, parts
+from .tiles import Tile, is_computed, parts, walk
 
 
 class Range(NamedTuple):
@@ -42,6 +42,12 @@ class Range(NamedTuple):
 
 def _hull(ends: Sequence[Array]) -> Range:
     return Range(functools.reduce(jnp.minimum, ends), functools.reduce(jnp.maximum, ends))
+
+
+def _widened(bounds: Range) -> Range:
+    margin = thresholds.ROUNDING_MARGIN * float(jnp.finfo(bounds.low.dtype).eps)
+    low, high = ([end * (1 - margin), end * (1 + margin)] for end in bounds)
+    return Range(jnp.minimum(*low), jnp.maximum(*high))
 
 
 class Hidden:
@@ -71,7 +77,7 @@ class Hidden:
     def _derived(self, mask: Mask, value: Value, roles: Roles) -> Range:
         if self._is_mask(mask, value, roles):
             if mask.hides is None:
-                return self._between(-np.inf, thresholds.MASKING_SCORE, value, roles)
+                return self._between(*mask.hiding_range, value, roles)
             return Range(*[self._between(mask.hides, mask.hides, value, roles).low] * 2)
         inner, shape = parts(value, roles, self._frame), self._column.shape_of(value.shape, roles)
         is_by_rows = self._frame.columns not in axes_in(value, roles)
@@ -82,11 +88,19 @@ class Hidden:
         if not inner:
             return self._unknown(value, roles)
         if isinstance(value, Map):
-            return self._of_map(mask, value, inner) or self._unknown(value, roles)
+            found = self._of_map(mask, value, inner) or self._unknown(value, roles)
+            return _widened(found) if self._may_round_otherwise(value, roles) else found
         operand = self._under(mask, *inner[0])
         if isinstance(value, Broadcast):
             return operand.map(lambda end: broadcast(Dense(end), value.axes, shape).dense())
         return operand.map(lambda end: end.reshape(shape))
+
+    def _may_round_otherwise(self, value: Map, roles: Roles) -> bool:
+        """XLA may fold a scale here and not in a tile. Before an exponential, one bit is much."""
+        if value.op.name not in ("mul", "div") or not jnp.issubdtype(value.dtype, jnp.floating):
+            return False
+        steps = (x for x, _ in walk(value, roles, self._frame) if isinstance(x, Map))
+        return all(step.op.name != "exp" for step in steps)
 
     def _unknown(self, value: Value, roles: Roles) -> Range:
         if jnp.issubdtype(value.dtype, jnp.inexact):

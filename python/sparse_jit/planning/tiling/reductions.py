@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from ..kernels.monoid import MAX, SUM, Monoid
 from ..products.dense_products import DenseProduct
 from ..products.product import Labels, Product, axes_of
+from ..reductions import monoids
 from ..state import Array, indices, planner
 from ..values import Lazy, Value, broadcast, terms
 from . import tiles
@@ -32,16 +33,33 @@ class _Total(Lazy):
 
 
 def reduced(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value | None:
-    """None unless these are masked scores, and one of their sides stays."""
+    """None unless these are masked scores, of which at most one side stays."""
     if monoid not in (SUM, MAX) or not jnp.issubdtype(value.dtype, jnp.floating):
         return None
     labels, kept = tuple(range(value.ndim)), indices.others(value.ndim, axes)
     if (scores := _masked_scores(value, labels, kept)) is None:
-        return None
+        return _over_both_sides(monoid, value, axes)
     if monoid is MAX and scores.frame.rows not in indices.pick(scores.roles, kept):
         return None
     result = _Total(indices.pick(value.shape, kept), value.dtype, [value])
     return _noted(Reduction(result, value, scores, labels, kept, monoid))
+
+
+def _over_both_sides(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value | None:
+    """As in the gradient of a temperature: along the rows, and then over those."""
+    scores = scores_in(value)
+    if scores is None or not scores.masks:
+        return None
+    columns, *others = (scores.roles.index(x) for x in (scores.frame.columns, *scores.frame.sides))
+    if not set(others) <= set(axes) or (totals := reduced(monoid, value, [columns])) is None:
+        return None
+    return monoids.lazily(monoid, totals, tuple(n - (n > columns) for n in axes if n != columns))
+
+
+def is_found_again(value: Value) -> bool:
+    """Whether it is a maximum that a gradient looks for by its bits, and so must compute itself."""
+    own = value.reduction if isinstance(value, _Total) else None
+    return own is not None and own.monoid is MAX and own.scores.frame.has_ties
 
 
 def contracted(product: Product) -> Value | None:
@@ -171,6 +189,7 @@ def _emit(waiting: Sequence[Reduction]) -> list[tuple[Value, Array]]:
     batch = [n for n in indices.others(len(frame.shape), frame.sides) if n not in whole]
     for reduction in needs:
         frame.reductions.remove(reduction)
+    frame.is_swept = True
     sweep = Sweep(_passes(needs), masks, batch)
     return list(zip((each.result for each in sweep.reductions), sweep.results(), strict=True))
 

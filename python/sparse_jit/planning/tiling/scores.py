@@ -31,10 +31,16 @@ Roles = tuple[int | None, ...]
 class Frame:
     """The axes of one thin product. Two are its sides, and the others are a batch."""
 
-    shape: Shape
+    product: Value
     sides: tuple[int, int]
+    is_swept: bool = False  # some reduction of it has been emitted
+    has_ties: bool = False  # its scores are compared for equality, as a maximum's gradient does
     rows: int | None = None  # the side along which a softmax has one total for each position
     reductions: list[Any] = dataclasses.field(default_factory=list)  # that are not yet emitted
+
+    @property
+    def shape(self) -> Shape:
+        return self.product.shape
 
     @property
     def columns(self) -> int:
@@ -47,13 +53,20 @@ class Mask(NamedTuple):
     value: Value
     roles: Roles
     hides: bool | None
+    is_subtracted: bool = False
+
+    @property
+    def hiding_range(self) -> tuple[float, float]:
+        """Of one that is added or subtracted."""
+        low = thresholds.MASKING_SCORE
+        return (-low, np.inf) if self.is_subtracted else (-np.inf, low)
 
     @property
     def is_hidden(self) -> Value:
         if self.hides is None:
-            return maps.binary(
-                lax.le, self.value, Constant(thresholds.MASKING_SCORE, (), self.value.dtype)
-            )
+            compare, end = (lax.ge, 0) if self.is_subtracted else (lax.le, 1)
+            edge = Constant(self.hiding_range[end], (), self.value.dtype)
+            return maps.binary(compare, self.value, edge)
         return (
             self.value
             if self.hides
@@ -64,7 +77,8 @@ class Mask(NamedTuple):
         """In that form it is recognised wherever else it is used."""
         if not isinstance(value := unwrapped(self.value), Broadcast):
             return self._replace(value=value)
-        return Mask(value.operand, roles_before(value, self.roles), self.hides).without_broadcasts()
+        inner = self._replace(value=value.operand, roles=roles_before(value, self.roles))
+        return inner.without_broadcasts()
 
     @property
     def axes(self) -> set[int]:
@@ -102,10 +116,20 @@ def roles_before(broadcast: Broadcast, roles: Roles) -> Roles:
 
 
 def scores_in(value: Value) -> Scores | None:
-    if value.size < thresholds.LEAST_TILED_SIDE**2 or value.comes_from_sparse:
+    is_large = value.size >= thresholds.LEAST_TILED_SIDE**2
+    if not is_large or value.comes_from_sparse or not planner().approach.tiles_scores:
         return None
     found: Scores | None = planner().memo.once(("scores", value), lambda: _read(unwrapped(value)))
     return found
+
+
+def are_computed_twice() -> bool:
+    """Whether scores that run in tiles are also needed whole, or at entries.
+
+    Tiles then spare nothing, and a maximum from them would not be found among the others' bits.
+    """
+    frames = planner().memo.get("frames", ())
+    return any(x.is_swept and (x.product.is_built or x.product.is_sampled) for x in frames)
 
 
 def _read(value: Value) -> Scores | None:
@@ -134,7 +158,9 @@ def _of_product(value: DenseProduct) -> Scores | None:
     if shorter < thresholds.LEAST_TILED_SIDE or value.size < thresholds.LEAST_TILED or not is_thin:
         return None
     roles = tuple(n if size > 1 else None for n, size in enumerate(value.shape))
-    return Scores(Frame(value.shape, (one, other)), roles)
+    frames: list[Frame] = planner().memo.once("frames", list)
+    frames.append(frame := Frame(value, (one, other)))
+    return Scores(frame, roles)
 
 
 def _of_map(value: Map) -> Scores | None:
@@ -149,7 +175,8 @@ def _of_map(value: Map) -> Scores | None:
         if _is_scattered(mask, first.frame):
             return None
         masks.append(mask.without_broadcasts())
-    if value.op.name == "sub" and masks and first.frame.rows is None:
+    first.frame.has_ties |= value.op.name == "eq"
+    if value.op.name == "sub" and masks and mask is None and first.frame.rows is None:
         sides = axes_in(value.operands[1], first.roles).intersection(first.frame.sides)
         first.frame.rows = sides.pop() if len(sides) == 1 else None
     return first._replace(masks=tuple(dict.fromkeys(masks)))
@@ -171,18 +198,26 @@ def _mask_of(value: Map, others: Sequence[Value], scores: Scores) -> Mask | None
     if name == "mul" and parts and parts[0].is_cast and parts[1][0].dtype == bool:
         mask = Mask(parts[1][0], roles, False)
         return mask if _has_a_shape(mask, scores.frame) else None
-    if name != "add" or not (sides := axes_in(other, roles).intersection(scores.frame.sides)):
+    axes = axes_in(other, roles)
+    if not (name == "add" or (name == "sub" and other is value.operands[1])):
         return None
-    is_passed_in = isinstance(other, Broadcast) and other.operand.is_given and len(sides) == 2
-    return Mask(other, roles, None) if is_passed_in or _has_a_huge_constant(other) else None
+    # What varies along one side alone is more likely the bias of a layer.
+    is_passed_in = isinstance(other, Broadcast) and other.operand.is_given and len(axes) > 1
+    if axes.isdisjoint(scores.frame.sides) or not (is_passed_in or _may_be_huge(other)):
+        return None
+    return Mask(other, roles, None, is_subtracted=name == "sub")
 
 
-def _has_a_huge_constant(value: Value) -> bool:
+def _may_be_huge(value: Value) -> bool:
+    """By the look of its formula."""
+
     def found() -> bool:
         if (constant := value.constant()) is not None:
             return bool(abs(constant) >= -thresholds.MASKING_SCORE)
         parts = terms.parts_of(unwrapped(value))
-        return parts is not None and any(map(_has_a_huge_constant, parts[1]))
+        if parts and parts[0].op.name == "log":  # of a mask of zeros and ones
+            return True
+        return parts is not None and any(map(_may_be_huge, parts[1]))
 
     is_float = jnp.issubdtype(value.dtype, jnp.floating)
     return is_float and planner().memo.once(("huge constant", terms.identity(value)), found)
@@ -206,7 +241,8 @@ def _is_scattered(mask: Mask, frame: Frame) -> bool:
     value = mask.value
     if not value.is_sparse or (fill := value.fill.constant()) is None:
         return False
-    if not (fill <= thresholds.MASKING_SCORE if mask.hides is None else fill == mask.hides):
+    low, high = mask.hiding_range
+    if not (low <= fill <= high if mask.hides is None else fill == mask.hides):
         return False
     visible = visible_tiles([mask], frame.shape, frame.sides, thresholds.STRIP_TILE)
     share = value.sparsity.likely / value.size

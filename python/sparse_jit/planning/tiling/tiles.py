@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -68,6 +69,12 @@ def multiplied(product: Product) -> Array:
     return product.by_xla() if result is None else result
 
 
+def _rounded(array: Array) -> Array:
+    """A score less its maximum must be zero, so its last product must not become part of an FMA."""
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return jnp.where(array == array, array, np.nan) if is_float else array
+
+
 @dataclasses.dataclass(frozen=True)
 class Tile:
     frame: Frame
@@ -109,13 +116,16 @@ class Tile:
             if isinstance(value, Broadcast):
                 return broadcast(operands[0], value.axes, shape)
             arrays = [operand.dense() for operand in operands]
+            if isinstance(value, Map) and value.op.name == "sub":
+                arrays = list(map(_rounded, arrays))
             return Dense(value.op(*arrays) if isinstance(value, Map) else arrays[0].reshape(shape))
         if isinstance(value, DenseProduct) and is_computed(value, roles, self.frame):
             product = value.product
             left, right = (
                 self.factor(x, product.labels, roles) for x in (product, product.swapped())
             )
-            return Dense(multiplied(product.but(left=left, right=right)))
+            # The barrier keeps what follows out of the kernel, which would round it otherwise.
+            return Dense(lax.optimization_barrier(multiplied(product.but(left=left, right=right))))
         if axes_in(value, roles) >= set(self.frame.sides) and not value.is_built:
             return Dense(self._sampled(value, roles))
         return Dense(self.slice(value.dense(), roles))

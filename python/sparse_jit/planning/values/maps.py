@@ -117,6 +117,7 @@ class Map(Value):
 
     def _union(self, operands: Sequence[Value], fill: Value) -> Support:
         self.drivers = [operand for operand in dict.fromkeys(operands) if operand.support]
+        fill.is_updated |= fill.is_buffer and jnp.issubdtype(fill.dtype, jnp.floating)
         if (constant := fill.constant()) is not None:
             fill = Constant(constant, self.shape, self.dtype)
         return Support.joint(fill, self.drivers)

@@ -15,7 +15,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 
+from ...backend import index_ops, targets
 from ...backend.index_ops import MOST_ENTRIES
 from ..costs import thresholds
 from ..kernels import joins
@@ -112,6 +114,7 @@ class Factors:
 class Value:
     is_given = False  # the caller has built it already
     is_buffer = False  # it is nothing but its array
+    is_updated = False  # some result is its array but for a few entries, and may take its place
     work_per_column: float = 0  # of a product with it, if it is an operator that needs no array
 
     def __init__(
@@ -264,6 +267,10 @@ class Value:
     def is_listed(self) -> bool:
         return self._stored is not None
 
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self._samples)
+
     def is_too_large_for(self, part: Value) -> bool:
         """Whether it had better not be built for the sake of `part`."""
         is_cheap = self.is_built or self.positional or (self.fits and not self.prefers_sampling)
@@ -350,8 +357,18 @@ class Value:
             what = f"a sparse array's full-size partner, from {self.site.call},"
             array = remarks.made_dense(array, what, remarks.Cause.OTHER)
         if self.size <= MOST_ENTRIES:
-            return indices.take(array.reshape(-1), pattern.key(range(self.ndim)))
+            return self.rows_of(array.reshape(-1), pattern.key(range(self.ndim)))
         return array.at[tuple(pattern.coords)].get(mode="promise_in_bounds")
+
+    def rows_of(self, array: Array, index: Array) -> Array:
+        """`array` holds its elements.
+
+        XLA would gather them anew for each reader. One of those might then come after an update
+        in place, and so XLA would copy the whole table.
+        """
+        is_table = self.is_updated and self.size >= thresholds.LEAST_TABLE
+        is_once = is_table and index.dtype == np.int32 and targets.current().runs_whole_kernels
+        return (index_ops.take if is_once else indices.take)(array, index)
 
     def _look_up(self, pattern: Pattern) -> Array:
         stored = self.stored()

@@ -96,7 +96,7 @@ def _computed(value: Value, pattern: Pattern, lanes: Axes) -> Array:
     if has_few_rows or (value.is_built and not value.comes_from_sparse):
         array = value.compact().transpose(*indices.others(value.ndim, lanes), *lanes)
         rows = array.reshape(-1, *array.shape[value.ndim - len(lanes) :])
-        return indices.take(rows, pattern.key(across)) if across else rows
+        return value.rows_of(rows, pattern.key(across)) if across else rows
     if isinstance(value, Map):
         return value.op(*(at(operand, pattern, lanes) for operand in value.operands))
     if isinstance(value, View):
