@@ -80,7 +80,7 @@ def _entries_first(
 ) -> Array:
     """A matmul whose counted axis stays first, as it must. Any batch axis has length one."""
     summed = [label for label in own if label in other]
-    axes = indices.find(own, summed), indices.find(other, summed)
+    axes = [own.index(label) for label in summed], [other.index(label) for label in summed]
     product = lax.dot_general(left, right, (axes, ((), ())), precision)
     return _aligned(product, tuple(x for x in own + other if x not in summed), result)
 
