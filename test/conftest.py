@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import pathlib
 
@@ -27,3 +28,12 @@ def data_folder():
 def checked(monkeypatch):
     """Kernels compiled during the test check every load and store."""
     monkeypatch.setenv("SPARSE_JIT_CHECKED", "1")
+
+
+@pytest.fixture(params=["eigen", "pardiso"])
+def solver(request, monkeypatch):
+    """The library that factors, for matrices of any size."""
+    if request.param == "pardiso" and not any(importlib.metadata.distributions(name="mkl")):
+        pytest.skip("the extra `pardiso` is not installed")
+    monkeypatch.setenv("SPARSE_JIT_SOLVER", request.param)
+    return request.param

@@ -1,6 +1,7 @@
 """Random linear systems of the kinds that defeat careless pivoting, judged beside SuperLU."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -112,8 +113,12 @@ def padded(matrix):
     return BCSR(tuple(map(jax.device_put, (data, *index))), shape=matrix.shape)
 
 
-@functools.cache
 def programs():
+    return programs_for(os.environ.get("SPARSE_JIT_SOLVER"))
+
+
+@functools.cache
+def programs_for(solver):
     def solves(a, b):
         return jnp.linalg.solve(a, b), sl.lu_solve(sl.lu_factor(a), b, trans=1)
 

@@ -16,7 +16,7 @@ from helpers import HUGE, assert_close, bcsr, check, normal, random_csr
 from random_solves import backward_error
 from sparse_jit import asarray, sparse_jit
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "solver")
 SYSTEMS = int(os.environ.get("SPARSE_JIT_PROGRAMS", 240))
 FIRST = int(os.environ.get("SPARSE_JIT_SEED", 0)) * SYSTEMS
 

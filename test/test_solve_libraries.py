@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.linalg.cython_blas
 import scipy.sparse as sp
+from jax.scipy.linalg import lu_factor, lu_solve
 
 from helpers import assert_close, in_new_process
 from sparse_jit import SparseJitError, sparse_jit
@@ -19,7 +20,7 @@ def mesh(side, rank):
     return sp.csr_array(functools.reduce(sp.kronsum, [line] * rank))
 
 
-def test_hubs_among_many_unknowns():
+def test_hubs_among_many_unknowns(solver):
     """The sum of a hub's neighbours' numbers is beyond 32 bits."""
     in_new_process(
         """
@@ -34,7 +35,7 @@ def test_hubs_among_many_unknowns():
     )
 
 
-def test_metis_leaves_signals_and_rand_alone():
+def test_metis_leaves_signals_and_rand_alone(solver):
     in_new_process("""
     import ctypes, signal, threading, time
     from test_solve_libraries import mesh
@@ -55,7 +56,8 @@ def test_metis_leaves_signals_and_rand_alone():
     x = np.asarray(solve(a, b))
     done.set(), thread.join(), time.sleep(0.1)
     assert_close(a @ x, b, 1e-4)
-    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss  # so METIS has run
+    if os.environ["SPARSE_JIT_SOLVER"] == "eigen":  # PARDISO has a METIS of its own
+        assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     before = len(seen)
     signal.raise_signal(signal.SIGTERM), signal.raise_signal(signal.SIGTERM)
     assert before > 0 and len(seen) == before + 2 and libc.rand() == first
@@ -63,7 +65,7 @@ def test_metis_leaves_signals_and_rand_alone():
 
 
 @pytest.mark.parametrize("rows", ["slice(None)", "np.random.default_rng(0).permutation(24**3)"])
-def test_running_out_of_memory_is_an_error(rows):
+def test_running_out_of_memory_is_an_error(rows, solver):
     """Shuffled rows need partial pivoting, whose fill is known only as it grows."""
     printed = in_new_process(f"""
     from sparse_jit.runtime.solves import release_all_factors
@@ -91,6 +93,45 @@ def test_an_ilp64_scipy_is_refused(monkeypatch):
     monkeypatch.setitem(scipy.linalg.cython_blas.__pyx_capi__, "dgemm", capsule)
     with pytest.raises(SparseJitError, match=r"ILP64.*pip install"):
         solves.library.__wrapped__()
+
+
+def test_explain_names_the_library(solver):
+    text = sparse_jit(jnp.linalg.solve).explain(mesh(9, 2), np.ones(81, "f4"))
+    assert f"from {solver}." in text.lower()
+
+
+def test_an_unknown_library_is_refused(monkeypatch):
+    monkeypatch.setenv("SPARSE_JIT_SOLVER", "cholmod")
+    with pytest.raises(SparseJitError, match="eigen or pardiso"):
+        sparse_jit(jnp.linalg.solve)(mesh(9, 2), np.ones(81, "f4"))
+
+
+@pytest.mark.parametrize("kind", ["positive", "hermitian", "symmetric", "general", "saddle"])
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_each_kind_of_matrix_needs_one_factorisation(kind, dtype, solver):
+    """A wrong use of a library would pass unseen otherwise, since another method would step in."""
+    phase = np.exp(1j) if dtype == "c8" else 1
+    upper, eye = sp.triu(mesh(20, 2), 1) * phase, sp.eye_array(400)
+    positive = upper + upper.conj().T + 4.2 * eye
+    a = {
+        "positive": positive,
+        "hermitian": positive - 1.5 * eye,
+        "symmetric": upper + upper.T + 3 * phase * eye,
+        "general": positive + upper / 2,
+        "saddle": sp.block_array(
+            [[positive, upper.tocsr()[:, 9::3]], [upper.tocsr()[:, 9::3].conj().T, None]]
+        ),
+    }[kind]
+    a = sp.csr_array(a, dtype=dtype)
+    both = sparse_jit(lambda a, b: (jnp.linalg.solve(a, b), lu_solve(lu_factor(a), b, trans=1)))
+    b, before = np.cos(np.arange(a.shape[0])).astype(dtype), solves.work_done()[1]
+    for scale in (1, 2, 3, 1):
+        want = tuple(
+            np.linalg.solve(x.toarray().astype(complex), b) for x in (a * scale, a.T * scale)
+        )
+        assert_close(both(a * scale, b), want, 1e-6)
+    assert solves.work_done()[1] - before == 3
+    both.clear_cache()
 
 
 def test_clear_cache_frees_the_factors_of_a_scipy_argument():

@@ -13,9 +13,11 @@ import pytest
 import scipy.io
 import scipy.sparse as sp
 from jax import lax
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu, spsolve
 
-from helpers import assert_close, bcoo, bcsr, check, normal, random_csr, to_scipy
+from helpers import HUGE, assert_close, bcoo, bcsr, check, normal, random_csr, to_scipy
+from matrices import mesh
 from sparse_jit import SparseJitError, asarray, sparse_jit
 from sparse_jit.runtime.solves import work_done
 
@@ -183,16 +185,83 @@ def test_factors_that_a_branch_in_a_loop_replaces():
     check(chord, bcsr(general()), normal(SIDE**2, dtype="f8"), max_dense_bytes=SIDE**4)
 
 
-def test_a_factor_that_is_read_has_the_dense_values_or_is_refused():
-    def sample(a, z):
-        return jnp.linalg.cholesky(a) @ z, sl.lu_factor(a[::-1])
-
-    check(sample, bcsr(positive()), normal(SIDE**2, dtype="f8"))
+def test_lu_factors_that_are_read_have_the_dense_values_or_are_refused():
+    check(lambda a: sl.lu_factor(a[::-1]), bcsr(positive()))
     with pytest.raises(SparseJitError, match="reordered matrix"):
-        sparse_jit(sample)(bcsr(positive(LARGE)), jnp.ones(LARGE**2))
+        sparse_jit(lambda a: sl.lu_factor(a)[0].sum())(bcsr(positive(LARGE)))
 
 
-def test_only_a_zero_pivot_or_a_failed_cholesky_is_not_finite():
+@pytest.mark.parametrize(("side", "dtype"), [(SIDE, "c16"), (70, "f4")])
+def test_a_cholesky_factor_that_is_read_has_the_dense_values(side, dtype):
+    """The wider one has so much fill that it is factored in supernodes."""
+
+    def samples(a, z):
+        low, scales = jnp.linalg.cholesky(a), jnp.arange(1, 3, dtype=z.real.dtype)
+        mapped = jax.vmap(lambda s: z @ jnp.linalg.cholesky(a * s))(scales[: 1 + (side == SIDE)])
+        return low @ z, sl.solve_triangular(low.T, z), jnp.diag(low), sl.cholesky(a) @ z, mapped
+
+    a, z = (
+        positive(side, dtype)[: 40 * side, : 40 * side],
+        normal(side * min(side, 40), dtype=dtype),
+    )
+    a = (
+        a
+        if side == SIDE
+        else sp.csr_array(
+            a + sp.eye_array(len(z), k=150) / 9 + sp.eye_array(len(z), k=-150) / 9, dtype=dtype
+        )
+    )
+    check(
+        samples, bcsr(a), z, max_dense_bytes=len(z) ** 2, tolerance=1e-5 if dtype == "f4" else 1e-12
+    )
+
+
+def test_a_factor_that_is_read_may_fail_or_have_too_much_fill():
+    sample = sparse_jit(lambda a, z: jnp.linalg.cholesky(a) @ z)
+    assert np.isnan(sample(-positive(30), np.ones(900))).all()
+    first = sp.csr_array(
+        (np.full(HUGE, 1e-6), (np.arange(HUGE), np.zeros(HUGE, int))), (HUGE, HUGE)
+    )
+    arrow = sp.csr_array(first + first.T + sp.eye_array(HUGE))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Reorder its rows and columns"):
+        sample(arrow, np.ones(HUGE)).block_until_ready()
+    order = reverse_cuthill_mckee(arrow)
+    assert_close(sample(arrow[order][:, order], np.ones(HUGE))[:9], np.ones(9), 1e-5)
+
+
+@pytest.mark.parametrize("spelling", ["slogdet", "cholesky"])
+def test_the_curvature_of_a_log_determinant_in_a_few_parameters(spelling):
+    def log_determinant(a, t):
+        q = jnp.exp(t[0]) * a + t[1] ** 2 * jnp.eye(len(a))
+        if spelling == "slogdet":
+            return jnp.linalg.slogdet(q)[1]
+        return 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(q))).sum()
+
+    line = 2 - 2 * np.cos(np.pi * np.arange(1, 151) / 151)
+    values, t = (line[:, None] + line).ravel(), jnp.array([0.3, 0.1])
+    want = jax.hessian(lambda t: jnp.log(jnp.exp(t[0]) * values + t[1] ** 2).sum())(t)
+    ours, a = sparse_jit(log_determinant), asarray(mesh(150))
+    twice = jax.hessian if spelling == "slogdet" else lambda f, n: jax.jacrev(jax.grad(f, n), n)
+    assert_close(jax.jit(twice(ours, 1))(a, t), want, 1e-11)
+
+
+@pytest.mark.parametrize("kind", ["positive", "general", "pivoted"])
+def test_the_inverse_at_the_entries_in_large_blocks(kind):
+    a = sp.csr_array(mesh(12, 3, 2.1) @ mesh(12, 3), dtype=complex)
+    if kind != "positive":
+        a.data *= 1 + 0.1j * normal(a.nnz)
+    a = asarray(a[::-1] if kind == "pivoted" else a, static=True)
+    slope = jax.grad(sparse_jit(lambda a: jnp.linalg.slogdet(a)[1]))(a)
+    assert_close(slope.data, np.linalg.inv(a.todense()).T[a.coords], 1e-11)
+
+
+def test_many_sets_of_values_at_once():
+    a, b, scales = general(), normal(SIDE**2, dtype="f8"), normal(300, dtype="f8")
+    solve = jax.vmap(lambda a, s: jnp.linalg.solve(a + s * a.T / 9, b), (None, 0))
+    check(solve, bcsr(a), scales, tolerance=1e-11, max_dense_bytes=1 << 20)
+
+
+def test_only_a_zero_pivot_or_a_failed_cholesky_is_not_finite(solver):
     def everything(a, b):
         return jnp.linalg.solve(a, b), POSITIVE["pos"](a, b), tuple(jnp.linalg.slogdet(a))
 
@@ -211,7 +280,7 @@ def test_only_a_zero_pivot_or_a_failed_cholesky_is_not_finite():
 
 
 @pytest.mark.parametrize("shift", [0, 1e-11])
-def test_inverse_iteration_finds_the_null_vector_of_a_laplacian(shift):
+def test_inverse_iteration_finds_the_null_vector_of_a_laplacian(shift, solver):
     links = abs(positive(150))
     a = sp.diags_array(links.sum(1) + shift) - links
     for units in (1, np.linspace(1, 2, 150**2)):
@@ -219,7 +288,7 @@ def test_inverse_iteration_finds_the_null_vector_of_a_laplacian(shift):
         assert_close(x / x[0], np.ones(150**2), 1e-7)
 
 
-def test_too_much_fill_is_refused_with_its_size():
+def test_too_much_fill_is_refused_with_its_size(solver):
     a = random_csr(150_000, 150_000, 600_000) + 9 * sp.eye_array(150_000)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"more than \d+.\d+ GB.*gmres"):
         sparse_jit(jnp.linalg.solve)(bcsr(a), jnp.ones(150_000)).block_until_ready()
@@ -231,7 +300,7 @@ def work_of(call):
     return tuple(np.subtract(work_done(), before))
 
 
-def test_work_is_done_once_and_freed_with_the_matrix():
+def test_work_is_done_once_and_freed_with_the_matrix(solver):
     matrix, b, solve = general(23), jnp.ones(23**2), sparse_jit(in_a_loop)
     a = asarray(matrix)
     assert work_of(lambda: solve(a, b)) == (1, 1)
@@ -243,7 +312,7 @@ def test_work_is_done_once_and_freed_with_the_matrix():
 
 
 @pytest.mark.parametrize("name", ["bcsstk16", "bayer10", "rajat01"])
-def test_residuals_on_real_matrices(name, data_folder):
+def test_residuals_on_real_matrices(name, data_folder, solver):
     a = sp.csr_array(scipy.io.mmread(next(data_folder.glob(f"*/{name}.mtx*"))), dtype=float)
     if name == "rajat01":  # a pattern alone
         a.data = np.random.default_rng(0).uniform(1, 2, a.nnz)

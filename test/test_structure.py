@@ -25,7 +25,7 @@ ORDERS = {
     "sparse_jit": "errors _supported settings runtime backend planning execution transforms arrays "
     "frontend cli __init__",
     "sparse_jit.planning": "__init__ costs state patterns kernels values reductions products "
-    "algebra tiling rewrites indexing recognition solves interface rules passes streams "
+    "algebra tiling rewrites indexing linalg recognition solves interface rules passes streams "
     "interpreter plan",
     "sparse_jit_passes": "__init__ support stages before_sparsifier after_sparsifier "
     "pipeline worker",

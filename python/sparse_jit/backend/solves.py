@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from ..runtime.solves import library
 from .custom_call import call_index_op
 
-FACTORING = ("solve", "determinant", "inverse_at")
+FACTORING = ("solve", "determinant", "inverse_at", "factor_at")
 
 
 class Squares(NamedTuple):
@@ -31,13 +32,17 @@ def _call(
     name: str, a: Squares, more: Sequence[jax.Array], shape: tuple[int, ...], **flags: bool
 ) -> jax.Array:
     library()
-    flags = flags if name == "substitute" else {"is_hermitian": a.is_hermitian, **flags}
+    flags = (
+        flags if name in ("substitute", "factor_at") else {"is_hermitian": a.is_hermitian, **flags}
+    )
     return call_index_op(name, [*a.csr, *more], [(shape, a.csr[2].dtype)], size=a.size, **flags)[0]
 
 
-def solve(a: Squares, right: jax.Array, *, is_transposed: bool) -> jax.Array:
+def solve(a: Squares, right: jax.Array, *, is_transposed: bool, by_pardiso: bool) -> jax.Array:
     """`right` is `[matrices, vectors, size]`. The answer is NaN for a matrix without factors."""
-    return _call("solve", a, [right], right.shape, is_transposed=is_transposed)
+    return _call(
+        "solve", a, [right], right.shape, is_transposed=is_transposed, by_pardiso=by_pardiso
+    )
 
 
 def determinant(a: Squares) -> jax.Array:
@@ -53,3 +58,28 @@ def inverse_at(a: Squares, positions: jax.Array, coordinates: jax.Array) -> jax.
 def substitute(a: Squares, right: jax.Array, *, is_lower: bool) -> jax.Array:
     """As `solve`, for a triangle whose rows are sorted and all store their diagonal."""
     return _call("substitute", a, [right], right.shape, is_lower=is_lower)
+
+
+def _of_patterns(name: str, buffers: Sequence[jax.Array], length: int, size: int) -> jax.Array:
+    library()
+    return call_index_op(name, buffers, [((length,), np.int32)], size=size)[0]
+
+
+def widest_levels(csr: Sequence[jax.Array], size: int) -> jax.Array:
+    """For each symmetric pattern: the most vertices at one distance from a corner of its graph."""
+    return _of_patterns("widest_level", csr, (csr[0].size - 1) // size, size)
+
+
+def count_factor(csr: Sequence[jax.Array], size: int) -> jax.Array:
+    """The entries in each column of the Cholesky factors of lower triangles, in their own order."""
+    return _of_patterns("count_factor", csr, csr[0].size - 1, size)
+
+
+def list_factor(csr: Sequence[jax.Array], size: int, positions: jax.Array, nse: int) -> jax.Array:
+    """Their rows, column by column. A column that has too little room is cut short."""
+    return _of_patterns("list_factor", [*csr, positions], nse, size)
+
+
+def factor_at(a: Squares, positions: jax.Array, rows: jax.Array) -> jax.Array:
+    """Their numbers, which are NaN for a matrix that is not positive definite."""
+    return _call("factor_at", a, [positions, rows], rows.shape)

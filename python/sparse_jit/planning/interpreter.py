@@ -78,6 +78,10 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
     if rule is None or planner().approach.is_dense:
         return step.run_dense(operands)
     avals = [atom.aval for atom in (*step.equation.invars, *step.equation.outvars)]
+    if (side := step.site.least_side) and all(
+        sum(n >= side for n in getattr(x, "shape", ())) < 2 for x in avals
+    ):
+        return step.run_dense(operands)  # an iteration's vectors start as zeros, and soon are full
     if not rule.takes_anything:
         if not all(map(is_numeric, avals)):
             return step.run_dense(operands)

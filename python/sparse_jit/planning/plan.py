@@ -20,11 +20,12 @@ from .costs import thresholds
 from .interface.boundary import Interface
 from .interface.encode import Settled
 from .interpreter import evaluate
+from .linalg.primitives import inverse_p, slogdet_p, solve_p
+from .linalg.routine import ROUTINES
 from .passes import epilogues, failures, memory
 from .passes.footprint import Footprint, Peak
 from .patterns.demands import Demands
 from .recognition import for_planning
-from .recognition.operations import slogdet_p, solve_p
 from .rules.control import mentions_sparse
 from .state import planner, remarks
 from .state.context import Approach, Planner
@@ -76,6 +77,7 @@ class Plan:
     orders: list[Described]  # of the normal forms that were weighed
     obstacles: list[str]  # why a sum or a product could not leave out the gaps
     lists_entries: bool  # or else it is the dense program, unless it is regrouped
+    iterates: bool  # on a sparse matrix, for eigenpairs or the like
     approach: Approach
     peak: Peak
     excess: str  # the refusal, if the whole takes too much memory
@@ -99,8 +101,9 @@ class Plan:
 
     @property
     def has_dense_solves_only(self) -> bool:
-        has_solves = any(x.primitive in (solve_p, slogdet_p) for x in equations(self.program.jaxpr))
-        return has_solves and not self.factors_sparsely
+        own = {solve_p.name, slogdet_p.name, inverse_p.name, *ROUTINES}
+        has_solves = any(x.primitive.name in own for x in equations(self.program.jaxpr))
+        return has_solves and not self.factors_sparsely and not self.iterates
 
     @property
     def kernels(self) -> list[dict[str, Any]]:
@@ -277,6 +280,7 @@ def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Appro
         orders,
         list(dict.fromkeys(planner.obstacles)),
         planner.lists_entries,
+        planner.iterates,
         approach,
         peak,
         excess or memory.too_many_entries(footprint, program, call),

@@ -30,6 +30,17 @@ _FOR_A_RESULT = {
     Cause.FILL: "Its zeros were lost. If only the entries matter, write where(A != 0, f(A), 0). ",
     Cause.OTHER: "",
 }
+_FEW_COLUMNS = (
+    "A few columns at either end are found without it, if they are read by constant indices, as in "
+    "[:, :8], and differentiated from outside the function. "
+)
+_SPARSE_USES = {
+    "lu": "Its sparse factors are those of a reordered matrix, so they serve only for whole solves "
+    "and log-determinants: lu_solve, slogdet. ",
+    "eigh": _FEW_COLUMNS,
+    "svd": f"{_FEW_COLUMNS}So are the solution and the residual of lstsq, but not its rank. ",
+    **dict.fromkeys(["qr", "geqrf"], "Only a whole solution is found without it, as by lstsq. "),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,11 +166,8 @@ def _explained(remark: remarks.Remark, aval: Any) -> DenseArray:
 
 def _remedy(why: remarks.Densified, rank: int) -> str:
     consumer, cause = why.consumer, why.cause
-    if why.reader.operation in ("lu", "cholesky"):
-        return (
-            "Its sparse factors are those of a reordered matrix, so they serve only for whole "
-            "solves and log-determinants: lu_solve, cho_solve, slogdet, log(diag(L)).sum(). "
-        )
+    if why.reader.operation in _SPARSE_USES:
+        return _SPARSE_USES[why.reader.operation]
     if why.is_result:
         return _FOR_A_RESULT[cause]
     if consumer.source_info is None or cause is Cause.OTHER:

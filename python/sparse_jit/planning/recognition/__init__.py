@@ -1,10 +1,11 @@
-"""Finding whole solves and determinants in a jaxpr, and making one operation of each.
+"""Finding whole solves, determinants and their kin in a jaxpr, and making one operation of each.
 
 The library reorders a sparse matrix, so its factors are not the dense program's. Only a whole solve
-or a determinant is the same in any order. Start reading at `walk.py`.
+or a determinant is the same in any order. Exponentials, pseudo-inverses and spectra are never
+built, so only their uses can be computed. Start reading at `walk.py`.
 """
 
-from . import control, indexing, moves, substitutions, sums
+from . import control, indexing, moves, operators, pseudo_inverses, substitutions, sums
 from .walk import for_differentiation, for_planning
 
 __all__ = ["for_differentiation", "for_planning"]

@@ -12,6 +12,7 @@ from jax import lax
 
 from ... import settings
 from ..costs import thresholds
+from ..linalg.vectors import hermitian
 from ..state import Array
 from .meanings import Node
 
@@ -20,7 +21,7 @@ def as_differentiated(
     operand: Node, matrix: Array, max_dense_bytes: int
 ) -> tuple[Array, Array | None]:
     """Return the matrix for its determinant, and for its solves unless JAX's rule must serve."""
-    if _is_symmetrized(operand):
+    if is_symmetrized(operand):
         return matrix, matrix
     lower = _read_by_triangle(matrix)
     if _derivative_reads_a_triangle():
@@ -50,12 +51,10 @@ def _read_by_triangle(matrix: Any) -> Any:
 
 @_read_by_triangle.defjvp
 def _(primals: Any, tangents: Any) -> Any:
-    below, (change,) = jnp.tril(tangents[0], -1), tangents
-    diagonal = jnp.triu(jnp.tril(change)).real
-    return _read_by_triangle(*primals), below + below.mT.conj() + diagonal
+    return _read_by_triangle(*primals), hermitian(*tangents)
 
 
-def _is_symmetrized(node: Node) -> bool:
+def is_symmetrized(node: Node) -> bool:
     """Whether it is a matrix plus its adjoint, perhaps halved."""
     if node.origin and node.origin.name == "div" and node.origin.operands[1].number() == 2:
         node = node.origin.operands[0]

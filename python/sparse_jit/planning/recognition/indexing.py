@@ -70,7 +70,7 @@ def _inverse_permutation(step: Step, keys: Node, *values: Node) -> Meaning | Non
     return order.but(role=Role.INVERSE_PERMUTATION) if order and is_along else None
 
 
-class _Lines:
+class Lines:
     """How a gather or a scatter pairs the axes of what it indexes with those of the other array."""
 
     def __init__(self, step: Step, target: Shape, other: Shape) -> None:
@@ -93,7 +93,7 @@ def _diagonal(step: Step, operand: Node, vectors: Node) -> Meaning | None:
     factors, count = operand.playing(Role.FACTORS), vectors.playing(Role.COUNT)
     if not (factors and count):
         return None
-    lines, (*batch, row, column) = _Lines(step, operand.shape, step.aval.shape), factors.axes
+    lines, (*batch, row, column) = Lines(step, operand.shape, step.aval.shape), factors.axes
     is_full = (
         count.axes[0] < len(lines.of_indices) and vectors.shape[count.axes[0]] == operand.shape[row]
     )
@@ -115,7 +115,7 @@ def _permute(step: Step, target: Node, vectors: Node, *updates: Node) -> Meaning
         return None
     right, shape = (updates or [target])[0], step.aval.shape
     other = right.shape if updates else shape
-    lines = _Lines(step, target.shape, other)
+    lines = Lines(step, target.shape, other)
     if not lines.is_whole or len(lines.indexed) != 1:
         return None
     axes = indices.pick(lines.of_indices, order.axes)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import settings
+from ..linalg.primitives import dense_factors, slogdet_p, solve_p
 from ..patterns import Axes
 from ..state import Array, Shape
 from ..state.jaxprs import bind
-from .operations import dense_factors, slogdet_p, solve_p
 
 
 class Role(enum.Enum):
@@ -35,6 +37,16 @@ class Role(enum.Enum):
     COUNT = enum.auto()  # 0, 1, 2 and so on along its axis
     TRIANGLE = enum.auto()  # true where the first of its axes counts at least as far as the second
     FALSE = enum.auto()
+    OPERATOR = enum.auto()  # a matrix that can be applied without being built
+    # What `svd`, `qr` and `geqrf` return, and the steps of least squares with those.
+    VALUES = enum.auto()  # a power of the singular values
+    VECTORS = enum.auto()  # orthogonal ones, times such a power
+    UPPER = enum.auto()
+    REFLECTORS = enum.auto()
+    REFLECTOR_SCALES = enum.auto()
+    LARGEST = enum.auto()  # a multiple of the largest singular value
+    KEPT = enum.auto()  # true for the values above that
+    COORDINATES = enum.auto()  # of a right-hand side, in the vectors
 
 
 FACTORING = "lu", "cholesky"
@@ -84,7 +96,7 @@ class Meaning:
     is_signed: bool = False  # as the diagonal of LU factors is, in a way that depends on the order
     is_constant: bool = False  # its factors have passed through `stop_gradient`
 
-    def but(self, **changes: Any) -> Meaning:
+    def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def shares_factors_with(self, other: Meaning) -> bool:
@@ -106,6 +118,23 @@ class Meaning:
         )
 
 
+Places = np.ndarray[Any, Any]
+
+
+class Order(enum.Enum):
+    RISING = enum.auto()
+    FALLING = enum.auto()
+    VALLEY = enum.auto()  # its maximum is at one of its ends
+
+
+class Spectral(NamedTuple):
+    """Of an array with an axis along the eigenvalues or the singular values of a matrix."""
+
+    axis: int
+    take: Callable[[Places], Array | None]  # the array at those places, if they are near the ends
+    order: Order | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     """One variable of the program that is being traced again."""
@@ -114,6 +143,7 @@ class Node:
     meaning: Meaning | None = None
     origin: Step | None = None
     computed_from: Node | None = None  # LU factors or a Cholesky factor
+    spectral: Spectral | None = None
 
     @property
     def shape(self) -> Shape:
@@ -156,6 +186,28 @@ class Node:
         is_known = not isinstance(self.array, jax.core.Tracer) and not self.shape
         return np.asarray(self.array)[()] if is_known else None
 
+    def scalar(self) -> Any:
+        """The one element that it repeats, if it is seen to."""
+        if self.origin and self.origin.name == "broadcast_in_dim":
+            return self.origin.operands[0].scalar()
+        return jnp.reshape(self.array, ()) if math.prod(self.shape) == 1 else None
+
+    def known(self) -> np.ndarray[Any, Any] | None:
+        """Its indices, if they follow from constants."""
+        if not isinstance(self.array, jax.core.Tracer):
+            return np.asarray(self.array)
+        step = self.origin
+        is_index = jnp.issubdtype(self.array.dtype, jnp.integer) or self.array.dtype == bool
+        if not (step and is_index) or step.equation.effects or len(step.equation.outvars) != 1:
+            return None
+        operands = []
+        for operand in step.operands:
+            if (found := operand.known()) is None:
+                return None
+            operands.append(found)
+        with settings.eagerly():
+            return np.asarray(bind(step.equation, operands)[0])
+
     def repeats_along(self, axis: int) -> bool:
         if not self.shape or self.shape[axis] == 1:
             return True
@@ -186,7 +238,7 @@ class Step(NamedTuple):
 
     @property
     def reads_a_part(self) -> bool:
-        return any(operand.is_part for operand in self.operands)
+        return any(operand.is_part or operand.spectral for operand in self.operands)
 
     def results(self) -> list[Node]:
         """Trace it, and let the first rule that applies say what its last result is."""

@@ -24,21 +24,23 @@ def _same_axis(old: Shape, axis: int, new: Shape) -> int | None:
     return next(found, None)
 
 
+def places_after(step: Step) -> Sequence[int | None]:
+    """Where it puts each axis of its operand, if it keeps that whole."""
+    old, new, params = step.operands[0].shape, step.aval.shape, step.params
+    if step.name == "transpose":
+        return indices.find(params["permutation"], range(len(old)))
+    if step.name == "broadcast_in_dim":
+        return list(map(int, params["broadcast_dimensions"]))
+    if step.name == "slice":
+        return [axis if size == new[axis] else None for axis, size in enumerate(old)]
+    if step.name == "reshape" and params["dimensions"] is not None:
+        return [None] * len(old)
+    return [_same_axis(old, axis, new) for axis in range(len(old))]
+
+
 @rule("transpose", "broadcast_in_dim", "reshape", "squeeze", "slice")
 def _move(step: Step, operand: Node, *sizes: Node) -> Meaning | None:
-    old, new, params = operand.shape, step.aval.shape, step.params
-    if operand.meaning is None or (step.name == "reshape" and params["dimensions"] is not None):
-        return None
-    places: Sequence[int | None]
-    if step.name == "transpose":
-        places = indices.find(params["permutation"], range(len(old)))
-    elif step.name == "broadcast_in_dim":
-        places = params["broadcast_dimensions"]
-    elif step.name == "slice":
-        places = [axis if size == new[axis] else None for axis, size in enumerate(old)]
-    else:
-        places = [_same_axis(old, axis, new) for axis in range(len(old))]
-    return moved(step, operand.meaning, places)
+    return operand.meaning and moved(step, operand.meaning, places_after(step))
 
 
 @rule("copy", "name", "pvary", "reshard", "sharding_constraint", "convert_element_type")

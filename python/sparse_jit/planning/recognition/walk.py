@@ -8,6 +8,7 @@ them.
 from __future__ import annotations
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,8 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxprs_in_params
 
-from ..state import indices
+from ..costs import thresholds
+from ..state import indices, planner
 from ..state.jaxprs import (
     EXPANDED,
     INLINED,
@@ -28,20 +30,22 @@ from ..state.jaxprs import (
     without_dead_code,
 )
 from ..state.signature import split
-from . import derivatives, determinants
+from . import derivatives, determinants, library_calls, pseudo_inverses, spectra
 from .meanings import FACTORING, RESULTS, Factorization, Meaning, Node, Role, Step
 from .substitutions import after
 
 Follower = Callable[["Walk", Step], list[Node] | None]
 _FOLLOWERS: dict[str, Follower] = {}
+_DECOMPOSING = {*spectra.DECOMPOSING, *pseudo_inverses.ORTHOGONALIZING}
 _for_planning = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def for_planning(program: Any) -> Any:
     """The same program each time, so that its equations can be told from one round to the next."""
-    if program not in _for_planning:
-        _for_planning[program] = _recognised(program, Walk())
-    return _for_planning[program] or program
+    limit, known = planner().max_dense_bytes, _for_planning.setdefault(program, {})
+    if limit not in known:
+        known[limit] = _recognised(program, Walk(max_dense_bytes=limit))
+    return known[limit] or program
 
 
 def for_differentiation(program: Any, max_dense_bytes: int) -> Any:
@@ -51,19 +55,22 @@ def for_differentiation(program: Any, max_dense_bytes: int) -> Any:
 
 def _recognised(program: Any, walk: Walk) -> Any:
     jaxpr = getattr(program, "jaxpr", program)
-    if not any(map(_factors, jaxpr.eqns)):
+    if not any(map(walk.factors, jaxpr.eqns)):
         return None
 
     def run(*arguments: Any) -> list[Any]:
         return [x.array for x in walk.run(program, list(map(Node, arguments)))]
 
-    return without_dead_code(jax.make_jaxpr(run)(*(x.aval for x in jaxpr.invars)))
+    def traced() -> Any:
+        return without_dead_code(
+            jax.make_jaxpr(lambda *xs: run(*xs))(*(x.aval for x in jaxpr.invars))
+        )
 
-
-def _factors(equation: Any) -> bool:
-    name = equation.primitive.name
-    bodies = [body_of(equation).jaxpr] if name == EXPANDED else jaxprs_in_params(equation.params)
-    return name in FACTORING or any(_factors(x) for body in bodies for x in body.eqns)
+    first = traced()
+    if not walk.reads.counts:
+        return first
+    walk.reads.settle(first.jaxpr)
+    return traced()
 
 
 def follows(*names: str) -> Callable[[Follower], Follower]:
@@ -82,6 +89,28 @@ class Walk:
     max_dense_bytes: int = 0
     is_in_loop: bool = False  # that would save the factors of every turn for its gradient
     sees_determinants: bool = True
+    reads: spectra.Reads = dataclasses.field(default_factory=spectra.Reads)
+
+    def fits(self, aval: Any) -> bool:
+        return bool(aval.size * aval.dtype.itemsize <= self.max_dense_bytes)
+
+    def is_large(self, aval: Any) -> bool:
+        """Whether such a matrix may be better off without the dense routines."""
+        is_wide_enough = (
+            aval.dtype.kind in "fc" and aval.dtype.itemsize >= 4 and min(aval.shape[-2:]) > 1
+        )
+        has_many = math.prod(aval.shape[-2:]) > thresholds.MOST_BY_DENSE_ROUTINE
+        return bool(is_wide_enough and aval.size and (has_many or not self.fits(aval)))
+
+    def factors(self, equation: Any) -> bool:
+        """Whether it starts something that is to be recognised, in its bodies too."""
+        name = equation.primitive.name
+        if name in _DECOMPOSING:
+            return self.is_large(equation.invars[0].aval)
+        bodies = (
+            [body_of(equation).jaxpr] if name == EXPANDED else jaxprs_in_params(equation.params)
+        )
+        return name in FACTORING or any(self.factors(x) for body in bodies for x in body.eqns)
 
     def run(self, program: Any, arguments: Sequence[Node]) -> list[Node]:
         jaxpr = getattr(program, "jaxpr", program)
@@ -104,10 +133,12 @@ class Walk:
     def _step(self, step: Step) -> list[Node]:
         follower = _FOLLOWERS.get(step.name)
         # Every `jit` is inlined, so that formulas compare equal wherever their calls begin.
-        is_relevant = step.name == "jit" or step.reads_a_part or _factors(step.equation)
+        is_relevant = step.name == "jit" or step.reads_a_part or self.factors(step.equation)
         if follower and is_relevant and (results := follower(self, step)) is not None:
             return results
         results = step.results()
+        if any(operand.spectral for operand in step.operands):
+            results = spectra.followed(step, results)
         if self.sees_determinants:
             return [determinants.slogdet(x, _AS_WRITTEN.run) or x for x in results]
         return results
@@ -151,8 +182,28 @@ def _factor(walk: Walk, step: Step) -> list[Node] | None:
     return [first, *(Node(*pair, step, first) for pair in zip(orders, meanings, strict=False))]
 
 
+@follows(*_DECOMPOSING)
+def _decompose(walk: Walk, step: Step) -> list[Node] | None:
+    if not walk.factors(step.equation):
+        return None
+    results = step.results()
+    if step.name in pseudo_inverses.ORTHOGONALIZING:
+        results = pseudo_inverses.factored(step, results, is_differentiated=walk.keeps_rules)
+    if step.name in spectra.DECOMPOSING:
+        fits = walk.fits(step.equation.invars[0].aval)
+        results = spectra.decomposed(step, results, walk.reads, fits=fits)
+    return results
+
+
 @follows(*INLINED, EXPANDED, *WRAPPERS)
 def _call(walk: Walk, step: Step) -> list[Node] | None:
+    if library_calls.gives_a_transposed_shape(step) and walk.is_large(step.aval):
+        if library_calls.is_expm(step):
+            return [library_calls.as_exponential(step, is_differentiated=walk.keeps_rules)]
+        if walk.keeps_rules and library_calls.is_pinv(step):
+            # What is not multiplied by a thin array keeps JAX's own derivative.
+            meaning = walk.run(body_of(step.equation), step.operands)[0].meaning
+            return [Node(step.results()[0].array, meaning)]
     if not walk.keeps_rules or step.name in ("jit", "closed_call", "eval_jaxpr"):
         return walk.run(body_of(step.equation), step.operands)
     if step.name == "remat2":
@@ -161,7 +212,7 @@ def _call(walk: Walk, step: Step) -> list[Node] | None:
         return _recomputed(lambda: inside.run(body_of(step.equation), step.operands), **options)
     if step.name == "custom_jvp_call" and (results := _of_slogdet(walk, step)):
         return results
-    is_saving = walk.is_in_loop and _factors(step.equation) and not has_effects(step.equation)
+    is_saving = walk.is_in_loop and walk.factors(step.equation) and not has_effects(step.equation)
     return _recomputed(step.results) if is_saving else None
 
 

@@ -1,11 +1,23 @@
-"""Solves and determinants, once they have been recognised, and the steps that JAX makes of them."""
+"""Linear algebra: what has been recognised, and the steps that JAX makes of it."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from jax import lax
 
-from ..recognition.operations import slogdet_p, solve_p
-from ..solves.factorization import Factorization, is_factorable, substituted
+from ... import settings
+from ...backend import targets
+from ..costs import thresholds
+from ..linalg.primitives import inverse_p, slogdet_p, solve_p, widest_level_p
+from ..linalg.routine import ROUTINES, Checked, Routine, batched
+from ..solves.factorization import Factorization, is_factorable, substituted, widest_levels
+from ..state import checks, planner, remarks
 from ..values import Dense, Lazy, Value, broadcasts, maps
 from .table import Family, Step, rule
 
@@ -25,13 +37,44 @@ def _slogdet(step: Step, matrix: Value, *dense_factors: Value) -> list[Value] | 
     return list(map(Dense, Factorization(matrix, step.params["is_hermitian"]).slogdet()))
 
 
-@rule(Family.SOLVES, "lu", "cholesky", "lu_pivots_to_permutation")
+@rule(Family.SOLVES, inverse_p.name)
+def _inverse(step: Step, matrix: Value, *dense_factors: Value) -> Value | None:
+    return (
+        Factorization(matrix, step.params["is_hermitian"]).inverse()
+        if is_factorable(matrix)
+        else None
+    )
+
+
+@rule(Family.SOLVES, widest_level_p.name)
+def _widest_level(step: Step, matrix: Value) -> Value | None:
+    return Dense(widest_levels(matrix)) if is_factorable(matrix) else None
+
+
+@rule(Family.SOLVES, "cholesky")
+def _cholesky(step: Step, matrix: Value) -> Value | None:
+    """A whole solve does not read it, and has factors in a better order."""
+    if not is_factorable(matrix):
+        return None
+    is_small = matrix.fits and math.prod(matrix.shape[-2:]) <= thresholds.MOST_BY_DENSE_ROUTINE
+    if is_small or targets.current().is_portable:
+        return step.lazy([matrix])
+    return Factorization(matrix, is_hermitian=True).in_given_order(step.builder([matrix]))
+
+
+@rule(Family.SOLVES, "lu", "lu_pivots_to_permutation")
 def _dense_factors(step: Step, operand: Value) -> list[Lazy] | None:
     """A whole solve does not read those of a sparse matrix."""
     is_needed = (
         operand.is_buffer if step.name == "lu_pivots_to_permutation" else not is_factorable(operand)
     )
     return None if is_needed else step.lazily_dense([operand])
+
+
+@rule(Family.SOLVES, "eigh", "svd", "qr", "geqrf", "ormqr")
+def _dense_decomposition(step: Step, *operands: Value) -> list[Lazy] | None:
+    """What replaces it does not read it, and a gradient must not save it."""
+    return None if operands[0].is_buffer else step.lazily_dense(operands)
 
 
 @rule(Family.SOLVES, "triangular_solve")
@@ -48,3 +91,37 @@ def _triangular_solve(step: Step, matrix: Value, right: Value) -> Value | None:
     if transposes:
         matrix, lower = broadcasts.transpose(matrix, (*batch, column, row)), not lower
     return substituted(matrix, right, (*batch, along), lower=lower, unit=unit)
+
+
+@functools.lru_cache
+def _iteration(routine: Routine, avals: Any, params: Any, context: Any) -> tuple[Any, Any]:
+    """The same program in each round of planning, since its loops are told apart by identity."""
+    function = functools.partial(batched(routine.iterative), **dict(params))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        program, results = jax.make_jaxpr(function, return_shape=True)(*avals)
+    return program, jax.tree.structure(results)
+
+
+@rule(Family.SOLVES, *ROUTINES)
+def _routine(step: Step, matrix: Value, *others: Value) -> list[Value] | None:
+    routine, has_entries = ROUTINES[step.name], matrix.is_sparse and matrix.has_zero_fill
+    can_factor = has_entries and not targets.current().is_portable
+    is_operator = matrix.is_sparse or not (matrix.fits or matrix.is_buffer)
+    if not is_operator or not routine.suits(can_factor, matrix, *others, **step.params):
+        return None
+    planner().iterates = True
+    avals = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (matrix, *others))
+    params = *step.params.items(), ("can_factor", can_factor)
+    program, tree = _iteration(routine, avals, params, (str(step.site), settings.is_x64()))
+    inside = dataclasses.replace(step.site, least_side=min(matrix.shape[-2:]))
+    results = tree.unflatten(step.interpreter(program, [matrix, *others], inside))
+    return [_checked(step, routine, *x) if isinstance(x, Checked) else x for x in results]
+
+
+def _checked(step: Step, routine: Routine, result: Any, has_failed: Any) -> Value:
+    failures = has_failed.dense().sum(dtype=jnp.int32)
+    passed = checks.at_most(failures, 0, f"sparse_jit: {step.site.call} {routine.failure}") == 0
+    array = jnp.where(passed, result.dense(), jnp.nan)
+    return Dense(
+        remarks.note(array, f"{step.site} runs {routine.method}.") if routine.method else array
+    )

@@ -26,7 +26,7 @@ class Family(enum.StrEnum):
     REDUCTIONS = "Reductions"
     ORDER = "Order along an axis"
     PRODUCTS = "Products"
-    SOLVES = "Direct solves"
+    SOLVES = "Linear algebra"
     STRUCTURE = "Structure"
     INDEXING = "Indexing"
     RANDOM = "Random numbers"

@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
 from ...backend import index_ops, solves, targets
 from ...errors import ArgumentError
+from ...runtime.solves import pardiso
+from ..costs import thresholds
+from ..linalg.primitives import by_vectors
 from ..patterns import Axes, Matrix, Pattern, Stored
 from ..products.product import Product
-from ..recognition.operations import by_vectors
-from ..state import Array, indices, planner, remarks
-from ..values import Factors, Lazy, Sparse, Value, broadcast, broadcasts, like
+from ..state import Array, checks, indices, planner, remarks
+from ..values import Factors, Lazy, Sparse, Support, Value, broadcast, broadcasts, like, zeros
 from ..values.diagonals import diagonal_of, is_diagonal
 from .inverse import Inverse
 
@@ -46,17 +49,54 @@ def _in_rows(pattern: Pattern, *, is_hermitian: bool) -> Matrix:
     return pattern.entries.once(("factored", is_hermitian, pattern.axes), derive)
 
 
+def _factor_pattern(given: Pattern, bound: int) -> tuple[Matrix, Pattern]:
+    """Of the Cholesky factor of a canonical pattern: its columns as rows, and as it stands."""
+    lower, (*batch, size, _) = _in_rows(given, is_hermitian=True), given.shape
+    lengths = solves.count_factor(lower.csr, size)
+    _, total = index_ops.offsets(lengths, 0)
+    likely = thresholds.FILL_OF_A_FACTOR * given.likely
+    capacity, check = checks.reserve(lambda _: total, bound, likely, is_cached=given.cached)
+    positions, _ = index_ops.offsets(lengths + check, capacity)
+    rows = solves.list_factor(lower.csr, size, positions, capacity)
+    listed = Matrix(lower.shape, positions, rows, is_cleared=True)
+    pattern, (*leading, row, column) = (
+        Pattern.of_matrix(listed, cached=given.cached),
+        range(len(given.axes)),
+    )
+    if batch:
+        coords = [*indices.delinearize(pattern.coords[0], (*batch, size)), pattern.coords[1]]
+        pattern = pattern.renamed(coords, given.shape, unique=True, ordered=True)
+    return listed, pattern.project([*leading, column, row])
+
+
+def widest_levels(matrix: Value) -> Array:
+    pattern = matrix.stored().canonical().pattern
+
+    def derive() -> Array:
+        rows = _in_rows(pattern, is_hermitian=False)
+        return solves.widest_levels(rows.csr, matrix.shape[-1]).reshape(matrix.shape[:-2])
+
+    return pattern.entries.once(("widest level", pattern.axes), derive)
+
+
 @dataclasses.dataclass(frozen=True)
 class Factorization:
     matrix: Value  # or a batch of them
     is_hermitian: bool  # and positive definite. Only its lower triangle counts.
 
-    def _squares(self) -> solves.Squares:
+    @functools.cached_property
+    def _by_pardiso(self) -> bool:
+        """For its solves. PARDISO does not give out the factors that anything else needs."""
+        each = self.matrix.sparsity.likely / math.prod(self.matrix.shape[:-2])
+        return pardiso.is_chosen(pays=each >= thresholds.LEAST_BY_PARDISO)
+
+    def _squares(self, *, by_pardiso: bool = False) -> solves.Squares:
         _check_target()
         stored, is_hermitian = self.matrix.stored().canonical(), self.is_hermitian
         matrix = _in_rows(stored.pattern, is_hermitian=is_hermitian)
         kind = "Cholesky" if is_hermitian else "LU"
-        text = f"{planner().site} uses a sparse {kind} factorisation."
+        library = "PARDISO" if by_pardiso else "Eigen"
+        text = f"{planner().site} uses a sparse {kind} factorisation, from {library}."
         values = remarks.note(stored.arranged(matrix, self.matrix.dtype), text)
         return solves.Squares((*matrix.csr, values), self.matrix.shape[-1], is_hermitian)
 
@@ -68,11 +108,26 @@ class Factorization:
             pairs = jnp.where(pairs[..., :1] == 0, jnp.nan, pairs)
         return pairs[..., 0], pairs[..., 1].real
 
+    def in_given_order(self, build: Callable[[], Array]) -> Value:
+        """Its Cholesky factor, with the dense program's numbers. `build` is the dense program."""
+        matrix, size = self.matrix, self.matrix.shape[-1]
+        bound = min(matrix.size // size * (size + 1) // 2, index_ops.MOST_ENTRIES)
+
+        def entries() -> Stored:
+            given = matrix.stored().canonical().pattern
+            listed, pattern = given.entries.once(
+                ("factor", given.axes), lambda: _factor_pattern(given, bound)
+            )
+            return Stored.here(pattern, solves.factor_at(self._squares(), *listed.csr))
+
+        likely = min(thresholds.FILL_OF_A_FACTOR * max(matrix.sparsity.likely, 1), bound)
+        support = Support(zeros(matrix.shape, matrix.dtype), bound, likely, False, matrix.sources)
+        return like(matrix, [matrix], build=build, entries=entries, support=support)
+
     def inverse(self) -> Inverse:
-        def sample(pattern: Pattern) -> Array | None:
-            if self.matrix.ndim > 2:
-                return None
-            wanted = pattern.matrix([0], [1])
+        def sample(pattern: Pattern) -> Array:
+            *rows, column = range(self.matrix.ndim)
+            wanted = pattern.matrix(rows, [column])
             return wanted.restored(solves.inverse_at(self._squares(), *wanted.csr), pattern.scope)
 
         make = functools.partial(Inverse, self.matrix, self.solved, sample)
@@ -87,9 +142,11 @@ class Factorization:
         product = Factors(inverse, (*batch, *ends), right, summed, own)
 
         def solve(vectors: Array) -> Array:
-            if self.is_hermitian and transposed:  # its transpose is its conjugate
-                return solves.solve(self._squares(), vectors.conj(), is_transposed=False).conj()
-            return solves.solve(self._squares(), vectors, is_transposed=transposed)
+            _check_target()
+            squares = self._squares(by_pardiso=self._by_pardiso)
+            return solves.solve(
+                squares, vectors, is_transposed=transposed, by_pardiso=self._by_pardiso
+            )
 
         def build() -> Array:
             return by_vectors(right.dense(), axes, solve)

@@ -87,6 +87,7 @@ class Planner:
         self.is_inlined = False  # the plan becomes part of an outer `jit`
         self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
         self.machine, self.depends_on_runs, self.lists_entries = machine.host(), False, False
+        self.iterates = False  # some routine has a sparse matrix
         self.resizables: list[Resizable] = []
         self.counts: dict[str, Count] = {}
         self.root = self.scope = Scope(_current_trace())

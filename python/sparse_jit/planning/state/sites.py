@@ -28,6 +28,8 @@ class Site:
     jitted: str = ""  # the name of the function, if the operation is a `jit`
     # Of the matmuls that are emitted for it. With None, a GPU rounds their operands to 10 bits.
     precision: Precision | None = Precision.HIGHEST
+    # Inside a routine, only an array with two axes at least so long can be sparse.
+    least_side: int = 0
 
     @classmethod
     def of(cls, equation: Any, caller: Site | None = None) -> Site:
@@ -35,7 +37,14 @@ class Site:
         jitted = equation.params["name"] if name == "jit" else ""
         may_round = equation.params.get("precision", ()) in (None, (Precision.DEFAULT,) * 2)
         precision = None if may_round else Precision.HIGHEST
-        return cls(name, equation.source_info, caller, jitted, precision)
+        return cls(
+            name,
+            equation.source_info,
+            caller,
+            jitted,
+            precision,
+            caller.least_side if caller else 0,
+        )
 
     @functools.cached_property
     def _frames(self) -> list[Any]:

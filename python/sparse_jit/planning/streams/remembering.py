@@ -32,6 +32,7 @@ from .stream import can_be_held
 remembered_p = Primitive("sparse_remembered")
 # These take far longer for an entry than comparing its indices does.
 _DEAR = {"rank", "transpose", "group_rows", "sort_rows", "pack_bits", "take"}
+_DEAR |= {"widest_level", "list_factor"}
 _REPEATABLE = PLAIN | {"jit", "cond", "while", "scan", counts.AS_NUMBER}
 _REPEATABLE |= {each.name for each in (kernel_p, index_op_p, count_p, counts.recount_p)}
 _FOR_PEOPLE = {"where", "reason", "remark"}

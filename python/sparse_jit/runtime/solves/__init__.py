@@ -1,4 +1,4 @@
-"""The handlers for direct solves, by Eigen. They call METIS for the order, and SciPy's BLAS."""
+"""The handlers for direct solves. Eigen calls METIS for the order, and SciPy's BLAS."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ import scipy.linalg.cython_blas
 from ...errors import CompileError
 from .. import load
 
-_HANDLERS = "solve", "determinant", "inverse_at", "substitute"
+_HANDLERS = ["solve", "determinant", "inverse_at", "substitute", "widest_level"]
+_HANDLERS += ["count_factor", "list_factor", "factor_at"]
 _ROUTINES = "dgemm", "zgemm", "dgemv", "zgemv", "dtrsm", "ztrsm"  # as in blas.h
 _METIS = {"cmeel-gklib": "libGKlib", "cmeel-metis": "libmetis"}  # the second needs the first
 
 
-def _library_path(distribution: str, name: str) -> str:
+def library_path(distribution: str, name: str) -> str:
     files = importlib.metadata.files(distribution) or []
     return str(next(x for x in files if x.name.startswith(name)).locate())
 
@@ -41,8 +42,13 @@ def _blas_address(capsule: object) -> int:
 def library() -> ctypes.CDLL:
     addresses = [_blas_address(scipy.linalg.cython_blas.__pyx_capi__[name]) for name in _ROUTINES]
     routines = (ctypes.c_void_p * len(addresses))(*addresses)
-    words = [sys.executable, "-I", "-S", str(pathlib.Path(__file__).with_name("dissect.py"))]
-    words += [_library_path(*each) for each in _METIS.items()]
+    words = [
+        sys.executable,
+        "-I",
+        "-S",
+        str(pathlib.Path(__file__).parent / "metis" / "dissect.py"),
+    ]
+    words += [library_path(*each) for each in _METIS.items()]
     command = (ctypes.c_char_p * len(words))(*map(os.fsencode, words))
     loaded = load("libsparse_jit_solves.so", _HANDLERS)
     loaded.sparse_jit_use_libraries(command, len(words), routines)

@@ -1,34 +1,30 @@
 // What a factorisation needs to know of a pattern: an order that keeps the fill low, and its size.
 #pragma once
 
+#include <map>
+#include <memory>
+
 #include "budget.h"
 #include "orders.h"
+#include "pardiso/handle.h"
 
 namespace sparse_jit {
 
-// Each kind of LU is slower than the one before, and is stable for more matrices.
+// The first three read the lower triangle. Each of the last three is slower than the one before,
+// and is stable for more matrices.
 enum class Method {
-  kCholesky,  // of the lower triangle
+  kGivenCholesky,  // in the caller's order
+  kPardisoCholesky,
+  kCholesky,
+  kPardiso,
+  kSaddle,    // of a symmetric matrix, with pivots from a diagonal that starts out with zeros
   kDiagonal,  // LU, with pivots from the diagonal where they are large enough
   kPartial,   // LU, with the largest pivots
   kBanded,    // the same, in an order that keeps entries from growing
 };
 
-// One square in compressed rows. Its positions need not start at zero.
-struct Rows {
-  const int32_t *positions, *columns;
-  int32_t size;
-
-  int32_t count() const { return Start(size); }
-  int32_t Start(int32_t row) const { return positions[row] - positions[0]; }
-
-  // `visit` gets the row, the column and the number of each entry.
-  template <typename Visit>
-  void ForEach(Visit visit) const {
-    for (int32_t row = 0; row < size; ++row)
-      for (int32_t e = Start(row); e < Start(row + 1); ++e) visit(row, columns[e], e);
-  }
-};
+inline bool IsCholesky(Method method) { return method <= Method::kCholesky; }
+inline bool IsPardiso(Method method) { return method == Method::kPardiso || method == Method::kPardisoCholesky; }
 
 class Analysis {
  public:
@@ -36,21 +32,42 @@ class Analysis {
   Ints row_place, column_place;
   Numbered reordered;
   Fill fill;  // exact for Cholesky, and otherwise an estimate, or nothing
+  bool is_nearly_triangular = false;  // then PARDISO, which orders as for a symmetric pattern, has far more fill
 
-  // An order is looked for harder if it would have more than `most` entries.
-  Analysis(const Rows& rows, Method method, double most)
+  // An order is looked for harder if it would have more than `most` entries. `is_zero` is for a
+  // saddle point, and tells of each row's diagonal.
+  Analysis(const Rows& rows, Method method, double most, const std::vector<bool>& is_zero)
       : method(method), row_place(rows.size), positions_(rows.positions, rows.positions + rows.size + 1),
         columns_(rows.columns, rows.columns + rows.count()) {
     std::iota(row_place.begin(), row_place.end(), 0);
     column_place = row_place;
     Numbered core = Reordered();
-    double given = core.nonZeros();
-    Singletons singletons(core, method <= Method::kDiagonal);
-    column_place = singletons.Before(method <= Method::kDiagonal ? OrderBoth(core, most)
-                                                                 : OrderColumns(core, most));
+    if (method == Method::kGivenCholesky) fill = CountFill(core, row_place, most);
+    if (method == Method::kGivenCholesky || IsPardiso(method)) {
+      reordered = core;
+      is_nearly_triangular = method == Method::kPardiso && 2 * Singletons(core, false).count() > row_place.size();
+      return;
+    }
+    if (method == Method::kSaddle) {
+      column_place = WithZerosDelayed(core, OrderBoth(core, most), is_zero);
+      fill = CountFill(core, column_place, most);
+    } else {
+      double given = core.nonZeros();
+      Singletons singletons(core, method <= Method::kDiagonal);
+      column_place = singletons.Before(method <= Method::kDiagonal ? OrderBoth(core, most)
+                                                                   : OrderColumns(core, most));
+      fill.entries += given - core.nonZeros();
+    }
     if (method <= Method::kDiagonal) row_place = column_place;
-    fill.entries += given - core.nonZeros();
     reordered = Reordered();
+  }
+
+  // PARDISO has an analysis of its own, for each kind of matrix.
+  template <typename Scalar>
+  std::shared_ptr<Pardiso> PardisoFor(const Eigen::SparseMatrix<Scalar>& matrix, Symmetry symmetry) const {
+    std::lock_guard lock(mutex_);
+    auto& handle = handles_[{sizeof(Scalar), symmetry}];
+    return handle ? handle : handle = std::make_shared<Pardiso>(matrix, symmetry);
   }
 
   int32_t size() const { return row_place.size(); }
@@ -73,7 +90,7 @@ class Analysis {
     std::vector<Eigen::Triplet<int32_t>> entries;
     Rows{positions_.data(), columns_.data(), size()}.ForEach([&](int32_t row, int32_t column, int32_t e) {
       entries.emplace_back(row_place[row], column_place[column], e + 1);
-      if (method == Method::kCholesky && column != row)
+      if (IsCholesky(method) && column != row)
         entries.emplace_back(row_place[column], column_place[row], -e - 1);
     });
     Numbered matrix(size(), size());
@@ -108,6 +125,8 @@ class Analysis {
   }
 
   Ints positions_, columns_;  // as they were given
+  mutable std::mutex mutex_;
+  mutable std::map<std::pair<size_t, Symmetry>, std::shared_ptr<Pardiso>> handles_;
 };
 
 }  // namespace sparse_jit

@@ -14,6 +14,8 @@ namespace sparse_jit {
 
 class Cache {
  public:
+  static constexpr int kMostKept = 16;
+
   struct Entry {
     std::shared_ptr<const Analysis> analysis;
     std::shared_ptr<const void> factors;  // null once they have made room for others
@@ -46,7 +48,6 @@ class Cache {
     entries_.remove_if([&](const Entry& entry) {
       return !seen.insert(entry.analysis.get()).second && !entry.factors;
     });
-    if (entries_.size() >= kMostKept) entries_.resize(kMostKept - 1);
   }
 
   // Whether that gave back enough memory to be worth another try.
@@ -63,7 +64,9 @@ class Cache {
     std::lock_guard lock(mutex_);
     for (Entry& old : entries_)
       if (old.factors.get() == replaces) old.factors = nullptr;
+    entries_.remove_if([&](const Entry& old) { return old.analysis == entry.analysis && !old.factors; });
     entries_.push_front(std::move(entry));
+    if (entries_.size() > kMostKept) entries_.pop_back();
   }
 
   void Clear() {
@@ -77,7 +80,7 @@ class Cache {
   }
 
  private:
-  static constexpr int kAlwaysKept = 2, kMostKept = 16;
+  static constexpr int kAlwaysKept = 2;
   static constexpr double kSpareBytes = 128 << 20, kLeastDropped = 16 << 20;
 
   std::mutex mutex_;

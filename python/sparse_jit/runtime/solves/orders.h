@@ -7,15 +7,20 @@
 #include <numeric>
 #include <vector>
 
-#include "dissection.h"
+#include "metis/dissection.h"
+#include "rows.h"
 
 namespace sparse_jit {
 
-using Ints = std::vector<int32_t>;
 using Numbered = Eigen::SparseMatrix<int32_t>;  // entry n holds n + 1, and its mirror image -n - 1
 
 struct Fill {
   double entries = 0, multiplications = 0;  // of one triangle
+
+  // If so, Eigen's LU is quicker than its Cholesky in spite of twice the work, since it has supernodes.
+  bool HasMuchWork() const { return multiplications >= kSupernodalWork * std::max(entries, 1.0); }
+
+  static constexpr double kSupernodalWork = 64;  // multiplications for each entry
 };
 
 inline Ints Inverted(const Ints& permutation) {
@@ -107,6 +112,35 @@ inline Ints ByDistance(const Numbered& matrix) {
   return Inverted(order);
 }
 
+// The same order, but an unknown whose diagonal is zero waits until elimination has filled that in:
+// for a neighbour that no other has waited for, or else for all of them.
+inline Ints WithZerosDelayed(const Numbered& symmetric, const Ints& place, const std::vector<bool>& is_zero) {
+  enum State : char { kAhead, kWaiting, kFree, kTaken };
+  std::vector<State> states(place.size(), kAhead);
+  Ints order;
+  auto try_zero = [&](int32_t zero) {
+    bool has_more = false;
+    for (Numbered::InnerIterator it(symmetric, zero); it; ++it) {
+      has_more |= !is_zero[it.row()] && states[it.row()] == kAhead;
+      if (states[it.row()] != kFree) continue;
+      states[it.row()] = kTaken, has_more = false;
+      break;
+    }
+    states[zero] = has_more ? kWaiting : kTaken;
+    if (!has_more) order.push_back(zero);
+  };
+  for (int32_t next : Inverted(place)) {
+    if (is_zero[next]) {
+      try_zero(next);
+      continue;
+    }
+    states[next] = kFree, order.push_back(next);
+    for (Numbered::InnerIterator it(symmetric, next); it; ++it)
+      if (states[it.row()] == kWaiting) try_zero(it.row());
+  }
+  return Inverted(order);
+}
+
 // Columns with one entry left once the rows of earlier such columns are gone. Eliminating them
 // changes no other entry, so a triangular matrix is factored exactly and without fill.
 class Singletons {
@@ -129,6 +163,8 @@ class Singletons {
     }
     matrix.prune([&](int row, int, int32_t) { return !has_row[row]; });
   }
+
+  size_t count() const { return columns_.size(); }
 
   // The same order for the other columns, after these.
   Ints Before(const Ints& place) const {

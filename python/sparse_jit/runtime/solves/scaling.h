@@ -89,6 +89,13 @@ struct Scales {
     FitRows(matrix, sizes);
   }
 
+  // For a matrix that is to stay symmetric. Each of the `squares` is a row's scale times its column's.
+  static Scales Symmetric(const Eigen::ArrayXd& squares) {
+    Scales scales(squares.size());
+    scales.columns = scales.rows = squares.unaryExpr([](double x) { return PowerOfTwo(std::floor(std::logb(x) / 2)); });
+    return scales;
+  }
+
  private:
   static constexpr double kSmallColumn = 1.0 / 256;
 

@@ -15,6 +15,17 @@ struct Unstable {
 
 inline std::atomic<int64_t> analyses{0}, factorizations{0};
 
+// What the factors are for. Those that serve one purpose serve the earlier ones too.
+enum class Purpose { kSolvingByPardiso, kReading, kReadingInGivenOrder };
+
+struct Request {
+  Purpose purpose;
+  bool is_hermitian;  // and positive definite. Only the lower triangle is given.
+  double epsilon;     // of the caller's numbers
+  const void* owner;  // as for the cache
+  bool keeps_factors;
+};
+
 template <typename Scalar>
 class Solver {
  public:
@@ -23,16 +34,28 @@ class Solver {
 
   const double tolerance;  // the backward error that is good enough
 
-  // `epsilon` is that of the caller's numbers. The `owner` is as for the cache.
-  Solver(Cache& cache, const void* owner, Rows rows, Vector values, bool is_hermitian, double epsilon)
-      : tolerance(std::max(16 * std::numeric_limits<double>::epsilon(), epsilon / 256)), cache_(cache),
-        owner_(owner), rows_(rows), values_(std::move(values)), is_hermitian_(is_hermitian) {
-    if ((factors_ = FactorsIn(cache_.Find(owner_, [&](const Cache::Entry& entry) { return Holds(entry); }))))
-      return;
-    Keep(Factor(is_hermitian ? Method::kCholesky : ChoosePivots()));
+  // `given` is an expression for the values, which are copied only if they are new.
+  template <typename Given>
+  Solver(Cache& cache, Rows rows, const Given& given, Request request)
+      : tolerance(std::max(kLeastTolerance, request.epsilon / 256)), cache_(cache), rows_(rows), request_(request) {
+    auto holds = [&](const Cache::Entry& entry) {
+      return Suits(entry) && AreSame(*FactorsIn(entry)->values, given) && entry.analysis->IsOf(rows_);
+    };
+    if (request.keeps_factors) factors_ = FactorsIn(cache_.Find(request.owner, holds));
+    values_ = factors_ ? factors_->values : std::make_shared<const Vector>(given);
+    if (factors_) return;
+    bool by_pardiso = request.purpose == Purpose::kSolvingByPardiso && values_->allFinite();
+    Keep(Factor(!by_pardiso ? FirstOfEigen() : request.is_hermitian ? Method::kPardisoCholesky : Method::kPardiso));
   }
 
   Dense Solve(const Dense& right, bool transposed) {
+    if (IsPardiso(factors_->analysis->method)) {
+      // Replaced pivots may hide that the matrix is singular, from all but the strictest test.
+      double wanted = factors_->IsPerturbed() ? kLeastTolerance : tolerance;
+      auto [solution, error] = factors_->Solve(right, transposed, wanted);
+      if (error <= kPoorByPardiso * wanted) return std::move(solution);
+      Keep(Factor(FirstOfEigen()));
+    }
     auto solve = [&](const Factors<Scalar>& factors) { return factors.Solve(right, transposed, tolerance); };
     return Best(solve, kPoorSolution * tolerance);
   }
@@ -48,7 +71,7 @@ class Solver {
   using Shared = std::shared_ptr<const Factors<Scalar>>;
 
   static constexpr bool kIsComplex = Eigen::NumTraits<Scalar>::IsComplex;
-  static constexpr double kPoorSolution = 8, kPoorFactors = 64;  // times the tolerance
+  static constexpr double kPoorByPardiso = 2, kPoorSolution = 8, kPoorFactors = 64;  // times the tolerance
   static constexpr double kUnusable = 1e-7;  // a backward error that is reported, and not returned
   static constexpr double kAnalysisBytes = 96;  // for each entry of the matrix
 
@@ -56,18 +79,30 @@ class Solver {
     return std::static_pointer_cast<const Factors<Scalar>>(entry.factors);
   }
 
-  bool Holds(const Cache::Entry& entry) const {
-    return entry.factors && entry.is_complex == kIsComplex &&
-           (entry.analysis->method == Method::kCholesky) == is_hermitian_ && entry.analysis->IsOf(rows_) &&
-           !std::memcmp(FactorsIn(entry)->values.data(), values_.data(), values_.size() * sizeof(Scalar));
+  bool Suits(const Cache::Entry& entry) const {
+    Method method = entry.analysis->method;
+    Purpose serves = IsPardiso(method) ? Purpose::kSolvingByPardiso
+                     : method == Method::kGivenCholesky ? Purpose::kReadingInGivenOrder : Purpose::kReading;
+    return entry.factors && entry.is_complex == kIsComplex && IsCholesky(method) == request_.is_hermitian &&
+           serves >= request_.purpose;
+  }
+
+  template <typename Given>
+  static bool AreSame(const Vector& kept, const Given& given) {
+    if (kept.size() != given.size()) return false;
+    for (Eigen::Index e = 0; e < kept.size(); ++e)
+      if (Scalar value = given(e); std::memcmp(&kept[e], &value, sizeof value)) return false;
+    return true;
   }
 
   // `attempt` gives a result and its backward error.
   template <typename Attempt>
-  auto Best(Attempt attempt, double poor) {
+  auto Best(Attempt attempt, double poor) -> decltype(attempt(*Shared()).first) {
     auto best = attempt(*factors_);
     Method method = factors_->last_tried;
-    if (best.second <= poor || is_hermitian_ || values_.hasNaN()) return std::move(best.first);
+    if (best.second <= poor || request_.is_hermitian || values_->hasNaN()) return std::move(best.first);
+    // Its pivots may be so small that its factors are no evidence against a later pivot of zero.
+    if (method == Method::kSaddle) return Keep(Factor(Method::kPartial)), Best(attempt, poor);
     std::optional<TooMuchFill> refusal;
     while (best.second > poor && method != Method::kBanded) {
       try {
@@ -88,46 +123,72 @@ class Solver {
     return std::move(best.first);
   }
 
-  const Scales& Scaling() {
-    if (scales_) return *scales_;
-    if (is_hermitian_ || !values_.allFinite()) return scales_.emplace(rows_.size);
-    return scales_.emplace(rows_, values_.unaryExpr([](Scalar value) { return Size(value); }));
+  Symmetry symmetry() {
+    if (!symmetry_) symmetry_ = request_.is_hermitian ? Symmetry::kMayBePositive : SymmetryOf(rows_, values_->data());
+    return *symmetry_;
   }
 
-  // The diagonal, if nearly all of it will do. An order for both axes then gives far less fill.
-  Method ChoosePivots() {
-    if (!values_.allFinite()) return Method::kPartial;  // no backward error could be measured
-    const Eigen::ArrayXd& scales = Scaling().columns;
+  const Scales& Balanced() {
+    if (scales_) return *scales_;
+    if (!values_->allFinite()) return scales_.emplace(rows_.size);
+    return scales_.emplace(rows_, values_->unaryExpr([](Scalar value) { return Size(value); }));
+  }
+
+  Scales ScalingFor(Method method) {
+    if (method > Method::kDiagonal || symmetry() == Symmetry::kNone) return Balanced();
+    if (symmetry() != Symmetry::kMayBePositive)
+      return method == Method::kDiagonal ? Balanced() : Scales::Symmetric(Balanced().rows * Balanced().columns);
+    Eigen::ArrayXd diagonal(rows_.size);
+    rows_.ForEach([&](int32_t row, int32_t column, int32_t e) {
+      if (row == column) diagonal[row] = Size((*values_)[e]);
+    });
+    return Scales::Symmetric(diagonal.inverse());
+  }
+
+  // Pivots come from the diagonal if they can, since an order for both axes gives far less fill.
+  Method FirstOfEigen() {
+    if (request_.is_hermitian)
+      return request_.purpose == Purpose::kReadingInGivenOrder ? Method::kGivenCholesky : Method::kCholesky;
+    if (!values_->allFinite()) return Method::kPartial;  // no backward error could be measured
+    if (symmetry() == Symmetry::kMayBePositive) return Method::kDiagonal;
+    const Eigen::ArrayXd& scales = Balanced().columns;
     Eigen::ArrayXd largest = Eigen::ArrayXd::Zero(rows_.size), diagonal = largest;
     rows_.ForEach([&](int32_t row, int32_t column, int32_t e) {
-      double size = Size(values_[e]) * scales[column];
+      double size = Size((*values_)[e]) * scales[column];
       largest[row] = std::max(largest[row], size), diagonal[row] += row == column ? size : 0;
     });
-    int64_t weak = (diagonal <= kDiagonalThreshold * largest).count();
-    return weak * 20 <= rows_.size ? Method::kDiagonal : Method::kPartial;
+    if (AreFew((diagonal <= kDiagonalThreshold * largest).count())) return Method::kDiagonal;
+    if (symmetry() == Symmetry::kNone) return Method::kPartial;
+    auto is_zero = (diagonal <= kSaddleThreshold * largest).eval(), stays_zero = is_zero;
+    rows_.ForEach([&](int32_t row, int32_t column, int32_t) { stays_zero[row] &= is_zero[column]; });
+    is_zero_.assign(is_zero.begin(), is_zero.end());
+    return 2 * is_zero.count() <= rows_.size && AreFew(stays_zero.count()) ? Method::kSaddle : Method::kPartial;
   }
+
+  bool AreFew(int64_t rows) const { return rows * 20 <= rows_.size; }
 
   std::shared_ptr<const Analysis> Analysed(Method method) {
     auto has_pattern = [&](const Cache::Entry& entry) {
       return entry.analysis->method == method && entry.analysis->IsOf(rows_);
     };
-    if (auto found = cache_.Find(owner_, has_pattern).analysis) return found;
+    if (auto found = cache_.Find(request_.owner, has_pattern).analysis) return found;
     Budget budget;
     budget.Require(kAnalysisBytes * rows_.count());
     double pair_bytes = 2 * Factors<Scalar>::kEntryBytes;  // an entry of L and one of U
     double most = budget.Available(pair_bytes * rows_.size * rows_.size) / pair_bytes;
-    auto analysis = std::make_shared<Analysis>(rows_, method, most);
+    auto analysis = std::make_shared<Analysis>(rows_, method, most, is_zero_);
     ++analyses;
     // The count of a larger fill was cut short, so it cannot size any factors.
     if (analysis->fill.entries > most) budget.Require(pair_bytes * analysis->fill.entries);
+    cache_.Add({analysis, nullptr, kIsComplex, 0, request_.owner}, nullptr);
     return analysis;
   }
 
   Shared Factor(Method method) {
     try {
       auto analysis = Analysed(method);
-      cache_.MakeRoom();
-      auto factors = std::make_shared<Factors<Scalar>>(analysis, values_, Scaling());
+      if (request_.keeps_factors) cache_.MakeRoom();
+      auto factors = std::make_shared<Factors<Scalar>>(analysis, values_, symmetry(), [&] { return ScalingFor(method); });
       ++factorizations;
       return factors;
     } catch (TooMuchFill fill) {
@@ -138,16 +199,17 @@ class Solver {
 
   void Keep(Shared factors) {
     double bytes = factors->Entries() * Factors<Scalar>::kEntryBytes;
-    cache_.Add({factors->analysis, factors, kIsComplex, bytes, owner_}, factors_.get());
+    if (request_.keeps_factors) cache_.Add({factors->analysis, factors, kIsComplex, bytes, request_.owner}, factors_.get());
     factors_ = std::move(factors);
   }
 
   Cache& cache_;
-  const void* owner_;
   Rows rows_;
-  Vector values_;
-  bool is_hermitian_;
+  Request request_;
+  std::shared_ptr<const Vector> values_;
+  std::optional<Symmetry> symmetry_;
   std::optional<Scales> scales_;
+  std::vector<bool> is_zero_;  // of each row's diagonal, for a saddle point
   Shared factors_;
 };
 

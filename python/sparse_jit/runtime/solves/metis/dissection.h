@@ -17,7 +17,7 @@ extern "C" char** environ;
 
 namespace sparse_jit {
 
-// `__init__.py` sets it. It is never destroyed, since XLA's threads may outlive static destructors.
+// `../__init__.py` sets it. It is never destroyed, since XLA's threads may outlive static destructors.
 inline std::vector<std::string>& dissection_command = *new std::vector<std::string>;
 
 class Dissection {

@@ -1,4 +1,4 @@
-"""A solve and a log-determinant as primitives, with their derivatives.
+"""A solve, a log-determinant and an inverse as primitives, with their derivatives.
 
 JAX differentiates `lu` and `cholesky` by dense algebra, whereas these need only one more solve.
 Each takes a matrix and its dense factors. Those are read only if the matrix turns out to be dense.
@@ -6,6 +6,7 @@ Each takes a matrix and its dense factors. Those are read only if the matrix tur
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +19,16 @@ from jax.interpreters import ad, batching, mlir
 
 from ..patterns import Axes
 from ..state import Array, indices
+from .routine import Routine, is_zero, no_change
+from .vectors import hermitian, power_of_two
 
 # `axes` are where the right-hand side has the matrix's batch, and then its rows.
 solve_p = Primitive("sparse_solve")
 slogdet_p = Primitive("sparse_slogdet")
 slogdet_p.multiple_results = True
+inverse_p = Primitive("sparse_inverse")
+# The most vertices at one distance from a corner of a symmetric matrix's graph.
+widest_level_p = Primitive("sparse_widest_level")
 
 
 def dense_factors(matrix: Array, *, is_hermitian: bool) -> tuple[Array, ...]:
@@ -30,6 +36,14 @@ def dense_factors(matrix: Array, *, is_hermitian: bool) -> tuple[Array, ...]:
     if is_hermitian:
         return (lax.linalg.cholesky(constant, symmetrize_input=False),)
     return tuple(lax.linalg.lu(constant))
+
+
+def solved(matrix: Array, rows: Array, *, is_positive: bool = False) -> Array:
+    """With one matrix, for a vector or for each of some rows."""
+    factors = dense_factors(matrix, is_hermitian=is_positive)
+    params = {"axes": (rows.ndim - 1,), "is_hermitian": is_positive, "transposed": False}
+    solution: Array = solve_p.bind(rows, matrix, *factors, **params)
+    return solution
 
 
 def by_vectors(right: Array, axes: Axes, solve: Callable[[Array], Array]) -> Array:
@@ -69,34 +83,71 @@ def _dense_slogdet(matrix: Array, *factors: Array, is_hermitian: bool) -> list[A
     return [jnp.where(is_singular, 0, sign), jnp.where(is_singular, -jnp.inf, logarithm)]
 
 
+def _dense_inverse(matrix: Array, *factors: Array, is_hermitian: bool) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    params = {"is_hermitian": is_hermitian, "transposed": False}
+    return _dense_solve(identity, matrix, *factors, axes=tuple(range(matrix.ndim - 1)), **params)
+
+
+def _dense_inverse_change(matrix: Array, change: Array) -> list[Array]:
+    inverse = jnp.linalg.inv(matrix)
+    return [-inverse @ change @ inverse]
+
+
+def _inverse_change(matrix: Array, change: Array, **_: Any) -> list[Array]:
+    """By a tiny imaginary step. Nothing is subtracted, so it is as accurate as the inverse is."""
+    unit, size = (power_of_two(abs(x).max()) for x in (matrix, change))
+    step = float(jnp.finfo(matrix.dtype).eps) ** 2
+    moved = lax.complex(matrix / unit, change / size * step)
+    inverse = inverse_p.bind(moved, *dense_factors(moved, is_hermitian=False), is_hermitian=False)
+    return [inverse.imag / step * (size / unit) / unit]
+
+
+def _are_real_and_sparse(can_factor: bool, matrix: Any, change: Any) -> bool:
+    return can_factor and matrix.dtype.kind == "f" and bool(change.has_zero_fill or change.is_zero)
+
+
+inverse_change = Routine(
+    "inverse_change", _dense_inverse_change, _inverse_change, suits=_are_real_and_sparse
+)
+inverse_change.transpose(lambda matrix, cotangent: inverse_change(matrix.mT, cotangent)[0])
+
+
+def _inverse_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, is_hermitian: bool) -> Any:
+    inverse = inverse_p.bind(*primals, is_hermitian=is_hermitian)
+    if is_zero(tangents[0]):
+        return inverse, no_change(inverse)
+    return inverse, inverse_change(
+        hermitian(primals[0]) if is_hermitian else primals[0], tangents[0]
+    )[0]
+
+
 def _solve_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
     (_, *square), (d_right, d_matrix, *_) = primals, tangents
     solution, (*batch, row) = solve_p.bind(*primals, **params), params["axes"]
-    if type(d_matrix) is not ad.Zero:
+    if not is_zero(d_matrix):
         labels, column = list(range(solution.ndim)), solution.ndim
         ends = [column, row] if params["transposed"] else [row, column]
         summed = indices.replaced(labels, row, column)
         change = jnp.einsum(
             d_matrix, [*batch, *ends], solution, summed, labels, precision="highest"
         )
-        d_right = -change if type(d_right) is ad.Zero else d_right - change
-    is_constant = type(d_right) is ad.Zero
+        d_right = -change if is_zero(d_right) else d_right - change
+    is_constant = is_zero(d_right)
     return solution, d_right if is_constant else solve_p.bind(d_right, *square, **params)
 
 
 def _solve_transpose(cotangent: Any, right: Any, *square: Array, **params: Any) -> list[Any]:
     params["transposed"] = not params["transposed"]
-    pulled = None if type(cotangent) is ad.Zero else solve_p.bind(cotangent, *square, **params)
+    pulled = None if is_zero(cotangent) else solve_p.bind(cotangent, *square, **params)
     return [pulled, *[None] * len(square)]
 
 
 def _slogdet_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
     results = slogdet_p.bind(*primals, **params)
-    changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    if type(d_matrix := tangents[0]) is not ad.Zero:
-        axes = tuple(range(d_matrix.ndim - 1))
-        relative = solve_p.bind(d_matrix, *primals, axes=axes, transposed=False, **params)
-        trace = jnp.trace(relative, axis1=-2, axis2=-1)
+    changes = list(map(no_change, results))
+    if not is_zero(d_matrix := tangents[0]):
+        trace = (inverse_p.bind(*primals, **params).mT * d_matrix).sum((-2, -1))
         changes[1] = trace.real
         if jnp.iscomplexobj(trace) and not params["is_hermitian"]:
             changes[0] = (trace - trace.real) * results[0]
@@ -124,11 +175,11 @@ def _solve_batch(
     return solve_p.bind(right, *square, axes=axes, **params), 0
 
 
-def _slogdet_batch(operands: Sequence[Array], places: Sequence[int | None], **params: Any) -> Any:
-    return slogdet_p.bind(*_leading(operands, places, _batch_size(operands, places)), **params), [
-        0,
-        0,
-    ]
+def _batch(
+    primitive: Primitive, operands: Sequence[Array], places: Sequence[int | None], **params: Any
+) -> Any:
+    results = primitive.bind(*_leading(operands, places, _batch_size(operands, places)), **params)
+    return results, jax.tree.map(lambda _: 0, results)
 
 
 def _stands_for(primitive: Primitive, dense: Callable[..., Any]) -> None:
@@ -143,7 +194,10 @@ def _stands_for(primitive: Primitive, dense: Callable[..., Any]) -> None:
 
 _stands_for(solve_p, _dense_solve)
 _stands_for(slogdet_p, _dense_slogdet)
-ad.primitive_jvps.update({solve_p: _solve_jvp, slogdet_p: _slogdet_jvp})
+_stands_for(inverse_p, _dense_inverse)
+_stands_for(widest_level_p, lambda x: jnp.full(x.shape[:-2], x.shape[-1], jnp.int32))
+ad.primitive_jvps.update({solve_p: _solve_jvp, slogdet_p: _slogdet_jvp, inverse_p: _inverse_jvp})
 ad.primitive_transposes[solve_p] = _solve_transpose
 batching.primitive_batchers[solve_p] = _solve_batch
-batching.primitive_batchers[slogdet_p] = _slogdet_batch
+for each in (slogdet_p, inverse_p, widest_level_p):
+    batching.primitive_batchers[each] = functools.partial(_batch, each)

@@ -1,0 +1,181 @@
+"""The pseudo-inverse of a matrix of full rank, times vectors.
+
+For a tall A, least squares and the solution of least norm are two right-hand sides of one system:
+
+    [ weight   A ] [ r ]   [ b ]
+    [   A^H    0 ] [ x ] = [ c ]
+
+With a large weight, its pivots come from the diagonal, and it costs what the normal equations do.
+It also has their squared condition. With a weight near the least singular value, it has that of A.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from ..costs import thresholds
+from ..state import Array
+from .primitives import solved
+from .routine import Checked, Routine, is_zero, no_change
+from .vectors import adjoint_times, length, noise, power_of_two, saddle, times
+
+
+def _tall(matrix: Array) -> tuple[Array, Array]:
+    """It or its transpose, with no entry above two; and the unit that it was divided by."""
+    unit = power_of_two(abs(matrix).max())
+    return (matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T) / unit, unit
+
+
+class _Power(NamedTuple):
+    """A power iteration, which bounds a largest eigenvalue from both sides."""
+
+    vector: Array
+    below: Array
+    growth: Array  # the logarithm of the product of all its ratios
+
+    def after(self, image: Array) -> _Power:
+        peak = power_of_two(abs(image).max())
+        ratio = peak * length(image / peak)
+        return _Power(image / ratio, ratio, self.growth + jnp.log(ratio))
+
+    def above(self, steps: Array) -> Array:
+        """Unless the start had an unlikely small share of its eigenvector."""
+        slack = math.log(thresholds.UNLIKELY * math.sqrt(len(self.vector)))
+        return jnp.exp((self.growth + slack) / steps)
+
+
+class _Weighing(NamedTuple):
+    weight: Array
+    steps: Array  # at that weight
+    of_gram: _Power
+    of_inverse: _Power
+    is_settled: Array
+    has_full_rank: Array
+
+
+def _weight(matrix: Array, cutoff: Array, *, is_by_qr: bool, can_factor: bool) -> list[Checked]:
+    """A good one. It fails if some singular value is under `cutoff` times the largest."""
+    tall, unit = _tall(matrix)
+    (rows, columns), sizes = tall.shape, abs(tall)
+    bound, one = sizes.sum(0).max() * sizes.sum(1).max(), jnp.ones_like(unit)
+    start = noise(columns, tall.dtype)
+    fresh = _Power(start / length(start), one, 0 * one)
+    # Factors are always in double precision, which tells no smaller singular value from zero.
+    least = math.ulp(1)
+
+    def step(state: _Weighing) -> _Weighing:
+        system, steps = saddle(tall, state.weight, None), state.steps + 1
+        image = solved(system, jnp.pad(state.of_inverse.vector, (rows, 0)))[rows:] / state.weight
+        of_inverse = state.of_inverse.after(image)
+        of_gram = state.of_gram.after(adjoint_times(tall, times(tall, state.of_gram.vector)))
+        smallest = jnp.nan_to_num(lax.rsqrt(of_inverse.below))
+        # Rounding adds about epsilon times the weight to the square of each singular value.
+        is_blurred = smallest**2 < thresholds.LEAST_BY_DIAGONAL**2 * state.weight
+        is_heavy = (
+            is_blurred
+            & (thresholds.WEIGHT_SLACK * smallest < state.weight)
+            & (state.weight > least)
+        )
+        at_least = jnp.sqrt(of_gram.below) * jnp.sqrt(of_inverse.below)
+        at_most = jnp.sqrt(jnp.minimum(bound, of_gram.above(steps))) * jnp.sqrt(
+            of_inverse.above(steps)
+        )
+        has_full_rank = at_least * jnp.maximum(cutoff, least) < 1
+        is_known = ~has_full_rank | (at_most * cutoff < 1) | (steps >= thresholds.MOST_POWERS)
+        lighter = jnp.maximum(smallest, state.weight * thresholds.LEAST_BY_DIAGONAL**2)
+        again = _Weighing(power_of_two(lighter), 0 * steps, fresh, fresh, ~is_heavy, has_full_rank)
+        going = _Weighing(state.weight, steps, of_gram, of_inverse, is_known, has_full_rank)
+        chosen: _Weighing = jax.tree.map(lambda x, y: jnp.where(is_heavy, x, y), again, going)
+        return chosen
+
+    first = _Weighing(one, 0 * one, fresh, fresh, jnp.isnan(unit), jnp.bool(True))
+    last = lax.while_loop(lambda state: ~state.is_settled, step, first)
+    # QR does not look at the rank, and gives what it gives.
+    return [Checked(last.weight, ~last.has_full_rank & (not is_by_qr))]
+
+
+def _solution(
+    matrix: Array, cutoff: Array, weight: Array, right: Array, *, is_by_qr: bool, can_factor: bool
+) -> list[Array]:
+    tall, unit = _tall(matrix)
+    (rows, columns), is_wide = tall.shape, tall.shape != matrix.shape
+    given = (
+        jnp.pad(right.conj(), [(0, 0), (rows, 0)])
+        if is_wide
+        else jnp.pad(right, [(0, 0), (0, columns)])
+    )
+    system = saddle(tall, weight, None)
+    found = solved(system, given)
+    # The library accepts an error that is small for each row. This step makes it so for each entry.
+    above, below = found[:, :rows], found[:, rows:]
+    image = jnp.hstack([weight * above + times(tall, below), adjoint_times(tall, above)])
+    found += solved(system, given - image)
+    return [(found[:, :rows].conj() if is_wide else found[:, rows:]) / unit]
+
+
+def _dense_solution(
+    matrix: Array, cutoff: Array, weight: Array, right: Array, *, is_by_qr: bool
+) -> list[Array]:
+    if not is_by_qr:
+        u, values, vt = jnp.linalg.svd(matrix, full_matrices=False)
+        is_kept = (values > 0) & (values >= cutoff * values[0])
+        return [right @ u.conj() * jnp.where(is_kept, 1 / values, 0) @ vt.conj()]
+    if matrix.shape[0] >= matrix.shape[1]:
+        q, r = jnp.linalg.qr(matrix)
+        return [solve_triangular(r, (right @ q.conj()).T).T]
+    q, r = jnp.linalg.qr(matrix.T)
+    return [times(q.conj(), solve_triangular(r, right.T, trans=1).T)]
+
+
+def _can_factor(can_factor: bool, *_: Any, **__: Any) -> bool:
+    return can_factor
+
+
+weight_of = Routine(
+    "weight", lambda matrix, cutoff, **_: [jnp.ones_like(cutoff)], _weight, "",
+    "has a matrix without full rank: a singular value is under rcond times the largest. By default "
+    "rcond is the dtype's epsilon times the longer side, so in float32 pass a smaller one. "
+    "Otherwise stack a small multiple of the identity below the matrix, and zeros below the "
+    "right-hand side.", _can_factor,
+)  # fmt: skip
+solution = Routine(
+    "pseudo_solve", _dense_solution, _solution, "a saddle-point system", suits=_can_factor
+)
+
+
+@weight_of.jvp
+def _weight_jvp(primals: Sequence[Array], _: Any, **params: Any) -> Any:
+    results = weight_of(*primals, **params)
+    return results, list(map(no_change, results))
+
+
+@solution.transpose
+def _transposed(matrix: Array, *rest: Array, **params: Any) -> Array:
+    return solution(matrix.mT, *rest, **params)[0]
+
+
+@solution.jvp
+def _solution_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    """By Golub and Pereyra's derivative of the pseudo-inverse."""
+    (matrix, *facts, right), (change, *_, d_right) = primals, tangents
+
+    def solve(rows: Array) -> Array:
+        return solution(matrix, *facts, rows, **params)[0]
+
+    def solve_adjoint(rows: Array) -> Array:
+        return solution(matrix.mT, *facts, rows.conj(), **params)[0].conj()
+
+    x = solve(right)
+    if is_zero(change):
+        return [x], [no_change(x) if is_zero(d_right) else solve(d_right)]
+    turn = adjoint_times(change, solve_adjoint(x))
+    moved = solve_adjoint(adjoint_times(change, right - times(matrix, x)))
+    moved -= times(change, x) + times(matrix, turn)
+    return [x], [turn + solve(moved if is_zero(d_right) else moved + d_right)]

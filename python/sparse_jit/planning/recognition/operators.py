@@ -1,0 +1,216 @@
+"""Rules for an operator: a matrix that is dear to build, but cheap to apply to a few vectors.
+
+Scaling it, adding to it and multiplying it by other matrices give operators again. A product with
+a thin array, or a read of a few lines, is replaced by applying it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..costs import thresholds
+from ..linalg.vectors import times
+from ..state import Array, Shape, indices
+from .indexing import Lines
+from .meanings import Meaning, Node, Role, Step, arranged, rule
+
+# From rows of `[*batch, vectors, length]`, and whether to transpose, to such rows.
+Apply = Callable[[Array, bool], Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operator:
+    apply: Apply
+    is_differentiated: bool
+
+
+def meaning_of(apply: Apply, axes: Sequence[int], *, is_differentiated: bool) -> Meaning:
+    return Meaning(
+        Role.OPERATOR, tuple(axes), Operator(apply, is_differentiated), conjugated=(False,)
+    )
+
+
+def _operator(node: Node) -> Meaning | None:
+    found = node.playing(Role.OPERATOR)
+    return found if found and not found.is_constant else None
+
+
+def gathered(array: Array, places: Sequence[int | None], shape: Shape) -> Array:
+    """With its axes at those places, and any that it lacks of length one."""
+    sizes = {place: size for place, size in zip(places, array.shape, strict=True)}
+    return arranged(array, places, tuple(sizes.get(n, 1) for n in range(len(shape))))
+
+
+def _is_widened(node: Node, step: Step) -> bool:
+    return bool(jnp.promote_types(node.array.dtype, step.aval.dtype) == step.aval.dtype)
+
+
+def _for_wider_types(function: Apply, dtype: Any) -> Apply:
+    def apply(rows: Array, transposed: bool) -> Array:
+        if rows.dtype.kind == dtype.kind:
+            return function(rows.astype(dtype), transposed).astype(rows.dtype)
+        parts = function(jnp.concatenate([rows.real, rows.imag], -2).astype(dtype), transposed)
+        return lax.complex(*jnp.split(parts, 2, -2)).astype(rows.dtype)
+
+    return apply
+
+
+def _function(node: Node, axes: Sequence[int | None]) -> Apply:
+    """Of an operator or of any other matrix. `axes` are its batch, its rows and its columns."""
+    own = _operator(node)
+    if own and own.axes[:-2] == tuple(axes[:-2]) and set(own.axes[-2:]) == set(axes[-2:]):
+        flip, is_turned = jnp.conj if own.conjugated[0] else jnp.asarray, own.axes[-1] != axes[-1]
+        return _for_wider_types(
+            lambda rows, transposed: flip(own.of.apply(flip(rows), transposed != is_turned)),
+            node.array.dtype,
+        )
+
+    def apply(rows: Array, transposed: bool) -> Array:
+        matrix = gathered(node.array, indices.find(axes, range(len(node.shape))), rows.shape)
+        return times(matrix.mT if transposed else matrix, rows)
+
+    return apply
+
+
+def _like(own: Meaning, apply: Apply, axes: Sequence[int] | None = None) -> Meaning:
+    return meaning_of(apply, axes or own.axes, is_differentiated=own.of.is_differentiated)
+
+
+class Labels(NamedTuple):
+    """Of the axes of a `dot_general`, as in `einsum`, seen from one of its operands."""
+
+    own: Sequence[int]
+    other: Sequence[int]
+    result: Sequence[int]
+
+    @classmethod
+    def of(cls, step: Step, n: int) -> Labels:
+        (summed, batch), (left, right) = (
+            step.params["dimension_numbers"],
+            (len(x.shape) for x in step.operands),
+        )
+        shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+        sides = list(range(left)), [int(shared.get(axis, left + axis)) for axis in range(right)]
+        free = [x for x in (*sides[0], *sides[1]) if x not in shared.values()]
+        return cls(sides[n], sides[1 - n], [*map(int, batch[0]), *free])
+
+    @property
+    def summed(self) -> list[int]:
+        return [label for label in self.own if label not in self.result]
+
+    def as_rows(self, other: Node, batch: Sequence[int]) -> tuple[Array, list[int]]:
+        """The other operand as `[*batch, *free, summed]`, and the labels of its free axes."""
+        long = [x for x, size in zip(self.other, other.shape, strict=True) if size > 1]
+        free = [x for x in long if x in self.result and x not in batch]
+        order = [*batch, *free, *self.summed]
+        return gathered(other.array, indices.find(order, self.other), tuple(order)), free
+
+    def as_result(self, array: Array, labels: Sequence[int], shape: Shape) -> Node:
+        return Node(arranged(array, indices.find(self.result, labels), shape))
+
+
+def applied(function: Apply, rows: Array, batch: int) -> Array:
+    """To `[*batch, *free, length]`, with any number of free axes."""
+    result = function(rows.reshape(*rows.shape[:batch], -1, rows.shape[-1]), False)
+    return result.reshape(*result.shape[:batch], *rows.shape[batch:-1], result.shape[-1])
+
+
+def _is_thin(vectors: int, node: Node, own: Meaning) -> bool:
+    return thresholds.SAMPLE_ENOUGH * vectors <= max(indices.pick(node.shape, own.axes[-2:]))
+
+
+@rule("dot_general")
+def _product(step: Step, *operands: Node) -> Meaning | Node | None:
+    for n, (node, other) in enumerate([operands, operands[::-1]]):
+        own, labels = _operator(node), Labels.of(step, n)
+        if own is None or not _is_widened(node, step):
+            continue
+        *batch, row, column = indices.pick(labels.own, own.axes)
+        kept = row if labels.summed == [column] else column
+        if labels.summed not in ([row], [column]) or kept in labels.other:
+            continue
+        first = _function(node, indices.find(labels.own, [*batch, kept, *labels.summed]))
+        rows, free = labels.as_rows(other, batch)
+        if _is_thin(math.prod(rows.shape[len(batch) : -1]), node, own):
+            result = applied(first, rows.astype(step.aval.dtype), len(batch))
+            return labels.as_result(result, [*batch, *free, kept], step.aval.shape)
+        if len(free) == 1:
+            second = _function(other, indices.find(labels.other, [*batch, *labels.summed, *free]))
+            return _like(
+                own,
+                _chained(first, second),
+                [labels.result.index(x) for x in (*batch, kept, *free)],
+            )
+    return None
+
+
+def _chained(left: Apply, right: Apply) -> Apply:
+    def apply(rows: Array, transposed: bool) -> Array:
+        first, second = (left, right) if transposed else (right, left)
+        return second(first(rows, transposed), transposed)
+
+    return apply
+
+
+@rule("slice", "dynamic_slice", "gather", "reduce_sum")
+def _lines(step: Step, node: Node, *starts: Node) -> Node | None:
+    """A few rows or columns, or their sum, are its product with the same of an identity."""
+    if (own := _operator(node)) is None or len(own.axes) != 2:
+        return None
+    shape, every = step.aval.shape, range(len(node.shape))
+    if step.name == "gather":
+        places = Lines(step, node.shape, shape).places
+    elif step.name == "reduce_sum":
+        places = {axis: n for n, axis in enumerate(indices.others(len(every), step.params["axes"]))}
+    else:
+        places = {axis: axis for axis in every if shape[axis] == node.shape[axis]}
+    is_square = len(set(indices.pick(node.shape, own.axes))) == 1
+    for kept, read in (own.axes, own.axes[::-1]):
+        if is_square and kept in places and _is_thin(step.aval.size // node.shape[kept], node, own):
+            identity = arranged(
+                jnp.eye(node.shape[kept], dtype=step.aval.dtype), own.axes, node.shape
+            )
+            rows = jnp.moveaxis(step.on(Node(identity), *starts).array, places[kept], -1)
+            function = _function(node, (kept, read))
+            return Node(jnp.moveaxis(applied(function, rows, 0), -1, places[kept]))
+    return None
+
+
+@rule("neg", "mul", "div")
+def _scale(step: Step, *operands: Node) -> Meaning | None:
+    for n, node in enumerate(operands[: 1 if step.name == "div" else None]):
+        scalars = [x.scalar() for x in (*operands[:n], *operands[n + 1 :])]
+        if (
+            (own := _operator(node))
+            and node.shape == step.aval.shape
+            and not any(x is None for x in scalars)
+        ):
+            function, scale = _function(node, own.axes), step.equation.primitive.bind
+            return _like(own, lambda *x: scale(function(*x), *scalars, **step.params))  # noqa: B023
+    return None
+
+
+@rule("add", "sub")
+def _add(step: Step, *operands: Node) -> Meaning | None:
+    own = _operator(operands[0]) or _operator(operands[1])
+    if own is None or any(x.shape != step.aval.shape for x in operands):
+        return None
+    if math.prod(indices.pick(step.aval.shape, own.axes)) != step.aval.size:
+        return None
+    (left, right), combine = (
+        (_function(x, own.axes) for x in operands),
+        jnp.add if step.name == "add" else jnp.subtract,
+    )
+    return _like(own, lambda *x: combine(left(*x), right(*x)))
+
+
+@rule("convert_element_type")
+def _convert(step: Step, node: Node) -> Meaning | None:
+    own = _operator(node)
+    return _like(own, _function(node, own.axes)) if own and _is_widened(node, step) else None
