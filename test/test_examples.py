@@ -15,6 +15,7 @@ import graphs
 import mnist
 import newton
 import pagerank
+import spectral_clustering
 import transformer
 import triangles
 import vision_transformer
@@ -50,6 +51,11 @@ def test_cp_decomposition():
 def test_finite_elements(example, unknowns):
     slope, estimate = example.main(["--unknowns", str(unknowns)])
     assert slope == pytest.approx(estimate, rel=1e-4)
+
+
+def test_spectral_clustering():
+    labels, cut = spectral_clustering.main([])
+    assert cut < 0.01 and (abs(np.bincount(labels) - 2000) < 100).all()
 
 
 def test_finetune():

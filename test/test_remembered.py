@@ -2,11 +2,13 @@
 
 import gc
 import os
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.experimental.sparse import BCOO
 
 from helpers import assert_close, bcoo, bcsr, densify, in_new_process, normal, random_csr, with_data
@@ -182,3 +184,13 @@ def test_its_name_is_the_same_in_every_process():
     one, other = (in_new_process(code, os.environ | {"PYTHONHASHSEED": x}) for x in "12")
     assert one.strip()
     assert one == other
+
+
+def test_a_product_in_a_loop_runs_once_beside_its_epilogue():
+    def smoothed(a, x):
+        return lax.while_loop(lambda y: y.sum() < 9e9, lambda y: abs(a.T @ y) / 2 + 1e9, x)
+
+    a, x = bcoo(random_csr(3000, 3000, 40_000)), normal(3000)
+    text = jax.jit(sparse_jit(smoothed)).lower(a, x).as_text()
+    assert "sparse_jit_recall" in text
+    assert len(re.findall(r"custom_call @sparse_jit_.*\bkey = ", text)) == 1

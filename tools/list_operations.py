@@ -15,7 +15,7 @@ _OPERATIONS = """\
 
 These are the JAX primitives that have a rule. Any `jax.numpy`, flax or optax code that comes down
 to them costs what the sparse operands store. `jax.make_jaxpr` shows what a function comes down to.
-Any other primitive, such as `fft`, `qr` or `eigh`, gets its operand dense, and
+Any other primitive, such as `fft` or `eig`, gets its operand dense, and
 [`explain`](explain.md) says so. Some names exist in later versions of JAX only.
 """
 
@@ -39,7 +39,8 @@ _FAMILIES = {
     "`sort(A)[:, -1]`, `median`, `quantile` and their NaN forms, and `nonzero` with a size.",
     Family.PRODUCTS: "`matmul`, `einsum`, `outer` and convolution, with either or both operands "
     "sparse. Under a sparse mask a product is computed at the mask's entries alone.",
-    Family.SOLVES: "See [direct solves](solves.md).",
+    Family.SOLVES: "Only some uses of these are sparse: see [direct solves](solves.md) and "
+    "[eigenpairs, least squares and exponentials](spectra.md).",
     Family.STRUCTURE: "`tril`, `triu`, `eye`, `diag` and iteration come down to these.",
     Family.INDEXING: "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, "
     "`.at[]`, the `segment_` functions, `bincount` and `histogram`.",

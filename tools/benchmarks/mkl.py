@@ -1,4 +1,4 @@
-"""MKL's inspector-executor sparse BLAS, through ctypes."""
+"""MKL's inspector-executor sparse BLAS and its PARDISO, through ctypes."""
 
 from __future__ import annotations
 
@@ -133,3 +133,29 @@ def pattern_operation(name: str, left: Any, right: Any) -> Callable[[], Any]:
         return result
 
     return call
+
+
+POSITIVE, INDEFINITE = 2, -2  # PARDISO's numbers for real symmetric matrices
+
+
+def pardiso(matrix: Any, right: np.ndarray, kind: int) -> Callable[[], np.ndarray]:
+    """It analyses once, and each call factors and solves."""
+    size, upper = matrix.shape[0], scipy.sparse.triu(matrix, format="coo")
+    coords = (np.append(x, np.arange(size)) for x in upper.coords)  # it needs the whole diagonal
+    upper = scipy.sparse.csr_array((np.append(upper.data, np.zeros(size)), tuple(coords)))
+    handle, options, solution = np.zeros(64, np.int64), np.zeros(64, np.int32), np.empty(size)
+    _library().pardisoinit(_pointer(handle), _pointer(np.array(kind, np.int32)), _pointer(options))
+    options[[10, 12, 34]] = kind == INDEFINITE, kind == INDEFINITE, 1  # scale, match, count from 0
+    csr = upper.data, upper.indptr.astype(np.int32), upper.indices.astype(np.int32)
+
+    def run(phase: int) -> np.ndarray:
+        numbers = [np.array(x, np.int32) for x in (1, 1, kind, phase, size, 0, 1, 0, 0)]
+        *first, order, count, messages, error = numbers
+        arrays = handle, *first, *csr, order, count, options, messages, right, solution, error
+        _library().pardiso(*map(_pointer, arrays))
+        if error:
+            raise Unavailable(f"pardiso gave error {error}")
+        return solution
+
+    run(11)
+    return functools.partial(run, 23)

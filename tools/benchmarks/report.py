@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import intermediates, learning, portable, solves, structure
+from . import intermediates, learning, linalg, portable, solves, structure
 from .contestants import (
     NEW_PATTERN,
     NEW_UNDER_JIT,
@@ -179,7 +179,7 @@ def summary(parts: dict[str, list[Result]]) -> str:
 
 
 def other_figures(parts: dict[str, list[Result]]) -> list[str]:
-    """Those that are not speed-ups."""
+    """Those that do not fit the summary's columns."""
     lines = []
     for result in parts.get("vit", []):
         own, dense = (result["contestants"][name].get("setup", np.nan) for name in (OURS, *DENSE))
@@ -189,6 +189,15 @@ def other_figures(parts: dict[str, list[Result]]) -> list[str]:
     for result in parts.get("intermediates", []):
         first, peak = result["first_seconds"], result["peak_bytes"] / 1e6
         lines.append(f"{result['name']}: a first call under jit takes {first:.1f} s, {peak:.0f} MB")
+    for result in (*parts.get("factors", []), *parts.get("spectra", [])):
+        peers = [name for name in result["contestants"] if not name.startswith(OURS)]
+        for ours in (linalg.BY_PARDISO, linalg.BY_EIGEN):
+            ratios = [
+                f"{x:.2f}x {peer}"
+                for peer in peers
+                for x in speedups([result], [peer], ours).values()
+            ]
+            lines += [f"{result['name']}: {ours}, {', '.join(ratios)}"] * bool(ratios)
     if len(held := [result["held_bytes"] for result in parts.get("scaling", [])]) == 2:
         lines.append(f"Ten times the entries hold {held[1] / held[0]:.1f}x the memory")
     return lines

@@ -31,7 +31,7 @@ _SUPERLU: list[dict[str, Any]] = [
 ]
 
 
-def _grid(side: int, rank: int) -> Any:
+def grid(side: int, rank: int) -> Any:
     line = scipy.sparse.diags_array([-1, 2.01, -1], offsets=[-1, 0, 1], shape=(side, side))
     return scipy.sparse.csr_array(functools.reduce(scipy.sparse.kronsum, [line] * rank))
 
@@ -63,7 +63,7 @@ def _ours(a: Any, b: Any, kind: str, is_new: bool = False) -> Setup:
     return setup
 
 
-def _superlu(a: Any, b: Any) -> Callable[[], Any]:
+def superlu(a: Any, b: Any) -> Callable[[], Any]:
     def seconds(options: dict[str, Any]) -> float:
         start = time.perf_counter()
         splu(columns, **options)
@@ -109,7 +109,7 @@ def _sparsax(a: Any, b: Any, is_positive: bool) -> Callable[[], Any]:
 def cases() -> Iterator[Case]:
     grids = [(150, 2), (400, 2), (1000, 2), (28, 3), (36, 3)]
     makers = {
-        " x ".join([str(side)] * rank): functools.partial(_grid, side, rank) for side, rank in grids
+        " x ".join([str(side)] * rank): functools.partial(grid, side, rank) for side, rank in grids
     }
     makers |= {x: functools.partial(data.named, x) for x in ("bcsstk16", "bayer10", "rajat01")}
     for name, make in makers.items():
@@ -122,7 +122,7 @@ def cases() -> Iterator[Case]:
         b = a @ x
         contestants = {KNOWN: _ours(a, b, "gen"), NEW: _ours(a, b, "gen", is_new=True)}
         contestants |= {POSITIVE: _ours(a, b, "pos")} if is_positive else {}
-        contestants["SciPy"] = functools.partial(_superlu, a, b)
+        contestants["SciPy"] = functools.partial(superlu, a, b)
         contestants["pypardiso"] = functools.partial(_pardiso, a, b)
         contestants["sparsax"] = functools.partial(_sparsax, a, b, is_positive)
         # The answer of an ill-conditioned system is checked by its residual.
@@ -139,7 +139,7 @@ def _times(a: Any, setup: Setup) -> Callable[[], Any]:
 def jacobians() -> Iterator[Case]:
     """Of a flow along the edges of a mesh. asdex is told the function, and finds a colouring."""
     for side in (100, 316):
-        edges = scipy.sparse.triu(_grid(side, 2), 1).tocoo()
+        edges = scipy.sparse.triu(grid(side, 2), 1).tocoo()
         (i, j), u = edges.coords, data.normal(side**2)
 
         def residual(u: Any, i: Any = i, j: Any = j) -> Any:

@@ -50,9 +50,9 @@ def unit_of(matrix: Array) -> Array:
     return power_of_two(abs(times(matrix, noise(matrix.shape[1], matrix.dtype))).max())
 
 
-def _purified(inverse: Any, outcome: lanczos.Outcome) -> Array:
+def _purified(inverse: Any, vectors: Array) -> Array:
     """One more solve takes out what is far from the shift, which would spoil the residuals."""
-    images = inverse(outcome.vectors)
+    images = inverse(vectors)
     return jnp.linalg.qr((images / abs(images).max(1, keepdims=True)).T)[0].T
 
 
@@ -124,7 +124,15 @@ class Operator:
             return self._by_weights()
         steps = self._steps_before_factoring() if self.can_factor else most
         outcome = self._search(self.apply, steps, is_positive=self.end.is_singular)
-        return self._by_shifts(outcome) if self.can_factor else (outcome, none)
+        if not self.can_factor:
+            return outcome, none
+
+        def by_shifts(given: tuple[lanczos.Outcome, Array]) -> tuple[lanczos.Outcome, Array]:
+            return dataclasses.replace(self, unit=given[1])._by_shifts(given[0])
+
+        is_open = ~outcome.is_done & ~jnp.isnan(outcome.leader)
+        outcome, shift = only_if(is_open, by_shifts, (outcome, self.unit))
+        return outcome, jnp.where(is_open, shift, none)
 
     def _steps_before_factoring(self) -> Array:
         """They cost about as much as the factors would: the cube of a separator's size."""
@@ -159,7 +167,7 @@ class Operator:
             )
             found = self._search(inverse, state.steps, is_positive=True, slack=slack)
             vectors = only_if(
-                found.is_done & (slack > 0), lambda: _purified(inverse, found), found.vectors
+                found.is_done & (slack > 0), functools.partial(_purified, inverse), found.vectors
             )
             is_above, known = ~jnp.isnan(found.leader), state.outcome.leader
             leader = jnp.where(is_above, jnp.maximum(state.next - 1 / found.leader, known), known)
@@ -226,7 +234,7 @@ class Operator:
         def helped(rest: Array) -> Array:
             if not self.can_factor:
                 return rest
-            return outside(only_if(~jnp.isnan(shift), lambda: self.inverted(shift)(rest), rest))
+            return outside(only_if(~jnp.isnan(shift), self.inverted(shift), rest))
 
         def is_open(rest: Array) -> Array:
             return inner(rest, rest) > (thresholds.CONVERGED * self._epsilon) ** 2

@@ -65,6 +65,10 @@ class Search:
     def _epsilon(self) -> float:
         return float(jnp.finfo(self.dtype).eps)
 
+    @property
+    def _huge(self) -> float:
+        return thresholds.UNLIKELY * math.sqrt(self.size)
+
     def within(self, most_steps: Array) -> Outcome:
         """It takes whole cycles, and at least one."""
         real, dust = jnp.finfo(self.dtype).dtype, noise(2 * self.size, self.dtype)
@@ -93,13 +97,14 @@ class Search:
         return jnp.where(locked > locked[-1] + ties, locked, jnp.inf).min()
 
     def _extended(self, state: _State, dust: Array) -> _State:
-        """With a full basis."""
+        """With a full basis, unless it is clear sooner that nothing is hidden."""
         hidden = self._least_that_matters(state.locked)
 
         def random(steps: Array) -> Array:
             return lax.dynamic_slice(dust, [steps % self.size], [self.size])
 
-        def step(n: Array, state: _State) -> _State:
+        def step(counted: tuple[Array, _State]) -> tuple[Array, _State]:
+            n, state = counted
             place = self.count + n
             image = self.apply(lax.dynamic_index_in_dim(state.basis, place, keepdims=False))
             size = jnp.maximum(length(image), self._epsilon**2)
@@ -113,7 +118,7 @@ class Search:
             near = lax.dynamic_update_slice(jnp.zeros_like(shares), near, [place - 1])
             column = (size * shares + near)[self.count :]
             earlier = jnp.where(jnp.arange(self._run + 1) <= n, column * state.phantom, 0).sum()
-            return state._replace(
+            return n + 1, state._replace(
                 basis=lax.dynamic_update_index_in_dim(state.basis, vector, place + 1, 0),
                 projected=state.projected.at[:, n].set(column),
                 phantom=state.phantom.at[n + 1].set(
@@ -126,8 +131,18 @@ class Search:
         first = jnp.where(is_new, random(state.steps), state.basis[place])
         basis = state.basis.at[place].set(_orthonormal(state.basis, first, place)[0])
         state = state._replace(basis=basis, phantom=jnp.where(is_new, 1, state.phantom))
-        extended: _State = lax.fori_loop(state.kept, jnp.int32(self._run), step, state)
-        return extended
+        may_stop = is_new & jnp.isfinite(state.locked[-1])
+
+        def is_clear(n: Array, phantom: Array) -> Array:
+            """The phantom changes its sign once a Ritz value has passed the hidden one."""
+            has_one_sign = (phantom.real > 0).all()
+            return may_stop & has_one_sign & (phantom[n].real > self._huge)
+
+        def goes_on(counted: tuple[Array, _State]) -> Array:
+            return (counted[0] < self._run) & ~is_clear(counted[0], counted[1].phantom)
+
+        end, state = lax.while_loop(goes_on, step, (state.kept, state))
+        return state._replace(is_done=is_clear(end, state.phantom))
 
     def _restarted(self, state: _State) -> _State:
         """With the better half of the run's Ritz vectors, or with some locked and a new run."""
@@ -139,16 +154,14 @@ class Search:
         residuals = abs(state.projected[run, -1] * ritz[:count, -1])
         tolerances = self._tolerances(values, state.locked)[:count]
         # Beside a far larger value, rounding spoils the small ones. They wait for the next run.
-        is_new = values[:count] > state.locked[::-1] + tolerances
+        is_new = (values[:count] > state.locked[::-1] + tolerances) & ~state.is_done
         is_new &= thresholds.WIDEST_RUN * tolerances >= tolerances[0]
         locks = is_new[0] & (~is_new | (residuals <= tolerances)).all()
         candidates = jnp.concatenate(
             [state.locked, jnp.where(is_new & locks, values[:count], -jnp.inf)]
         )
         locked, chosen = lax.top_k(candidates, count)
-        is_clear = ~is_new[0] & ~(
-            length(state.phantom) < thresholds.UNLIKELY * math.sqrt(self.size)
-        )
+        is_clear = ~is_new[0] & ~(length(state.phantom) < self._huge)
         is_settled = jnp.isfinite(locked[-1]) & jnp.isinf(self._least_that_matters(locked))
 
         identity = jnp.eye(basis_size(count), dtype=self.dtype)
@@ -162,7 +175,7 @@ class Search:
             state.basis.at[: len(mixed)].set(mixed), locked,
             jnp.eye(run + 1, run, dtype=self.dtype) * values, phantom,
             jnp.where(locks, 0, keep).astype(jnp.int32), state.steps,
-            (is_clear | is_settled) & ~is_lost,
+            (is_clear | is_settled | state.is_done) & ~is_lost,
             jnp.where(is_lost, jnp.nan, jnp.maximum(values[0], locked[0])),
             jnp.where(values[0] >= locked[0], residuals[0], 0),
         )  # fmt: skip

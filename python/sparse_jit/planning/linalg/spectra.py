@@ -65,8 +65,12 @@ def _eigenpairs(matrix: Array, *, end: End, can_factor: bool) -> list[Any]:
 
 def _triplets(matrix: Array, *, end: End, can_factor: bool) -> list[Any]:
     vectors, has_failed, setting = _searched(matrix, end, can_factor)
-    left, values, mixture = jnp.linalg.svd(times(matrix, vectors).T, full_matrices=False)
-    triplets = values, mixture.conj() @ vectors, left.T
+    images = times(matrix, vectors) / setting[0]
+    order = jnp.argsort(-(values := jnp.sqrt(inner(images, images))[:, 0]))
+    # Dividing the images by the values would not do for a value of zero.
+    left, upper = jnp.linalg.qr(images[order].T)
+    left = (left * jnp.where(jnp.diagonal(upper).real < 0, -1, 1)).T
+    triplets = values[order] * setting[0], vectors[order], left
     values, right, left = (_few(x, end, are_rising=False) for x in triplets)
     has_left_failed = has_failed
     if end.needs_factors:  # the image of a null vector is only rounding

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..state import Array
+
+T = TypeVar("T")
 
 
 def times(matrix: Array, rows: Array) -> Array:
@@ -60,10 +62,24 @@ def power_of_two(size: Array) -> Array:
     )
 
 
-def only_if(is_needed: Array, compute: Callable[[], Array], otherwise: Array) -> Array:
-    """Under `vmap`, a `cond` would run both branches even if no member needed it."""
-    stop = jnp.zeros_like(is_needed)
-    result: Array = lax.while_loop(
-        lambda x: x[0], lambda _: (stop, compute()), (is_needed, otherwise)
-    )[1]
+@jax.custom_batching.custom_vmap
+def _for_any_member(is_needed: Array) -> Array:
+    return is_needed
+
+
+_for_any_member.def_vmap(lambda _, __, is_needed: (_for_any_member(is_needed.any()), False))
+
+
+def only_if(is_needed: Array, compute: Callable[[T], T], given: T) -> T:
+    """Under `vmap`, a plain `cond` would run both branches even if no member needed it.
+
+    Work that does not follow from what is `given` may leave the branch, and then is always done.
+    """
+
+    def computed(old: T) -> T:
+        old = lax.optimization_barrier(old)
+        new: T = jax.tree.map(lambda x, y: jnp.where(is_needed, x, y), compute(old), old)
+        return new
+
+    result: T = lax.cond(_for_any_member(is_needed), computed, lambda old: old, given)
     return result

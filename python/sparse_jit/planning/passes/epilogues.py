@@ -18,7 +18,7 @@ from ...backend.arithmetic import CHEAP, Epilogue, Operation, Reach
 from ...backend.custom_call import kernel_p
 from ..costs import thresholds
 from ..rules.table import Family, primitives_of
-from ..state.jaxprs import variables
+from ..state.jaxprs import variables, without_dead_code
 from .dataflow import Dataflow, keeps_every_byte
 
 
@@ -49,6 +49,8 @@ def _fused_within(equation: Any) -> Any:
         parts = old if isinstance(old, tuple) else (old,)
         if parts and all(isinstance(part, (Jaxpr, ClosedJaxpr)) for part in parts):
             new = tuple(map(fused, parts))
+            if name == "body_jaxpr":  # JAX leaves dead code in a `while`, and a token would keep it
+                new = tuple(map(without_dead_code, new))
             if any(a is not b for a, b in zip(new, parts, strict=True)):
                 changed[name] = new if isinstance(old, tuple) else new[0]
     return equation.replace(params=equation.params | changed) if changed else equation

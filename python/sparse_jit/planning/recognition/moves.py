@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
+from jax import lax
+
 from ..state import Shape, indices
 from .meanings import Meaning, Node, Role, Step, rule
+
+_ARITHMETIC = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
 
 
 def moved(step: Step, meaning: Meaning, places: Sequence[int | None]) -> Meaning | None:
@@ -75,3 +82,37 @@ def _no_choice(step: Step, test: Node, first: Node, *others: Node) -> Meaning | 
     if first.meaning and all(x is first for x in others):
         return first
     return first.meaning if test.playing(Role.FALSE) else None
+
+
+def _whole(node: Node, part: str) -> Node | None:
+    """The complex array whose real or imaginary `part` it is."""
+    return node.origin.operands[0] if node.origin and node.origin.name == part else None
+
+
+@rule("complex")
+def _by_parts(step: Step, real: Node, imaginary: Node) -> Meaning | None:
+    """Later versions of JAX combine a real array with a complex one part by part."""
+    one, other = real.origin, imaginary.origin
+    if one is None or other is None or one.name not in _ARITHMETIC:
+        return None
+    for n in range(1 if one.name == "div" else 2):
+        whole, plain = _whole(one.operands[n], "real"), one.operands[1 - n]
+        if whole is None or not whole.is_part:
+            continue
+        if one.name in ("mul", "div"):
+            is_scaled = other.name == one.name and _are_equal(plain, other.operands[1 - n])
+            source = other.operands[n] if is_scaled else None
+        elif one.name == "sub" and n == 1:
+            source = other.operands[0] if other.name == "neg" else None
+        else:
+            source = imaginary
+        if source and _whole(source, "imag") is whole:
+            widened = dataclasses.replace(plain, array=jnp.asarray(plain.array, step.aval.dtype))
+            operands = [widened, whole] if n else [whole, widened]
+            (equation,) = jax.make_jaxpr(_ARITHMETIC[one.name])(*(x.array for x in operands)).eqns
+            return Step(equation, operands).results()[0].meaning
+    return None
+
+
+def _are_equal(one: Node, other: Node) -> bool:
+    return one is other or (one.number() is not None and one.number() == other.number())

@@ -191,9 +191,13 @@ def _scale(step: Step, *operands: Node) -> Meaning | None:
             and node.shape == step.aval.shape
             and not any(x is None for x in scalars)
         ):
-            function, scale = _function(node, own.axes), step.equation.primitive.bind
-            return _like(own, lambda *x: scale(function(*x), *scalars, **step.params))  # noqa: B023
+            return _like(own, _scaled(_function(node, own.axes), step.name, *scalars))
     return None
+
+
+def _scaled(function: Apply, name: str, number: Any = -1) -> Apply:
+    operation = jnp.divide if name == "div" else jnp.multiply
+    return lambda rows, transposed: operation(function(rows, transposed), number).astype(rows.dtype)
 
 
 @rule("add", "sub")

@@ -183,21 +183,6 @@ def _scale_by_values(step: Step, *operands: Node) -> Meaning | None:
     return None
 
 
-@rule("complex")
-def _scale_by_parts(step: Step, real: Node, imaginary: Node) -> Meaning | Node | None:
-    """Later versions of JAX take a complex array apart to scale it by a real one."""
-    one, other = real.origin, imaginary.origin
-    if one is None or other is None or one.name != other.name or one.name not in ("mul", "div"):
-        return None
-    for n in range(2):
-        first, second = one.operands[n].origin, other.operands[n].origin
-        if first and second and (first.name, second.name) == ("real", "imag"):
-            whole, scale = first.operands[0], one.operands[1 - n]
-            if whole is second.operands[0] and scale is other.operands[1 - n]:
-                return _scale_by_values(one, *[whole, scale][:: -1 if n else 1])
-    return None
-
-
 # Products with the vectors.
 
 

@@ -29,32 +29,6 @@ def _scale(step: Step, *operands: Node) -> Meaning | None:
     return None
 
 
-@rule("complex")
-def _scale_by_parts(step: Step, real: Node, imaginary: Node) -> Meaning | None:
-    """Later versions of JAX scale the two parts of a complex array one by one."""
-    one, other = real.origin, imaginary.origin
-    if one is None or other is None or one.name != other.name or one.name not in ("mul", "div"):
-        return None
-    for n in range(2 if one.name == "mul" else 1):
-        first, second = one.operands[n].origin, other.operands[n].origin
-        if first is None or second is None or (first.name, second.name) != ("real", "imag"):
-            continue
-        whole, scales = first.operands[0], [x.operands[1 - n] for x in (one, other)]
-        halfway = whole.playing(Role.HALFWAY) if second.operands[0] is whole else None
-        if (
-            halfway
-            and all(x.repeats_along(halfway.axes[-1]) for x in scales)
-            and _are_equal(*scales)
-        ):
-            operation = jnp.multiply if one.name == "mul" else jnp.divide
-            return halfway.but(stand_in=Node(operation(halfway.stand_in.array, scales[0].array)))
-    return None
-
-
-def _are_equal(one: Node, other: Node) -> bool:
-    return one is other or (one.number() is not None and one.number() == other.number())
-
-
 @rule("add", "add_any", "sub", "complex", "real", "imag", "convert_element_type")
 def _add_terms(step: Step, *operands: Node) -> Meaning | None:
     terms = [x for operand in operands if (x := operand.playing(Role.TERMS))]

@@ -181,7 +181,18 @@ def _for_loop(frame: Frame, body: Any, constants: Sequence[Any]) -> list[Any]:
 
 def _only_called(variable: Any, jaxpr: Any) -> bool:
     readers = (x for x in jaxpr.eqns if variable in variables(x.invars))
-    return all(reader.primitive in (kernel_p, index_op_p) for reader in readers)
+    return all(_passes_to_calls(variable, reader) for reader in readers)
+
+
+def _passes_to_calls(variable: Any, equation: Any) -> bool:
+    """Whether it is a custom call, or an inner loop in which only such calls read the variable."""
+    if equation.primitive.name != "while" or not _can_loop(equation):
+        return equation.primitive in (kernel_p, index_op_p)
+    params, body = equation.params, equation.params["body_jaxpr"].jaxpr
+    places = [n - params["cond_nconsts"] for n, x in enumerate(equation.invars) if x is variable]
+    return all(
+        0 <= n < params["body_nconsts"] and _only_called(body.invars[n], body) for n in places
+    )
 
 
 def _remembered(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:

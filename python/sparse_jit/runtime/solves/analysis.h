@@ -17,6 +17,7 @@ enum class Method {
   kPardisoCholesky,
   kCholesky,
   kPardiso,
+  kPardisoSaddle,  // in the order of the next, which has less fill than its own pairs of pivots
   kSaddle,    // of a symmetric matrix, with pivots from a diagonal that starts out with zeros
   kDiagonal,  // LU, with pivots from the diagonal where they are large enough
   kPartial,   // LU, with the largest pivots
@@ -24,7 +25,8 @@ enum class Method {
 };
 
 inline bool IsCholesky(Method method) { return method <= Method::kCholesky; }
-inline bool IsPardiso(Method method) { return method == Method::kPardiso || method == Method::kPardisoCholesky; }
+inline bool IsPardiso(Method method) { return method != Method::kGivenCholesky && method != Method::kCholesky && method < Method::kSaddle; }
+inline bool IsSaddle(Method method) { return method == Method::kSaddle || method == Method::kPardisoSaddle; }
 
 class Analysis {
  public:
@@ -43,12 +45,12 @@ class Analysis {
     column_place = row_place;
     Numbered core = Reordered();
     if (method == Method::kGivenCholesky) fill = CountFill(core, row_place, most);
-    if (method == Method::kGivenCholesky || IsPardiso(method)) {
+    if (method == Method::kGivenCholesky || (IsPardiso(method) && !IsSaddle(method))) {
       reordered = core;
       is_nearly_triangular = method == Method::kPardiso && 2 * Singletons(core, false).count() > row_place.size();
       return;
     }
-    if (method == Method::kSaddle) {
+    if (IsSaddle(method)) {
       column_place = WithZerosDelayed(core, OrderBoth(core, most), is_zero);
       fill = CountFill(core, column_place, most);
     } else {
@@ -67,7 +69,7 @@ class Analysis {
   std::shared_ptr<Pardiso> PardisoFor(const Eigen::SparseMatrix<Scalar>& matrix, Symmetry symmetry) const {
     std::lock_guard lock(mutex_);
     auto& handle = handles_[{sizeof(Scalar), symmetry}];
-    return handle ? handle : handle = std::make_shared<Pardiso>(matrix, symmetry);
+    return handle ? handle : handle = std::make_shared<Pardiso>(matrix, symmetry, IsSaddle(method));
   }
 
   int32_t size() const { return row_place.size(); }

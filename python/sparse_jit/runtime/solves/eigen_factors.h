@@ -20,7 +20,7 @@ class EigenLdl : public Triangles<Scalar> {
   static std::unique_ptr<Base> Of(const Sparse& matrix, const Fill& fill) {
     Budget().Take(Base::kEntryBytes * (fill.entries + 4.0 * matrix.rows()));
     auto made = std::make_unique<EigenLdl>();
-    if (made->ldl_.compute(matrix).info() != Eigen::Success) return nullptr;
+    if (!made->ldl_.Factor(matrix)) return nullptr;
     made->pivots = made->ldl_.vectorD(), made->entries = fill.entries, made->is_hermitian = true;
     return made;
   }
@@ -37,7 +37,14 @@ class EigenLdl : public Triangles<Scalar> {
   }
 
  private:
-  Eigen::SimplicialLDLT<Sparse, Eigen::Upper, Eigen::NaturalOrdering<int32_t>> ldl_;
+  struct : Eigen::SimplicialLDLT<Sparse, Eigen::Upper> {
+    // `compute` would copy the matrix three times, to put it in the order that it has.
+    bool Factor(const Sparse& matrix) {
+      this->analyzePattern_preordered(matrix, true);
+      this->template factorize_preordered<true>(matrix);
+      return this->info() == Eigen::Success;
+    }
+  } ldl_;
 };
 
 // Eigen reorders by the elimination tree only if it is given an order to begin with.

@@ -15,12 +15,12 @@ namespace sparse_jit {
 using Numbered = Eigen::SparseMatrix<int32_t>;  // entry n holds n + 1, and its mirror image -n - 1
 
 struct Fill {
-  double entries = 0, multiplications = 0;  // of one triangle
+  double entries = 0, multiplications = 0, rows = 0;  // of one triangle
 
   // If so, Eigen's LU is quicker than its Cholesky in spite of twice the work, since it has supernodes.
-  bool HasMuchWork() const { return multiplications >= kSupernodalWork * std::max(entries, 1.0); }
+  bool HasMuchWork() const { return multiplications >= kForEntry * std::max(entries, 1.0) + kForRow * rows; }
 
-  static constexpr double kSupernodalWork = 64;  // multiplications for each entry
+  static constexpr double kForEntry = 50, kForRow = 1000;  // the LU's overhead, in multiplications
 };
 
 inline Ints Inverted(const Ints& permutation) {
@@ -41,7 +41,7 @@ inline Numbered Symmetric(Numbered matrix) {
 inline Fill CountFill(const Numbered& symmetric, const Ints& place, double most) {
   int32_t size = place.size();
   Ints at = Inverted(place), parent(size, -1), visitor(size), counts(size, 1);
-  Fill fill{double(size), 0};
+  Fill fill{double(size), 0, double(size)};
   for (int32_t row = 0; row < size && fill.entries <= most; ++row) {
     visitor[row] = row;
     for (Numbered::InnerIterator it(symmetric, at[row]); it; ++it)

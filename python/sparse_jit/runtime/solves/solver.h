@@ -45,7 +45,7 @@ class Solver {
     values_ = factors_ ? factors_->values : std::make_shared<const Vector>(given);
     if (factors_) return;
     bool by_pardiso = request.purpose == Purpose::kSolvingByPardiso && values_->allFinite();
-    Keep(Factor(!by_pardiso ? FirstOfEigen() : request.is_hermitian ? Method::kPardisoCholesky : Method::kPardiso));
+    Keep(Factor(by_pardiso ? OfPardiso() : FirstOfEigen()));
   }
 
   Dense Solve(const Dense& right, bool transposed) {
@@ -163,6 +163,12 @@ class Solver {
     rows_.ForEach([&](int32_t row, int32_t column, int32_t) { stays_zero[row] &= is_zero[column]; });
     is_zero_.assign(is_zero.begin(), is_zero.end());
     return 2 * is_zero.count() <= rows_.size && AreFew(stays_zero.count()) ? Method::kSaddle : Method::kPartial;
+  }
+
+  Method OfPardiso() {
+    if (request_.is_hermitian) return Method::kPardisoCholesky;
+    bool is_saddle = symmetry() != Symmetry::kNone && FirstOfEigen() == Method::kSaddle;
+    return is_saddle ? Method::kPardisoSaddle : Method::kPardiso;
   }
 
   bool AreFew(int64_t rows) const { return rows * 20 <= rows_.size; }

@@ -1,4 +1,4 @@
-// PARDISO's factorisations. It finds an order itself, and does not give its factors out.
+// PARDISO's factorisations. It does not give its factors out.
 #pragma once
 
 #include <memory>

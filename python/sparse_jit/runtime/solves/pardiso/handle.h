@@ -4,6 +4,7 @@
 #include <Eigen/SparseCore>
 #include <bitset>
 #include <mutex>
+#include <numeric>
 
 #include "../../cores.h"
 #include "../budget.h"
@@ -24,7 +25,7 @@ inline struct PardisoRoutines {
 class Pardiso {
  public:
   template <typename Scalar>
-  Pardiso(const Eigen::SparseMatrix<Scalar>& matrix, Symmetry symmetry)
+  Pardiso(const Eigen::SparseMatrix<Scalar>& matrix, Symmetry symmetry, bool is_ordered)
       : size_(matrix.rows()), is_triangle_(symmetry != Symmetry::kNone), starts_(1) {
     // Its numbers for the kinds of matrices, in the order of `Symmetry`.
     constexpr int kReal[] = {11, 0, -2, 2}, kComplex[] = {13, 6, -4, 4};
@@ -38,7 +39,8 @@ class Pardiso {
     }
     options_[kNoDefaults] = options_[kZeroBased] = 1, options_[kOrder] = kMetis;
     options_[kPerturbation] = kPerturbationDigits, options_[kEntries] = -1;
-    options_[kMatching] = symmetry != Symmetry::kMayBePositive, options_[kTwoByTwoPivots] = 1;
+    options_[kMatching] = symmetry != Symmetry::kMayBePositive && !is_ordered, options_[kTwoByTwoPivots] = 1;
+    if ((options_[kIsOrdered] = is_ordered)) order_.resize(size_), std::iota(order_.begin(), order_.end(), 0);
   }
 
   Pardiso(const Pardiso&) = delete;
@@ -90,7 +92,7 @@ class Pardiso {
   enum Phase { kReleaseAll = -1, kRelease = 0, kAnalyse = 11, kFactor = 22, kSolve = 33 };
   // Places in its array `iparm`.
   enum Option {
-    kNoDefaults = 0, kOrder = 1, kPerturbation = 9, kTransposed = 11, kMatching = 12, kPerturbed = 13,
+    kNoDefaults = 0, kOrder = 1, kIsOrdered = 4, kPerturbation = 9, kTransposed = 11, kMatching = 12, kPerturbed = 13,
     kKeptKilobytes = 15, kFactorKilobytes = 16, kEntries = 17, kTwoByTwoPivots = 20, kZeroBased = 34,
   };
   static constexpr int kSlots = 24;  // more than the cache keeps
@@ -104,7 +106,7 @@ class Pardiso {
     int before = mkl.set_threads(std::min(cores, mkl.get_threads()));
     mkl.set_spin_milliseconds(1);  // or its threads would take the cores from XLA's for 200
     int slots = kSlots, number = slot + 1, messages = 0, error = 0;
-    mkl.run(handle_, &slots, &number, &kind_, &phase, &size_, values, starts_.data(), columns_.data(), nullptr,
+    mkl.run(handle_, &slots, &number, &kind_, &phase, &size_, values, starts_.data(), columns_.data(), order_.data(),
             &count, options_, &messages, right, solution, &error);
     mkl.set_threads(before);
     return error == 0;
@@ -113,6 +115,7 @@ class Pardiso {
   int size_, kind_;
   bool is_triangle_, is_analysed_ = false;
   Ints starts_, columns_, sources_;  // a triangle needs its whole diagonal, and a new entry has no source
+  Ints order_;
   void* handle_[64] = {};
   int options_[64] = {};
   double kilobytes_ = 0;
