@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import pathlib
@@ -6,6 +7,9 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)
+# Source locations in XLA's programs, and collecting garbage often, each take a tenth of the time.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000)
 
 
 @pytest.fixture

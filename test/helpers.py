@@ -75,8 +75,11 @@ def to_scipy(matrix):
 def assert_close(got, want, tolerance=1e-5, scale=None):
     """Relative to each array's largest element. Where terms cancel, give their `scale`."""
 
+    def widened(numbers):
+        return numbers.astype(complex if numbers.dtype.kind == "c" else float)
+
     def size_of(numbers):
-        return scale or float(np.abs(numbers[np.isfinite(numbers)].astype(complex)).max(initial=0))
+        return scale or float(np.abs(widened(numbers[np.isfinite(numbers)])).max(initial=0))
 
     def one(got, want):
         if sp.issparse(want):
@@ -91,7 +94,7 @@ def assert_close(got, want, tolerance=1e-5, scale=None):
         got, want = np.asarray(densify(got)), np.asarray(want)
         assert got.shape == want.shape
         np.testing.assert_allclose(
-            got.astype(complex), want.astype(complex), tolerance, tolerance * size_of(want)
+            widened(got), widened(want), tolerance, tolerance * size_of(want)
         )
 
     jax.tree.map(one, got, want, is_leaf=is_sparse)

@@ -10,7 +10,7 @@ from jax.scipy.linalg import expm
 from scipy.sparse.linalg import expm_multiply
 
 from helpers import assert_close, normal
-from matrices import check_gradients, check_values, mesh, scattered
+from matrices import check_gradients, check_values, mesh, never_dense, scattered
 from sparse_jit import asarray, sparse_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -84,3 +84,13 @@ def test_a_function_that_only_resembles_it():
     ours = sparse_jit(lambda a: expm(a, upper_triangular=True) @ jnp.ones(600))
     assert "Taylor" not in ours.explain(a)
     assert "Taylor" in sparse_jit(lambda a: expm(a) @ jnp.ones(600)).explain(a)
+
+
+def test_an_iterative_solve_with_it():
+    def solved(a, v):
+        kernel = expm(-(a + a.T) / 9)
+        return jax.scipy.sparse.linalg.cg(lambda x: kernel @ x, v, tol=1e-12)[0]
+
+    a, v = scattered(N, N), normal(N, dtype="f8")
+    slope = jax.jit(jax.grad(lambda v, a: never_dense(solved, a)(a, v).sum()))(v, asarray(a))
+    assert_close(slope, expm_multiply((a + a.T) / 9, np.ones(N)), 1e-9)

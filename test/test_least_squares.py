@@ -80,11 +80,29 @@ def test_a_matrix_without_full_rank_is_an_error_whose_remedy_works(solver):
     edges = sp.triu(mesh(30), 1).tocoo()
     rows = np.tile(np.arange(edges.nnz), 2)
     a = sp.csr_array((np.repeat([1.0, -1], edges.nnz), (rows, np.concatenate(edges.coords))))
-    b, ours = normal(edges.nnz, dtype="f8"), sparse_jit(PROGRAMS["lstsq"])
+    b, ours = normal(edges.nnz, dtype="f8"), never_dense(PROGRAMS["lstsq"], a)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"without full rank.*identity"):
         ours(a, b).block_until_ready()
     damped = sp.csr_array(sp.vstack([a, 1e-5 * sp.eye_array(900)]))
     assert_close(ours(damped, np.pad(b, (0, 900))), np.linalg.lstsq(a.toarray(), b)[0], 1e-4)
+
+
+def test_without_full_rank_the_dense_program_answers_if_it_fits():
+    def fits(a, b):
+        q, _ = qr(a)
+        return lstsq(a, b)[0], jnp.linalg.norm(q @ (q.T @ b)) <= jnp.linalg.norm(b)
+
+    a, b = sp.csr_array(scattered(600, 500) * (np.arange(500) != 7)), normal(600, dtype="f8")
+    assert_close(sparse_jit(fits)(a, b), (np.linalg.lstsq(a.toarray(), b)[0], True), 1e-10)
+
+
+def test_a_dense_matrix_beside_a_sparse_one_keeps_the_derivative_of_its_truncation():
+    def loss(dense, a):
+        return jnp.sin(lstsq(dense, lstsq(a, np.ones(len(a)))[0], 0.3)[0]).sum()
+
+    a, dense = scattered(*TALL), normal(90, 40, dtype="f8") * np.linspace(1, 0.05, 40)
+    want = jax.jit(jax.grad(loss))(dense, a.toarray())
+    assert_close(jax.jit(jax.grad(never_dense(loss, a)))(dense, bcsr(a)), want, 1e-9)
 
 
 def test_a_cutoff_that_would_drop_a_value_is_not_ignored():

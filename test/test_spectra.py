@@ -39,7 +39,7 @@ def lowest(a, b):
 
 
 def of_a_triangle(a, b):
-    w, v = lax.linalg.eigh(a + a.conj().T, lower=False, symmetrize_input=False)[::-1]
+    w, v = lax.linalg.eigh(a, lower=False, symmetrize_input=False)[::-1]
     return w[-1], abs(v[:, -2] @ b)
 
 
@@ -64,7 +64,10 @@ def least(a, b):
     ],
 )
 def test_gradients(function, shape, dtype):
-    check_gradients(function, scattered(*shape, dtype), normal(shape[1], dtype=dtype))
+    a = scattered(*shape, dtype)
+    check_gradients(
+        function, a + a.T if function is of_a_triangle else a, normal(shape[1], dtype=dtype)
+    )
 
 
 def test_only_one_triangle_is_read():
@@ -165,6 +168,18 @@ def test_what_is_read_in_full_or_is_small_or_dense_stays_with_lapack():
     assert_close(sparse_jit(both)(a)[0], np.eye(600)[0], 1e-12)
     with pytest.raises(SparseJitError, match="few columns at either end"):
         sparse_jit(lambda a: eigvalsh(a).sum())(mesh(300))
+
+
+def test_other_reads_are_passed_by():
+    key = jax.random.key(0)
+
+    def reads(a):
+        w, v = eigh(a)
+        jax.debug.callback(lambda _: None, w)
+        return abs(v * v[:, 300:301])[:, :3], w[jax.random.bits(key) % 600]
+
+    a = scattered(600, 600)
+    assert_close(sparse_jit(reads)(a), reads(a.toarray()), 1e-9)
 
 
 def test_the_gradient_for_a_large_dense_matrix_beside_a_sparse_one():

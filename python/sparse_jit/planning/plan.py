@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -25,7 +26,7 @@ from .linalg.routine import ROUTINES
 from .passes import epilogues, failures, memory
 from .passes.footprint import Footprint, Peak
 from .patterns.demands import Demands
-from .recognition import for_planning
+from .recognition import for_planning, has_factors
 from .rules.control import mentions_sparse
 from .state import planner, remarks
 from .state.context import Approach, Planner
@@ -101,8 +102,8 @@ class Plan:
 
     @property
     def has_dense_solves_only(self) -> bool:
-        own = {solve_p.name, slogdet_p.name, inverse_p.name, *ROUTINES}
-        has_solves = any(x.primitive.name in own for x in equations(self.program.jaxpr))
+        own = solve_p, slogdet_p, inverse_p
+        has_solves = any(x.primitive in own for x in equations(self.program.jaxpr))
         return has_solves and not self.factors_sparsely and not self.iterates
 
     @property
@@ -166,6 +167,23 @@ def trace_values(
 def program_of(call: Call) -> ClosedJaxpr:
     """What the current approach plans."""
     return for_planning(call.program) if planner().approach.recognises_solves else call.program
+
+
+def dense_matrices(call: Call, avals: Sequence[Any]) -> frozenset[Any]:
+    """The kinds that no routine would serve. They keep JAX's own steps, and so its derivatives."""
+    found = set[Any]()
+
+    def finish(planner: Planner, interface: Interface) -> list[Any]:
+        program = for_planning(call.program)
+        if any(each.primitive.name in ROUTINES for each in equations(program.jaxpr)):
+            evaluate(program, interface.inputs)
+        found.update(planner.declined - planner.iterated)
+        return []
+
+    if has_factors(call.program, call.max_dense_bytes):
+        with contextlib.suppress(SparseJitError):  # planning in earnest will report it
+            trace_values(call, avals, CallFacts(), finish)
+    return frozenset(found)
 
 
 def is_all_dense(call: Call) -> bool:
@@ -256,6 +274,11 @@ def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Appro
     while demands:  # once, but for each level of loops that gives a sparse array's gradient
         traced = trace_values(call, avals, facts, finish, approach, demands)
         demands = demands.improved()
+    last = rounds[-1][0]
+    if dense := last.declined - last.iterated - approach.dense_matrices:
+        return _planned(
+            call, avals, facts, approach._replace(dense_matrices=approach.dense_matrices | dense)
+        )
     if are_wasted[-1]:
         plan = _planned(call, avals, facts, approach._replace(tiles_scores=False))
         note = "Masked scores are needed whole or at entries, so they do not run in tiles."
@@ -280,7 +303,7 @@ def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Appro
         orders,
         list(dict.fromkeys(planner.obstacles)),
         planner.lists_entries,
-        planner.iterates,
+        bool(planner.iterated),
         approach,
         peak,
         excess or memory.too_many_entries(footprint, program, call),

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad
 
+from ..planning.plan import dense_matrices
 from ..planning.recognition import for_differentiation
 from ..planning.state.signature import DENSE, Call, Input, Kind, Output, PatternSlot
 from . import residuals
@@ -39,8 +40,8 @@ class _Linearized:
 
 
 def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Linearized:
-    program = call.program
-    run = _as_function(for_differentiation(program, call.max_dense_bytes))
+    program, facts = call.program, (call.max_dense_bytes, dense_matrices(call, avals))
+    run = _as_function(for_differentiation(program, *facts))
     inexact = [
         n for n, aval in enumerate(program.out_avals) if jnp.issubdtype(aval.dtype, jnp.inexact)
     ]
@@ -58,7 +59,7 @@ def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Li
     )
     flat = jax.make_jaxpr(functools.partial(residuals.without_jit, nested))(*nested.in_avals)
     # Custom derivatives have brought in solves of their own.
-    halves = residuals.cut(call, avals, for_differentiation(flat, call.max_dense_bytes))
+    halves = residuals.cut(call, avals, for_differentiation(flat, *facts))
     saved = len(halves.forward.out_avals) - len(call.outputs)
     moving = [inexact[n] for n in halves.moving_outputs]
 

@@ -217,4 +217,5 @@ DIGITS_FOR_TAYLOR = 0.2  # share of the digits: that the largest term of a serie
 MOST_NORM_EXCESS = (
     1000  # ratio: of a norm to the growth of the powers, that is made use of (judged)
 )
+MOST_OPERATORS = 16  # exponentials: in one product; each takes half a second to plan (manual)
 MOST_EXPONENT = 1 << 20  # norm: JAX's own exponential is NaN a little before it (manual)

@@ -134,22 +134,8 @@ def _has_entries(_: bool, *operands: Any) -> bool:
     return bool(operands[0].has_zero_fill)
 
 
-def _routine(name: str, iteration: Any) -> Routine:
-    """A large dense matrix is iterated too, since its exponential may be applied in a loop."""
-
-    def dense(*operands: Array) -> list[Array]:
-        return [x.array if isinstance(x, Checked) else x for x in iteration(*operands)]
-
-    failure = (
-        f"has a matrix whose norm is above {thresholds.MOST_EXPONENT:,}, and needs products "
-        "for each unit of that. Take implicit steps, as with solve(eye - dt * A, v)."
-    )
-    return Routine(name, dense, iteration, "Taylor's series", failure, _has_entries)
-
-
-action = _routine("exponential", _action)
-derivative = _routine("exponential_derivative", _derivative)
-gradient = _routine("exponential_gradient", _gradient)
+def _dense_action(matrix: Array, rows: Array) -> list[Array]:
+    return [times(expm(matrix), rows)]
 
 
 def _dense_derivative(matrix: Array, rows: Array, change: Array) -> list[Array]:
@@ -160,8 +146,15 @@ def _dense_gradient(matrix: Array, rows: Array, cotangents: Array) -> list[Array
     return list(jax.vjp(lambda x: times(expm(x), rows), matrix)[1](cotangents))
 
 
-derivative.differentiate_as(_dense_derivative)
-gradient.differentiate_as(_dense_gradient)
+_ABOUT: dict[str, Any] = {
+    "method": "Taylor's series",
+    "failure": f"has a matrix whose norm is above {thresholds.MOST_EXPONENT:,}, and needs products "
+    "for each unit of that. Take implicit steps, as with solve(eye - dt * A, v).",
+    "suits": _has_entries,
+}
+action = Routine("exponential", _dense_action, _action, **_ABOUT)
+derivative = Routine("exponential_derivative", _dense_derivative, _derivative, **_ABOUT)
+gradient = Routine("exponential_gradient", _dense_gradient, _gradient, **_ABOUT)
 action.transpose(lambda matrix, cotangents: action(matrix.mT, cotangents)[0])
 derivative.transpose(lambda *operands: gradient(*operands)[0])
 

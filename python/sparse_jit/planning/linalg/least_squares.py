@@ -24,7 +24,7 @@ from ..costs import thresholds
 from ..state import Array
 from .primitives import solved
 from .routine import Checked, Routine, is_zero, no_change
-from .vectors import adjoint_times, length, noise, power_of_two, saddle, times
+from .vectors import adjoint_times, length, noise, only_if, power_of_two, saddle, times
 
 
 def _tall(matrix: Array) -> tuple[Array, Array]:
@@ -60,8 +60,8 @@ class _Weighing(NamedTuple):
     has_full_rank: Array
 
 
-def _weight(matrix: Array, cutoff: Array, *, is_by_qr: bool, can_factor: bool) -> list[Checked]:
-    """A good one. It fails if some singular value is under `cutoff` times the largest."""
+def _weight(matrix: Array, cutoff: Array, *, is_by_qr: bool, **_: Any) -> list[Array]:
+    """A good one, or NaN if some singular value is under `cutoff` times the largest."""
     tall, unit = _tall(matrix)
     (rows, columns), sizes = tall.shape, abs(tall)
     bound, one = sizes.sum(0).max() * sizes.sum(1).max(), jnp.ones_like(unit)
@@ -98,12 +98,28 @@ def _weight(matrix: Array, cutoff: Array, *, is_by_qr: bool, can_factor: bool) -
     first = _Weighing(one, 0 * one, fresh, fresh, jnp.isnan(unit), jnp.bool(True))
     last = lax.while_loop(lambda state: ~state.is_settled, step, first)
     # QR does not look at the rank, and gives what it gives.
-    return [Checked(last.weight, ~last.has_full_rank & (not is_by_qr))]
+    return [jnp.where(last.has_full_rank | is_by_qr, last.weight, jnp.nan)]
 
 
 def _solution(
-    matrix: Array, cutoff: Array, weight: Array, right: Array, *, is_by_qr: bool, can_factor: bool
-) -> list[Array]:
+    matrix: Array, cutoff: Array, weight: Array, right: Array, *, fits: bool, is_by_qr: bool,
+    is_for_derivative: bool = False, **_: Any,
+) -> list[Array | Checked]:  # fmt: skip
+    """Without full rank, the dense program answers if it fits. Our derivative would not be its."""
+    found, lacks_rank = _of_full_rank(matrix, weight, right), jnp.isnan(weight)
+    if is_by_qr:
+        return [found]
+    if is_for_derivative or not fits:
+        return [Checked(found, lacks_rank)]
+
+    def densely(given: tuple[Array, Array]) -> tuple[Array, Array]:
+        one = given[1]  # it keeps the dense matrix inside the branch
+        return _dense_solution(matrix * one, cutoff, weight, right, is_by_qr=False)[0], one
+
+    return [only_if(lacks_rank, densely, (found, jnp.ones_like(weight)))[0]]
+
+
+def _of_full_rank(matrix: Array, weight: Array, right: Array) -> Array:
     tall, unit = _tall(matrix)
     (rows, columns), is_wide = tall.shape, tall.shape != matrix.shape
     given = (
@@ -117,11 +133,11 @@ def _solution(
     above, below = found[:, :rows], found[:, rows:]
     image = jnp.hstack([weight * above + times(tall, below), adjoint_times(tall, above)])
     found += solved(system, given - image)
-    return [(found[:, :rows].conj() if is_wide else found[:, rows:]) / unit]
+    return (found[:, :rows].conj() if is_wide else found[:, rows:]) / unit
 
 
 def _dense_solution(
-    matrix: Array, cutoff: Array, weight: Array, right: Array, *, is_by_qr: bool
+    matrix: Array, cutoff: Array, weight: Array, right: Array, *, is_by_qr: bool, **_: Any
 ) -> list[Array]:
     if not is_by_qr:
         u, values, vt = jnp.linalg.svd(matrix, full_matrices=False)
@@ -139,15 +155,15 @@ def _can_factor(can_factor: bool, *_: Any, **__: Any) -> bool:
 
 
 weight_of = Routine(
-    "weight", lambda matrix, cutoff, **_: [jnp.ones_like(cutoff)], _weight, "",
+    "weight", lambda _, cutoff, **__: [jnp.ones_like(cutoff)], _weight, suits=_can_factor
+)
+solution = Routine(
+    "least_squares", _dense_solution, _solution, "a saddle-point system",
     "has a matrix without full rank: a singular value is under rcond times the largest. By default "
     "rcond is the dtype's epsilon times the longer side, so in float32 pass a smaller one. "
     "Otherwise stack a small multiple of the identity below the matrix, and zeros below the "
     "right-hand side.", _can_factor,
 )  # fmt: skip
-solution = Routine(
-    "pseudo_solve", _dense_solution, _solution, "a saddle-point system", suits=_can_factor
-)
 
 
 @weight_of.jvp
@@ -175,6 +191,7 @@ def _solution_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: A
     x = solve(right)
     if is_zero(change):
         return [x], [no_change(x) if is_zero(d_right) else solve(d_right)]
+    params["is_for_derivative"] = True
     turn = adjoint_times(change, solve_adjoint(x))
     moved = solve_adjoint(adjoint_times(change, right - times(matrix, x)))
     moved -= times(change, x) + times(matrix, turn)

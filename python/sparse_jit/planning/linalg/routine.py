@@ -33,7 +33,7 @@ ROUTINES: dict[str, Routine] = {}
 class Routine:
     name: str
     dense: Callable[..., Sequence[Array]]
-    iterative: Callable[..., Sequence[Array | Checked]]  # it is also told whether it `can_factor`
+    iterative: Callable[..., Sequence[Array | Checked]]  # it is also told `can_factor` and `fits`
     method: str = ""  # for `explain`
     failure: str = ""  # the cause and the remedy, for an error
     # Whether the iteration can serve, from `can_factor`, the operands' values and the parameters.
@@ -50,7 +50,7 @@ class Routine:
         )
         mlir.register_lowering(primitive, mlir.lower_fun(whole))
         batching.primitive_batchers[primitive] = self._batch
-        self.differentiate_as(self.dense)
+        self.jvp(self._dense_jvp)
         ROUTINES[primitive.name] = self
 
     def __call__(self, *operands: Array, **params: Any) -> list[Array]:
@@ -63,19 +63,15 @@ class Routine:
         )
         return results, [0] * len(results)
 
-    def differentiate_as(self, dense: Callable[..., Sequence[Array]]) -> None:
-        """By JAX's rules for that function, which are right to any order, and dense."""
+    def _dense_jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+        """Unless it is given a rule. JAX's rules for the dense body are right to any order."""
+        moving = [n for n, x in enumerate(tangents) if not is_zero(x)]
 
-        def jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-            moving = [n for n, x in enumerate(tangents) if not is_zero(x)]
+        def function(*changed: Array) -> list[Array]:
+            given = dict(zip(moving, changed, strict=True))
+            return list(batched(self.dense)(*(given.get(*x) for x in enumerate(primals)), **params))
 
-            def function(*changed: Array) -> list[Array]:
-                given = dict(zip(moving, changed, strict=True))
-                return list(batched(dense)(*(given.get(*x) for x in enumerate(primals)), **params))
-
-            return jax.jvp(function, [primals[n] for n in moving], [tangents[n] for n in moving])
-
-        self.jvp(jvp)
+        return jax.jvp(function, [primals[n] for n in moving], [tangents[n] for n in moving])
 
     def jvp(self, rule: Callable[..., Any]) -> None:
         ad.primitive_jvps[self.primitive] = rule
@@ -92,6 +88,11 @@ class Routine:
             return [*[None] * len(others), pulled.sum(shared, keepdims=True) if shared else pulled]
 
         ad.primitive_transposes[self.primitive] = transposed
+
+
+def kind_of(matrix: Any) -> Any:
+    """What a routine's matrix has in common with the operand of the steps that it replaces."""
+    return frozenset(matrix.shape[-2:]), matrix.dtype
 
 
 def is_zero(tangent: Any) -> bool:

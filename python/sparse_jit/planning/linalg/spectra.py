@@ -53,7 +53,7 @@ def _searched(matrix: Array, end: End, can_factor: bool) -> tuple[Array, Array, 
     return vectors, ~outcome.is_done & ~jnp.isnan(unit), jnp.stack([unit, shift])
 
 
-def _eigenpairs(matrix: Array, *, end: End, can_factor: bool) -> list[Any]:
+def _eigenpairs(matrix: Array, *, end: End, can_factor: bool, **_: Any) -> list[Any]:
     vectors, has_failed, setting = _searched(matrix, end, can_factor)
     # With first estimates taken out, the long sums are of small numbers, and round less.
     estimates = inner(vectors, images := times(matrix, vectors))
@@ -63,7 +63,7 @@ def _eigenpairs(matrix: Array, *, end: End, can_factor: bool) -> list[Any]:
     return [*(Checked(x, has_failed) for x in pairs), setting]
 
 
-def _triplets(matrix: Array, *, end: End, can_factor: bool) -> list[Any]:
+def _triplets(matrix: Array, *, end: End, can_factor: bool, **_: Any) -> list[Any]:
     vectors, has_failed, setting = _searched(matrix, end, can_factor)
     images = times(matrix, vectors) / setting[0]
     order = jnp.argsort(-(values := jnp.sqrt(inner(images, images))[:, 0]))
@@ -109,6 +109,7 @@ def _resolvent(
     *,
     end: End,
     can_factor: bool,
+    **_: Any,
 ) -> list[Checked]:
     operator = Operator(matrix, setting[0], end, can_factor)
     return [Checked(*operator.resolved(values, vectors, setting[1], rows))]

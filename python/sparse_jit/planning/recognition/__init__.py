@@ -6,6 +6,6 @@ built, so only their uses can be computed. Start reading at `walk.py`.
 """
 
 from . import control, indexing, moves, operators, pseudo_inverses, substitutions, sums
-from .walk import for_differentiation, for_planning
+from .walk import for_differentiation, for_planning, has_factors
 
-__all__ = ["for_differentiation", "for_planning"]
+__all__ = ["for_differentiation", "for_planning", "has_factors"]

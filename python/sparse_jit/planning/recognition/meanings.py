@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -192,8 +193,11 @@ class Node:
             return self.origin.operands[0].scalar()
         return jnp.reshape(self.array, ()) if math.prod(self.shape) == 1 else None
 
+    @functools.cached_property
     def known(self) -> np.ndarray[Any, Any] | None:
         """Its indices, if they follow from constants."""
+        if not isinstance(jax.typeof(self.array).dtype, np.dtype):  # a key
+            return None
         if not isinstance(self.array, jax.core.Tracer):
             return np.asarray(self.array)
         step = self.origin
@@ -202,7 +206,7 @@ class Node:
             return None
         operands = []
         for operand in step.operands:
-            if (found := operand.known()) is None:
+            if (found := operand.known) is None:
                 return None
             operands.append(found)
         with settings.eagerly():

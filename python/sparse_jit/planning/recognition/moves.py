@@ -63,6 +63,8 @@ def _copy(step: Step, operand: Node) -> Meaning | None:
 def _stop_gradient(step: Step, operand: Node) -> Meaning | None:
     same = operand.meaning and moved(step, operand.meaning, range(step.aval.ndim))
     is_felt = same and same.of and same.of.is_differentiated and step.aval.dtype.kind != "i"
+    if is_felt and operand.playing(Role.COORDINATES):  # their right side would still move
+        return None
     return same.but(is_constant=True) if same and is_felt else same
 
 

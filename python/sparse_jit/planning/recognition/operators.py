@@ -28,6 +28,7 @@ Apply = Callable[[Array, bool], Array]
 class Operator:
     apply: Apply
     is_differentiated: bool
+    parts: int = 1  # each of them is traced wherever it is applied
 
 
 def meaning_of(apply: Apply, axes: Sequence[int], *, is_differentiated: bool) -> Meaning:
@@ -78,8 +79,12 @@ def _function(node: Node, axes: Sequence[int | None]) -> Apply:
     return apply
 
 
-def _like(own: Meaning, apply: Apply, axes: Sequence[int] | None = None) -> Meaning:
-    return meaning_of(apply, axes or own.axes, is_differentiated=own.of.is_differentiated)
+def _made(step: Step, apply: Apply, axes: Sequence[int]) -> Meaning | None:
+    """Of the operators among the step's operands."""
+    given = [own.of for node in step.operands if (own := _operator(node))]
+    operator = Operator(apply, given[0].is_differentiated, sum(each.parts for each in given))
+    is_short = operator.parts <= thresholds.MOST_OPERATORS
+    return Meaning(Role.OPERATOR, tuple(axes), operator, conjugated=(False,)) if is_short else None
 
 
 class Labels(NamedTuple):
@@ -129,7 +134,7 @@ def _is_thin(vectors: int, node: Node, own: Meaning) -> bool:
 def _product(step: Step, *operands: Node) -> Meaning | Node | None:
     for n, (node, other) in enumerate([operands, operands[::-1]]):
         own, labels = _operator(node), Labels.of(step, n)
-        if own is None or not _is_widened(node, step):
+        if own is None or not step.aval.size or not _is_widened(node, step):
             continue
         *batch, row, column = indices.pick(labels.own, own.axes)
         kept = row if labels.summed == [column] else column
@@ -142,8 +147,8 @@ def _product(step: Step, *operands: Node) -> Meaning | Node | None:
             return labels.as_result(result, [*batch, *free, kept], step.aval.shape)
         if len(free) == 1:
             second = _function(other, indices.find(labels.other, [*batch, *labels.summed, *free]))
-            return _like(
-                own,
+            return _made(
+                step,
                 _chained(first, second),
                 [labels.result.index(x) for x in (*batch, kept, *free)],
             )
@@ -191,7 +196,7 @@ def _scale(step: Step, *operands: Node) -> Meaning | None:
             and node.shape == step.aval.shape
             and not any(x is None for x in scalars)
         ):
-            return _like(own, _scaled(_function(node, own.axes), step.name, *scalars))
+            return _made(step, _scaled(_function(node, own.axes), step.name, *scalars), own.axes)
     return None
 
 
@@ -211,10 +216,14 @@ def _add(step: Step, *operands: Node) -> Meaning | None:
         (_function(x, own.axes) for x in operands),
         jnp.add if step.name == "add" else jnp.subtract,
     )
-    return _like(own, lambda *x: combine(left(*x), right(*x)))
+    return _made(step, lambda *x: combine(left(*x), right(*x)), own.axes)
 
 
 @rule("convert_element_type")
 def _convert(step: Step, node: Node) -> Meaning | None:
     own = _operator(node)
-    return _like(own, _function(node, own.axes)) if own and _is_widened(node, step) else None
+    return (
+        _made(step, _function(node, own.axes), own.axes)
+        if own and _is_widened(node, step)
+        else None
+    )

@@ -102,12 +102,10 @@ def _are_aligned(own: Part, values: Part) -> bool:
 def _first(step: Step, node: Node, *starts: Node) -> Meaning | None:
     """The largest value; the rows of R; or the coordinates that belong to its columns."""
     own = _part(node, Role.VALUES, Role.REFLECTORS, Role.COORDINATES)
-    begins = step.params.get("start_indices") or [x.known() for x in starts]
-    if (
-        own is None
-        or any(x != 0 for x in begins)
-        or any(x != 1 for x in step.params.get("strides") or ())
-    ):
+    if own is None:
+        return None
+    begins = step.params.get("start_indices") or [x.known for x in starts]
+    if any(x != 0 for x in begins) or any(x != 1 for x in step.params.get("strides") or ()):
         return None
     *batch, axis = own.axes[:-1] if own.role == Role.REFLECTORS else own.axes
     length = 1 if own.role == Role.VALUES else own.of.rank
@@ -193,6 +191,8 @@ def _function(outer: Part, inner: Part) -> operators.Apply | None:
     is_adjoint = outer.conjugated[0] != inner.conjugated[0] or not jnp.iscomplexobj(matrix)
     if both is None or not is_adjoint or both.power != (0 if is_projection else -1):
         return None
+    if is_projection and both.of.is_by_qr:  # it is finite at any rank, and QR checks none
+        return None
     matrix = lax.stop_gradient(matrix) if both.is_constant else matrix
     real, params = jnp.finfo(matrix.dtype).dtype, {"is_by_qr": both.of.is_by_qr}
     cutoff = jnp.full([1] * (matrix.ndim - 2), 0 if both.cutoff is None else both.cutoff, real)
@@ -243,7 +243,7 @@ def _combined(vectors: Part, other: Part, labels: Labels, step: Step) -> Meaning
 
 
 def _times(vectors: Part, other: Node, labels: Labels, step: Step) -> Meaning | Node | None:
-    if step.aval.dtype != vectors.of.matrix.dtype or step.aval.dtype != other.array.dtype:
+    if not step.aval.size or not step.aval.dtype == vectors.of.matrix.dtype == other.array.dtype:
         return None
     inner = _part(other, Role.VECTORS, Role.COORDINATES)
     return (

@@ -56,13 +56,15 @@ class Reads:
         self.are_known = True
 
 
-@jax.custom_jvp
-def _from_lower(matrix: Any) -> Any:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _from_triangle(is_lower: bool, matrix: Any) -> Any:
     """JAX's derivative of `eigh` reads the whole tangent, although the value reads a triangle."""
-    return hermitian(matrix)
+    return hermitian(matrix if is_lower else matrix.mT.conj())
 
 
-_from_lower.defjvp(lambda primals, tangents: (_from_lower(*primals), tangents[0]))
+_from_triangle.defjvp(
+    lambda is_lower, given, tangents: (_from_triangle(is_lower, *given), *tangents)
+)
 
 
 def _one_end(step: Step, count: int, *, is_start: bool) -> list[Array]:
@@ -70,7 +72,7 @@ def _one_end(step: Step, count: int, *, is_start: bool) -> list[Array]:
     operand, matrix = step.operands[0], step.operands[0].array
     if step.name == "eigh":
         if not is_symmetrized(operand):
-            matrix = _from_lower(matrix if step.params["lower"] else matrix.mT.conj())
+            matrix = _from_triangle(step.params["lower"], matrix)
         values, vectors, _ = spectra.eigenpairs(matrix, end=End(False, not is_start, count))
         results = [vectors.mT, values]
     else:
@@ -144,7 +146,7 @@ def followed(step: Step, results: list[Node]) -> list[Node]:
     own = next(x.spectral for x in step.operands if x.spectral)
     if step.name in _ELEMENTWISE:
         return [dataclasses.replace(results[0], spectral=_elementwise(step, own))]
-    if step.operands[0].spectral is None or 0 in step.aval.shape:
+    if not results or step.operands[0].spectral is None or 0 in getattr(step.aval, "shape", ()):
         return results
     if step.name in ("sort", "top_k"):
         return _sorted(step, own) or results
@@ -152,6 +154,8 @@ def followed(step: Step, results: list[Node]) -> list[Node]:
     if isinstance(found, Spectral):
         is_cut = step.aval.shape[found.axis] < step.operands[0].shape[own.axis]
         whole = found.take(np.arange(step.aval.shape[found.axis])) if is_cut else None
+        if whole is None and step.aval.shape[found.axis] == 1:  # that axis may be broadcast
+            return results
         if whole is None:
             return [dataclasses.replace(results[0], spectral=found)]
         found = whole
@@ -200,7 +204,7 @@ def _window(step: Step, own: Spectral) -> Spectral | None:
         stride = params["strides"][axis] if params["strides"] else 1
         kept = kept[params["start_indices"][axis] : params["limit_indices"][axis] : stride]
     elif step.name == "dynamic_slice" and length < size:
-        if (start := step.operands[1 + axis].known()) is None:
+        if (start := step.operands[1 + axis].known) is None:
             return None
         kept = kept[np.clip(start, 0, size - length) :][:length]
 
@@ -228,7 +232,7 @@ def _gather(step: Step, own: Spectral) -> Spectral | Array | None:
             return _again(step, [part, vectors.array], slice_sizes=shorter)
 
         return Spectral(lines.places[own.axis], lambda x: _then(own, x, finish), own.order)
-    if own.axis not in lines.indexed or (known := vectors.known()) is None:
+    if own.axis not in lines.indexed or (known := vectors.known) is None:
         return None
     known, column = known.copy(), lines.indexed.index(own.axis)
     starts, length = known[..., column], sizes[own.axis]
@@ -265,7 +269,7 @@ def _sorted(step: Step, own: Spectral) -> list[Node] | None:
             if values is None
             else [Node(values), Node(np.broadcast_to(numbers, step.aval.shape))]
         )
-    companions = [x.known() for x in step.operands[1:]]
+    companions = [x.known for x in step.operands[1:]]
     if any(x is None for x in companions):
         return None
     keys = step.operands[0].array if is_kept else jnp.flip(step.operands[0].array, along)

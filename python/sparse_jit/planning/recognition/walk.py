@@ -19,6 +19,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxprs_in_params
 
 from ..costs import thresholds
+from ..linalg.routine import kind_of
 from ..state import indices, planner
 from ..state.jaxprs import (
     EXPANDED,
@@ -42,15 +43,20 @@ _for_planning = weakref.WeakKeyDictionary[Any, Any]()
 
 def for_planning(program: Any) -> Any:
     """The same program each time, so that its equations can be told from one round to the next."""
-    limit, known = planner().max_dense_bytes, _for_planning.setdefault(program, {})
-    if limit not in known:
-        known[limit] = _recognised(program, Walk(max_dense_bytes=limit))
-    return known[limit] or program
+    facts = limit, dense = planner().max_dense_bytes, planner().approach.dense_matrices
+    known = _for_planning.setdefault(program, {})
+    if facts not in known:
+        known[facts] = _recognised(program, Walk(max_dense_bytes=limit, dense_matrices=dense))
+    return known[facts] or program
 
 
-def for_differentiation(program: Any, max_dense_bytes: int) -> Any:
-    walk = Walk(keeps_rules=True, max_dense_bytes=max_dense_bytes)
+def for_differentiation(program: Any, max_dense_bytes: int, dense_matrices: frozenset[Any]) -> Any:
+    walk = Walk(keeps_rules=True, max_dense_bytes=max_dense_bytes, dense_matrices=dense_matrices)
     return _recognised(program, walk) or program
+
+
+def has_factors(program: Any, max_dense_bytes: int) -> bool:
+    return any(map(Walk(max_dense_bytes=max_dense_bytes).factors, program.jaxpr.eqns))
 
 
 def _recognised(program: Any, walk: Walk) -> Any:
@@ -87,6 +93,7 @@ def follows(*names: str) -> Callable[[Follower], Follower]:
 class Walk:
     keeps_rules: bool = False  # the program will be differentiated, so custom derivatives stay
     max_dense_bytes: int = 0
+    dense_matrices: frozenset[Any] = frozenset()
     is_in_loop: bool = False  # that would save the factors of every turn for its gradient
     sees_determinants: bool = True
     reads: spectra.Reads = dataclasses.field(default_factory=spectra.Reads)
@@ -96,6 +103,8 @@ class Walk:
 
     def is_large(self, aval: Any) -> bool:
         """Whether such a matrix may be better off without the dense routines."""
+        if kind_of(aval) in self.dense_matrices:
+            return False
         is_wide_enough = (
             aval.dtype.kind in "fc" and aval.dtype.itemsize >= 4 and min(aval.shape[-2:]) > 1
         )
@@ -249,7 +258,7 @@ def _linear_solve(walk: Walk, step: Step) -> list[Node] | None:
         ]
         return Step(step.equation, operands).results()
 
-    is_saving = any(x.is_part and x.factorization.is_in_loop for x in for_solve)
+    is_saving = any(x.playing(*RESULTS) and x.factorization.is_in_loop for x in for_solve)
     results = _recomputed(with_fresh_factors) if is_saving else step.results()
     triangle = (
         for_product[0].playing(Role.FACTORS) if len(for_product) == len(results) == 1 else None

@@ -15,7 +15,7 @@ from ... import settings
 from ...backend import targets
 from ..costs import thresholds
 from ..linalg.primitives import inverse_p, slogdet_p, solve_p, widest_level_p
-from ..linalg.routine import ROUTINES, Checked, Routine, batched
+from ..linalg.routine import ROUTINES, Checked, Routine, batched, kind_of
 from ..solves.factorization import Factorization, is_factorable, substituted, widest_levels
 from ..state import checks, planner, remarks
 from ..values import Dense, Lazy, Value, broadcasts, maps
@@ -108,10 +108,11 @@ def _routine(step: Step, matrix: Value, *others: Value) -> list[Value] | None:
     can_factor = has_entries and not targets.current().is_portable
     is_operator = matrix.is_sparse or not (matrix.fits or matrix.is_buffer)
     if not is_operator or not routine.suits(can_factor, matrix, *others, **step.params):
+        planner().declined.add(kind_of(matrix))
         return None
-    planner().iterates = True
+    planner().iterated.add(kind_of(matrix))
     avals = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (matrix, *others))
-    params = *step.params.items(), ("can_factor", can_factor)
+    params = *step.params.items(), ("can_factor", can_factor), ("fits", matrix.fits)
     program, tree = _iteration(routine, avals, params, (str(step.site), settings.is_x64()))
     inside = dataclasses.replace(step.site, least_side=min(matrix.shape[-2:]))
     results = tree.unflatten(step.interpreter(program, [matrix, *others], inside))

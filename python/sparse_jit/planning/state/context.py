@@ -76,6 +76,7 @@ class Approach(NamedTuple):
     raises_errors: bool = True  # else a failed check is left for `checkify` to report
     counts_entries: bool = True  # else every intermediate has a static capacity
     tiles_scores: bool = True  # else masked scores are built or listed, as other values are
+    dense_matrices: frozenset[Any] = frozenset()  # their kinds, for which no routine is recognised
 
 
 class Planner:
@@ -87,7 +88,9 @@ class Planner:
         self.is_inlined = False  # the plan becomes part of an outer `jit`
         self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
         self.machine, self.depends_on_runs, self.lists_entries = machine.host(), False, False
-        self.iterates = False  # some routine has a sparse matrix
+        # The kinds of matrices for which a routine has iterated, and those for which it could not.
+        self.iterated: set[Any] = set()
+        self.declined: set[Any] = set()
         self.resizables: list[Resizable] = []
         self.counts: dict[str, Count] = {}
         self.root = self.scope = Scope(_current_trace())

@@ -19,7 +19,7 @@ def _is_loaded() -> bool:
     try:
         openmp = ctypes.CDLL(library_path("intel-openmp", "libiomp5.so"))
         mkl = ctypes.CDLL(library_path("mkl", "libmkl_rt.so"))
-    except importlib.metadata.PackageNotFoundError:
+    except (importlib.metadata.PackageNotFoundError, OSError, StopIteration):
         return False
     if mkl.MKL_Set_Interface_Layer(_LP64) % 2:  # another user of it has chosen 64 bits
         return False
