@@ -10,6 +10,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 # Source locations in XLA's programs, and collecting garbage often, each take a tenth of the time.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(50_000)
+# These threads spin while they wait, which takes minutes where other tests have the cores.
+os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 
 @pytest.fixture

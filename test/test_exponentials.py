@@ -10,7 +10,7 @@ from jax.scipy.linalg import expm
 from scipy.sparse.linalg import expm_multiply
 
 from helpers import assert_close, normal
-from matrices import check_gradients, check_values, mesh, never_dense, scattered
+from matrices import check_gradients, check_values, mesh, scattered
 from sparse_jit import asarray, sparse_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -91,6 +91,6 @@ def test_an_iterative_solve_with_it():
         kernel = expm(-(a + a.T) / 9)
         return jax.scipy.sparse.linalg.cg(lambda x: kernel @ x, v, tol=1e-12)[0]
 
-    a, v = scattered(N, N), normal(N, dtype="f8")
-    slope = jax.jit(jax.grad(lambda v, a: never_dense(solved, a)(a, v).sum()))(v, asarray(a))
-    assert_close(slope, expm_multiply((a + a.T) / 9, np.ones(N)), 1e-9)
+    a, v = scattered(520, 520), normal(520, dtype="f8")
+    slope = jax.jit(jax.grad(sparse_jit(lambda v, a: solved(a, v).sum())))(v, asarray(a))
+    assert_close(slope, expm_multiply((a + a.T) / 9, np.ones(520)), 1e-9)

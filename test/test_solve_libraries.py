@@ -35,7 +35,9 @@ def test_hubs_among_many_unknowns(solver):
     )
 
 
-def test_metis_leaves_signals_and_rand_alone(solver):
+def test_metis_leaves_signals_and_rand_alone(solver, monkeypatch):
+    for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):  # so that their threads run too
+        monkeypatch.delenv(name)
     in_new_process("""
     import ctypes, signal, threading, time
     from test_solve_libraries import mesh

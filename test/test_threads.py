@@ -113,6 +113,8 @@ def test_a_vector_is_gathered_only_where_that_instruction_is_quick(tmp_path):
 
 def test_a_kernel_that_cannot_allocate_raises_and_the_process_goes_on():
     code = """
+    from sparse_jit.planning.costs import thresholds
+    thresholds.LEAST_TABLE = 1 << 40  # or only the columns that the matrix picks would be read
     # The kernel copies a tile of x, and this x is one tile of 160 MB.
     matrix, x = random_csr(4, 10_000_000, 100), jnp.ones((4, 10_000_000))
     f, a = sparse_jit(lambda a, x: x @ a.T), bcsr(matrix)

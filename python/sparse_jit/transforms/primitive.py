@@ -26,6 +26,8 @@ from ..planning.state.signature import Call, Storage
 
 call_p = Primitive(CALL_PRIMITIVE)
 call_p.multiple_results = True
+# The planner expands JAX's high-level primitives itself, also in a program that is a parameter.
+vars(call_p)["is_high"] = lambda *_, **__: False
 
 
 def bind(call: Call, operands: Sequence[Any]) -> list[Any]:

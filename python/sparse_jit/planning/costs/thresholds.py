@@ -204,9 +204,7 @@ LOOSEST_RESIDUAL = 0.01  # share of an eigenvalue: beyond it, a vector is not ye
 UNLIKELY = 1e4  # odds: against a random vector all but missing a direction (manual)
 MOST_ITERATIONS = 50_000  # products: before an iteration is given up (manual)
 MOST_BEFORE_FACTORING = 6000  # products: a graph may be wide, and yet have little fill (judged)
-CYCLES_AT_A_SHIFT = (
-    4  # bases: that the first shift may fill, before a better one is tried (spectra)
-)
+CYCLES_AT_A_SHIFT = 4  # bases: that the first shift may fill before the next is tried (spectra)
 LEAST_SHIFT = 64  # epsilons of the norm: so far beyond a spectrum, Cholesky succeeds (judged)
 RETREAT = 3  # distances: by which a shift moves away once Cholesky has failed (judged)
 MOST_SHIFTS = 48  # shifts: enough to retreat from rounding to the norm (limit)
@@ -214,8 +212,6 @@ LEAST_BY_DIAGONAL = 1e-4  # ratio of singular values: whose square one refinemen
 WEIGHT_SLACK = 16  # ratio: of a weight to a singular value, that needs no new factors (judged)
 MOST_POWERS = 200  # products: they settle a condition to within 4% (judged)
 DIGITS_FOR_TAYLOR = 0.2  # share of the digits: that the largest term of a series may cost (judged)
-MOST_NORM_EXCESS = (
-    1000  # ratio: of a norm to the growth of the powers, that is made use of (judged)
-)
+MOST_NORM_EXCESS = 1000  # ratio: of a norm to the growth of the powers, that is used (judged)
 MOST_OPERATORS = 16  # exponentials: in one product; each takes half a second to plan (manual)
 MOST_EXPONENT = 1 << 20  # norm: JAX's own exponential is NaN a little before it (manual)
