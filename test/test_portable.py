@@ -25,7 +25,8 @@ from helpers import (
     pruned,
     random_csr,
 )
-from sparse_jit import SparseJitError, asarray, prepare, sparse_jit
+from sparse_jit import SparseJitError, asarray, prepare, runtime, sparse_jit
+from sparse_jit.backend.targets import cpu_devices
 from sparse_jit.planning.costs import thresholds
 
 A, B, X = pruned(60, 60, density=0.2), pruned(60, 60, seed=1, density=0.1), normal(60, 32)
@@ -61,7 +62,14 @@ def test_each_family_in_many_chunks(name, portable, monkeypatch):
 
 def test_every_format(portable):
     formats = [asarray(A, name) for name in ("csc", "dcsr", "csf")]
-    for w in (*formats, asarray(A, "bsr", block=(4, 4)), prepare(A), prepare(normal(70, 60))):
+    for w in (*formats, asarray(A, "bsr", block=(4, 4))):
+        check(lambda w, x: w @ x, w, X)
+
+
+def test_prepared_weights(portable):
+    if not runtime.is_built() or not cpu_devices():
+        pytest.skip("prepare needs the C++ runtime and JAX's CPU backend")
+    for w in (prepare(A), prepare(normal(70, 60))):
         check(lambda w, x: w @ x, w, X)
 
 
@@ -125,12 +133,14 @@ PRECISE = {
 
 @pytest.mark.parametrize("name", PRECISE)
 def test_a_gpu_keeps_the_precision_of_matmuls(name):
-    matmuls = matmuls_on_a_gpu(PRECISE[name])
+    with jax.default_matmul_precision(None):
+        matmuls = matmuls_on_a_gpu(PRECISE[name])
     assert matmuls and all("HIGHEST" in line for line in matmuls)
 
 
 def test_a_gpu_rounds_where_the_program_allows_it():
-    (default,) = matmuls_on_a_gpu(jnp.matmul)
+    with jax.default_matmul_precision(None):
+        (default,) = matmuls_on_a_gpu(jnp.matmul)
     with jax.default_matmul_precision("highest"):
         (precise,) = matmuls_on_a_gpu(jnp.matmul)
     assert "HIGHEST" in precise and "HIGHEST" not in default
@@ -162,6 +172,9 @@ def test_without_jaxs_cpu_backend(portable):
     check(jax.grad(lambda w, x: jnp.sin(w @ x).sum(), 1), asarray(w), x)
     with pytest.raises(SparseJitError, match="JAX_PLATFORMS leaves out. Use asarray"):
         prepare(w)
+    short = jax.jit(sparse_jit(jnp.matmul, output_format="sparse", nse=9))
+    with pytest.raises(Exception, match="more than the capacity of 9"):
+        jax.block_until_ready(short(bcsr(w), bcsr(w)))
     """)
 
 
@@ -177,6 +190,8 @@ pickle.dump(jax.device_get(results), sys.stdout.buffer)
 
 
 def test_an_export_runs_without_us():
+    pytest.importorskip("flatbuffers", reason="JAX needs it to serialise an export")
+
     def model(w, b, x):
         return jnp.tanh(x.T @ (w + b)).sum() + (w @ b).max()
 

@@ -10,7 +10,6 @@ import sys
 import tqdm
 
 from . import data, machine, plots, report, timing
-from .contestants import OURS
 from .parts import NAMES, PARTS
 
 
@@ -53,14 +52,7 @@ def main() -> int:
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "results.json").write_text(json.dumps(found, indent=1))
     plots.draw({name: results for name, results in parts.items() if results}, options.output)
-    own = [
-        x
-        for results in parts.values()
-        for r in results
-        for name, x in r["contestants"].items()
-        if name.startswith(OURS)
-    ]
-    return int(any("failed" in each for each in own))
+    return int(any(map(report.has_our_failure, parts.values())))
 
 
 if __name__ == "__main__":

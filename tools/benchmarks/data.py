@@ -32,6 +32,12 @@ def random(rows: int, columns: int, density: float, seed: int = 0) -> Any:
     return canonical(scipy.sparse.random_array((rows, columns), density=density, rng=seed))
 
 
+def skewed(nodes: int, edges: int) -> Any:
+    """A graph whose degrees follow a power law, so that a few rows and columns are very long."""
+    ends = (np.random.default_rng(0).random((2, edges)) ** 3 * nodes).astype(np.int32)
+    return canonical(scipy.sparse.coo_array((np.ones(edges), tuple(ends)), (nodes, nodes)))
+
+
 @functools.cache
 def _folder(name: str) -> dict[str, Any]:
     files = sorted(FOLDER.glob(f"{name}/*.mtx.gz"))

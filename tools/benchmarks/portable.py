@@ -62,6 +62,7 @@ def cases() -> Iterator[Case]:
     if not is_on_cpu:  # the others take little longer there than a launch does
         chosen += [
             ("large graph", data.random(500_000, 500_000, 4e-5)),
+            ("large skewed graph", data.skewed(500_000, 10_000_000)),
             ("large layer", data.random(8192, 8192, 0.1)),
         ]
     for name, a in chosen:

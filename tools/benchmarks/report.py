@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,15 @@ def seconds(result: Result, names: Sequence[str]) -> float | None:
     """Of the fastest of them that ran."""
     times = [result["contestants"].get(name, {}).get("seconds") for name in names]
     return min(filter(None, times), default=None)
+
+
+def has_our_failure(results: Iterable[Result]) -> bool:
+    """Tell whether one of our contestants failed. A peer may simply be missing."""
+    return any(
+        name.startswith(OURS) and "failed" in outcome
+        for result in results
+        for name, outcome in result["contestants"].items()
+    )
 
 
 def speedups(results: Sequence[Result], peers: Sequence[str], ours: str = OURS) -> dict[str, float]:
@@ -211,7 +220,7 @@ def share_of_limit(result: Result, limits: dict[str, float]) -> float | None:
     return float(max(result["flops"] / limits["flops"], result["bytes"] / limits["bytes"]) / own)
 
 
-def part_table(results: Sequence[Result], limits: dict[str, float]) -> str:
+def part_table(results: Sequence[Result], limits: dict[str, float] | None = None) -> str:
     """Microseconds, with half the width of the 95% interval; then why any contestant is absent."""
     names = list(dict.fromkeys(name for result in results for name in result["contestants"]))
     rows, failures = [], {}
@@ -225,7 +234,7 @@ def part_table(results: Sequence[Result], limits: dict[str, float]) -> str:
             row.append(
                 f"{1e6 * found['seconds']:,.0f} ±{spread:.0%}" if "seconds" in found else "n/a"
             )
-        share = share_of_limit(result, limits)
+        share = share_of_limit(result, limits) if limits else None
         setups = (result["contestants"].get(name, {}).get("setup") for name in (OURS, *DENSE))
         rows.append(
             [

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import wrapt
 
 from ..errors import ArgumentError
 from . import containers
@@ -50,6 +50,12 @@ def _is_consistent(array: SparseArray) -> bool:
     return bool(count * math.prod(storage.entry_shape) == array.nnz)
 
 
-@wrapt.when_imported("flax.serialization")
 def _register(serialization: Any) -> None:
     serialization.register_serialization_state(SparseArray, _to_state, _from_state, override=True)
+
+
+# An installation always has wrapt. The bare clone that `tools/check-gpu` runs from may not.
+with contextlib.suppress(ModuleNotFoundError):
+    import wrapt
+
+    wrapt.register_post_import_hook(_register, "flax.serialization")

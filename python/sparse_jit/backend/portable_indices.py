@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from ..errors import CapacityError
 
@@ -141,13 +143,26 @@ def rank(keys: Sequence[Array], extents: Sequence[int], valid: Array) -> list[Ar
 
 
 def require(count: Array, capacity: int, message: str) -> Array:
-    """XLA cannot raise an error by itself."""
-
-    def fail(count: Any) -> Any:
-        raise CapacityError(message.replace("{count}", str(count)))
-
-    def failing() -> Any:
-        return jax.pure_callback(fail, jax.ShapeDtypeStruct((), np.int32), count)
-
-    checked: Array = lax.cond(count <= capacity, lambda: count, failing)
+    checked: Array = lax.cond(
+        count <= capacity, lambda: count, lambda: _fail_p.bind(count, message=message)
+    )
     return checked
+
+
+def _fail(count: Any, *, message: str) -> NoReturn:
+    raise CapacityError(message.replace("{count}", str(count)))
+
+
+def _lower_fail(context: Any, count: Any, *, message: str) -> Any:
+    fail, avals = functools.partial(_fail, message=message), context.avals_in
+    return mlir.emit_python_callback(
+        context, fail, None, [count], avals, avals, has_side_effect=False, returns_token=False
+    )[0]
+
+
+# XLA cannot raise an error by itself, so Python does. `jax.pure_callback` would not serve: it
+# copies its arguments to a CPU device, and `JAX_PLATFORMS=cuda` leaves none.
+_fail_p = Primitive("sparse_capacity_error")
+_fail_p.def_abstract_eval(lambda count, message: count)
+_fail_p.def_impl(_fail)
+mlir.register_lowering(_fail_p, _lower_fail, cacheable=False)

@@ -125,7 +125,7 @@ class Shortcuts:
         self._tables: dict[_Route, ByIdentity[tuple[_Recording, ...]]] = {}
 
     def record(self, arguments: Arguments, traced: Traced, executable: Executable) -> None:
-        if (repeat := executable.repeat(arguments.operands)) is None:
+        if not runtime.is_built() or (repeat := executable.repeat(arguments.operands)) is None:
             return
         if not all(isinstance(buffer, jax.Array) for buffer in tree_leaves(arguments.leaves)):
             return

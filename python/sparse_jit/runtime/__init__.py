@@ -25,6 +25,7 @@ _HANDLERS += ["check_rows", "split_pairs", "order_rows", "find_runs", "take", "r
 _HANDLERS += ["weigh", "stack_panels", "transpose", "select_rows", "is_canonical", "search"]
 _HANDLERS += ["pack_bits", "with_held", "open", "close", "allocate", "assign", "recall", "remember"]
 _HANDLERS += ["read", "write", "put", "rank_in_rows"]
+_FILE = "libsparse_jit_runtime.so"
 _LIMIT_VARIABLE, _SHARE_OF_MEMORY = "SPARSE_JIT_REMEMBERED_BYTES", 8
 _lock = threading.Lock()
 _loaded: list[ctypes.CDLL] = []
@@ -37,6 +38,15 @@ def _path(file: str) -> pathlib.Path:
     # An editable install keeps the library in site-packages, apart from the sources.
     installed = importlib.metadata.distribution("sparse-jit")
     return pathlib.Path(str(installed.locate_file(f"sparse_jit/runtime/{file}")))
+
+
+@functools.cache
+def is_built() -> bool:
+    """Tell whether the C++ runtime exists. A bare clone can still run the portable lowering."""
+    try:
+        return _path(_FILE).exists()
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def handler_key(name: str) -> int:
@@ -85,7 +95,7 @@ def library() -> ctypes.CDLL:
     with _lock:
         if not _loaded:
             other_build = os.environ.get("SPARSE_JIT_RUNTIME")
-            loaded = load("libsparse_jit_runtime.so", _HANDLERS, other_build)
+            loaded = load(_FILE, _HANDLERS, other_build)
             _keep_freed_memory()
             for name in ("arena_peak", "memory_limit", "count_if_canonical"):
                 getattr(loaded, f"sparse_jit_{name}").restype = ctypes.c_int64

@@ -118,7 +118,7 @@ def too_many_entries(footprint: Footprint, program: ClosedJaxpr, call: Call) -> 
 
 def available(call: Call) -> int | None:
     """The bytes that it can have, unless it runs on another device or on several machines."""
-    is_here = jax.default_backend() == "cpu" and jax.process_count() == 1
+    is_here = jax.default_backend() == "cpu" and jax.process_count() == 1 and runtime.is_built()
     return runtime.memory_limit() if is_here and call.target != Target.EXPORTED else None
 
 

@@ -26,7 +26,8 @@ class IndexFacts:
 
 def inspect_indices(storage: Storage, buffers: Sequence[Any], *, cached: bool = True) -> IndexFacts:
     is_plain = storage.format in (Layout.COO, Layout.CSR, Layout.CSC, Layout.BSR)
-    if not is_plain or storage.n_batch or not storage.extents or 0 in storage.extents:
+    is_empty = not storage.extents or 0 in storage.extents
+    if not is_plain or storage.n_batch or is_empty or not runtime.is_built():
         return IndexFacts(cached=cached)
     extents, arrays = storage.extents, list(map(indices.on_host, buffers))
     count, nse = runtime.count_if_canonical(arrays, extents), storage.nse(buffers)
