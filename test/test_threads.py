@@ -101,7 +101,7 @@ def test_a_vector_is_gathered_only_where_that_instruction_is_quick(tmp_path):
     passes = tuple(name for name in stages.STAGES["llvm"] if name != "check-bounds")
     request = stages.Request(text, passes, make_object=True)
     path = pathlib.Path({str(tmp_path / "kernel.o")!r})
-    for cpu in ({{"avx512_fp16"}}, set(), {{"avx512_fp16", "sse4a"}}):
+    for cpu in ({{"avx512fp16"}}, set(), {{"avx512fp16", "sse4a"}}):
         machine.cpu_features = lambda: {{"sse2", *machine._AVX512_FLAGS, *cpu}}
         machine.host.cache_clear()
         path.write_bytes(pipeline.serve(request).object_code)

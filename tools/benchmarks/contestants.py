@@ -23,7 +23,7 @@ from .timing import Setup, Unavailable, waited
 OURS, NEW_VALUES, NEW_PATTERN = "sparse_jit", "sparse_jit, new values", "sparse_jit, new pattern"
 UNDER_JIT, NEW_UNDER_JIT = "sparse_jit, under jit", "sparse_jit, under jit, new pattern"
 OURS_BCOO, OURS_SHARING = "sparse_jit, BCOO", "sparse_jit, SparseArray"
-THREADS = len(os.sched_getaffinity(0))
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 _LARGEST_DENSE = 1 << 25  # elements
 _FACTS = {"indices_sorted": True, "unique_indices": True}
 

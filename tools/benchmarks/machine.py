@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import pathlib
-import platform
 import subprocess
 import sys
 import timeit
@@ -13,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_jit_passes.support import machine
+from sparse_jit_passes.support import llvm, machine
 
 from .contestants import THREADS
 from .timing import waited
@@ -55,12 +53,10 @@ def cold_compile_seconds() -> dict[str, float]:
 
 
 def description() -> dict[str, Any]:
-    info = pathlib.Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in info if line.startswith("model name"))
     wanted = {"jax", "scipy", "mkl", "torch", "python-graphblas"}
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
     return {
-        "cpu": next(names, platform.machine()),
+        "cpu": llvm.host_name(),
         "isa": machine.host().isa,
         "device": jax.devices()[0].device_kind,
         "threads": THREADS,

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.metadata
 import math
 import os
 import pathlib
 import platform
+
+from . import llvm
 
 ISA_VARIABLE = "SPARSE_JIT_ISA"
 CACHE_LINE = 64  # bytes
@@ -38,7 +41,7 @@ class Machine:
 # Scalar loads beat the gather instructions, by far where microcode mitigates Downfall. They do not
 # on Intel's servers from Sapphire Rapids on, which are those with AVX512-FP16.
 _NO_GATHERS = "+prefer-no-gather,+prefer-no-scatter"
-_AVX2_FLAGS = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}
+_AVX2_FLAGS = {"avx2", "fma", "f16c", "bmi", "bmi2", "movbe", "lzcnt"}
 _AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 BY_ISA = {
@@ -53,15 +56,17 @@ BY_ISA = {
 @functools.cache
 def cpu_features() -> frozenset[str]:
     try:
-        lines = pathlib.Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
+        return llvm.host_features()
+    except importlib.metadata.PackageNotFoundError:  # Without LLVM, no kernel is compiled anyway.
         return frozenset()
-    listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return frozenset(listed.partition(":")[2].split())
+
+
+def is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 def supported_isas() -> list[str]:
-    if platform.machine().lower() not in ("x86_64", "amd64"):
+    if not is_x86():
         return ["neon"]
     needs = {"avx512": _AVX512_FLAGS, "avx2": _AVX2_FLAGS, "sse": set()}
     return [isa for isa, features in needs.items() if features <= cpu_features()]
@@ -75,7 +80,7 @@ def host() -> Machine:
     if asked not in supported:
         raise ValueError(f"{ISA_VARIABLE}={asked} cannot run here; use {' or '.join(supported)}")
     usual, is_intel = BY_ISA[asked], "sse2" in flags and "sse4a" not in flags
-    if asked == "avx512" and is_intel and "avx512_fp16" in flags:
+    if asked == "avx512" and is_intel and "avx512fp16" in flags:
         usual = dataclasses.replace(usual, features="+prefer-no-scatter", gathers=True)
     return dataclasses.replace(
         usual, is_intel=is_intel, cores=os.cpu_count() or 1,
@@ -84,6 +89,7 @@ def host() -> Machine:
 
 
 def _cache_bytes(level: int) -> int | None:
+    """Read a cache's size from Linux. Other systems get the defaults, which affect only speed."""
     for folder in sorted(pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
         try:
             found, kind, size = ((folder / f).read_text() for f in ("level", "type", "size"))

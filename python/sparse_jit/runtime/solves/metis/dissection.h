@@ -24,7 +24,12 @@ class Dissection {
  public:
   Dissection() {
     int ends[2];
+#ifdef SOCK_CLOEXEC
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) Fail();
+#else  // macOS sets the flag in a second step.
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0) Fail();
+    for (int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+#endif
     std::vector<char*> words;
     for (std::string& word : dissection_command) words.push_back(word.data());
     words.push_back(nullptr);
