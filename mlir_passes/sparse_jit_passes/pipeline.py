@@ -11,11 +11,11 @@ from mlir import ir
 from mlir.execution_engine import ExecutionEngine
 from mlir.passmanager import PassManager
 
-from .stages import LAUNCH_FIELDS, OWN_PASSES, Reply, Request, module_of
+from .stages import LAUNCH_FIELDS, PASS_SUMMARIES, Reply, Request, module_of
 from .support import attributes
 from .support.diagnostics import Diagnostic, PassError
 
-_PASSES = {name: importlib.import_module(module_of(name)).run for name in OWN_PASSES}
+_PASSES = {name: importlib.import_module(module_of(name)).run for name in PASS_SUMMARIES}
 
 
 def serve(request: Request) -> Reply:

@@ -17,7 +17,7 @@ class Stage(enum.StrEnum):
 
 
 # Each is the function `run` of the module that bears its name.
-OWN_PASSES = {
+PASS_SUMMARIES = {
     "annotate-encodings": "turn sparse_jit.format attributes into sparse_tensor encodings",
     "scalarize-arithmetic": "turn a kernel's epilogue into scalar ops",
     "stablehlo-to-linalg": "lower StableHLO to linalg.generic",
@@ -79,10 +79,10 @@ STAGES: dict[Stage, tuple[str, ...]] = {
 }
 
 
-def module_of(own_pass: str) -> str:
-    is_before = own_pass in passes_up_to(Stage.LINALG)
+def module_of(name: str) -> str:
+    is_before = name in passes_up_to(Stage.LINALG)
     folder = "before_sparsifier" if is_before else "after_sparsifier"
-    return f"{__package__}.{folder}.{own_pass.replace('-', '_')}"
+    return f"{__package__}.{folder}.{name.replace('-', '_')}"
 
 
 def passes_up_to(stage: Stage, *, checked: bool = False) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ def per_trace_context(make: Callable[[], T]) -> Callable[[], T]:
     return functools.partial(cached, linear_util.wrap_init(make, debug_info=info))
 
 
-def own_transfers() -> contextlib.AbstractContextManager[None]:
+def allowing_transfers() -> contextlib.AbstractContextManager[None]:
     """For copies through the host that we make on purpose. A transfer guard is for accidents."""
     is_guarded = any(guard.value not in (None, "allow") for guard in _GUARDS)
     return jax.transfer_guard("allow") if is_guarded else contextlib.nullcontext()
@@ -48,7 +48,7 @@ def own_transfers() -> contextlib.AbstractContextManager[None]:
 def eagerly() -> Iterator[None]:
     """For computing on constants in the middle of a trace."""
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-    with jax.core.eval_context(), no_mesh, own_transfers():
+    with jax.core.eval_context(), no_mesh, allowing_transfers():
         yield
 
 

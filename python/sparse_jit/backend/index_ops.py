@@ -117,7 +117,7 @@ def group_rows(
     csr: Sequence[jax.Array],
     column_dtype: Any,
     windows: int,
-    lanes: int,
+    group_size: int,
     bands: int,
     layers: int,
     **settings: int,
@@ -128,15 +128,17 @@ def group_rows(
     window can have, or 0. Each of the `layers` has `windows` of its own.
     """
     ends, windows = layers * (windows + 1), layers * windows
-    steps = csr[1].size // lanes + windows * max(bands, 1)
+    steps = csr[1].size // group_size + windows * max(bands, 1)
     # Each group finishes a piece of a row, but for those that take a window's leftovers.
     pieces = csr[0].size + csr[1].size // LONGEST_PIECE
     groups = steps if bands else min(steps, pieces + windows * LONGEST_PIECE)
     results: list[Any] = [((count,), np.int32) for count in (ends, ends, groups + 1)]
-    results.append(((groups * lanes,), np.uint16))
-    results += [((steps * lanes,), dtype) for dtype in (column_dtype, np.int32)]
+    results.append(((groups * group_size,), np.uint16))
+    results += [((steps * group_size,), dtype) for dtype in (column_dtype, np.int32)]
     results.append(((groups if bands else 0,), np.int32))
-    return call_index_op("group_rows", csr, results, lanes=lanes, layers=layers, **settings)
+    return call_index_op(
+        "group_rows", csr, results, group_size=group_size, layers=layers, **settings
+    )
 
 
 def pack_bits(csr: Sequence[jax.Array], width: int) -> list[jax.Array]:

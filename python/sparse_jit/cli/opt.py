@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sparse_jit_passes import stages
-from sparse_jit_passes.stages import OWN_PASSES, Request, Stage
+from sparse_jit_passes.stages import PASS_SUMMARIES, Request, Stage
 from sparse_jit_passes.support.diagnostics import Diagnostic, PassError
 
 from ..backend import interchange
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         "passes, which run in the order given",
         "Any other flag names an upstream pass, as in --cse or --canonicalize='top-down=false'.",
     )
-    for name, summary in OWN_PASSES.items():
+    for name, summary in PASS_SUMMARIES.items():
         passes.add_argument(
             f"--{name}", dest="passes", action="append_const", const=name, help=summary
         )

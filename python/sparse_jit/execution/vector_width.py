@@ -14,14 +14,16 @@ import jax
 
 from sparse_jit_passes.support import machine
 
-_OPTION, _XLAS_OWN = "xla_cpu_prefer_vector_width", 256
+_OPTION, _XLA_DEFAULT = "xla_cpu_prefer_vector_width", 256
 
 
 def compiler_options() -> dict[str, Any]:
     bits = 8 * machine.host().vector_bytes
     is_chosen = _OPTION in os.environ.get("XLA_FLAGS", "")
     return (
-        {_OPTION: bits} if bits > _XLAS_OWN and not is_chosen and _is_known(_OPTION, bits) else {}
+        {_OPTION: bits}
+        if bits > _XLA_DEFAULT and not is_chosen and _is_known(_OPTION, bits)
+        else {}
     )
 
 

@@ -163,14 +163,14 @@ def asarray(
             f"shape={shape} is not that of the array, {tuple(x.shape)}. Leave it out."
         )
     target = _target(format, block, n_dense or 0)
-    with settings.own_transfers():
+    with settings.allowing_transfers():
         return _with_static_pattern(x, target, nse) if static else _converter(target, nse)(x)
 
 
 def _stacked(arrays: Sequence[Any], target: _Target, nse: int | None) -> SparseArray:
     if len(shapes := {tuple(array.shape) for array in arrays}) > 1:
         raise ArgumentError(f"only arrays of one shape can be stacked, not {sorted(shapes)}")
-    with settings.own_transfers():
+    with settings.allowing_transfers():
         if nse is None:
             arrays = [_converter(target, None)(array) for array in arrays]
             nse = max(array.nse for array in arrays)

@@ -57,7 +57,7 @@ def _compiled(
         args, kwargs = tree.unflatten([next(given) if x is None else x[1] for x in fixed])
         return function(*args, **kwargs)
 
-    return sparse_jit(operate, output_format=Output(kind, is_own=True))
+    return sparse_jit(operate, output_format=Output(kind, as_sparse_array=True))
 
 
 def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

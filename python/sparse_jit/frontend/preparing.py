@@ -55,7 +55,7 @@ def prepare(weights: T, use: str = "x @ W", *, batch: int = 1, static: bool | No
     chosen = [containers.is_sparse(leaf) or leaf is weights for leaf in leaves]
     if not any(chosen):
         raise ArgumentError("prepare found no sparse array. Convert the pruned ones with asarray.")
-    with settings.own_transfers(), jax.core.eval_context():
+    with settings.allowing_transfers(), jax.core.eval_context():
         done = [
             _prepared(leaf, by_columns, max(batch, 1), static) if is_chosen else leaf
             for leaf, is_chosen in zip(leaves, chosen, strict=True)
@@ -112,7 +112,7 @@ def _in_bitmap(csr: list[Any], width: int) -> Buffers:
 
 def _in_groups(csr: list[Any], width: int, grouping: Grouping) -> Buffers:
     """As `_in_bitmap`."""
-    height, nse, lanes = len(csr[0]) - 1, len(csr[1]), grouping.lanes
+    height, nse, group_size = len(csr[0]) - 1, len(csr[1]), grouping.group_size
     panels = math.ceil(width / (grouping.panel or width))
     if panels > 1:
         rows = index_ops.expand(csr[0], nse)
@@ -121,14 +121,16 @@ def _in_groups(csr: list[Any], width: int, grouping: Grouping) -> Buffers:
     first_rows, first_groups, steps, targets, columns, order, _ = map(
         np.array,
         index_ops.group_rows(
-            csr, np.uint16 if width <= BAND_WIDTH else np.uint32, grouping.windows, lanes, 0, 1,
+            csr, np.uint16 if width <= BAND_WIDTH else np.uint32, grouping.windows, group_size, 0, 1,
             panels=panels, row_cost=max(grouping.row_cost, math.ceil(nse / height)),
         ),
     )  # fmt: skip
     groups = max(first_groups[-1], 1)
-    steps, targets = steps[: groups + 1], targets.reshape(-1, lanes)[:groups]
+    steps, targets = steps[: groups + 1], targets.reshape(-1, group_size)[:groups]
     is_filler = np.repeat(targets == np.iinfo(np.uint16).max, np.diff(steps), axis=0).ravel()
-    length = math.lcm(lanes, STRIP_ROWS) * (is_filler.size // math.lcm(lanes, STRIP_ROWS) + 1)
+    length = math.lcm(group_size, STRIP_ROWS) * (
+        is_filler.size // math.lcm(group_size, STRIP_ROWS) + 1
+    )
     padding = (0, length - is_filler.size)
     order = np.pad(np.where(is_filler, nse, order[: is_filler.size]), padding, constant_values=nse)
     columns = np.pad(columns[: is_filler.size], padding)

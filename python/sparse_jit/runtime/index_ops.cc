@@ -200,14 +200,14 @@ ffi::Error TransposeCall(ffi::ThreadPool pool, In given, In columns, In order, f
 ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first_rows,
                          Out first_groups, Out first_steps, ffi::ResultBuffer<ffi::U16> targets,
                          ffi::Result<ffi::AnyBuffer> columns, Out order, Out origins,
-                         int64_t lanes, int64_t layers, int64_t panels, int64_t row_cost) {
+                         int64_t group_size, int64_t layers, int64_t panels, int64_t row_cost) {
   int64_t count = order->element_count();
   int64_t height = (positions.element_count() - 1) / layers / panels;
   int32_t* places = Fresh(order);
   std::fill_n(places, count, 0);
   std::fill_n(targets->typed_data(), targets->element_count(), 0);
   std::fill_n(first_steps->typed_data(), first_steps->element_count(), 0);
-  RowGroups out{int64_t(first_rows->element_count()) / layers - 1, lanes, first_rows->typed_data(),
+  RowGroups out{int64_t(first_rows->element_count()) / layers - 1, group_size, first_rows->typed_data(),
                 first_groups->typed_data(), first_steps->typed_data(), targets->typed_data(),
                 places, origins->element_count() ? origins->typed_data() : nullptr};
   std::fill_n(out.origins, origins->element_count(), 0);
@@ -425,7 +425,7 @@ SPARSE_JIT_HANDLER(sparse_jit_transpose, TransposeCall,
 SPARSE_JIT_HANDLER(sparse_jit_group_rows, GroupRowsCall,
                    Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>()
                        .Ret<ffi::Buffer<ffi::U16>>().Ret<ffi::AnyBuffer>().Ret<In>().Ret<In>()
-                       .Attr<int64_t>("lanes")
+                       .Attr<int64_t>("group_size")
                        .Attr<int64_t>("layers")
                        .Attr<int64_t>("panels")
                        .Attr<int64_t>("row_cost"));

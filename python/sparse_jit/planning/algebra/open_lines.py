@@ -36,15 +36,15 @@ def with_fill(value: Value, fill: Value) -> Value:
 
 def _over_blocks(value: Value, across: Axes, is_open: Array, step: Any, start: Any) -> Any:
     """`step(state, block)` for the open lines, a few at a time. Lines run along the other axes."""
-    lanes, own, is_open = (
+    vector_axes, own, is_open = (
         indices.others(value.ndim, across),
         value.stored().pattern,
         is_open.ravel(),
     )
-    total, length = is_open.size, math.prod(pick(value.shape, lanes))
+    total, length = is_open.size, math.prod(pick(value.shape, vector_axes))
     room = min(thresholds.OPEN_BLOCK, planner().max_dense_bytes // value.dtype.itemsize)
     at_once, shape = min(max(room // length, 1), total), list(value.shape)
-    for axis in lanes:
+    for axis in vector_axes:
         shape[axis] = 1
     message = (
         f"sparse_jit: {planner().site.call} needs the whole of {{count}} lines in which a mask "
@@ -54,7 +54,7 @@ def _over_blocks(value: Value, across: Axes, is_open: Array, step: Any, start: A
     most = min(max(thresholds.MOST_IN_OPEN_LINES // length, 1), total)
     count = is_open.sum(dtype=np.int32)
     count = count if most == total else checks.at_most(count, most, message)
-    line, place = own.key(across), own.key(lanes)
+    line, place = own.key(across), own.key(vector_axes)
 
     @branch
     def visit() -> Any:
@@ -70,7 +70,7 @@ def _over_blocks(value: Value, across: Axes, is_open: Array, step: Any, start: A
             pattern = Pattern.listing(
                 indices.delinearize(lines, shape), shape, lines < total, **facts
             )
-            fill = vectors.at(value.fill, pattern, lanes).reshape(at_once, length)
+            fill = vectors.at(value.fill, pattern, vector_axes).reshape(at_once, length)
             rows = jnp.where(of_entries < first, at_once, of_entries - first)
             return step(state, _Block(lines, pattern, fill, (rows, place)))
 

@@ -12,7 +12,7 @@ from . import thresholds
 
 @dataclasses.dataclass(frozen=True)
 class Grouping:
-    lanes: int  # rows in a group
+    group_size: int  # rows in a group
     panel: int  # columns, or 0 for all
     windows: int
     row_cost: int
@@ -20,17 +20,23 @@ class Grouping:
 
     @classmethod
     def of(
-        cls, entries: int, rows: int, lanes: int, row_cost: int, window_cost: int, panel: int = 0
+        cls,
+        entries: int,
+        rows: int,
+        group_size: int,
+        row_cost: int,
+        window_cost: int,
+        panel: int = 0,
     ) -> Grouping:
         total = entries + row_cost * rows
         windows = 2 * math.ceil(total / window_cost / 2)  # so that two threads share few evenly
         most_rows = math.ceil(total / windows / row_cost) + ROW_ALIGNMENT + 1
-        return cls(lanes, panel, windows, row_cost, most_rows)
+        return cls(group_size, panel, windows, row_cost, most_rows)
 
     @classmethod
-    def of_prepared(cls, rows: int, lanes: int, windows: int) -> Grouping:
+    def of_prepared(cls, rows: int, group_size: int, windows: int) -> Grouping:
         """A row costs there as much as its entries on average, which bounds a window's height."""
-        return cls(lanes, 0, windows, 0, 2 * math.ceil(rows / windows) + ROW_ALIGNMENT + 1)
+        return cls(group_size, 0, windows, 0, 2 * math.ceil(rows / windows) + ROW_ALIGNMENT + 1)
 
 
 def most_bands(width: int) -> int:

@@ -148,8 +148,8 @@ def _prepared(problem: Problem, machine: Machine) -> Schedule | None:
         return None
     usual = to_prepare(problem, machine)
     options = usual.options
-    if problem.columns > 1 and not (usual.grouping and usual.grouping.lanes == own.lanes):
-        width = tiles.tile_width(machine, problem.columns, problem.itemsize, own.lanes)
+    if problem.columns > 1 and not (usual.grouping and usual.grouping.group_size == own.group_size):
+        width = tiles.tile_width(machine, problem.columns, problem.itemsize, own.group_size)
         options = LoopOptions(width)
     return Schedule(Layout.GROUPS, reason, options._replace(guarded=True), own)
 
@@ -306,8 +306,8 @@ def _panels(problem: Problem, machine: Machine) -> Schedule | None:
         return None
     per_core = max(rows * math.ceil(columns / width) // (2 * machine.cores), CACHE_LINE)
     window = min(thresholds.PANEL_SUMS_BYTES // (width * size), per_core)
-    lanes, panel = tiles.group_rows(machine, width, size), math.ceil(inner / math.ceil(panels))
-    grouping = Grouping.of(problem.entries, rows, lanes, in_row, 2 * in_row * window, panel)
+    group_size, panel = tiles.group_rows(machine, width, size), math.ceil(inner / math.ceil(panels))
+    grouping = Grouping.of(problem.entries, rows, group_size, in_row, 2 * in_row * window, panel)
     reason = f"its rows are long, so panels of {panel} dense rows pay by staying in level 1"
     return Schedule(Layout.GROUPS, reason, LoopOptions(width=width), grouping)
 
@@ -318,10 +318,10 @@ def _slim(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _in_one_panel(problem: Problem, machine: Machine) -> Schedule:
-    lanes = thresholds.NARROW_ROWS_AT_ONCE
+    group_size = thresholds.NARROW_ROWS_AT_ONCE
     width = _slim_width(problem, machine)
-    width = width or tiles.tile_width(machine, problem.columns, problem.itemsize, lanes)
-    grouping = _one_panel(problem, machine, lanes, 0, math.ceil(problem.columns / width))
+    width = width or tiles.tile_width(machine, problem.columns, problem.itemsize, group_size)
+    grouping = _one_panel(problem, machine, group_size, 0, math.ceil(problem.columns / width))
     reason = "the dense operand is long and must be transposed, so its tiles are narrow"
     return Schedule(Layout.GROUPS, reason, LoopOptions(width=width), grouping)
 
@@ -381,12 +381,12 @@ def _slim_width(problem: Problem, machine: Machine) -> int:
 
 
 def _one_panel(
-    problem: Problem, machine: Machine, lanes: int, least_cost: int, tile_count: int = 1
+    problem: Problem, machine: Machine, group_size: int, least_cost: int, tile_count: int = 1
 ) -> Grouping:
     """With windows that the threads can share evenly. Each tile of a window is a task."""
     even_share = problem.entries * tile_count // (thresholds.WINDOWS_PER_CORE * machine.cores)
     cost = min(max(least_cost, thresholds.LEAST_WINDOW_COST, even_share), thresholds.WINDOW_COST)
-    return Grouping.of(problem.entries, problem.rows, lanes, thresholds.ROW_COST, cost)
+    return Grouping.of(problem.entries, problem.rows, group_size, thresholds.ROW_COST, cost)
 
 
 def _reach(problem: Problem) -> int:

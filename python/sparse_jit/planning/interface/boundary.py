@@ -128,7 +128,7 @@ class Interface:
             return Output(Kind.NEW, storage=output.storage, nse=nse)
         is_csr = value.ndim == 2 and value.sources == {"csr"}
         format, container = (Layout.CSR, "BCSR") if is_csr else (Layout.COO, "BCOO")
-        if output.is_own:
+        if output.as_sparse_array:
             format, container = Layout.CSR if value.ndim == 2 else Layout.COO, "SparseArray"
         return Output(Kind.NEW, storage=Storage(format, value.shape, container=container), nse=nse)
 

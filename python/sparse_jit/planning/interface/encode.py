@@ -109,14 +109,14 @@ def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array
     """The blocks or vectors that have an entry; and for each entry which, and its place in that."""
     if storage.block is None:
         rank = len(storage.shape) - storage.n_dense
-        lanes = range(rank, len(storage.shape))
+        vector_axes = range(rank, len(storage.shape))
         outer, own = pattern.without_vectors() or (pattern, ())
         outer = outer if all(axis >= rank for axis in own) else pattern
         form = outer.project(range(rank)).canonical()
         with pattern.deriving():
             repeats = 1 if outer is pattern else pattern.extent(own)
             places = lax.broadcast_in_dim(form.new_places(), (outer.nse, repeats), [0])
-            return form.pattern, (places.reshape(-1), pattern.key(lanes))
+            return form.pattern, (places.reshape(-1), pattern.key(vector_axes))
     height, width = storage.block
     with pattern.deriving():
         *batch, row, column = pattern.coords

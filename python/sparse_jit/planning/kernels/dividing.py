@@ -101,7 +101,7 @@ class Members:
         pattern = self.pattern
         shape = tuple(map(pattern.extent, self._sides))
 
-        def own_share(rows: Array, columns: Array, valid: Array, *arrays: Array) -> Array:
+        def on_one_device(rows: Array, columns: Array, valid: Array, *arrays: Array) -> Array:
             coords = [x.ravel() for x in (lax.broadcasted_iota("i4", rows.shape, 0), rows, columns)]
             own = Pattern.listing(coords, (len(rows), *shape), valid.ravel())
             result = function(own, *(x.reshape(-1, *x.shape[2:]) for x in arrays))
@@ -109,5 +109,5 @@ class Members:
 
         given = *map(pattern.key, self._sides), pattern.mask(), *arrays
         operands = [x.reshape(self.count, -1, *x.shape[1:]) for x in given]
-        result = divided(own_share, operands, [{0: "b"}] * len(operands), {0: "b"})
+        result = divided(on_one_device, operands, [{0: "b"}] * len(operands), {0: "b"})
         return result.reshape(-1, *result.shape[2:])

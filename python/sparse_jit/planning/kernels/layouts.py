@@ -71,7 +71,7 @@ class Grouped(NamedTuple):
 
 
 def _grouped_shape(grouping: Grouping, width: int) -> tuple[int, ...]:
-    return grouping.windows, grouping.most_rows, index_ops.LONGEST_PIECE, grouping.lanes, width
+    return grouping.windows, grouping.most_rows, index_ops.LONGEST_PIECE, grouping.group_size, width
 
 
 def _with_order(matrix: Matrix) -> list[Array]:
@@ -85,9 +85,9 @@ def _group(
     bands = most_bands(source.shape[1]) if format.layout == Layout.BANDS else 0
     rows, groups, steps, targets, columns, order, origins = index_ops.group_rows(
         _with_order(source), f"uint{format.coordinate_bits}",
-        grouping.windows, grouping.lanes, bands, layers, panels=panels, row_cost=grouping.row_cost,
+        grouping.windows, grouping.group_size, bands, layers, panels=panels, row_cost=grouping.row_cost,
     )  # fmt: skip
-    text += f"rows grouped by length, {grouping.lanes} at a time"
+    text += f"rows grouped by length, {grouping.group_size} at a time"
     columns = remarks.conversion(columns, text + f", in {panels} panels" * (panels > 1))
     given = [rows, targets, origins] if bands else [rows, targets]
     return Grouped(Matrix(source.shape, steps, columns, order), groups, given)
@@ -267,7 +267,7 @@ class SparseSide:
         if self.prepared:
             *small, columns = self.prepared[1]
             first_rows, first_groups, starts, targets = map(self._own_layer, small)
-            starts = self._among_layers(starts, columns.shape[-1] // grouping.lanes)
+            starts = self._among_layers(starts, columns.shape[-1] // grouping.group_size)
             sparse = self._as_narrow(shape, format, [first_groups, starts, columns])
             return sparse._replace(given=[first_rows, targets])
 

@@ -22,10 +22,10 @@ from .arguments import Argument
 def _summed_over_devices(product: Callable[..., Array], mask: Matrix, u: Array, v: Array) -> Array:
     """Each may hold a share of the terms, as in a weight's gradient over a sharded batch."""
 
-    def own_share(positions: Array, coordinates: Array, u: Array, v: Array) -> Array:
+    def on_one_device(positions: Array, coordinates: Array, u: Array, v: Array) -> Array:
         return product(Matrix(mask.shape, positions, coordinates), u, v)
 
-    return dividing.divided(own_share, [*mask.csr, u, v], [{}, {}, {1: "n"}, {1: "n"}], {})
+    return dividing.divided(on_one_device, [*mask.csr, u, v], [{}, {}, {1: "n"}, {1: "n"}], {})
 
 
 def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:

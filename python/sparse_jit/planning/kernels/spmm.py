@@ -146,10 +146,10 @@ def _emit_in_shares(sparse: Argument, dense: Array, problem: Problem, schedule: 
     operand, count = sparse.operand, len(sparse.buffers)
     axis, result_axis = int(problem.inner_first), int(problem.rows_first)
 
-    def own_share(dense: Array, *buffers: Array) -> Array:
+    def on_one_device(dense: Array, *buffers: Array) -> Array:
         columns = dense.shape[axis]
         if columns == 1:  # the layout is that of a matrix
-            result = own_share(jnp.concatenate([dense, dense], axis), *buffers)
+            result = on_one_device(jnp.concatenate([dense, dense], axis), *buffers)
             return lax.slice_in_dim(result, 0, 1, axis=result_axis)
         own = dataclasses.replace(problem, columns=columns)
         chosen = spmm.in_same_layout(own, planner().machine, schedule)
@@ -157,7 +157,7 @@ def _emit_in_shares(sparse: Argument, dense: Array, problem: Problem, schedule: 
 
     operands = [dense, *sparse.buffers, *sparse.given]
     labels = [{axis: "n"}, *[dict[int, str]()] * (len(operands) - 1)]
-    return dividing.divided(own_share, operands, labels, {result_axis: "n"})
+    return dividing.divided(on_one_device, operands, labels, {result_axis: "n"})
 
 
 def _emit(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:

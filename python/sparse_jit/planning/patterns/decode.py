@@ -139,8 +139,8 @@ def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
     else:
         coords += within
     old, first = outer.entries, len(outer.axes)
-    lanes = tuple(n for n, size in enumerate(storage.shape) if n >= first and size > 1)
-    vectors = outer.project([*range(first), *[None] * storage.n_dense]), lanes
+    vector_axes = tuple(n for n, size in enumerate(storage.shape) if n >= first and size > 1)
+    vectors = outer.project([*range(first), *[None] * storage.n_dense]), vector_axes
     valid = None if old.valid is None else lax.broadcast_in_dim(old.valid, grid, [0])
     return Pattern.of_grid(
         grid, coords, storage.shape, valid, unique=old.unique, packed=old.packed,

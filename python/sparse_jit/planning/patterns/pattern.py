@@ -274,31 +274,33 @@ class Pattern:
         )  # fmt: skip
         return Pattern(new, self.axes)
 
-    def with_vectors(self, lanes: Axes, shape: Shape) -> Pattern:
-        """With an entry for each element along the `lanes`, where it has length one."""
-        lanes = tuple(axis for axis in lanes if shape[axis] > 1)
-        grid = self.nse, math.prod(pick(shape, lanes))
+    def with_vectors(self, vector_axes: Axes, shape: Shape) -> Pattern:
+        """With an entry for each element along the `vector_axes`, where it has length one."""
+        vector_axes = tuple(axis for axis in vector_axes if shape[axis] > 1)
+        grid = self.nse, math.prod(pick(shape, vector_axes))
         indices.check_count(math.prod(grid), planner().site.call)
 
         def derive() -> Pattern:
-            along = dict(zip(lanes, Pattern.full(pick(shape, lanes)).coords, strict=True))
+            along = dict(
+                zip(vector_axes, Pattern.full(pick(shape, vector_axes)).coords, strict=True)
+            )
             coords = [along.get(n, coord[:, None]) for n, coord in enumerate(self.coords)]
-            is_last = all(size == 1 for size in self.shape[min(lanes, default=len(shape)) :])
+            is_last = all(size == 1 for size in self.shape[min(vector_axes, default=len(shape)) :])
             facts: dict[str, Any] = {"unique": self.unique, "cached": self.cached}
             facts |= dict.fromkeys(
                 ["ordered", "packed"], is_last and self.unique and self.in_order()
             )
-            facts["outer"] = self, lanes
+            facts["outer"] = self, vector_axes
             return Pattern.of_grid(grid, coords, shape, self.mask()[:, None], **facts)
 
-        return self.entries.once(("with lanes", self.axes, lanes, shape), derive)
+        return self.entries.once(("with vectors", self.axes, vector_axes, shape), derive)
 
     def without_vectors(self) -> tuple[Pattern, Axes] | None:
-        """The pattern and the lanes that `with_vectors` would make it from, if there are such."""
+        """The pattern and the vector axes that `with_vectors` would make it from, if there are such."""
         outer, own = self.entries.outer or (None, ())
-        lanes = tuple(n for n, axis in enumerate(self.axes) if axis in own)
-        is_whole = bool(own) and pick(self.axes, lanes) == own
-        return (outer.project(self.axes), lanes) if outer and is_whole else None
+        vector_axes = tuple(n for n, axis in enumerate(self.axes) if axis in own)
+        is_whole = bool(own) and pick(self.axes, vector_axes) == own
+        return (outer.project(self.axes), vector_axes) if outer and is_whole else None
 
     def is_within(self, other: Pattern) -> bool:
         """Whether it is `other`, or a selection of it."""
@@ -346,7 +348,7 @@ class Pattern:
     def adopt_vectors(self) -> None:
         """Record that it is what `with_vectors` makes."""
         if split := self.without_vectors():
-            split[0].entries.memo["with lanes", split[0].axes, split[1], self.shape] = self
+            split[0].entries.memo["with vectors", split[0].axes, split[1], self.shape] = self
 
     def has_matrix(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
         return ("matrix", self._own(rows), self._own(columns)) in self.entries.memo
@@ -405,9 +407,9 @@ class Pattern:
         return form.pattern.entries if form else None
 
     def _sort(self) -> Canonical:
-        old, (outer, lanes) = self.entries, self.without_vectors() or (None, ())
-        if outer and lanes[0] == len(self.axes) - len(lanes):
-            return outer.canonical().with_vectors(self, lanes)
+        old, (outer, vector_axes) = self.entries, self.without_vectors() or (None, ())
+        if outer and vector_axes[0] == len(self.axes) - len(vector_axes):
+            return outer.canonical().with_vectors(self, vector_axes)
         facts: dict[str, Any] = {"cached": old.cached, "uniform": old.uniform, "slots": self.slots}
         is_matrix = len(self.axes) == 2 and self.affords_dense(max(self.shape))
         if is_matrix and self.unique and old.ordered:
@@ -448,15 +450,15 @@ class Canonical:
     def backward(self, values: Array) -> Array:
         return values if self.group is None else indices.take(values, self.group)
 
-    def with_vectors(self, source: Pattern, lanes: Axes) -> Canonical:
+    def with_vectors(self, source: Pattern, vector_axes: Axes) -> Canonical:
         """Of a `source` that has a vector for each entry of its own."""
-        length = source.extent(lanes)
+        length = source.extent(vector_axes)
 
         def each(places: Array) -> Array:
             return (places[:, None] * length + indices.count_up(length)).reshape(-1)
 
         first = indices.count_up(self.source.nse) if self.first is None else self.first
-        pattern = self.pattern.with_vectors(lanes, source.shape)
+        pattern = self.pattern.with_vectors(vector_axes, source.shape)
         return Canonical(source, pattern, each(first), each(self.new_places()))
 
     def new_places(self) -> Array:

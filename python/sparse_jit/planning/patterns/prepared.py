@@ -3,7 +3,7 @@
 `Format` describes the two layouts. After any batch axes, the buffers have these shapes:
 
     groups  first rows [windows + 1], first groups [windows + 1], first steps [groups + 1],
-            rows within the window [groups, lanes], columns [nse]
+            rows within the window [groups, group size], columns [nse]
     bitmap  starts [strips], words [strips, columns]
 """
 
@@ -32,10 +32,10 @@ def index_types(storage: Storage, buffers: Sequence[Any]) -> list[tuple[Shape, A
     if storage.format == Layout.BITMAP:
         strips = math.ceil(height / STRIP_ROWS)
         return [((strips,), np.int32), ((strips, width), np.uint16)]
-    ends, (groups, lanes) = max(buffers[0].shape[-1], 3), (1, *buffers[3].shape)[-2:]
+    ends, (groups, group_size) = max(buffers[0].shape[-1], 3), (1, *buffers[3].shape)[-2:]
     columns = np.uint16 if width <= 1 << 16 else np.uint32
     counts = [((count,), np.int32) for count in (ends, ends, groups + 1)]
-    return [*counts, ((groups, lanes), np.uint16), ((storage.capacity,), columns)]
+    return [*counts, ((groups, group_size), np.uint16), ((storage.capacity,), columns)]
 
 
 def coordinates(storage: Storage, buffers: Sequence[Array], parents: Parents) -> list[Array]:
@@ -60,10 +60,10 @@ def _flat(array: Array) -> Array:
 
 def _of_groups(nse: int, parents: Parents, *buffers: Array) -> list[Array]:
     first_rows, first_groups, first_steps, targets, columns = buffers
-    groups, lanes = targets.shape[-2:]
-    group, entry = parents(first_steps * lanes, nse), lax.iota(np.int32, nse)
+    groups, group_size = targets.shape[-2:]
+    group, entry = parents(first_steps * group_size, nse), lax.iota(np.int32, nse)
     first_row = _pick(first_rows, parents(first_groups, groups))
-    target = _pick(_flat(targets), group * lanes + entry % lanes)
+    target = _pick(_flat(targets), group * group_size + entry % group_size)
     is_stored = (group < first_groups[..., -1:]) & (target != np.iinfo(np.uint16).max)
     return [is_stored, _pick(first_row, group) + target, columns.astype(np.int32)]
 

@@ -121,9 +121,9 @@ class Stored:
 def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) -> Array:
     """Vectors along the last axes are written whole."""
     shape, dtype, rank = into.shape, into.dtype, into.ndim
-    outer, lanes = pattern.without_vectors() or (pattern, ())
-    if lanes and math.prod(shape[lanes[0] :]) == pattern.extent(lanes):
-        pattern, rank = outer, lanes[0]
+    outer, vector_axes = pattern.without_vectors() or (pattern, ())
+    if vector_axes and math.prod(shape[vector_axes[0] :]) == pattern.extent(vector_axes):
+        pattern, rank = outer, vector_axes[0]
     with pattern.deriving():
         if (size := math.prod(shape[:rank])) <= index_ops.MOST_ENTRIES:
             where = [indices.masked(pattern.key(range(rank)), pattern.valid, size)]

@@ -108,7 +108,7 @@ class Convolution:
         )  # fmt: skip
         return result.reshape(sites.nse, features).astype(self.dtype)
 
-    def with_own_sites(self, by_xla: Callable[[], Array]) -> Value | None:
+    def with_occupied_sites(self, by_xla: Callable[[], Array]) -> Value | None:
         """As the vectors at the sites that those of a sparse image reach."""
         image, taps = self.image, self.stencil.taps
         if (outline := _outline(image)) is None or self.filter.is_sparse:

@@ -41,11 +41,11 @@ def by_picked_rows(product: Product) -> Array | None:
         return None
     stored, dtype = product.left.summands_for(product.dtype), product.work_dtype
     picks = stored.pattern.project(indices.find(product.left_labels, product.right_labels))
-    lanes = tuple(sorted(axes_of(product.right_labels, product.right_free)))
-    picked = vectors.at(table, picks, lanes).astype(dtype).reshape(picks.nse, -1)
+    vector_axes = tuple(sorted(axes_of(product.right_labels, product.right_free)))
+    picked = vectors.at(table, picks, vector_axes).astype(dtype).reshape(picks.nse, -1)
     lines = stored.pattern.lines(axes_of(product.left_labels, rows))
     result = weighted_sums(with_entries_as_columns(lines), stored.arranged(lines, dtype), picked)
-    return product.finished(result, rows + indices.pick(product.right_labels, lanes))
+    return product.finished(result, rows + indices.pick(product.right_labels, vector_axes))
 
 
 def with_few_rows(product: Product, build: Callable[[], Array]) -> Value | None:

@@ -18,11 +18,11 @@ from .product import Labels, Product
 ENTRY = sys.maxsize  # the label of an axis that runs over a pattern's entries
 
 
-def vectors_at(product: Product, pattern: Pattern, lanes: Axes) -> Array:
+def vectors_at(product: Product, pattern: Pattern, vector_axes: Axes) -> Array:
     """An operand that has some of the pattern's axes gives a vector for each entry."""
-    across = [n for n in indices.others(len(product.labels), lanes) if product.shape[n] > 1]
+    across = [n for n in indices.others(len(product.labels), vector_axes) if product.shape[n] > 1]
     places = {product.labels[n]: n for n in across}
-    return by_entries(product, pattern, places, (ENTRY, *indices.pick(product.labels, lanes)))
+    return by_entries(product, pattern, places, (ENTRY, *indices.pick(product.labels, vector_axes)))
 
 
 def by_entries(
@@ -32,12 +32,12 @@ def by_entries(
 
     def operand(side: Product) -> tuple[Array, Labels]:
         value, labels = side.left, side.left_labels
-        lanes = tuple(n for n, label in enumerate(labels) if label not in places)
-        if len(lanes) == len(labels):
+        vector_axes = tuple(n for n, label in enumerate(labels) if label not in places)
+        if len(vector_axes) == len(labels):
             return value.dense().astype(product.work_dtype), labels
-        array = vectors.at(value, pattern.project([places.get(n) for n in labels]), lanes)
+        array = vectors.at(value, pattern.project([places.get(n) for n in labels]), vector_axes)
         array = array if ENTRY in result else vectors.without_padding(array, pattern)
-        return array.astype(product.work_dtype), (ENTRY, *indices.pick(labels, lanes))
+        return array.astype(product.work_dtype), (ENTRY, *indices.pick(labels, vector_axes))
 
     return multiplied(
         *operand(product), *operand(product.swapped()), result, product.precision

@@ -24,8 +24,8 @@ from ..state.indices import pick
 from ..values import Value, broadcast, terms, union_of
 from ..values.terms import Term, Unsuitable
 
-# The axes of a kernel's loops that an operand has: of the rows, the columns and the lanes.
-_ENTRIES, _ROWS, _COLUMNS, _LANES = (0, 1), (0, 2), (1, 2), (2,)
+# The axes of a kernel's loops that an operand has: of the rows, the columns and the vector axes.
+_ENTRIES, _ROWS, _COLUMNS, _VECTOR = (0, 1), (0, 2), (1, 2), (2,)
 
 
 class Totals(NamedTuple):
@@ -45,11 +45,11 @@ def over_entries(monoid: Monoid, value: Value, axes: Axes) -> Totals | None:
     return None
 
 
-def summed_lanes(value: Value, axes: Axes) -> Stored | None:
+def summed_vectors(value: Value, axes: Axes) -> Stored | None:
     """The entries of its sum, if it repeats a pattern along just those `axes`. The fill is zero."""
     with contextlib.suppress(Unsuitable):
         term = _at_own_entries(value, among=axes)
-        if set(term.lanes) == {n for n in axes if value.shape[n] > 1}:
+        if set(term.vector_axes) == {n for n in axes if value.shape[n] > 1}:
             pattern = term.pattern.project(indices.others(value.ndim, axes))
             return Stored.here(pattern, _at_entries(term))
     return None
@@ -67,19 +67,19 @@ def summed_at(value: Value, axes: Axes, pattern: Pattern) -> Array | None:
 
 
 def _at_own_entries(value: Value, among: Axes) -> Term:
-    """On a pattern that has all of its entries, if it is repeated along the lanes."""
+    """On a pattern that has all of its entries, if it is repeated along the vector axes."""
     if value.ndim < 3 or value.sparsity.bound < thresholds.LEAST_FUSED:
         raise Unsuitable
     drivers = terms.drivers(value, {})
-    lanes = {n for n in among if value.shape[n] > 1}.difference(*(x.varies for x in drivers))
-    while lanes:
-        pattern = union_of([terms.narrowed(x, lanes) for x in drivers])
+    vector_axes = {n for n in among if value.shape[n] > 1}.difference(*(x.varies for x in drivers))
+    while vector_axes:
+        pattern = union_of([terms.narrowed(x, vector_axes) for x in drivers])
         try:
-            return Term(value, pattern, tuple(sorted(lanes)))
+            return Term(value, pattern, tuple(sorted(vector_axes)))
         except Unsuitable as error:  # such as a weight for each entry and attention head
-            if lanes.isdisjoint(error.axes):
+            if vector_axes.isdisjoint(error.axes):
                 raise
-            lanes = lanes.difference(error.axes)
+            vector_axes = vector_axes.difference(error.axes)
     raise Unsuitable
 
 
@@ -87,7 +87,7 @@ def _sides(term: Term, kept: Iterable[int] = ()) -> tuple[Axes, Axes]:
     """Axes for the rows and the columns, so that each dense leaf is indexed by one of the two."""
     pattern = term.pattern
     every = {n for n, size in enumerate(pattern.shape) if size > 1}
-    spans = [x.varies & every for x in term.leaves if not x.varies.isdisjoint(term.lanes)]
+    spans = [x.varies & every for x in term.leaves if not x.varies.isdisjoint(term.vector_axes)]
     needed, options = every.intersection(kept), []
     for extra in (set(), *spans, *(every - span for span in spans)):
         rows = needed | extra
@@ -103,32 +103,32 @@ def _sides(term: Term, kept: Iterable[int] = ()) -> tuple[Axes, Axes]:
 
 
 class _Loops:
-    """The operands of a kernel that visits each entry of a term's pattern, with all its lanes."""
+    """The operands of a kernel that visits each entry of a term's pattern, with all its vector axes."""
 
     def __init__(self, term: Term, rows: Axes, columns: Axes) -> None:
         self.term, self.sides, self.dtype = term, (rows, columns), term.value.dtype
         self.matrix: Matrix = term.pattern.matrix(rows, columns)
-        self.length = math.prod(pick(term.value.shape, term.lanes))
+        self.length = math.prod(pick(term.value.shape, term.vector_axes))
         self.spans = [self._span(leaf) for leaf in term.leaves]
 
     def _span(self, leaf: Value) -> Axes:
-        own = leaf.varies.difference(self.term.lanes)
+        own = leaf.varies.difference(self.term.vector_axes)
         if own == leaf.varies and own:
             return _ENTRIES
-        return _LANES if not own else _ROWS if own.issubset(self.sides[0]) else _COLUMNS
+        return _VECTOR if not own else _ROWS if own.issubset(self.sides[0]) else _COLUMNS
 
     def _array(self, leaf: Value, span: Axes) -> Array:
         term = self.term
         if span == _ENTRIES:
             whole = broadcast(leaf, range(leaf.ndim), term.pattern.shape)
             return self.matrix.arranged(whole.at(term.pattern).astype(self.dtype))
-        axes = [*(self.sides[span[0]] if span != _LANES else ()), *term.lanes]
+        axes = [*(self.sides[span[0]] if span != _VECTOR else ()), *term.vector_axes]
         places = indices.find(axes, range(leaf.ndim))
         array = broadcast(leaf, places, pick(term.value.shape, axes)).dense().astype(self.dtype)
-        return array.reshape(self.length if span == _LANES else (-1, self.length))
+        return array.reshape(self.length if span == _VECTOR else (-1, self.length))
 
     def run(self, monoid: Monoid | None, options: LoopOptions) -> Array:
-        """Reduces along the rows. Without a monoid, it sums the lanes of each entry."""
+        """Reduces along the rows. Without a monoid, it sums the vector axes of each entry."""
         matrix, spans, machine = self.matrix, self.spans, planner().machine
         arrays = list(map(self._array, self.term.leaves, spans))
         first = spans.index(_ENTRIES) if _ENTRIES in spans else None
@@ -168,10 +168,10 @@ def _by_rows(term: Term, monoid: Monoid, axes: Axes) -> Totals:
     rows, columns = _sides(term, kept)
     loops = _Loops(term, rows, columns)
     # In registers: the totals, what is being computed, and the leaves that last along a row.
-    held = 2 + loops.spans.count(_ROWS) + loops.spans.count(_LANES)
+    held = 2 + loops.spans.count(_ROWS) + loops.spans.count(_VECTOR)
     width = tiles.tile_width(planner().machine, loops.length, loops.dtype.itemsize, held)
     options = LoopOptions(width, block=monoid.block(loops.dtype))
-    values, own = loops.run(monoid, options), (*rows, *term.lanes)
+    values, own = loops.run(monoid, options), (*rows, *term.vector_axes)
     counts = jnp.broadcast_to(loops.matrix.lengths()[:, None], values.shape)
 
     def finished(array: Array, by: Monoid) -> Array:

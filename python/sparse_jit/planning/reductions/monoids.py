@@ -72,7 +72,7 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         fill = jnp.broadcast_to(lax.squeeze(value.fill.compact(), axes), shape).reshape(-1)
         if totals := fused.over_entries(monoid, value, axes):
             return finish(*totals, fill).reshape(shape)
-        if not fill_matters and (sums := fused.summed_lanes(value, axes)):
+        if not fill_matters and (sums := fused.summed_vectors(value, axes)):
             return scatter(sums.pattern, sums.values, fill.reshape(shape))
         if outline and value.dtype.kind == "f":
             return finish(*_over_vectors(monoid, value, outline, axes), fill).reshape(shape)
@@ -84,10 +84,10 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         return finish(total[None], pattern.count()[None], fill).reshape(shape)
 
     outline = vectors.Outline.of(value)
-    within = outline if outline and set(axes) <= set(outline.lanes) else None
+    within = outline if outline and set(axes) <= set(outline.vector_axes) else None
 
-    def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
-        return _vectors_reduced(monoid, value, axes, pattern, lanes) if within else None
+    def vectors_at(pattern: Pattern, vector_axes: Axes) -> Array | None:
+        return _vectors_reduced(monoid, value, axes, pattern, vector_axes) if within else None
 
     def outlines() -> list[Value] | None:
         return within and within.carried(indices.find(kept, range(value.ndim)), shape)
@@ -97,7 +97,7 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
         return vectors_at(pattern, ()) if sums is None else sums
 
     def entries() -> Stored:
-        if not fill_matters and (sums := fused.summed_lanes(value, axes)):
+        if not fill_matters and (sums := fused.summed_vectors(value, axes)):
             return sums
         if found := outlines():
             return vectors.listed(result, found)
@@ -124,13 +124,20 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
 
 
 def _over_vectors(monoid: Monoid, value: Value, outline: vectors.Outline, axes: Axes) -> Totals:
-    """First along the lanes, by XLA, and then over the entries of each line."""
-    pattern, lanes, dtype = outline.pattern, outline.lanes, indices.arithmetic_dtype(value.dtype)
-    inner, rows = [n for n in lanes if n in axes], indices.others(value.ndim, axes, lanes)
-    each = vectors.at(value, pattern, lanes).astype(dtype)
+    """First along the vector axes, by XLA, and then over the entries of each line."""
+    pattern, vector_axes, dtype = (
+        outline.pattern,
+        outline.vector_axes,
+        indices.arithmetic_dtype(value.dtype),
+    )
+    inner, rows = (
+        [n for n in vector_axes if n in axes],
+        indices.others(value.ndim, axes, vector_axes),
+    )
+    each = vectors.at(value, pattern, vector_axes).astype(dtype)
     if monoid is SUM:  # a product with the same vectors needs them so, and XLA then shares them
         each = vectors.without_padding(each, pattern)
-    each = monoid.reduce(each, [1 + lanes.index(n) for n in inner]).reshape(pattern.nse, -1)
+    each = monoid.reduce(each, [1 + vector_axes.index(n) for n in inner]).reshape(pattern.nse, -1)
     if pattern.extent(rows) > 1:
         matrix = pattern.lines(rows)
         totals, counts = reduce_vectors(monoid, matrix, each), jnp.diff(matrix.positions)
@@ -193,10 +200,12 @@ def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:
     return Lazy(shape, value.dtype, [value], build=build, sample=sample, vectors=vectors_at)
 
 
-def _vectors_reduced(monoid: Monoid, value: Value, axes: Axes, at: Pattern, lanes: Axes) -> Array:
+def _vectors_reduced(
+    monoid: Monoid, value: Value, axes: Axes, at: Pattern, vector_axes: Axes
+) -> Array:
     kept = indices.others(value.ndim, axes)
     pattern = at.project(indices.find(kept, range(value.ndim)))
-    own = tuple(sorted(axes + pick(kept, lanes)))
+    own = tuple(sorted(axes + pick(kept, vector_axes)))
     return monoid.reduce(vectors.at(value, pattern, own), [1 + own.index(n) for n in axes])
 
 

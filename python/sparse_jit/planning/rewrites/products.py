@@ -58,7 +58,7 @@ def _multiply_vectors(product: Product) -> Value | None:
     outline = vectors.Outline.of(value) if value.is_sparse and value.has_zero_fill else None
     if outline is None or product.dtype.kind not in "fc":
         return None
-    across = [n for n in indices.others(value.ndim, outline.lanes) if value.shape[n] > 1]
+    across = [n for n in indices.others(value.ndim, outline.vector_axes) if value.shape[n] > 1]
     places = {product.left_labels[n]: n for n in across}
     is_weight = places.keys().isdisjoint(product.right_labels) and not other.is_sparse
     if not is_weight and not places.keys() <= set(product.right_labels):
@@ -80,8 +80,8 @@ def _multiply_vectors(product: Product) -> Value | None:
     support = Support.joint(zeros(product.shape, product.dtype), outlines).but(returns_sparse=False)
 
     def sample(pattern: Pattern) -> Array | None:
-        has_lanes = product.extent([n for n in product.labels if n not in places]) > 1
-        return None if has_lanes else vector_products.vectors_at(product, pattern, ())
+        has_vectors = product.extent([n for n in product.labels if n not in places]) > 1
+        return None if has_vectors else vector_products.vectors_at(product, pattern, ())
 
     result: Value = like(
         product, [value, other], vectors=functools.partial(vector_products.vectors_at, product),
@@ -158,17 +158,17 @@ def _split_fill(product: Product) -> Value | None:
         [term.relabelled(own, product.fresh_label) for term in terms],
     )  # fmt: skip
 
-    def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
+    def vectors_at(pattern: Pattern, vector_axes: Axes) -> Array | None:
         """As in the gradient of the features on edges, where the other operand is a weight."""
         is_weight = not other.is_sparse and not product.batch and product.left_free[1:]
-        has_lanes = set(axes_of(product.labels, product.right_free)) <= set(lanes)
+        has_vectors = set(axes_of(product.labels, product.right_free)) <= set(vector_axes)
         is_few = (
             pattern.likely * product.extent(product.summed)
             <= value.size // thresholds.SPARSE_ENOUGH
         )
         return (
-            vector_products.vectors_at(product, pattern, lanes)
-            if is_weight and has_lanes and is_few
+            vector_products.vectors_at(product, pattern, vector_axes)
+            if is_weight and has_vectors and is_few
             else None
         )
 

@@ -52,7 +52,7 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
     if image.is_sparse or filter.is_sparse:
         found = whole.with_few_results() if has_vectors else None
         if found is None and has_vectors and is_local:
-            found = whole.with_own_sites(
+            found = whole.with_occupied_sites(
                 lambda: step.builder([image, filter])().transpose(result_axes)
             )
         if found is not None:
@@ -60,9 +60,9 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
         if filter.is_sparse or not is_filled:
             return _as_product(step, image, filter)
 
-    def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
+    def vectors_at(pattern: Pattern, vector_axes: Axes) -> Array | None:
         is_few = thresholds.SAMPLE_ENOUGH * pattern.likely * whole.shape[1] <= step.aval.size
-        if not (has_vectors and is_local and is_few and lanes == (result_axes[1],)):
+        if not (has_vectors and is_local and is_few and vector_axes == (result_axes[1],)):
             return None
         return whole.at_sites(pattern.project(result_axes))
 

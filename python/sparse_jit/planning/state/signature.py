@@ -136,7 +136,7 @@ class Output:
     storage: Storage | None = None  # of a new one; or what an undecided one takes if it is new
     nse: int | None = None
     if_dense: str = ""  # the error, if an undecided one must not come out dense
-    is_own: bool = False  # an undecided one becomes a SparseArray, and no BCOO or BCSR
+    as_sparse_array: bool = False  # an undecided one becomes a SparseArray, and no BCOO or BCSR
 
     @property
     def buffer_count(self) -> int:

@@ -131,8 +131,8 @@ class Lazy(Value):
     def outlines(self) -> list[Value] | None:
         return self._outlines() if self._outlines and self.support else None
 
-    def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
-        return self._vectors(pattern, lanes) if self._vectors else None
+    def vectors_at(self, pattern: Pattern, vector_axes: Axes) -> Array | None:
+        return self._vectors(pattern, vector_axes) if self._vectors else None
 
     def _build(self) -> Array:
         picks_few = self._picks_from is not None and self._picks_from.is_too_large_for(self)

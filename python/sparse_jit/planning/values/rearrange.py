@@ -78,9 +78,9 @@ class Renaming:
         def push(stored: Stored) -> Stored:
             return stored.moved(self._renamed(stored.pattern, self.forward, self.shape)[0])
 
-        def vectors_at(pattern: Pattern, lanes: Axes) -> Array | None:
-            first = len(self.shape) - len(lanes)
-            if not self.on_vectors or first > self.leading or lanes[:1] not in ((first,), ()):
+        def vectors_at(pattern: Pattern, vector_axes: Axes) -> Array | None:
+            first = len(self.shape) - len(vector_axes)
+            if not self.on_vectors or first > self.leading or vector_axes[:1] not in ((first,), ()):
                 return None
             source = pattern.project([*range(first), *[None] * (value.ndim - first)])
             each = vectors.at(value, source, tuple(range(first, value.ndim)))
@@ -88,7 +88,7 @@ class Renaming:
 
         def outlines() -> list[Value] | None:
             outline = vectors.Outline.of(value)
-            is_kept = outline and outline.lanes[0] <= self.leading
+            is_kept = outline and outline.vector_axes[0] <= self.leading
             return outline.carried(range(value.ndim), self.shape) if outline and is_kept else None
 
         support, margin = value.support, self.outside and self.outside.constant()
@@ -302,15 +302,15 @@ class Concatenation(Lazy):
             shape, parts[0].dtype, parts, sample=self._sample_parts, support=support, varies=varies
         )
 
-    def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
-        if self.axis not in lanes:
+    def vectors_at(self, pattern: Pattern, vector_axes: Axes) -> Array | None:
+        if self.axis not in vector_axes:
             return None
-        parts = [vectors.at(part, pattern, lanes) for part in self.parts]
-        return lax.concatenate(parts, 1 + lanes.index(self.axis))
+        parts = [vectors.at(part, pattern, vector_axes) for part in self.parts]
+        return lax.concatenate(parts, 1 + vector_axes.index(self.axis))
 
     def outlines(self) -> list[Value] | None:
         found = [vectors.Outline.of(part) for part in self.parts if part.support]
-        suited = [x for x in found if x and self.axis in x.lanes]
+        suited = [x for x in found if x and self.axis in x.vector_axes]
         if self.whole or len(suited) < len(found):
             return None
         return [x for each in suited for x in each.carried(range(self.ndim), self.shape)]

@@ -93,9 +93,9 @@ class _Node(NamedTuple):
 class Term:
     """A value as `arithmetic` on its `leaves`, which have length one where they do not vary."""
 
-    def __init__(self, value: Value, pattern: Pattern, lanes: Axes) -> None:
-        """It is wanted at `pattern`, which has length one along the `lanes`."""
-        self.value, self.pattern, self.lanes, self._visits = value, pattern, lanes, 0
+    def __init__(self, value: Value, pattern: Pattern, vector_axes: Axes) -> None:
+        """It is wanted at `pattern`, which has length one along the `vector_axes`."""
+        self.value, self.pattern, self.vector_axes, self._visits = value, pattern, vector_axes, 0
         self.leaves: list[Value] = []
         self._operations: list[Operation] = []
         self._nodes: dict[object, _Node] = {}
@@ -129,7 +129,7 @@ class Term:
 
     def _is_small(self, value: Value) -> bool:
         rows = self.pattern.extent(sorted(value.varies))
-        return value.varies.isdisjoint(self.lanes) or (
+        return value.varies.isdisjoint(self.vector_axes) or (
             rows <= self.pattern.likely and not value.is_sparse and value is not self.value
         )
 

@@ -186,7 +186,7 @@ class Value:
         """If it lists a vector for each entry of a pattern: marks at those, with one lane."""
         return None
 
-    def vectors_at(self, pattern: Pattern, lanes: Axes) -> Array | None:
+    def vectors_at(self, pattern: Pattern, vector_axes: Axes) -> Array | None:
         """As `vectors.at`, where it has a way of its own."""
         return None
 

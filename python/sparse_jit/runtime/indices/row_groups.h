@@ -1,4 +1,4 @@
-// Repacking CSR into the format `groups`, whose loops have the same length in every lane.
+// Repacking CSR into the format `groups`, whose loops have the same length in every member.
 #pragma once
 
 #include <algorithm>
@@ -9,13 +9,13 @@
 
 namespace sparse_jit {
 
-// The buffers of the result. They have room for `lanes` more entries in each band of each window.
+// The buffers of the result. They have room for `group_size` more entries in each band of each window.
 struct RowGroups {
-  int64_t windows, lanes;
+  int64_t windows, group_size;
   int32_t *first_rows, *first_groups;  // of each window, and one past the last
   int32_t* first_steps;                // of each group, and one past the last
-  uint16_t* targets;                   // for each lane, its row within the window, or 0xFFFF
-  int32_t* order;                      // for each lane and step, the place in the CSR
+  uint16_t* targets;                   // for each member, its row within the window, or 0xFFFF
+  int32_t* order;                      // for each member and step, the place in the CSR
   int32_t* origins = nullptr;          // if in bands: for each group, the first column of its band
 };
 
@@ -130,7 +130,7 @@ class RowGrouper {
       std::vector<Piece>& pieces = by_length_[length];
       for (size_t n = 0; n < pieces.size(); ++n) {
         waiting_.push_back(pieces[n]);
-        if (int64_t(waiting_.size()) == out_.lanes) Emit(length);
+        if (int64_t(waiting_.size()) == out_.group_size) Emit(length);
       }
       pieces.clear();
     }
@@ -143,21 +143,21 @@ class RowGrouper {
     for (const Piece& piece : rest) {
       for (int32_t n = 0; n < piece.length; ++n) {
         waiting_.push_back({piece.row, piece.begin + n, 1});
-        if (int64_t(waiting_.size()) == out_.lanes) Emit(1);
+        if (int64_t(waiting_.size()) == out_.group_size) Emit(1);
       }
     }
     if (waiting_.empty()) return;
-    waiting_.resize(out_.lanes, {-1, waiting_[0].begin, 1});
+    waiting_.resize(out_.group_size, {-1, waiting_[0].begin, 1});
     Emit(1);
   }
 
   void Emit(int32_t length) {
-    int64_t lanes = out_.lanes, step = out_.first_steps[groups_];
+    int64_t group_size = out_.group_size, step = out_.first_steps[groups_];
     size_t kept = 0;
-    for (int64_t lane = 0; lane < lanes; ++lane) {
-      Piece piece = waiting_[lane];
-      out_.targets[groups_ * lanes + lane] = piece.row;
-      for (int32_t n = 0; n < length; ++n) out_.order[(step + n) * lanes + lane] = piece.begin + n;
+    for (int64_t member = 0; member < group_size; ++member) {
+      Piece piece = waiting_[member];
+      out_.targets[groups_ * group_size + member] = piece.row;
+      for (int32_t n = 0; n < length; ++n) out_.order[(step + n) * group_size + member] = piece.begin + n;
       piece.begin += length;
       piece.length -= length;
       if (piece.length > length) waiting_[kept++] = piece;
@@ -175,10 +175,10 @@ class RowGrouper {
   std::vector<Piece> waiting_;  // fewer than a group, none shorter than the current length
 };
 
-// `columns` has the low bits of each lane's column at each step.
+// `columns` has the low bits of each member's column at each step.
 inline void CountFromOrigins(const RowGroups& groups, uint16_t* columns) {
   for (int64_t g = 0, at = 0; g < groups.first_groups[groups.windows]; ++g)
-    for (; at < groups.first_steps[g + 1] * groups.lanes; ++at) columns[at] -= groups.origins[g];
+    for (; at < groups.first_steps[g + 1] * groups.group_size; ++at) columns[at] -= groups.origins[g];
 }
 
 }  // namespace sparse_jit

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from jax import lax
 from jax.scipy import stats
 
-from helpers import assert_close, normal
+from helpers import assert_close, check, normal, pruned
 from sparse_jit import asarray, sparse_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -213,3 +213,16 @@ def test_a_rule_around_slogdet_is_kept():
 
 def test_a_determinant_by_a_failed_cholesky_is_nan():
     assert np.isnan(sparse_jit(lambda a: log_diagonal(-a).sum())(banded("f8")))
+
+
+def test_a_solve_from_the_pivots_and_a_transposed_one():
+    matrix, features = pruned(160, 160, density=0.02), normal(160, 4)
+    a = matrix + 9 * np.eye(160, dtype="f4")
+
+    def f(a, x):
+        factors, pivots, _ = lax.linalg.lu(a)
+        rows = x[lax.linalg.lu_pivots_to_permutation(pivots, 160)]
+        halfway = sl.solve_triangular(factors, rows, lower=True, unit_diagonal=True)
+        return sl.solve_triangular(factors, halfway), sl.lu_solve((factors, pivots), x, trans=1)
+
+    check(f, asarray(a), features, max_dense_bytes=160**2)

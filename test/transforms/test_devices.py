@@ -111,3 +111,18 @@ def test_two_processes_match_one(tmp_path):
 def test_a_failing_process_ends_the_others(tmp_path):
     done = launch("--save", str(tmp_path / "missing"))
     assert done.returncode == 1 and "the processes failed" in done.stderr
+
+
+def test_sparse_values_between_devices():
+    matrix, features = pruned(160, 160, density=0.02), normal(160, 4)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "d")
+
+    def f(a, x):
+        def on_each_device(rows, x):
+            return 2 * rows, jax.lax.psum(rows, "d"), jax.lax.psum(x.T @ x, "d")
+
+        specs = {"in_specs": P("d"), "out_specs": (P("d"), P(), P())}
+        return jax.shard_map(on_each_device, mesh=mesh, **specs)(a, x)
+
+    want = 2 * matrix, matrix.reshape(2, -1, 160).sum(0), features.T @ features
+    assert_close(sparse_jit(f)(bcoo(matrix), features), want, 1e-4)

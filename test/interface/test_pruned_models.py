@@ -70,7 +70,7 @@ def in_version_2(array):
 
 
 def by_the_changelog(checkpointer, path, template):
-    changelog = (pathlib.Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+    changelog = (pathlib.Path(__file__).parents[2] / "CHANGELOG.md").read_text()
     names = {"checkpointer": checkpointer, "path": path, "template": template}
     exec(re.search(r"```python\n(.*?)```", changelog, re.DOTALL)[1], names)
     return names["restored"]

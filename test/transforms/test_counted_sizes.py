@@ -167,7 +167,7 @@ def test_memory_follows_the_count():
 
 def test_a_count_that_does_not_fit_is_an_error_and_the_process_goes_on():
     code = """
-    from test_counted import star
+    from test_counted_sizes import star
     from sparse_jit import runtime
     f = jax.jit(sparse_jit(lambda a: jnp.tanh(a @ a.T).sum()))
     small, large = (asarray(star(points), nse=20_000) for points in (10, 20_000))

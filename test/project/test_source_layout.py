@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from benchmarks.parts import NAMES
 from helpers import assert_close, bcsr
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 SOURCES = {
     ".".join(path.relative_to(ROOT / top).with_suffix("").parts): path
     for top in ("python", "mlir_passes")

@@ -1,4 +1,4 @@
-"""Families of operations, with no dense array allowed."""
+"""Each primitive that has a rule, with no dense array allowed."""
 
 import re
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import pathlib
 import subprocess
 import sys
 import textwrap
@@ -137,7 +138,7 @@ def counting_compiles():
 
 PRELUDE = f"""
 import os, resource, sys
-sys.path.insert(0, {__file__.rpartition("/")[0]!r})
+sys.path[:0] = {[str(x) for x in pathlib.Path(__file__).parents[1].iterdir() if x.is_dir()]!r}
 import jax, jax.numpy as jnp, numpy as np
 from helpers import *
 from sparse_jit import SparseJitError, asarray, sparse_jit

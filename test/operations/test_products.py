@@ -1,3 +1,5 @@
+"""Matrix products, in every format, layout and dtype."""
+
 import dataclasses
 import operator
 import re

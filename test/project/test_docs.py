@@ -12,7 +12,7 @@ import pytest
 import list_operations
 from helpers import in_new_process, nnx_or_skip
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NNX = "from flax import nnx"
 

@@ -1,4 +1,4 @@
-"""Index buffers that are wrong in every way, through every family of kernels, bounds-checked."""
+"""Index buffers that are wrong in every way, through every kind of kernel, bounds-checked."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ LIES = {"shape": (N, N), "indices_sorted": True, "unique_indices": True}
 EXTREMES = [-(2**31), -N - 1, -N, -1, N, NSE, NSE + 1, 2**31 - 1]
 
 
-def every_family(a, x):
+def every_kernel(a, x):
     products = a @ x[0], x[0] @ a, a @ x[:, :4], a @ x, x @ a, a @ a, a * (x @ x.T), a * (a @ a)
     return *products, abs(a @ a.T).max(1), a + a.T, a * a.T, a.sum(0), a.argmax(1), a[3:9]
 
@@ -46,8 +46,8 @@ def bad_bcsr(rng, share):
 @pytest.mark.parametrize("make", [bad_bcoo, bad_bcsr])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["direct", "jit"])
 def test_they_mean_what_todense_says(make, transform):
-    rng, x, dense = np.random.default_rng(0), normal(N, N), jax.jit(every_family)
-    ours = transform(sparse_jit(every_family))
+    rng, x, dense = np.random.default_rng(0), normal(N, N), jax.jit(every_kernel)
+    ours = transform(sparse_jit(every_kernel))
     for share in (0.1, 0.02, 0.5, 1, 0):
         a = make(rng, share)
         assert_close(ours(a, x), dense(a.todense(), x), 1e-4)

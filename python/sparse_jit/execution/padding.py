@@ -1,4 +1,7 @@
-"""Padding operands to a few sizes, and trimming results, on the host: neither compiles anything."""
+"""Pad the sparse operands of a direct call to a few sizes, so that new patterns share plans.
+
+This runs on the host and compiles nothing.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,42 @@ import numpy as np
 from ..backend.index_ops import MOST_ENTRIES
 from ..planning.costs import thresholds
 from ..planning.state import indices
-from ..planning.state.signature import Storage
+from ..planning.state.signature import Call, Storage
+
+
+class Padder:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._planned_sizes: list[set[int]] = [set() for _ in call.patterns]
+        self._buckets: list[set[int]] = [set() for _ in call.patterns]
+
+    def note_plan(self, avals: Sequence[Any]) -> None:
+        """Operands of these types have a plan now, so they will need no padding."""
+        call = self._call
+        for sizes, slot, buffers in zip(
+            self._planned_sizes, call.patterns, call.index_buffers(avals), strict=True
+        ):
+            sizes.update([slot.storage.nse(buffers)] if buffers else [])
+
+    def padded(self, operands: list[Any]) -> list[Any]:
+        """The first size of each pattern stays as it is, since it may be the only one."""
+        call = self._call
+        data = operands[: len(call.inputs)]
+        patterns: list[Any] = []
+        for n, (slot, buffers) in enumerate(
+            zip(call.patterns, call.index_buffers(operands), strict=True)
+        ):
+            nse, planned = slot.storage.nse(buffers) if buffers else 0, self._planned_sizes[n]
+            if buffers and planned and nse not in planned and _can_pad(slot.storage):
+                size = bucket(nse, self._buckets[n])
+                self._buckets[n].add(size)
+                buffers = _padded_indices(slot.storage, buffers, size)
+                data = [
+                    _padded_data(x, size) if each.pattern == n else x
+                    for x, each in zip(data, call.inputs, strict=True)
+                ]
+            patterns += buffers
+        return data + patterns
 
 
 def bucket(count: int, existing: Collection[int] = ()) -> int:
@@ -23,13 +61,13 @@ def bucket(count: int, existing: Collection[int] = ()) -> int:
     return min(usable, default=size if 2 * size <= MOST_ENTRIES else count)
 
 
-def can_pad(storage: Storage) -> bool:
+def _can_pad(storage: Storage) -> bool:
     # Batches and blocks would multiply the padding; without a sparse axis none can be marked.
     is_plain = not (storage.n_batch or storage.n_dense or storage.is_prepared)
     return is_plain and bool(storage.sparse_shape)
 
 
-def _devices_of(source: Any) -> Any:
+def devices_of(source: Any) -> Any:
     """Those that it is committed to, or None. Each gets all: another length may not divide."""
     if not isinstance(source, jax.Array) or not source.committed:
         return None
@@ -39,15 +77,15 @@ def _devices_of(source: Any) -> Any:
 
 
 def _beside(source: Any, array: np.ndarray[Any, Any]) -> Any:
-    devices = _devices_of(source)
+    devices = devices_of(source)
     return array if devices is None else jax.device_put(array, devices)
 
 
-def padded_data(data: Any, nse: int) -> Any:
+def _padded_data(data: Any, nse: int) -> Any:
     return _beside(data, _extended(np.asarray(data), nse, 0))
 
 
-def padded_indices(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
+def _padded_indices(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
     arrays = [indices.on_host(buffer) for buffer in buffers]
     arrays = [array.astype(np.int32) if array.itemsize < 4 else array for array in arrays]
     beyond = [np.iinfo(array.dtype).max for array in arrays]
@@ -65,18 +103,3 @@ def _extended(array: np.ndarray[Any, Any], length: int, filler: Any) -> np.ndarr
     extended = np.empty((length, *array.shape[1:]), array.dtype)
     extended[: len(array)], extended[len(array) :] = array, filler
     return extended
-
-
-def trimmed(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
-    """The data, and any index buffers after it."""
-    batch = (slice(None),) * storage.n_batch
-    lengths = [nse, *storage.index_lengths(nse)]
-    views = {
-        n: np.asarray(buffer)[(*batch, slice(length))]
-        for n, (buffer, length) in enumerate(zip(buffers, lengths, strict=False))
-        if buffer.shape[storage.n_batch] != length
-    }
-    if views:
-        with jax.enable_x64(True):  # so that no dtype changes
-            views = jax.device_put(views, {n: _devices_of(buffers[n]) for n in views})
-    return [views.get(n, buffer) for n, buffer in enumerate(buffers)]

@@ -12,7 +12,7 @@ import pytest
 from helpers import in_new_process
 
 HERE = pathlib.Path(__file__).parent
-RUNTIME = HERE.parent / "python" / "sparse_jit" / "runtime"
+RUNTIME = HERE.parents[1] / "python" / "sparse_jit" / "runtime"
 COMPILER = [os.environ.get("CXX", "c++"), "-std=c++17", "-g1", "-O1", "-pthread"]
 
 

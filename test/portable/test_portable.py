@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from jax import lax
+from jax.experimental.sparse import BCOO
 
 import random_at_size
 from helpers import (
@@ -50,7 +51,7 @@ def portable(monkeypatch):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_each_family_in_many_chunks(name, portable, monkeypatch):
+def test_each_kind_of_kernel_in_many_chunks(name, portable, monkeypatch):
     monkeypatch.setattr(thresholds, "PORTABLE_CHUNK", 500)
     monkeypatch.setattr(thresholds, "REDUCTION_BLOCK", 7)
     arguments = bcsr(A), bcoo(B), X
@@ -237,3 +238,10 @@ def test_what_cannot_be_exported_says_why():
         with pytest.raises(SparseJitError, match=r"cannot be symbolic.*once for each shape"):
             jax.export.export(jax.jit(function))(rows)
     assert_close(jax.export.export(jax.jit(sparse_jit(jnp.sin)))(rows).call(A), np.sin(A))
+
+
+def test_a_carry_that_outgrows_any_static_room(portable):
+    tall = BCOO((jnp.ones(1), jnp.zeros((1, 2), int)), shape=(10**5, 10**5))
+    grow = sparse_jit(lambda a: lax.while_loop(lambda c: c.sum() < 9, lambda c: c + c[::-1], a))
+    with pytest.raises(SparseJitError, match="a carry whose pattern grows needs a static size"):
+        jax.jit(grow)(tall)

@@ -162,7 +162,7 @@ def test_it_goes_with_the_function_and_with_clear_cache():
 
 def test_the_limit_holds():
     code = """
-    from test_remembered import *
+    from test_remembered_conversions import *
     ours, w = jax.jit(sparse_jit(layer)), bcoo(W)
     sizes = []
     for step in np.arange(24) // 4:
@@ -176,7 +176,7 @@ def test_the_limit_holds():
 
 def test_its_name_is_the_same_in_every_process():
     code = """
-    from test_remembered import *
+    from test_remembered_conversions import *
     ours = sparse_jit(lambda x, w: x @ jnp.tanh(w @ w.T), max_dense_bytes=0)
     text = jax.jit(ours).lower(X, bcoo(W)).as_text()
     print(*(line.partition("work = ")[2][:17] for line in text.splitlines() if "work = " in line))

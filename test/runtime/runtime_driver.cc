@@ -68,22 +68,22 @@ void CheckExpand(int wild) {
 
 void CheckGroups(const Ints& positions, int entries) {
   int height = positions.size() - 1, bands = rng() % 2 * 5, panels = bands || height % 2 ? 1 : 2;
-  int windows = 2 + rng() % 3, lanes = 1 << rng() % 4;
-  int steps = entries / lanes + windows * std::max(bands, 1);
+  int windows = 2 + rng() % 3, group_size = 1 << rng() % 4;
+  int steps = entries / group_size + windows * std::max(bands, 1);
   int longest = RowGrouper::kLongestPiece, pieces = positions.size() + entries / longest;
   int most = bands ? steps : std::min(steps, pieces + windows * longest);
   Ints rows(windows + 1), groups(windows + 1), first(most + 1), origins(most);
-  Ints order(steps * lanes), visits(positions.back());
+  Ints order(steps * group_size), visits(positions.back());
   Ints columns = Draw(entries, 4 * RowGrouper::kBandWidth, 0, rng() % 2);
-  std::vector<uint16_t> targets(most * lanes), narrow;
-  RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
+  std::vector<uint16_t> targets(most * group_size), narrow;
+  RowGroups out{windows, group_size, rows.data(), groups.data(), first.data(), targets.data(),
                 order.data(), bands ? origins.data() : nullptr};
   RowGrouper(positions.data(), columns.data(), panels, height / panels, out).Run(4, 1, entries);
   for (int32_t at : order) narrow.push_back(columns[at]);
   if (bands) CountFromOrigins(out, narrow.data());
   for (int g = 0; g < groups.back(); ++g) {
-    for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at) {
-      if (targets[g * lanes + at % lanes] != 0xFFFF) ++visits.at(order[at]);
+    for (int at = first[g] * group_size; at < first[g + 1] * group_size; ++at) {
+      if (targets[g * group_size + at % group_size] != 0xFFFF) ++visits.at(order[at]);
       CHECK(!bands || (origins[g] >= 0 && origins[g] + narrow[at] == columns[order[at]]));
     }
   }
@@ -99,11 +99,11 @@ void CheckLayers() {
     for (int row = 0; row < panels * height; ++row)
       positions.push_back(positions.back() + (row % height < full_rows) * length);
   }
-  int entries = positions.back(), lanes = 4, steps = entries / lanes + layers * windows;
+  int entries = positions.back(), group_size = 4, steps = entries / group_size + layers * windows;
   int share = (entries + layers - 1) / layers, tallest = (share + 4 * height) / windows / 4 + 18;
-  Ints rows(layers * (windows + 1)), groups(rows), first(steps + 1), order(steps * lanes);
-  std::vector<uint16_t> targets(steps * lanes);
-  RowGroups out{windows, lanes, rows.data(), groups.data(), first.data(), targets.data(),
+  Ints rows(layers * (windows + 1)), groups(rows), first(steps + 1), order(steps * group_size);
+  std::vector<uint16_t> targets(steps * group_size);
+  RowGroups out{windows, group_size, rows.data(), groups.data(), first.data(), targets.data(),
                 order.data()};
   RowGrouper(positions.data(), nullptr, panels, height, out).Run(4, layers, entries);
   Ints visits(entries);
@@ -111,11 +111,11 @@ void CheckLayers() {
     int layer = n / windows, w = n + layer;
     CHECK(rows[w + 1] - rows[w] <= tallest && rows[layer * (windows + 1) + windows] == height);
     for (int g = groups[w]; g < groups[w + 1]; ++g) {
-      for (int at = first[g] * lanes; at < first[g + 1] * lanes; ++at) {
-        if (targets[g * lanes + at % lanes] == 0xFFFF) continue;
+      for (int at = first[g] * group_size; at < first[g + 1] * group_size; ++at) {
+        if (targets[g * group_size + at % group_size] == 0xFFFF) continue;
         int row = std::upper_bound(positions.begin(), positions.end(), order[at]) - positions.begin();
         CHECK((row - 1) / (panels * height) == layer && ++visits.at(order[at]));
-        CHECK((row - 1) % height == rows[w] + targets[g * lanes + at % lanes]);
+        CHECK((row - 1) % height == rows[w] + targets[g * group_size + at % group_size]);
       }
     }
   }

@@ -15,7 +15,7 @@ from helpers import random_csr
 from sparse_jit import SparseJitError
 from sparse_jit.cli import matrix_market, opt
 
-LAYER = f"{pathlib.Path(__file__).parent}/lit/Inputs/model.py:layer"
+LAYER = f"{pathlib.Path(__file__).parents[1]}/lit/Inputs/model.py:layer"
 BANNER = b"%%MatrixMarket matrix coordinate real general\n"
 CLEAN = BANNER + b"2 3 3\n1 1 1.5\n2 1 -2e1\n2 3 4\n"
 MATRIX = [[1.5, 0, 0], [-20, 0, 4]]
@@ -60,7 +60,7 @@ def test_help_lists_every_pass(capsys):
     with pytest.raises(SystemExit, match="0"):
         opt.main(["--help"])
     text = capsys.readouterr().out
-    assert all(f"--{name}" in text for name in opt.OWN_PASSES)
+    assert all(f"--{name}" in text for name in opt.PASS_SUMMARIES)
 
 
 SYMMETRIC = BANNER.replace(b"general", b"symmetric")

@@ -82,7 +82,7 @@ def test_sums_fit_the_registers_and_panels_fit_level_1(dtype, machine):
         problem = again(rows, inner, columns, rows * in_row, dtype, block=block)
         schedule = spmm.schedule(problem, machine)
         width, grouping = schedule.options.width, schedule.grouping
-        at_once = grouping.lanes if grouping else schedule.block_rows or 1
+        at_once = grouping.group_size if grouping else schedule.block_rows or 1
         assert 0 < width <= columns
         assert at_once * machine.vectors(width, dtype.itemsize) < machine.registers
         if grouping:
