@@ -1,1 +1,1 @@
-"""Choosing: every threshold, and pure functions from facts and a machine to a schedule."""
+"""Every threshold, and the pure functions that choose a schedule for a problem and a machine."""

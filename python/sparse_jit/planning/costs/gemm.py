@@ -1,4 +1,4 @@
-"""Dense products (GEMM): what XLA's cost, and where a kernel of ours does better."""
+"""Dense products (GEMM): what they cost in XLA, and where a kernel of ours does better."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ class Extents(NamedTuple):
 class Strips(NamedTuple):
     """The schedule of a thin product."""
 
-    size: Extents  # a long sum is cut into a batch of shorter ones, which XLA adds up
-    rows: int  # that are summed at once, in registers
+    size: Extents  # A long sum is cut into a batch of shorter ones, which XLA adds up.
+    rows: int  # the number of rows that are summed at once, in registers
     width: int
-    work: float  # in cycles, roughly
+    work: float  # estimated cycles
     reason: str
 
 
 def strips(size: Extents, itemsize: int, machine: Machine) -> Strips | None:
-    """None where XLA does as well."""
+    """Return the schedule of a thin product, or None where XLA does as well."""
     batches, rows, columns, summed = size
     side = thresholds.THIN_SIDE
     if math.prod(size) < thresholds.LEAST_THIN or min(size[1:]) < thresholds.LEAST_THIN_EXTENT:
@@ -51,7 +51,10 @@ def strips(size: Extents, itemsize: int, machine: Machine) -> Strips | None:
 
 
 def xla_cycles(size: Extents, itemsize: int, machine: Machine) -> float:
-    """It fills narrow rows up to whole vectors, and gives a small result to one thread."""
+    """Estimate the cycles of XLA's matmul.
+
+    XLA pads narrow rows to whole SIMD vectors, and gives a small result to one thread.
+    """
     elements, vectors = size.rows * size.columns, machine.vectors(size.columns, itemsize)
     per_vector = 1.7 if elements <= thresholds.ONE_THREADS_RESULT else 0.85
     return size.batches * (elements + (25 + size.rows * vectors * per_vector) * size.summed)
@@ -60,7 +63,11 @@ def xla_cycles(size: Extents, itemsize: int, machine: Machine) -> float:
 def spmm_cycles(
     size: Extents, entries: int, itemsize: int, machine: Machine, *, transposes: bool
 ) -> float:
-    """Too few rows for panels fetch the dense operand from afar, each anew."""
+    """Estimate the cycles of our kernel for a sparse matrix times a dense one.
+
+    With too few rows for panels, each entry fetches its row of a large dense operand from beyond
+    the level-2 cache.
+    """
     dense = size.batches * size.summed * size.columns
     is_near = dense * itemsize <= machine.level_2 // 2 or size.rows >= thresholds.LEAST_PANEL_ROWS
     fetching = 0 if is_near else 2.25 * size.columns / machine.lanes(itemsize)
@@ -69,6 +76,9 @@ def spmm_cycles(
 
 
 def prefers_sliding(entries: int, patches: int, outputs: int, with_margins: int) -> bool:
-    """Whether a filter's slower loads cost less than copying `patches` elements for each output."""
+    """Tell whether a sliding filter's slower loads cost less than copying the image's patches.
+
+    The copy would take `patches` elements for each output.
+    """
     extra = entries * (thresholds.SLIDING_COST * with_margins - outputs)
     return extra < thresholds.PATCH_COST * patches * outputs

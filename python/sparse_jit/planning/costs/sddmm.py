@@ -1,4 +1,4 @@
-"""A dense product at a mask's entries (SDDMM): choosing its schedule."""
+"""Choosing the schedule of a dense product that is computed at a mask's entries (SDDMM)."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from .gemm import Extents
 
 
 class Schedule(NamedTuple):
-    length: int  # of the sum, padded
+    length: int  # the padded length of the summed axis
     options: LoopOptions
-    work: float  # in cycles, roughly
+    work: float  # estimated cycles
     reason: str
 
 
 def prefers_xla(size: Extents, entries: int, itemsize: int, machine: Machine) -> bool:
-    """Whether its matmul and a gather win."""
+    """Tell whether XLA's matmul, followed by a gather, beats our kernel."""
     fits = size.summed / machine.lanes(itemsize) <= machine.registers // 2
     density = thresholds.FULL_MASK_IN_REGISTERS if fits else thresholds.FULL_MASK
     is_full = entries >= density * (size.batches * size.rows * size.columns)
@@ -29,7 +29,7 @@ def prefers_xla(size: Extents, entries: int, itemsize: int, machine: Machine) ->
 
 
 def schedule(size: Extents, entries: int, dtype: Any, machine: Machine) -> Schedule:
-    """Batches count among the rows and the columns."""
+    """Choose the schedule. The caller counts any batches among the rows and the columns."""
     length = tuning.padded_length(machine, size.summed, dtype.itemsize)
     width = 0 if dtype.kind == "c" else tuning.reduction_width(machine, length, dtype.itemsize)
     row_bytes = length * dtype.itemsize
@@ -42,7 +42,10 @@ def schedule(size: Extents, entries: int, dtype: Any, machine: Machine) -> Sched
 
 
 def _panels(size: Extents, entries: int, row_bytes: int, machine: Machine) -> int:
-    """Each reads the left operand again, and needs enough entries in a row to repay that."""
+    """Return the number of panels to cut the mask's columns into.
+
+    Each panel reads the left operand again, and needs enough entries in a row to repay that.
+    """
     right_bytes = size.columns * row_bytes
     if size.rows * row_bytes > thresholds.OUTER_CACHE_BYTES // 2:
         return 1
@@ -50,4 +53,5 @@ def _panels(size: Extents, entries: int, row_bytes: int, machine: Machine) -> in
         return 1
     least = max(thresholds.LEAST_SAMPLED_PANEL // row_bytes, 2 * tuning.SAMPLED_AT_ONCE)
     most = min(right_bytes // machine.level_1, entries // (size.rows * least))
-    return 1 << (max(most, 1).bit_length() - 1)  # few values, so that kernels are shared
+    # Rounding to a power of two leaves few distinct values, so that kernels are shared.
+    return 1 << (max(most, 1).bit_length() - 1)

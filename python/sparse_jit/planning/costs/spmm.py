@@ -1,4 +1,7 @@
-"""A sparse matrix times a dense one (SpMM, or SpMV for one column): choosing its schedule."""
+"""Choosing the schedule of a sparse matrix times a dense one (SpMM, or SpMV for one column).
+
+Each candidate layout has a function that returns its schedule, or None if the layout does not suit.
+"""
 
 from __future__ import annotations
 
@@ -20,28 +23,28 @@ SINGLE_PRECISION = ("float32", "complex64")
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`[rows, inner] @ [inner, columns]`."""
+    """The facts about a product `[rows, inner] @ [inner, columns]` whose left operand is sparse."""
 
     rows: int
     inner: int
     columns: int
     entries: int
     dtype: Any
-    stored_as: Layout = Layout.CSR  # the one that needs no sort
+    stored_as: Layout = Layout.CSR  # the layout that needs no sort
     block: tuple[int, ...] | None = None
-    inner_first: bool = True  # else the dense operand lies as `[columns, inner]`, as in `x @ W`
-    rows_first: bool = True  # else the result lies as `[columns, rows]`
-    is_in_order: bool = True  # by rows
-    is_layer: bool = False  # of a stack, all of which is converted at once
-    is_pattern_cached: bool = False  # its conversions last from call to call
-    is_pattern_remembered: bool = False  # the runtime finds them again, if the pattern comes back
+    inner_first: bool = True  # If false, the dense operand is `[columns, inner]`, as in `x @ W`.
+    rows_first: bool = True  # If false, the result is `[columns, rows]`.
+    is_in_order: bool = True  # The entries are sorted by row.
+    is_layer: bool = False  # The matrix is one layer of a stack that is converted as a whole.
+    is_pattern_cached: bool = False  # The pattern's conversions last from call to call.
+    is_pattern_remembered: bool = False  # The runtime finds the conversions if the pattern recurs.
     are_values_cached: bool = False
     is_loop_invariant: bool = False
     runs: Runs | None = None
     transposed_runs: Runs | None = None
-    is_unique: bool = False  # it has no duplicates
-    grouping: Grouping | None = None  # that it is stored in
-    most_entries: int = 0  # where `entries` is only what is likely
+    is_unique: bool = False  # The pattern has no duplicates.
+    grouping: Grouping | None = None  # the grouping that a prepared matrix is stored in
+    most_entries: int = 0  # an upper bound, for when `entries` is only an estimate
 
     @property
     def longest_row(self) -> int:
@@ -76,14 +79,14 @@ class Schedule:
     options: LoopOptions = LoopOptions()
     grouping: Grouping | None = None
     runs: Runs | None = None
-    block_rows: int = 0  # of each slice that a block is cut into
-    passes: int = 0  # over each strip of a bitmap, each with an equal share of the dense columns
-    cached_rows: int = 0  # of the dense operand, for which the sparse rows are reordered
-    work: float = 0  # in cycles, roughly
+    block_rows: int = 0  # the height of the slices that a block is cut into
+    passes: int = 0  # the passes over each strip of a bitmap, which share the dense columns equally
+    cached_rows: int = 0  # the cache size, in dense rows, that the sparse rows are reordered for
+    work: float = 0  # estimated cycles
 
 
 def schedule(problem: Problem, machine: Machine) -> Schedule:
-    """That of the first layout to suit."""
+    """Return the schedule of the first layout that suits the problem."""
     chosen = _first(
         problem, machine, _prepared, _blocks, _streamed_bitmap, _runs, _bands, _scattered,
         _as_stored, _narrow, _panels, _slim, _rows,
@@ -102,7 +105,7 @@ def schedule(problem: Problem, machine: Machine) -> Schedule:
 
 
 def longest_plain_row(problem: Problem, chosen: Schedule) -> int | None:
-    """The length from which a row needs wider sums. None where no row can."""
+    """Return the length from which a row needs wider sums, or None if no row can need them."""
     most = thresholds.LONG_ROW * (2 * chosen.options.parts or 1)
     is_in_blocks = chosen.options.block or chosen.grouping or chosen.layout == Layout.BITMAP
     may_be_long = problem.dtype in SINGLE_PRECISION and problem.longest_row > most
@@ -110,20 +113,23 @@ def longest_plain_row(problem: Problem, chosen: Schedule) -> int | None:
 
 
 def in_same_layout(problem: Problem, machine: Machine, other: Schedule) -> Schedule:
-    """For the buffers of a schedule that was chosen for another number of dense columns."""
+    """Return a schedule for `problem` that can read the buffers of `other`.
+
+    `other` was chosen for a different number of dense columns.
+    """
     if other.layout == Layout.BITMAP:
         return _in_passes(problem, machine, other.reason)
-    own = schedule(problem, machine)
+    best = schedule(problem, machine)
     buffers = [
         (x.layout, x.grouping, x.block_rows, x.options.parts, x.options.reordered)
-        for x in (own, other)
+        for x in (best, other)
     ]
     plain = dataclasses.replace(other, options=other.options._replace(pack=False, bypass=False))
-    return own if buffers[0] == buffers[1] else plain
+    return best if buffers[0] == buffers[1] else plain
 
 
 def to_prepare(problem: Problem, machine: Machine) -> Schedule:
-    """In one of the layouts that an array can have as its own."""
+    """Return the best schedule among the layouts that a prepared array can be stored in."""
     reused = dataclasses.replace(problem, is_pattern_cached=True, are_values_cached=True)
     return _first(reused, machine, _bitmap, _narrow, _panels, _in_one_panel)
 
@@ -133,36 +139,48 @@ def _first(problem: Problem, machine: Machine, *choices: Callable[..., Any]) -> 
 
 
 def depends_on_runs(problem: Problem, machine: Machine) -> bool:
-    """Whether a pattern that differs in its runs alone might get another schedule."""
+    """Tell whether a pattern that differs only in its runs might get another schedule."""
     extremes = (None, Runs(True, RUN_LENGTH))
     others = (dataclasses.replace(problem, runs=x, transposed_runs=x) for x in extremes)
     return len({schedule(other, machine) for other in others}) > 1
 
 
 def _prepared(problem: Problem, machine: Machine) -> Schedule | None:
-    """It may have been prepared for another number of dense columns, or on another CPU."""
-    reason, own = "it was prepared so", problem.grouping
+    """Use the layout that the matrix was prepared in, if any.
+
+    The matrix may have been prepared for another number of dense columns, or on another CPU.
+    """
+    reason, stored = "it was prepared so", problem.grouping
     if problem.stored_as == Layout.BITMAP:
         return _in_passes(problem, machine, reason)
-    if own is None:
+    if stored is None:
         return None
     usual = to_prepare(problem, machine)
     options = usual.options
-    if problem.columns > 1 and not (usual.grouping and usual.grouping.group_size == own.group_size):
-        width = tiles.tile_width(machine, problem.columns, problem.itemsize, own.group_size)
+    if problem.columns > 1 and not (
+        usual.grouping and usual.grouping.group_size == stored.group_size
+    ):
+        width = tiles.tile_width(machine, problem.columns, problem.itemsize, stored.group_size)
         options = LoopOptions(width)
-    return Schedule(Layout.GROUPS, reason, options._replace(guarded=True), own)
+    return Schedule(Layout.GROUPS, reason, options._replace(guarded=True), stored)
 
 
 def _streamed_bitmap(problem: Problem, machine: Machine) -> Schedule | None:
-    """A copy in this layout pays only where the time goes to reading the matrix from memory."""
+    """Use a bitmap if reading the matrix from memory sets the time.
+
+    Only then does a copy in this layout pay.
+    """
     is_large = problem.rows * problem.inner >= thresholds.LEAST_IN_BITMAP
     is_streamed = is_large and problem.columns <= thresholds.STREAMED_COLUMNS
     return _bitmap(problem, machine) if is_streamed else None
 
 
 def _bitmap(problem: Problem, machine: Machine) -> Schedule | None:
-    """Its time follows the positions. But no index is read, and no dense element is gathered."""
+    """Use a bitmap if the matrix is full enough.
+
+    The time then grows with the number of positions, and not of entries. But no index is read, and
+    no dense element is gathered.
+    """
     is_few = problem.columns <= thresholds.FEW_COLUMNS
     least = thresholds.BITMAP_DENSITY if is_few else thresholds.BITMAP_DENSITY_FOR_MANY
     suits = problem.is_unique and problem.dtype == "float32" and not problem.is_layer
@@ -177,6 +195,7 @@ def _bitmap(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _in_passes(problem: Problem, machine: Machine, reason: str) -> Schedule:
+    """Return a bitmap's schedule, with enough passes that the sums of each fit in registers."""
     at_once = min(tiles.rows_in_registers(machine, STRIP_ROWS, problem.itemsize), MOST_VECTORS)
     vectors = problem.rows * problem.inner / machine.lanes(problem.itemsize)
     passes = math.ceil(problem.columns / at_once)
@@ -184,15 +203,18 @@ def _in_passes(problem: Problem, machine: Machine, reason: str) -> Schedule:
 
 
 def _runs(problem: Problem, machine: Machine) -> Schedule | None:
-    """One load replaces a gather. It is masked at the gaps, so an infinity there reaches no sum."""
+    """Use runs, in which one load replaces a gather.
+
+    The load is masked at the gaps, so an infinity there reaches no sum.
+    """
     runs, size = problem.runs, problem.itemsize
     suits = problem.columns == 1 and problem.are_values_reused and problem.dtype.kind == "f"
     if runs is None or not suits or not machine.masks_loads:
         return None
-    # The further from the core a run is kept, the nearer its bytes must come to its entries'.
-    alone = problem.entries * (size + 2)
-    slack = 2 if alone <= 2 * machine.level_2 else 1.5
-    slack = 1 if alone > thresholds.OUTER_CACHE_BYTES // 2 else slack
+    # The further the matrix lies from the core, the fewer extra bytes its runs may take.
+    plain_bytes = problem.entries * (size + 2)
+    slack = 2 if plain_bytes <= 2 * machine.level_2 else 1.5
+    slack = 1 if plain_bytes > thresholds.OUTER_CACHE_BYTES // 2 else slack
     if runs.fill < (RUN_LENGTH * size + 2) / (size + 2) / slack:
         return None
     count, row_cost = problem.entries // runs.fill, thresholds.RUN_ROW_COST
@@ -209,7 +231,10 @@ def _runs(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _bands(problem: Problem, machine: Machine) -> Schedule | None:
-    """With tall windows, so that even scattered entries share a band's part of the vector."""
+    """Use bands if the dense operand is a long vector.
+
+    The windows are tall, so that even scattered entries share a band's part of the vector.
+    """
     entries, rows, bands = problem.entries, problem.rows, most_bands(problem.inner)
     suits = problem.columns == 1 and problem.are_values_reused and problem.repays_converting
     if not suits or bands <= most_bands(1) or problem.is_layer:
@@ -225,7 +250,7 @@ def _bands(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _blocks(problem: Problem, machine: Machine) -> Schedule | None:
-    """Cut into slices whose sums fit in the registers."""
+    """Use the stored blocks, cut into slices whose sums fit in the registers."""
     if problem.block is None or problem.dtype.kind == "c":
         return None
     columns, size, rows, width = problem.columns, problem.itemsize, problem.block[0], 0
@@ -238,7 +263,10 @@ def _blocks(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _scattered(problem: Problem, machine: Machine) -> Schedule | None:
-    """By columns, each added into the result. That loads and stores a sum for every entry."""
+    """Read the matrix by columns, as it is stored, and add each column into the result.
+
+    This loads and stores a sum for every entry.
+    """
     if problem.stored_as not in (Layout.CSC, Layout.PAIRS) or problem.are_values_reused:
         return None
     rows, columns, size, entries = problem.rows, problem.columns, problem.itemsize, problem.entries
@@ -248,7 +276,7 @@ def _scattered(problem: Problem, machine: Machine) -> Schedule | None:
     is_cached = rows * width * size <= machine.level_2
     if columns > 1 and not (problem.is_vectorized and tile_count <= most and is_cached):
         return None
-    # Each part clears a result and has it added up. More of them also keep long sums short.
+    # Each part has a copy of the result to clear and add up. More parts also shorten long sums.
     affordable = entries // max(thresholds.ENTRIES_PER_PARTIAL_SUM * rows, thresholds.LEAST_PART)
     for_threads = machine.cores // math.gcd(machine.cores, tile_count)
     wanted = max(for_threads, problem.inner // thresholds.LONG_ROW)
@@ -259,6 +287,7 @@ def _scattered(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _as_stored(problem: Problem, machine: Machine) -> Schedule | None:
+    """Use the stored layout for a product with a vector, if no conversion would pay."""
     if problem.columns > 1:
         return None
     if not problem.repays_converting:
@@ -272,7 +301,10 @@ def _as_stored(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _narrow(problem: Problem, machine: Machine) -> Schedule | None:
-    """Several sums are under way at once, and short rows cost no mispredicted branches."""
+    """Use groups for a vector or a few dense columns.
+
+    Several sums are then under way at once, and short rows cause no mispredicted branches.
+    """
     columns, rows = problem.columns, problem.rows
     if columns == 1:
         grouping = _one_panel(problem, machine, _rows_for_a_vector(problem), thresholds.WINDOW_COST)
@@ -289,7 +321,7 @@ def _narrow(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _panels(problem: Problem, machine: Machine) -> Schedule | None:
-    """They must save more loads than moving each row's sums from panel to panel adds."""
+    """Use groups in panels, if they save more loads than moving the sums between panels adds."""
     rows, inner, columns, size = problem.rows, problem.inner, problem.columns, problem.itemsize
     in_row, room = problem.entries // rows, min(machine.level_1, thresholds.PANEL_BYTES)
     is_large = rows >= thresholds.LEAST_PANEL_ROWS and in_row >= thresholds.LEAST_IN_ROW
@@ -313,6 +345,7 @@ def _panels(problem: Problem, machine: Machine) -> Schedule | None:
 
 
 def _slim(problem: Problem, machine: Machine) -> Schedule | None:
+    """Use groups with narrow tiles, if the dense operand is long and must be transposed."""
     is_slim = problem.repays_converting and _slim_width(problem, machine)
     return _in_one_panel(problem, machine) if is_slim else None
 
@@ -327,16 +360,17 @@ def _in_one_panel(problem: Problem, machine: Machine) -> Schedule:
 
 
 def _rows(problem: Problem, machine: Machine) -> Schedule:
+    """Use compressed rows, which suit every problem."""
     rows, inner, size = problem.rows, problem.inner, problem.itemsize
     width = _slim_width(problem, machine) or tiles.tile_width(machine, problem.columns, size)
     width, row_bytes = width * problem.is_vectorized, problem.columns * size
-    # Such a result would only push the dense operand out of the caches, and not stay itself.
+    # A large result would only push the dense operand out of the caches, and not stay there itself.
     is_large = row_bytes * (rows + min(rows, inner)) > thresholds.OUTER_CACHE_BYTES
     is_in_lines = width > 0 and row_bytes % CACHE_LINE == width * size % CACHE_LINE == 0
     prefetch = tiles.prefetch_distance(machine, inner * width * size)
     options = LoopOptions(width, bypass=is_large and is_in_lines and problem.rows_first)
     options = options._replace(prefetch=prefetch)
-    # Rows that are stored out of turn into the caches cost more than their order saves.
+    # Storing rows out of order through the caches costs more than reordering them saves.
     if options.bypass and _pays_to_reorder(problem, machine):
         reason = "the dense rows come from afar, so rows that share them are put together"
         cached = max(machine.level_2 // 2 // row_bytes, 1)
@@ -346,7 +380,7 @@ def _rows(problem: Problem, machine: Machine) -> Schedule:
 
 
 def _partial_sums(row_length: float, vectors: int) -> int:
-    """Into how many to split a row's sum, so that the multipliers need not wait. 0 for one."""
+    """Return how many partial sums a row needs to keep the multipliers busy, or 0 for one sum."""
     if row_length < thresholds.LEAST_SPLIT_ROW or vectors > 2:
         return 0
     return 4 if not vectors or row_length >= 4 * thresholds.LEAST_SPLIT_ROW else 2
@@ -361,18 +395,22 @@ def _streamed(problem: Problem) -> LoopOptions:
 
 
 def _rows_for_a_vector(problem: Problem) -> int:
-    return max(CACHE_LINE // max(problem.itemsize, 4), MOST_VECTORS)  # one gather fills a line
+    return max(CACHE_LINE // max(problem.itemsize, 4), MOST_VECTORS)  # A gather fills a cache line.
 
 
 def _narrow_width(problem: Problem, machine: Machine) -> int:
-    """With more columns, a row by itself is as quick as a group, and stores its sums once."""
+    """Return the most dense columns for which groups pay.
+
+    With more columns, a single row is as quick as a group, and stores its sums only once.
+    """
     return min(CACHE_LINE // problem.itemsize, 2 * machine.lanes(problem.itemsize))
 
 
 def _slim_width(problem: Problem, machine: Machine) -> int:
-    """Of the tiles of an operand that must be transposed, if wide ones would leave level 2; or 0.
+    """Return a narrow tile width for a dense operand that must be transposed, or else 0.
 
-    Each thread transposes every tile that it works on, so many tiles also share that work.
+    Narrow tiles are used if wide ones would not stay in the level-2 cache. Each thread transposes
+    every tile that it works on, so having many tiles also divides that work.
     """
     wide = tiles.tile_width(machine, problem.columns, problem.itemsize)
     if problem.inner_first or problem.inner * wide * problem.itemsize <= machine.level_2 // 4:
@@ -383,14 +421,20 @@ def _slim_width(problem: Problem, machine: Machine) -> int:
 def _one_panel(
     problem: Problem, machine: Machine, group_size: int, least_cost: int, tile_count: int = 1
 ) -> Grouping:
-    """With windows that the threads can share evenly. Each tile of a window is a task."""
+    """Return a grouping with one panel, whose windows the threads can share evenly.
+
+    Each tile of a window is a task.
+    """
     even_share = problem.entries * tile_count // (thresholds.WINDOWS_PER_CORE * machine.cores)
     cost = min(max(least_cost, thresholds.LEAST_WINDOW_COST, even_share), thresholds.WINDOW_COST)
     return Grouping.of(problem.entries, problem.rows, group_size, thresholds.ROW_COST, cost)
 
 
 def _reach(problem: Problem) -> int:
-    """Among how many dense rows a stretch of its rows picks. Few, in a mesh or a band."""
+    """Return how many dense rows a stretch of neighbouring sparse rows picks among.
+
+    The number is small for a mesh or a banded matrix.
+    """
     entries = thresholds.ROWS_IN_REACH * problem.entries // problem.rows
     runs = problem.transposed_runs
     is_by_chance = entries >= thresholds.LEAST_RUN_FILL * problem.inner
@@ -398,7 +442,11 @@ def _reach(problem: Problem) -> int:
 
 
 def _pays_to_reorder(problem: Problem, machine: Machine) -> bool:
-    """Whether its dense rows come from afar, more than once each, and one order would last."""
+    """Tell whether reordering the sparse rows would pay.
+
+    The dense rows must come from beyond the level-2 cache, more than once each, and the order must
+    last from call to call.
+    """
     row_bytes, inner = problem.columns * problem.itemsize, problem.inner
     may_save = inner * row_bytes > 4 * machine.level_2 and problem.entries > inner + problem.rows
     may_move_values = problem.are_values_cached or row_bytes >= thresholds.LEAST_REORDERED_ROW

@@ -1,8 +1,10 @@
 """Where a gather reads or a scatter writes.
 
-For each axis of the indexed array, an `Addressing` has its coordinate as a lazy value over the
-gathered array or the updates. Axes that are indexed independently, as by `ix_`, get a selection
-each, so the cost follows the index vectors and not their outer product.
+The *target* is the indexed array. For each axis of the target, an `Addressing` has the coordinate
+as a lazy value over the gathered array or the updates. A *selection* is a pattern with one entry
+for each index, which pairs the place of the index with the place that it points at. Axes that are
+indexed independently, as by `ix_`, get a selection each, so the cost follows the index vectors and
+not their outer product.
 """
 
 from __future__ import annotations
@@ -27,15 +29,15 @@ from ..values import Constant, Dense, Factors, Sparse, Value, View, broadcast, k
 
 
 class Coordinate(NamedTuple):
-    """`start + offset`. A start whose window would not fit is clamped, or else dropped."""
+    """The coordinate `start + offset`. A start whose window would not fit is clamped or dropped."""
 
     start: Value | None
     offset_axis: int | None
     most: int = 0  # the largest start that fits
 
     def varies(self, shape: Shape) -> frozenset[int]:
-        own = [n for n in [self.offset_axis] if n is not None and shape[n] > 1]
-        return frozenset(own).union(self.start.varies if self.start else ())
+        offset_axes = [n for n in [self.offset_axis] if n is not None and shape[n] > 1]
+        return frozenset(offset_axes).union(self.start.varies if self.start else ())
 
 
 class Group(NamedTuple):
@@ -47,7 +49,7 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Addressing:
-    shape: Shape  # of the gathered array, or of the updates
+    shape: Shape  # the shape of the gathered array, or of the updates
     target: Shape
     coordinates: Sequence[Coordinate]
     drops: bool
@@ -66,7 +68,10 @@ class Addressing:
 
     @property
     def layer(self) -> Value | None:
-        """As in `jnp.choose`: sparse indices that pick among a few layers, place for place."""
+        """Return the sparse indices that pick one of a few layers at each position, or None.
+
+        `jnp.choose` indexes in this way.
+        """
         first, *rest = self.coordinates
         is_short = self.target[0] <= thresholds.SHORT_AXIS and self.target[1:] == self.shape
         if not (is_short and first.start and first.start.is_sparse and first.offset_axis is None):
@@ -80,11 +85,11 @@ class Addressing:
         return (first.start if self.drops else clamped) if is_aligned else None
 
     def with_starts(self, change: Callable[[Value], Value], shape: Shape = ()) -> Addressing:
-        own = [x._replace(start=x.start and change(x.start)) for x in self.coordinates]
-        return dataclasses.replace(self, shape=shape or self.shape, coordinates=own)
+        changed = [x._replace(start=x.start and change(x.start)) for x in self.coordinates]
+        return dataclasses.replace(self, shape=shape or self.shape, coordinates=changed)
 
     def resolve(self, pattern: Pattern, targets: Sequence[int]) -> tuple[list[Array], Array | None]:
-        """Where the entries of `pattern` point along `targets`, and which of them are in range."""
+        """Return where the entries of `pattern` point along `targets`, and which are in range."""
         coords, inside = [], None
         for target in targets:
             each = self.coordinates[target]
@@ -102,7 +107,7 @@ class Addressing:
         return pattern.deriving(*(x.scope for x in self.operands), shape=self.target)
 
     def _keeps(self, pattern: Pattern) -> bool:
-        """Whether what it makes of `pattern` is the same on each call."""
+        """Tell whether a pattern that is derived from `pattern` is the same on each call."""
         return pattern.cached and all(start.from_constants for start in self.operands)
 
     def pointed_at(self, pattern: Pattern) -> tuple[Pattern, Array | None]:
@@ -112,7 +117,7 @@ class Addressing:
 
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:
-        """The target axes that are taken whole, each with its axis here."""
+        """Map each target axis that is taken whole to the matching axis of `shape`."""
         found: dict[int, int] = {}
         for target, each in enumerate(self.coordinates):
             axis = each.offset_axis
@@ -136,13 +141,13 @@ class Addressing:
 
     @property
     def unused_axes(self) -> Axes:
-        """Those along which it points at the same places again."""
+        """Return the axes of `shape` along which the same places are addressed again."""
         used = [list(self.passed_through.values()), *(group.axes for group in self.groups)]
         return indices.others(len(self.shape), *used)
 
     @property
     def diagonal_axes(self) -> Axes | None:
-        """For each axis of the target its own, if it points at all of a main diagonal."""
+        """Return the axis of `shape` for each target axis, if a whole main diagonal is indexed."""
         starts = {n: x.start for n, x in enumerate(self.coordinates) if x.start}
         axes = {min(start.varies, default=-1) for start in starts.values()}
         if len(starts) != 2 or len(axes) != 1 or (axis := axes.pop()) < 0:
@@ -157,7 +162,10 @@ class Addressing:
         return pick(found, sorted(found)) if is_whole and not self.unused_axes else None
 
     def selection(self, group: Group) -> Pattern:
-        """Over `group.axes` and then `group.targets`: one entry for each index that is in range."""
+        """Return a pattern with one entry for each index of `group` that is in range.
+
+        The pattern's axes are `group.axes`, and then `group.targets`.
+        """
         grid = Pattern.full([size if n in group.axes else 1 for n, size in enumerate(self.shape)])
         with self.deriving(grid):
             coords, inside = self.resolve(grid.renamed(grid.coords, self.shape), group.targets)
@@ -174,12 +182,15 @@ class Addressing:
 
     @property
     def _target_labels(self) -> Axes:
-        """Its own axes are their own labels."""
+        """Return the labels of the target's axes. The axes of `shape` are labelled by number."""
         rank = len(self.shape)
         return tuple(self.passed_through.get(n, rank + n) for n in range(len(self.target)))
 
     def as_product(self, value: Value, *, scatters: bool) -> Factors | None:
-        """Where whole matrices are picked again and again, as the weights of experts are."""
+        """Return the gather or scatter as a product, if it picks whole matrices many times over.
+
+        The weights of a mixture of experts are picked in this way.
+        """
         is_repeated = math.prod(self.shape) > thresholds.REASSOCIATION_GAIN * math.prod(self.target)
         if len(self.groups) != 1 or len(self.passed_through) < 2 or self.unused_axes:
             return None
@@ -187,12 +198,12 @@ class Addressing:
             return None
         target, (group,) = self._target_labels, self.groups
         source, result = (tuple(range(len(self.shape))), target)[:: 1 if scatters else -1]
-        own = group.axes + pick(target, group.targets)
-        return Factors(self._ones(group, value.dtype), own, value, source, result)
+        selection_labels = group.axes + pick(target, group.targets)
+        return Factors(self._ones(group, value.dtype), selection_labels, value, source, result)
 
     @property
     def picks_few_rows(self) -> bool:
-        """Whether it points at whole rows of a table that has far more of them."""
+        """Tell whether the indices pick whole rows of a table that has far more rows."""
         length = math.prod(pick(self.target, list(self.passed_through)))
         is_table = len(self.groups) == 1 and not self.unused_axes
         return is_table and touches_few_rows(
@@ -200,37 +211,51 @@ class Addressing:
         )
 
     def from_selections(self, updates: Value) -> Value:
-        """The scatter that adds, as one product for each group. It uses all of its axes."""
+        """Scatter and add `updates`, as one product for each group.
+
+        There must be no `unused_axes`.
+        """
         labels, every = (
             tuple(range(len(self.shape))),
             (*self._target_labels, *range(len(self.shape))),
         )
         for group in self.groups:
-            own = group.axes + pick(self._target_labels, group.targets)
-            after = tuple(n for n in dict.fromkeys(every) if (n in own) != (n in labels))
-            factors = Factors(self._ones(group, updates.dtype), own, updates, labels, after)
+            selection_labels = group.axes + pick(self._target_labels, group.targets)
+            after = tuple(
+                n for n in dict.fromkeys(every) if (n in selection_labels) != (n in labels)
+            )
+            factors = Factors(
+                self._ones(group, updates.dtype), selection_labels, updates, labels, after
+            )
             updates, labels = contraction.contract(factors, updates.dtype), after
         return updates
 
     def through_selections(self, value: Value) -> Value:
-        """The gather of `value`, with each group's targets contracted away."""
+        """Gather from `value`, by contracting each group's targets with that group's selection."""
         labels, every = self._target_labels, (*range(len(self.shape)), *self._target_labels)
         result = maps.convert(value, np.dtype(np.int32)) if value.dtype == bool else value
         for group in self.groups:
             ones = self._ones(group, result.dtype)
-            own = group.axes + pick(self._target_labels, group.targets)
-            after = tuple(n for n in dict.fromkeys(every) if (n in own) != (n in labels))
-            result = contraction.contract(Factors(ones, own, result, labels, after), result.dtype)
-            if result.support:  # so that it stays sparse, however small
+            selection_labels = group.axes + pick(self._target_labels, group.targets)
+            after = tuple(
+                n for n in dict.fromkeys(every) if (n in selection_labels) != (n in labels)
+            )
+            result = contraction.contract(
+                Factors(ones, selection_labels, result, labels, after), result.dtype
+            )
+            if result.support:  # The result must stay sparse, however small it is.
                 result = View(result, result.support.but(returns_sparse=True))
             labels = after
         return broadcast(maps.convert(result, value.dtype), labels, self.shape)
 
 
-def reached(selection: Pattern, axes: Axes, shape: Shape, own: Sequence[int]) -> Value:
-    """A mask over `shape`: whether `selection` has an entry at the coordinates along `axes`."""
+def reached(selection: Pattern, axes: Axes, shape: Shape, selection_axes: Sequence[int]) -> Value:
+    """Return a mask over `shape` that is true where `selection` has an entry.
+
+    The `selection_axes` of the selection correspond to the `axes` of the mask.
+    """
     with planner().within(selection.scope):
-        marks = Stored.ones(selection.project(own), bool)
+        marks = Stored.ones(selection.project(selection_axes), bool)
         mask: Value = Sparse(marks)
         if marks.pattern.affords_dense(mask.size):
             where = indices.masked(marks.pattern.key(range(mask.ndim)), selection.valid, mask.size)

@@ -1,4 +1,4 @@
-"""Scatters that combine by any monoid. Their unstored updates count too."""
+"""Scatters that combine by any monoid. The gaps of sparse updates count as updates too."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from .addressing import Addressing
 def combined(
     monoid: Monoid, terms: Stored, fill: Any, arrivals: Callable[[Pattern], Array] | None
 ) -> Stored:
-    """Duplicates meet, and so do copies of `fill`, until as many have met as `arrivals` says."""
+    """Combine the duplicates of `terms` by `monoid`.
+
+    If `arrivals` is given, it returns how many elements meet at each entry. Copies of `fill` make
+    up that number.
+    """
     form = terms.pattern.canonical()
     matrix, dtype = form.duplicates(), indices.arithmetic_dtype(terms.values.dtype)
     total = reduce_rows(monoid, matrix, terms.arranged(matrix, dtype))
@@ -32,7 +36,11 @@ def combined(
 
 
 def _landed(monoid: Monoid, updates: Value, addressing: Addressing) -> Value:
-    """Dense, but for the axes that are taken whole and that the updates do not vary along."""
+    """Scatter the updates into a dense array of the monoid's identity.
+
+    The result is a broadcast along each axis that is taken whole and along which the updates do not
+    vary.
+    """
     passed = {t: n for t, n in addressing.passed_through.items() if n not in updates.varies}
     shape = tuple(1 if n in passed.values() else size for n, size in enumerate(updates.shape))
     target = tuple(1 if n in passed else size for n, size in enumerate(addressing.target))
@@ -46,7 +54,7 @@ def _landed(monoid: Monoid, updates: Value, addressing: Addressing) -> Value:
 
 
 def scattered(monoid: Monoid, updates: Value, addressing: Addressing) -> Value | None:
-    """The monoid's identity, combined with the updates. None unless it has few entries."""
+    """Scatter the updates into the monoid's identity, or return None if that has many entries."""
     target, dtype, fill = addressing.target, updates.dtype, updates.fill.constant()
     identity = monoid.identity(indices.arithmetic_dtype(dtype))
     indexed = math.prod(n for t, n in enumerate(target) if t not in addressing.passed_through)

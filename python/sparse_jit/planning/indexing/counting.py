@@ -1,6 +1,7 @@
 """Adding updates at sparse indices, as `bincount`, `histogram` and `nonzero` do.
 
-Most of the indices are equal. One of them stands for all, with its update times their number.
+Most of the indices are equal. So one of them stands for all, and its update is multiplied by their
+number.
 """
 
 from __future__ import annotations
@@ -19,7 +20,10 @@ from .addressing import Addressing
 
 
 def _steps_of(value: Value) -> set[Cumulative | None]:
-    """The stepwise vectors that it is a function of. None stands for anything else that varies."""
+    """Return the stepwise vectors that `value` is a function of.
+
+    None in the set stands for anything else that varies.
+    """
     if isinstance(value, Broadcast) and value.repeats == 1:
         return _steps_of(value.operand)
     if isinstance(value, maps.Map):
@@ -30,7 +34,7 @@ def _steps_of(value: Value) -> set[Cumulative | None]:
 
 
 def _stretches(steps: Cumulative) -> tuple[Pattern, Array]:
-    """The first position of each stretch between two entries, and its length."""
+    """Return the first position and the length of each stretch between two entries."""
     listed, length = steps.lines.pattern, steps.size
     with listed.deriving():
         starts = jnp.pad(indices.masked(steps.lines.columns, listed.valid, length), (1, 0))
@@ -39,7 +43,10 @@ def _stretches(steps: Cumulative) -> tuple[Pattern, Array]:
 
 
 def added(operand: Value, updates: Value, addressing: Addressing) -> Value | None:
-    """Of a dense operand. None unless few of the indices and updates differ from the rest."""
+    """Add the updates into a dense operand.
+
+    Return None unless only a few of the indices and updates differ from the rest.
+    """
     inputs, size = [updates, *addressing.operands], updates.size
     offsets = (x.offset_axis for x in addressing.coordinates if x.offset_axis is not None)
     if any(updates.shape[axis] > 1 for axis in offsets):

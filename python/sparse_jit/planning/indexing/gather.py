@@ -1,4 +1,4 @@
-"""Gather, as a product with matrices that select: see `addressing`."""
+"""Gather, as a product with selection matrices: see `addressing`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .addressing import Addressing, Group, reached
 def gather(
     value: Value, addressing: Addressing, outside: object, build: Callable[[], Array]
 ) -> Value:
-    """`outside` stands where an index is dropped."""
+    """Gather from `value`. The result holds `outside` wherever an index is dropped."""
     shape, operands = addressing.shape, [value, *addressing.operands]
     filler = Constant(outside if addressing.drops else 0, shape, value.dtype)
 
@@ -64,8 +64,8 @@ def gather(
 
     if selected.support is None:
         return maps.where(in_range(), selected, filler)
-    own = value.sparsity
-    support = selected.support.but(returns_sparse=own.returns_sparse, sources=own.sources)
+    sparsity = value.sparsity
+    support = selected.support.but(returns_sparse=sparsity.returns_sparse, sources=sparsity.sources)
     build = _builder(selected) if value.comes_from_sparse else build
     if filler.is_zero:
         rows = _row_reader(value, addressing, support.bound)
@@ -91,7 +91,7 @@ def gather(
 
 
 def by_elements(value: Value, addressing: Addressing, outside: object) -> Value:
-    """A gather for which there is no operation of the user's."""
+    """Gather from `value`, where the user's program has no operation that builds the result."""
 
     def build() -> Array:
         if result.is_broadcast:
@@ -105,7 +105,7 @@ def by_elements(value: Value, addressing: Addressing, outside: object) -> Value:
 def _looked_up(
     table: Value, addressing: Addressing, outside: object, sample: Callable[[Pattern], Array]
 ) -> Value:
-    """A table at sparse indices is one more elementwise function of those."""
+    """Look up a table at sparse indices, as one more elementwise function of the indices."""
     fill = by_elements(table, addressing.with_starts(lambda start: start.fill), outside)
     starts = addressing.operands
 
@@ -118,7 +118,10 @@ def _looked_up(
 
 
 def _picked(value: Value, addressing: Addressing) -> Stored | None:
-    """By gathering the numbers of its entries. That is work on indices, and so may be kept."""
+    """List a gather's entries by first gathering the entry numbers of `value`.
+
+    That step is work on indices, so its result may be kept.
+    """
     if not isinstance(value, Sparse) or not (stored := value.summands()).pattern.unique:
         return None
     with addressing.deriving(stored.pattern):
@@ -128,7 +131,10 @@ def _picked(value: Value, addressing: Addressing) -> Stored | None:
 
 
 def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[], Stored] | None:
-    """For a few whole rows of a matrix, such as a mini-batch. The others are never looked at."""
+    """Return a function that lists a few whole rows of a matrix, such as a mini-batch, or None.
+
+    The function never reads the other rows.
+    """
     shape, groups = addressing.shape, addressing.groups
     if addressing.passed_through != {1: 1} or groups != [Group((0,), (0,))] or len(shape) != 2:
         return None
@@ -166,13 +172,17 @@ def _row_reader(value: Value, addressing: Addressing, bound: int) -> Callable[[]
 
 
 def _builder(selected: Value) -> Callable[[], Array]:
-    """Goes by the entries, since the dense forms of a product may make its factors dense."""
+    """Return a function that builds `selected` from its entries.
+
+    Building a product directly might make its factors dense.
+    """
     return like(selected, [selected], entries=selected.stored, support=selected.support).dense
 
 
 def _points(
     value: Value, addressing: Addressing, filler: Value, sample: Callable[[Pattern], Array]
 ) -> Value:
+    """Gather single elements of a sparse value, by locating each index among its entries."""
 
     def entries() -> Stored:
         grid, stored = Pattern.full(addressing.shape), value.stored()

@@ -30,7 +30,7 @@ def _last_for_each(pattern: Pattern, axes: Sequence[int]) -> Pattern:
 
 
 def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value:
-    """Zero, but for the updates."""
+    """Return a value of the target's shape that is zero except where the updates land."""
     if updates.is_zero:
         return zeros(addressing.target, updates.dtype)
     if layer := addressing.layer:
@@ -41,13 +41,13 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
     is_product = not last_wins and not updates.is_sparse and is_virtual(updates)
     if is_product and (factors := addressing.as_product(updates, scatters=True)):
         return contraction.contract(factors, updates.dtype)
-    is_crossed = len(addressing.groups) > 1  # the updates outnumber the indices, as with `ix_`
+    is_crossed = len(addressing.groups) > 1  # The updates outnumber the indices, as with `ix_`.
     if is_product and is_crossed and not addressing.unused_axes and updates.dtype.kind in "fc":
         return addressing.from_selections(updates)
     is_added = (
         not last_wins and not updates.is_sparse and jnp.issubdtype(updates.dtype, jnp.floating)
     )
-    if is_added and addressing.picks_few_rows:  # as in the gradient of an embedding
+    if is_added and addressing.picks_few_rows:  # The gradient of an embedding is such a case.
         return addressing.from_selections(updates)
     if unused := addressing.unused_axes:
         shape = [1 if n in unused else size for n, size in enumerate(updates.shape)]
@@ -83,7 +83,7 @@ def _scattered(updates: Value, addressing: Addressing, last_wins: bool) -> Value
 
 
 def _pulled(updates: Value, addressing: Addressing, pattern: Pattern, last_wins: bool) -> Array:
-    """A sample of lazy updates, which are evaluated only where they land on `pattern`."""
+    """Sample a scatter of lazy updates, which are evaluated only where they land on `pattern`."""
     needed = by_elements(Sparse(Stored.ones(pattern, bool)), addressing, 0).stored().pattern
     sparse = Sparse(Stored.here(needed, updates.at(needed)))
     return _scattered(sparse, addressing, last_wins).at(pattern)
@@ -94,8 +94,10 @@ def scatter(value: Value, updates: Value, addressing: Addressing, *, adds: bool)
         hit: Value = Constant(True, addressing.target, np.dtype(bool))
         for group in addressing.groups:
             selection = addressing.selection(group)
-            own = range(len(group.axes), len(selection.shape))
-            hit = maps.multiply(hit, reached(selection, group.targets, addressing.target, own))
+            target_axes = range(len(group.axes), len(selection.shape))
+            hit = maps.multiply(
+                hit, reached(selection, group.targets, addressing.target, target_axes)
+            )
         value = maps.where(hit, zeros(value.shape, value.dtype), value)
     new = _scattered(updates, addressing, last_wins=not adds)
     return value if new.is_zero else maps.add(value, new)

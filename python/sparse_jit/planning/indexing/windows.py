@@ -1,4 +1,7 @@
-"""Pooling. Each entry goes to the windows that have it, and meets the others there."""
+"""Pooling, which sends each entry to the windows that contain it and combines the entries there.
+
+A tap is a position within a window.
+"""
 
 from __future__ import annotations
 
@@ -20,21 +23,21 @@ from .combining import combined
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """Those of `lax.reduce_window`, over an operand of that `shape`."""
+    """The windows of `lax.reduce_window` over an operand of the given `shape`."""
 
     shape: Shape
     sizes: Sequence[int]
     strides: Sequence[int]
-    before: Sequence[int]  # padding
-    spacing: Sequence[int]  # of the operand's elements
-    dilation: Sequence[int]  # of the window's
+    before: Sequence[int]  # the padding before each axis
+    spacing: Sequence[int]  # the step between the operand's elements
+    dilation: Sequence[int]  # the step between the window's taps
 
     def _each(self, *more: Any) -> Any:
         fields = self.shape, self.sizes, self.strides, self.before, self.spacing, self.dilation
         return zip(*more, *fields, strict=True)
 
     def taps(self, pattern: Pattern) -> Pattern:
-        """The elements of the window at each entry, one tap after the other."""
+        """Return the positions in the window at each entry of `pattern`, one tap after another."""
         with pattern.deriving(shape=self.shape):
             coords, valid = [], pattern.mask()[None]
             grid = np.indices(self.sizes, np.int32).reshape(len(self.sizes), -1, 1)
@@ -47,11 +50,14 @@ class Windows:
 
     @property
     def overlaps(self) -> list[int]:
-        """Along each axis: the most windows that span one element."""
+        """Return, for each axis, the most windows that span one element."""
         return [(size - 1) * gap // stride + 1 for _, size, stride, _, _, gap in self._each()]
 
     def covering(self, pattern: Pattern, result: Shape) -> tuple[Pattern, Array]:
-        """The windows that have each entry, one copy after the other; and which tap it is."""
+        """Return the windows that contain each entry, and which tap the entry is in each.
+
+        The returned pattern holds one copy of the entries after another.
+        """
         with pattern.deriving(shape=result):
             coords, taps, valid = [], [], pattern.mask()[None]
             grid = np.indices(self.overlaps, np.int32).reshape(len(result), -1, 1)
@@ -67,7 +73,7 @@ class Windows:
             return found, indices.linearize(taps, self.sizes, found.nse)
 
     def elements_in(self, pattern: Pattern) -> Array:
-        """How many the window at each entry has, padding aside."""
+        """Count the elements, other than padding, in the window at each entry of `pattern`."""
         count = jnp.ones(pattern.nse, np.int32)
         for coord, length, size, stride, before, *_ in self._each(pattern.coords):
             start = coord * stride - before
@@ -75,7 +81,7 @@ class Windows:
         return count
 
     def are_plain(self, result: Shape) -> bool:
-        """Whether each is a stretch of one or more of the operand's elements."""
+        """Tell whether each window is a stretch of one or more of the operand's elements."""
         return all(
             spacing == dilation == 1 and before < size and (count - 1) * stride - before < length
             for count, length, size, stride, before, spacing, dilation in self._each(result)
@@ -114,13 +120,16 @@ def pooled(
 
 
 def routed(source: Value, value: Value, windows: Windows, select: Any, pattern: Pattern) -> Array:
-    """The gradient of a pooled maximum at `pattern`. Each window's goes to the tap it picks."""
-    covering, own_tap = windows.covering(pattern, source.shape)
+    """Return the gradient of a pooled maximum at `pattern`.
+
+    Each window's gradient goes to the tap that the window picks.
+    """
+    covering, entry_tap = windows.covering(pattern, source.shape)
     taps = windows.taps(covering)
     elements, valid = (x.reshape(-1, covering.nse) for x in (value.at(taps), taps.mask()))
     best, tap = elements[0], jnp.where(valid[0], 0, -1)
     for n in range(1, len(elements)):
         wins = valid[n] & ((tap < 0) | ~select.bind(best, elements[n]))
         best, tap = jnp.where(wins, elements[n], best), jnp.where(wins, n, tap)
-    shares = indices.masked(source.at(covering), covering.mask() & (tap == own_tap))
+    shares = indices.masked(source.at(covering), covering.mask() & (tap == entry_tap))
     return shares.reshape(-1, pattern.nse).sum(0)

@@ -1,1 +1,1 @@
-"""Emitting: the kernel, its two lowerings, and the layouts that it reads."""
+"""Emitting kernels: their description, their two lowerings, and the layouts that they read."""

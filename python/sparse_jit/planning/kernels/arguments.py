@@ -18,12 +18,12 @@ _CSR = Format(Layout.CSR)
 
 
 class Argument(NamedTuple):
-    """Its buffers are the indices level by level, and then any values."""
+    """An operand of a kernel. Its buffers are the indices level by level, and then any values."""
 
     operand: Operand
     buffers: tuple[Array, ...]
-    given: Sequence[Array] = ()  # that say which rows of the result its own are
-    is_in_order: bool = True  # by rows
+    given: Sequence[Array] = ()  # the buffers that map the operand's rows to the result's rows
+    is_in_order: bool = True  # The entries are sorted by row.
 
     @classmethod
     def dense(cls, array: Array) -> Argument:
@@ -39,7 +39,7 @@ class Argument(NamedTuple):
 
     @property
     def matrix(self) -> Matrix:
-        """Of one in compressed rows."""
+        """Return the pattern of an argument that is in compressed rows."""
         height, width = self.operand.shape
         return Matrix((height, width), self.buffers[0], self.buffers[1])
 

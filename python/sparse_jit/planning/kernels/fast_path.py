@@ -1,6 +1,7 @@
-"""Most matrices are well formed, and finding that out costs far less than making them so.
+"""A fast path for matrices that turn out to be well formed.
 
-A product with a pattern that serves one call only is planned twice, and chosen at run time.
+Most matrices are well formed, and checking that costs far less than converting them. So a product
+with a pattern that serves only one call is planned twice, and a check chooses at run time.
 """
 
 from __future__ import annotations
@@ -21,13 +22,17 @@ from ..state import Array, branch, inspecting, planner, remarks
 def checked(
     pattern: Pattern, rows: Axes, columns: Axes, use: Callable[[Pattern], Array], *, sorts: bool
 ) -> Array:
-    """`use(pattern)`, where that sees it as a matrix, and needs compressed rows if it `sorts`."""
+    """Return `use(pattern)`, on the buffers as given if they pass a check at run time.
+
+    `use` reads the pattern as a matrix of `rows` and `columns`. `sorts` says that it needs
+    compressed rows.
+    """
     entries, given = pattern.entries, pattern.entries.given
     transposed = pattern.is_transposed(rows, columns)
     is_suited = transposed is not None and not (sorts and transposed)
     # The conversions of an outer scope are made there, once.
     is_here = pattern.scope is planner().scope
-    is_suited &= not targets.current().is_portable  # whose sorts look for order by themselves
+    is_suited &= not targets.current().is_portable  # Portable sorts check the order themselves.
     if given is None or not is_suited or not is_here or entries.nse < thresholds.LEAST_CHECKED:
         return use(pattern)
     shape: Any = entries.extents
@@ -37,15 +42,15 @@ def checked(
     @branch
     def as_given() -> Array:
         with inspecting(planner().scope):
-            own = Pattern.of_matrix(Matrix(shape, *csr), is_canonical=False)
-        return use(Pattern(own.entries, pattern.axes))
+            unconverted = Pattern.of_matrix(Matrix(shape, *csr), is_canonical=False)
+        return use(Pattern(unconverted.entries, pattern.axes))
 
     @branch
     def converted() -> Array:
-        own = given.decode(planner().scope).entries
+        decoded = given.decode(planner().scope).entries
         if spare:
-            Pattern.of(own).adopt(Matrix(shape, *spare))
-        return use(Pattern(own, pattern.axes))
+            Pattern.of(decoded).adopt(Matrix(shape, *spare))
+        return use(Pattern(decoded, pattern.axes))
 
     return lax.cond(passed, as_given, converted)
 
@@ -57,7 +62,10 @@ def _check(entries: Entries, given: RawIndices) -> list[Any]:
 
 
 def _sorted_unless(passed: Array, entries: Entries, given: RawIndices) -> list[Any]:
-    """Positions, coordinates and order, for all products to share. Blank if it `passed`."""
+    """Sort the entries into positions, coordinates and an order, which all products share.
+
+    The buffers are blank if the check has `passed`.
+    """
 
     @branch
     def sort() -> list[Any]:

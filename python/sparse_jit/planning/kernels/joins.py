@@ -29,9 +29,10 @@ def afford_dense_keys(patterns: Sequence[Pattern]) -> bool:
 
 
 def shared_keys(*patterns: Pattern) -> tuple[list[Array], int]:
-    """Small numbers for the coordinates of each pattern, in their order, and how many there may be.
+    """Return a small key for each entry of each pattern, and a bound on the keys.
 
-    Equal coordinates get equal numbers. However large the shape, a dense array may span them.
+    Keys sort as the coordinates do, and equal coordinates get equal keys. A dense array over the
+    keys is affordable, however large the shape is.
     """
     shape, sizes = patterns[0].shape, [pattern.nse for pattern in patterns]
     if afford_dense_keys(patterns):
@@ -43,7 +44,7 @@ def shared_keys(*patterns: Pattern) -> tuple[list[Array], int]:
 
 
 def _aligned(left: Pattern, right: Pattern) -> tuple[Matrix, Matrix]:
-    """Two canonical patterns as matrices with the same rows and columns, in the entries' order."""
+    """View two canonical patterns as matrices of one shape, keeping the order of the entries."""
     rank, entries = len(left.shape), counts.generous(left.nse + right.nse)
     most_rows = thresholds.MERGED_ROWS_PER_ENTRY * entries
     for split in (*range(rank - 1, 0, -1), 0):
@@ -64,12 +65,17 @@ def _parts(pattern: Pattern) -> frozenset[Pattern]:
 
 
 def includes(whole: Pattern, part: Pattern) -> bool:
-    """Whether it is known, without looking at them, that `whole` has every entry of `part`."""
-    return all(any(piece.is_within(own) for own in _parts(whole)) for piece in _parts(part))
+    """Tell whether `whole` is known to have every entry of `part`, without reading any index."""
+    return all(
+        any(piece.is_within(whole_piece) for whole_piece in _parts(whole)) for piece in _parts(part)
+    )
 
 
 def union(patterns: Sequence[Pattern], *, is_loose: bool = False) -> Pattern:
-    """Of patterns that are free of duplicates. If they may be mostly padding, it `is_loose`."""
+    """Return the union of patterns that have no duplicates.
+
+    `is_loose` says that the patterns may be mostly padding.
+    """
     merged, *rest = patterns
     for pattern in rest:
         if not includes(merged, pattern):
@@ -105,7 +111,7 @@ def _union_of_two(one: Pattern, other: Pattern, is_loose: bool) -> Pattern:
 def _merged(
     left: Matrix, right: Matrix, is_loose: bool, is_cached: bool
 ) -> tuple[Matrix, Array, Array]:
-    """The merged pattern, and the place of each of its entries in either operand, or -1."""
+    """Return the merged pattern, and the place of each of its entries in each operand, or -1."""
     arguments = [Argument.pattern(matrix, np.int64, "numbers") for matrix in (left, right)]
     room = counts.at_most(left.nse + right.nse, left.shape[0] * left.shape[1])
     work = cycles.merging(counts.likely(room))
@@ -124,16 +130,16 @@ def _merged(
 
 @functools.cache
 def _pair() -> Arithmetic:
-    """The numbers of two entries, in the halves of an int64."""
+    """Return a kernel body that packs the numbers of two entries into the halves of an int64."""
     multiply = tuple(jax.make_jaxpr(lax.mul)(1, 1).eqns[0].params.items())
     shifted = Operation(lax.mul_p, multiply, (1, float(1 << 32).hex()))
     return Arithmetic(np.dtype(np.int64), (shifted, Operation(lax.add_p, (), (0, 2))))
 
 
 def combined(left: Stored, right: Stored, body: Arithmetic, *, intersects: bool) -> Stored:
-    """The sum, difference or product of two matrices, with its values found in the merge itself.
+    """Return the sum, difference or product of two matrices, with values computed in the merge.
 
-    That beats gathering them afterwards, where the places to gather from would not be kept.
+    That beats gathering the values afterwards, if the places to gather from would not be kept.
     """
     sides = [side.canonical() for side in (left, right)]
     with sides[0].pattern.deriving(sides[1].pattern.scope):
@@ -154,7 +160,7 @@ def combined(left: Stored, right: Stored, body: Arithmetic, *, intersects: bool)
 
 
 def _located(wanted: Matrix, stored: Matrix) -> Array:
-    """For each entry of `wanted`, the place of the same one in `stored`, or -1."""
+    """Return the place in `stored` of each entry of `wanted`, or -1 where there is none."""
     arguments = [Argument.pattern(wanted), Argument.pattern(stored, values="numbers")]
     work = cycles.merging(counts.likely(wanted.nse + stored.nse))
     numbers: Array = record.reduce(
@@ -168,7 +174,7 @@ def _through(first: Array | None, places: Array) -> Array:
 
 
 def locate(wanted: Pattern, stored: Pattern) -> Array:
-    """For each entry of `wanted`, the entry of `stored` at its coordinates, or -1."""
+    """Return, for each entry of `wanted`, the entry of `stored` at the same coordinates, or -1."""
 
     def derive() -> Array:
         table = stored.canonical()
@@ -182,7 +188,7 @@ def locate(wanted: Pattern, stored: Pattern) -> Array:
 
 
 def _searched(wanted: Pattern, table: Pattern) -> Array | None:
-    """By bisection, if so few are wanted that a merge would mostly pass over the others."""
+    """Locate entries by bisection, if so few are wanted that a merge would mostly skip others."""
     rank = len(table.shape)
     if not rank or thresholds.SEARCHED_RATIO * wanted.likely > table.likely:
         return None

@@ -1,4 +1,4 @@
-"""The layouts in which a sparse matrix can meet a dense one. `costs.spmm` chooses one."""
+"""The layouts in which a sparse matrix can multiply a dense one. `costs.spmm` chooses one."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
 
 
 def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> Blocks | None:
-    """None unless it is stored in blocks that a kernel can use."""
+    """Return the pattern of the blocks, or None unless a kernel can use the stored blocks."""
     transposed = pattern.is_transposed(rows, columns)
     if pattern.entries.blocks is None or transposed is None or targets.current().is_portable:
         return None
@@ -51,7 +51,10 @@ def block_pattern(pattern: Pattern, rows: Axes, columns: Axes) -> Blocks | None:
 
 
 def block_slices(blocks: Pattern, count: int) -> Matrix:
-    """With each block cut into `count` slices of rows, which are numbered block by block."""
+    """Return a matrix of the blocks, each cut into `count` slices of rows.
+
+    The slices are numbered block by block.
+    """
 
     def derive() -> Matrix:
         row, column, valid = (jnp.repeat(x, count) for x in (*blocks.coords, blocks.mask()))
@@ -65,9 +68,9 @@ def block_slices(blocks: Pattern, count: int) -> Matrix:
 
 
 class Grouped(NamedTuple):
-    steps: Matrix  # with a row for each group
+    steps: Matrix  # a matrix with a row for each group
     first_groups: Array
-    rows: list[Array]  # which each window has, and each lane; then the origin of any bands
+    rows: list[Array]  # each window's first row, each member's row, and any bands' origins
 
 
 def _grouped_shape(grouping: Grouping, width: int) -> tuple[int, ...]:
@@ -85,7 +88,8 @@ def _group(
     bands = most_bands(source.shape[1]) if format.layout == Layout.BANDS else 0
     rows, groups, steps, targets, columns, order, origins = index_ops.group_rows(
         _with_order(source), f"uint{format.coordinate_bits}",
-        grouping.windows, grouping.group_size, bands, layers, panels=panels, row_cost=grouping.row_cost,
+        grouping.windows, grouping.group_size, bands, layers,
+        panels=panels, row_cost=grouping.row_cost,
     )  # fmt: skip
     text += f"rows grouped by length, {grouping.group_size} at a time"
     columns = remarks.conversion(columns, text + f", in {panels} panels" * (panels > 1))
@@ -99,14 +103,14 @@ def _narrowest(layout: Layout, width: int) -> Format:
 
 @dataclasses.dataclass(frozen=True)
 class SparseSide:
-    """Entries, with the axes that become the rows of a matrix and those that become its columns."""
+    """The sparse operand of a product: its entries, and the axes of its rows and its columns."""
 
     stored: Stored
     rows: Axes
     columns: Axes
     dtype: Any
-    layer: Array | None = None  # which of the matrices along the first axis it is, if only one
-    is_remembered: bool = False  # the runtime may find the conversions of its pattern again
+    layer: Array | None = None  # the index along the first axis, if only one layer is used
+    is_remembered: bool = False  # The runtime may find the pattern's conversions again.
 
     @property
     def pattern(self) -> Pattern:
@@ -118,7 +122,7 @@ class SparseSide:
 
     @property
     def nse(self) -> int:
-        """Of a layer: on average."""
+        """Return the number of stored entries. For a layer, this is the average over the stack."""
         return -(-self.pattern.nse // self.layers)
 
     @property
@@ -127,7 +131,7 @@ class SparseSide:
 
     @property
     def stored_as(self) -> Layout:
-        """The layout that needs no sort."""
+        """Return the layout that needs no sort."""
         pattern = self.pattern
         if self.prepared:
             return self.prepared[0].format
@@ -143,7 +147,7 @@ class SparseSide:
 
     @property
     def prepared(self) -> tuple[Storage, Sequence[Array]] | None:
-        """If it is, for a product like this one."""
+        """Return the prepared storage and its buffers, if they suit this product."""
         found, layers = self.pattern.entries.prepared, [(0,)] * (self.layer is not None)
         if found is None or not self.pattern.is_prepared_as(*layers, self.rows, self.columns):
             return None
@@ -173,8 +177,11 @@ class SparseSide:
     def _matrix(self) -> Matrix:
         return self.pattern.matrix(self._all_rows, self.columns)
 
-    def _own_part(self, array: Array, stride: int, length: int) -> Array:
-        """Of a buffer that says where things begin in others, which then need no copy."""
+    def _layer_part(self, array: Array, stride: int, length: int) -> Array:
+        """Return this layer's part of a buffer of offsets.
+
+        The buffers that the offsets point into then need no copy.
+        """
         if self.layer is None:
             return array
         with inspecting(planner().scope):
@@ -189,11 +196,11 @@ class SparseSide:
             values = self.stored.arranged(matrix := self._matrix(), self.dtype)
         else:
             matrix, values = self.stored.in_rows(self._all_rows, self.columns, self.dtype)
-        positions = self._own_part(matrix.positions, self.shape[0], self.shape[0] + 1)
+        positions = self._layer_part(matrix.positions, self.shape[0], self.shape[0] + 1)
         return Argument.sparse(Matrix(self.shape, positions, matrix.coordinates), values)
 
     def in_nearby_rows(self, cached: int) -> Argument:
-        """With rows that share columns close together."""
+        """Return compressed rows, reordered so that rows that share columns are close together."""
         pattern = self.pattern
 
         def derive() -> tuple[Matrix, Array]:
@@ -211,7 +218,7 @@ class SparseSide:
 
     def in_pairs(self, parts: int) -> Argument:
         assert self.pattern.entries.given is not None
-        shape = max(parts, 2), self.pattern.nse, *self.shape[::-1]  # the sparsifier drops a 1
+        shape = max(parts, 2), self.pattern.nse, *self.shape[::-1]  # The sparsifier drops a 1.
         positions = np.linspace(0, self.pattern.nse, shape[0] + 1).astype(np.int32)
         values = self.stored.values.astype(self.dtype)
         buffers = jnp.asarray(positions), *self.pattern.entries.given.buffers, values
@@ -227,7 +234,7 @@ class SparseSide:
             return self._argument(shape, Format(Layout.DCSR), matrix, _span(rows), rows)
 
     def as_list(self) -> Argument:
-        """It may have one more row, which takes the padding."""
+        """Return a list of coordinates. The operand may have an extra row, for the padding."""
         pattern, shape = self.pattern, self.shape
         indices.check_count(max(shape) + 1, "a dense axis")
         with pattern.deriving():
@@ -243,7 +250,7 @@ class SparseSide:
         )
 
     def in_blocks(self, rows: int) -> Argument:
-        """Each cut into slices of so many rows."""
+        """Return the stored blocks, each cut into slices of `rows` rows."""
         found = block_pattern(self.pattern, self.rows, self.columns)
         assert found is not None
         blocks, block, transposed = found
@@ -251,7 +258,7 @@ class SparseSide:
         matrix = block_slices(blocks.project([1, 0]) if transposed else blocks, height // rows)
 
         def by_columns(values: Array) -> Array:
-            # So each row of the dense operand is loaded once for a whole column of the slice.
+            # In this order, each dense row is loaded once for a whole column of the slice.
             tiles = values.reshape(-1, *block).astype(self.dtype)
             upright = tiles.transpose(0, 2, 1) if transposed else tiles
             return matrix.arranged(upright.reshape(-1, rows, width)).transpose(0, 2, 1)
@@ -261,12 +268,12 @@ class SparseSide:
         return Argument(Operand(self.shape, self.dtype, format), (*matrix.csr, values))
 
     def in_groups(self, grouping: Grouping) -> Argument:
-        """Rows of one length side by side."""
+        """Return the `groups` layout, which has rows of equal length side by side."""
         format = _narrowest(Layout.GROUPS, self.shape[1])
         shape = _grouped_shape(grouping, self.shape[1])
         if self.prepared:
             *small, columns = self.prepared[1]
-            first_rows, first_groups, starts, targets = map(self._own_layer, small)
+            first_rows, first_groups, starts, targets = map(self._layer_of, small)
             starts = self._among_layers(starts, columns.shape[-1] // grouping.group_size)
             sparse = self._as_narrow(shape, format, [first_groups, starts, columns])
             return sparse._replace(given=[first_rows, targets])
@@ -276,15 +283,15 @@ class SparseSide:
 
         steps, first_groups, (first_rows, targets) = self._once(grouping, derive)
         ends = grouping.windows + 1
-        first_groups = self._own_part(first_groups, ends, ends)
-        given = self._own_part(first_rows, ends, ends), targets
+        first_groups = self._layer_part(first_groups, ends, ends)
+        given = self._layer_part(first_rows, ends, ends), targets
         return self._argument(shape, format, steps, first_groups)._replace(given=given)
 
     def in_bitmap(self, passes: int) -> Argument:
         height, width = self.shape
         shape = math.ceil(height / STRIP_ROWS), passes, width, STRIP_ROWS
         if self.prepared:
-            starts, words = map(self._own_layer, self.prepared[1])
+            starts, words = map(self._layer_of, self.prepared[1])
             starts = self._among_layers(starts, self.prepared[0].capacity)
             return self._as_narrow(shape, Format(Layout.BITMAP), [starts, words])
 
@@ -295,17 +302,17 @@ class SparseSide:
         *buffers, order = self._once(Layout.BITMAP, derive)
         return self._as_narrow(shape, Format(Layout.BITMAP), buffers, order)
 
-    def _own_layer(self, stack: Array) -> Array:
-        return self._own_part(stack, 1, 1)
+    def _layer_of(self, stack: Array) -> Array:
+        return self._layer_part(stack, 1, 1)
 
     def _among_layers(self, positions: Array, length: int) -> Array:
-        """So that the buffers which they point into need no copy."""
+        """Shift a layer's positions to point into the stack's buffers, which then need no copy."""
         return positions if self.layer is None else positions + self.layer * length
 
     def _as_narrow(
         self, shape: Any, format: Format, buffers: list[Array], order: Array | None = None
     ) -> Argument:
-        """With its values in as few bits as they came in."""
+        """Return an argument whose values keep the narrow dtype that they came in, if possible."""
         stored = self.stored
         if stored.narrow is not None:
             stored = dataclasses.replace(stored, values=stored.narrow)
@@ -322,7 +329,7 @@ class SparseSide:
         return Argument(Operand(shape, self.dtype, format), (*buffers, values))
 
     def in_bands(self, grouping: Grouping) -> Argument:
-        """As `in_groups`, with each group in one band of columns."""
+        """Return groups as `in_groups` does, with each group inside one band of columns."""
         format, text = Format(Layout.BANDS, coordinate_bits=16), "bands of 16-bit columns, "
         steps, first_groups, rows = self._once(
             (format, grouping), lambda: _group(grouping, self._matrix(), 1, format, text)
@@ -331,17 +338,17 @@ class SparseSide:
         return self._argument(shape, format, steps, first_groups)._replace(given=rows)
 
     def in_runs(self, runs: Runs, grouping: Grouping) -> Argument:
-        """As `in_groups`, with a run of places for each entry."""
+        """Return groups as `in_groups` does, with a run of places instead of each entry."""
         width = self.shape[1] + (RUN_LENGTH - 1) * runs.diagonal
         format = _narrowest(Layout.DIAGONALS if runs.diagonal else Layout.RUNS, width)
 
         def derive() -> Grouped:
-            own = self.pattern.matrix(self.rows, self.columns)
+            matrix = self.pattern.matrix(self.rows, self.columns)
             positions, columns, places = index_ops.find_runs(
-                own.csr, self.shape[1], own.nse // runs.fill, diagonal=runs.diagonal
+                matrix.csr, self.shape[1], matrix.nse // runs.fill, diagonal=runs.diagonal
             )
-            if own.order is not None:
-                order = jnp.append(own.order, np.int32(-1))
+            if matrix.order is not None:
+                order = jnp.append(matrix.order, np.int32(-1))
                 places = index_ops.take(order, places.reshape(-1)).reshape(places.shape)
             text = f"runs of {RUN_LENGTH} {'down diagonals' if runs.diagonal else 'along rows'}, "
             listed = Matrix((positions.size - 1, width), positions, columns)
@@ -365,7 +372,10 @@ class SparseSide:
         return self.pattern.entries.once((layout, self.layers, *keys), derive)
 
     def _by_panels(self, size: int) -> tuple[Matrix, int]:
-        """The rows of the first `size` columns, then those of the next, and so on."""
+        """Return a matrix with the panels of `size` columns stacked, and the number of panels.
+
+        The matrix has all rows of the first panel, then all rows of the next, and so on.
+        """
         pattern, (height, width) = self.pattern, self.shape
         if not size:
             return self._matrix(), 1
@@ -377,5 +387,8 @@ class SparseSide:
 
 
 def _span(coordinates: Array) -> Array:
-    """Their positions as one run. By depending on them, it is kept with them, and not remade."""
+    """Return positions that make these coordinates a single row.
+
+    The positions read the coordinates only so that both are kept together, and not made again.
+    """
     return indices.count_up(2) * coordinates.size + 0 * coordinates[0]

@@ -1,7 +1,7 @@
-"""Keeping very long sums accurate in loops that have one running total for each of them.
+"""Keeping very long sums accurate in loops that have one running total for each sum.
 
-In f32 such a total errs by 1% over a million terms. Loops that finish one row at a time add it up
-in blocks instead, with `LoopOptions.block`. The others sum in f64 where a row may be that long.
+In f32 such a total errs by 1% over a million terms. Loops that finish one row at a time add the row
+up in blocks instead, with `LoopOptions.block`. Other loops sum in f64 if a row may be that long.
 """
 
 from __future__ import annotations
@@ -22,16 +22,17 @@ from ..state import Array, branch, counts
 
 
 def may_be_long(factors: Sequence[Matrix], dtype: Any) -> bool:
-    """Whether a sum in the product of two matrices may need twice the precision of `dtype`."""
+    """Tell whether a sum in a product of two matrices may need twice the precision of `dtype`."""
     left, right = factors
     most_terms = min(map(counts.most, (left.shape[1], left.nse, right.nse)))
     return dtype in SINGLE_PRECISION and most_terms > thresholds.LONG_ROW
 
 
 def has_a_long_row(rows: Array, height: int, length: int) -> Array:
-    """Judged by a sample, since counting them all takes as long as a product with a vector.
+    """Tell, from a sample of the entries, whether some row has about `length` entries or more.
 
-    `rows` has the row of each entry, and `height` for padding.
+    Counting all entries would take as long as a product with a vector. `rows` has the row of each
+    entry, and `height` for padding.
     """
     sample = rows[:: thresholds.ROW_SAMPLING]
     bins = min(height, 2 * counts.likely(sample.size) + 1)
@@ -40,7 +41,7 @@ def has_a_long_row(rows: Array, height: int, length: int) -> Array:
 
 
 def widened(compute: Callable[..., Array], *operands: Array) -> Array:
-    """`compute(*operands)`, in twice their precision."""
+    """Return `compute(*operands)`, computed in twice the operands' precision."""
     dtype = operands[0].dtype
     with jax.enable_x64(True):
         wide = np.promote_types(dtype, np.float64)
@@ -53,6 +54,6 @@ def widened_if(is_long: Array, compute: Callable[..., Array], *operands: Array) 
 
 
 def in_pieces(product: Callable[[Array, Array], Array], u: Array, v: Array, most: int) -> Array:
-    """`product(u, v)`, which sums over their second axis, with at most so many terms at a time."""
+    """Return `product(u, v)`, which sums over the second axis, taking `most` terms at a time."""
     pieces = (np.s_[:, start : start + most] for start in range(0, u.shape[1], most))
     return functools.reduce(lax.add, (product(u[piece], v[piece]) for piece in pieces))

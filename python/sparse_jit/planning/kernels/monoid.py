@@ -14,9 +14,9 @@ from ..state import Array
 
 
 class Monoid(NamedTuple):
-    name: str  # of the `lax` reduction
+    name: str  # the name of the `lax` reduction
     combine: Callable[[Array, Array], Array]
-    repeat: Callable[[Array, Array], Array]  # an element with itself, a positive number of times
+    repeat: Callable[[Array, Array], Array]  # combines a positive number of copies of an element
     scatter: str = ""  # the method of `.at[]`, if there is one
 
     def reduce(self, array: Array, axes: Sequence[int]) -> Array:
@@ -27,7 +27,7 @@ class Monoid(NamedTuple):
         return self.repeat is _once
 
     def block(self, dtype: Any) -> int:
-        """The terms that a long row adds up at a time: as many as in XLA's own sums. 0 for all."""
+        """Return how many terms a long row adds up at a time, as in XLA's sums, or 0 for all."""
         return thresholds.REDUCTION_BLOCK if self is SUM and dtype.kind in "fc" else 0
 
     def with_copies(self, total: Array, element: Array, count: Array) -> Array:
@@ -50,7 +50,7 @@ def _times(x: Array, count: Array) -> Array:
 
 
 def _power(x: Array, count: Array) -> Array:
-    """By squaring, which is exact for integers and for negative bases."""
+    """Raise `x` to `count` by squaring, which is exact for integers and for negative bases."""
     result = jnp.ones_like(x)
     for bit in range(8 * count.dtype.itemsize - 1):
         result, x = jnp.where((count >> bit) & 1 == 1, result * x, result), x * x

@@ -1,6 +1,6 @@
 """The one kind of kernel: a reduction of a scalar expression over labelled operands.
 
-`reduce` states it as a `Kernel`, which goes to the sparsifier or to the portable lowering.
+`reduce` describes one as a `Kernel`, which goes to the sparsifier or to the portable lowering.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from . import portable
 from .arguments import Argument
 from .monoid import SUM, Monoid
 
-# Of a result's buffers, unless it has just values. None stands for the operands' dtype.
+# The dtypes of the buffers of each result that is not just values. None means the operands' dtype.
 _DTYPES: dict[Result, list[Any]] = {
     Result.COUNT: [np.int32],
     Result.FILL: [np.int32],
@@ -41,10 +41,11 @@ def reduce(
     reason: str = "it is reduced or merged row by row",
     **fields: Any,
 ) -> Any:
-    """`labels` are as for `einsum`, from `LOOPS`. Other `fields` are those of `Kernel`.
+    """Emit a kernel, and return its result's buffer, or a list if there are several.
 
-    Each buffer of the result has that `shape`. `work` is in cycles,
-    roughly. `given` is what is known of a sparse result's pattern.
+    `labels` are as for `einsum`, with letters from `LOOPS`. Each buffer of the result has the given
+    `shape`. `work` is an estimate in cycles. `given` is what is known of a sparse result's pattern.
+    Other `fields` are passed to `Kernel`.
     """
     operands = tuple(argument.operand for argument in arguments)
     kernel = Kernel(labels, operands, monoid.name, **fields)

@@ -19,7 +19,7 @@ from .monoid import SUM, Monoid
 
 
 def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
-    """Of the stored entries alone."""
+    """Reduce the stored entries of each row, and ignore the gaps."""
     # The coordinates are not read, so one kernel serves every width.
     sparse = Argument.sparse(dataclasses.replace(matrix, shape=(matrix.shape[0], 2)), values)
     result: Array = record.reduce(
@@ -30,7 +30,10 @@ def reduce_rows(monoid: Monoid, matrix: Matrix, values: Array) -> Array:
 
 
 def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
-    """As `reduce_rows`, with a row of `vectors` for each entry, in the order of the pattern."""
+    """Reduce rows as `reduce_rows` does, where each entry holds a vector.
+
+    `vectors` has a row for each entry, in the order of the pattern.
+    """
     nse, length = vectors.shape
     if length == 1 or nse == 1:
         return jnp.stack([reduce_rows(monoid, matrix, matrix.arranged(x)) for x in vectors.T], 1)
@@ -39,13 +42,13 @@ def reduce_vectors(monoid: Monoid, matrix: Matrix, vectors: Array) -> Array:
 
 
 def with_entries_as_columns(matrix: Matrix) -> Matrix:
-    """Each place has the number of its entry as its column."""
+    """Return a matrix with the same rows, in which each entry's column is that entry's number."""
     shape = matrix.shape[0], min(counts.most(matrix.nse), MOST_ENTRIES)
     return Matrix(shape, matrix.positions, matrix.entries())
 
 
 def weighted_sums(matrix: Matrix, weights: Array, table: Array) -> Array:
-    """The matrix times a `table`, by compressed rows. There may be a counted number of those."""
+    """Multiply a matrix in compressed rows by `table`, which may have a counted number of rows."""
     if table.shape[1] == 1 or matrix.shape[1] == 1:
         terms = weights[:, None] * indices.take(table, matrix.coordinates)
         return jnp.stack([reduce_rows(SUM, matrix, x) for x in terms.T], 1)
@@ -53,6 +56,7 @@ def weighted_sums(matrix: Matrix, weights: Array, table: Array) -> Array:
 
 
 def _of_picked(monoid: Monoid, sparse: Argument, picks: Matrix, table: Array) -> Array:
+    """Reduce, for each row of `picks`, the rows of `table` that its columns pick."""
     (height, width), length, dtype = picks.shape, table.shape[1], table.dtype
     options = LoopOptions(
         tiles.tile_width(planner().machine, length, dtype.itemsize, 2),

@@ -20,7 +20,10 @@ from .arguments import Argument
 
 
 def _summed_over_devices(product: Callable[..., Array], mask: Matrix, u: Array, v: Array) -> Array:
-    """Each may hold a share of the terms, as in a weight's gradient over a sharded batch."""
+    """Return `product(mask, u, v)`, where each device may hold a share of the terms.
+
+    That happens in the gradient of a weight over a sharded batch.
+    """
 
     def on_one_device(positions: Array, coordinates: Array, u: Array, v: Array) -> Array:
         return product(Matrix(mask.shape, positions, coordinates), u, v)
@@ -29,10 +32,10 @@ def _summed_over_devices(product: Callable[..., Array], mask: Matrix, u: Array, 
 
 
 def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> Array:
-    """`u @ v.T` at each entry of `mask`, times its factor."""
+    """Return `u @ v.T` at each entry of `mask`, times that entry's factor if there is one."""
     lanes = 1 if u.dtype.kind == "c" else planner().machine.lanes(u.dtype.itemsize)
     unscaled, most = functools.partial(masked_product, factors=None), lanes * thresholds.LONG_ROW
-    is_portable = targets.current().is_portable  # XLA then sees to vectors and to long sums
+    is_portable = targets.current().is_portable  # XLA then handles SIMD and long sums.
     if targets.current() == Target.DIVIDED:
         sums = _summed_over_devices(unscaled, mask, u, v)
         return sums if factors is None else sums * factors
@@ -53,7 +56,7 @@ def masked_product(mask: Matrix, u: Array, v: Array, factors: Array | None) -> A
 
 
 def masked_blocks(mask: Matrix, u: Array, v: Array) -> Array:
-    """`u[i].T @ v[j]` at each entry (i, j) of `mask`."""
+    """Return `u[i].T @ v[j]` at each entry (i, j) of `mask`."""
     if targets.current() == Target.DIVIDED:
         return _summed_over_devices(masked_blocks, mask, u, v)
     if u.shape[1] > (most := thresholds.LONG_ROW):

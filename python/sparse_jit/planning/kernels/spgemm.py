@@ -30,7 +30,7 @@ class _Numbering(NamedTuple):
 
     keys: list[Array]
     extent: int
-    is_plain: bool  # they are the coordinates, linearized
+    is_plain: bool  # The keys are simply the linearized coordinates.
 
     @classmethod
     def of(cls, *parts: Pattern) -> _Numbering:
@@ -38,21 +38,23 @@ class _Numbering(NamedTuple):
 
     @property
     def second(self) -> _Numbering:
-        """For the second of the numbered patterns."""
+        """Return the numbering of the second of the numbered patterns."""
         return self._replace(keys=self.keys[1:])
 
     def coords(self, source: Pattern, keys: Array) -> list[Array]:
-        """Those of `source`, the first of the numbered patterns, that `keys` stand for."""
+        """Return the coordinates that `keys` stand for in `source`, the first numbered pattern."""
         if self.is_plain:
             return indices.delinearize(keys, source.shape)
         where = indices.masked(self.keys[0], source.valid, self.extent)
         return [indices.take(indices.place(c, where, self.extent), keys) for c in source.coords]
 
 
-def _matrix(own: Pattern, axes: Sequence[Axes], rows: _Numbering, columns: _Numbering) -> Matrix:
+def _matrix(
+    pattern: Pattern, axes: Sequence[Axes], rows: _Numbering, columns: _Numbering
+) -> Matrix:
     if rows.is_plain and columns.is_plain:
-        return own.matrix(*axes)
-    return own.compressed(rows.keys[0], columns.keys[0], (rows.extent, columns.extent))
+        return pattern.matrix(*axes)
+    return pattern.compressed(rows.keys[0], columns.keys[0], (rows.extent, columns.extent))
 
 
 def _matrices(sides: Sides, rows: _Numbering, columns: _Numbering) -> list[Matrix]:
@@ -83,7 +85,10 @@ def _by_rows(
     extra: float = 0,
     **fields: Any,
 ) -> Array:
-    """Without `values`, it multiplies the patterns. `extra` is work besides that on the terms."""
+    """Multiply two matrices row by row, or only their patterns if there are no `values`.
+
+    `extra` is any work, in cycles, besides that on the terms.
+    """
     (left, right), is_wide = (
         factors,
         bool(values) and long_sums.may_be_long(factors, values[0].dtype),
@@ -99,7 +104,10 @@ def _by_rows(
 
 @portably(portable.product_pattern)
 def _pattern(left: Matrix, right: Matrix, bound: int, is_cached: bool) -> Matrix:
-    """Of `left @ right`, in two passes: one counts each row's entries, and one lists them."""
+    """Return the pattern of `left @ right`.
+
+    One pass counts each row's entries, and a second pass lists them.
+    """
     shape, given = (left.shape[0], right.shape[1]), left.nse + right.nse
     lengths = _by_rows([left, right], [], shape[:1], result=Result.COUNT)
     _, total = index_ops.offsets(lengths, 0)
@@ -110,12 +118,15 @@ def _pattern(left: Matrix, right: Matrix, bound: int, is_cached: bool) -> Matrix
 
 
 def _at_entries(wanted: Matrix, factors: Sequence[Matrix], values: Sequence[Array]) -> Array:
-    """The product of two matrices at each entry of `wanted`, a whole row at a time."""
+    """Return the product of two matrices at each entry of `wanted`, a whole row at a time."""
     return _by_rows(factors, values, (wanted.nse,), given=wanted.csr, result=Result.VALUES)
 
 
 def entries(sides: Sides, bound: int) -> Stored:
-    """With the axes of the left operand's rows, and then those of the right one's columns."""
+    """List the product's entries.
+
+    The result has the left operand's row axes, and then the right operand's column axes.
+    """
     left, right = _outer_axes(*sides)
     with _inspecting(sides):
         rows, columns, shape = _Numbering.of(left), _Numbering.of(right), left.shape + right.shape
@@ -139,7 +150,7 @@ def dense(sides: Sides) -> Array:
 
 
 def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
-    """`axes` are those of the mask's rows, and those of its columns."""
+    """Sample the product at `mask`. `axes` are the mask's row axes and its column axes."""
     with _inspecting(sides, mask):
         rows, columns = map(_Numbering.of, _outer_axes(*sides), map(mask.project, axes))
         left, right = matrices = _matrices(sides, rows, columns)
@@ -151,13 +162,13 @@ def at(sides: Sides, mask: Pattern, *axes: Axes) -> Array:
         values = by_rows()
     else:
         with _inspecting(sides, mask):
-            is_dear = _rows_are_dear(wanted, left, right)
-        values = lax.cond(is_dear, partial(_by_inner_products, *operands), by_rows)
+            is_expensive = _rows_are_expensive(wanted, left, right)
+        values = lax.cond(is_expensive, partial(_by_inner_products, *operands), by_rows)
     return wanted.restored(values, deepest(mask.scope, *(side.pattern.scope for side in sides)))
 
 
-def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
-    """Whether whole rows of the product take far more terms than the wanted entries do."""
+def _rows_are_expensive(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
+    """Tell whether whole rows of the product take far more terms than the wanted entries do."""
     in_mask, in_left, in_right = (x.lengths().astype(np.float32) for x in (wanted, left, right))
     by_rows = indices.masked(indices.take(in_right, left.coordinates), left.valid()).sum()
     blank = lax.full((right.shape[1],), 0, np.float32)
@@ -165,15 +176,18 @@ def _rows_are_dear(wanted: Matrix, left: Matrix, right: Matrix) -> Array:
     merges = indices.masked(indices.take(in_column, wanted.coordinates), wanted.valid()).sum()
     merges += (in_mask * in_left).sum()
     entries = sum(x.positions[-1].astype(np.float32) for x in (wanted, left, right))
-    is_dear: Array = by_rows > cycles.by_inner_products(merges, entries)
-    return is_dear
+    is_expensive: Array = by_rows > cycles.by_inner_products(merges, entries)
+    return is_expensive
 
 
 @branch
 def _by_inner_products(
     wanted: Matrix, matrices: Sequence[Matrix], values: Sequence[Array]
 ) -> Array:
-    """Merges a row with a column for each wanted entry. Its sorts run only if it is chosen."""
+    """Merge a row with a column for each wanted entry.
+
+    The sorts that this needs run only if this branch is chosen.
+    """
 
     def in_sorted_rows(matrix: Matrix, values: Array, axes: Axes) -> Argument:
         pattern = Pattern.listing((matrix.rows(), matrix.coordinates), matrix.shape, matrix.valid())
@@ -188,6 +202,6 @@ def _by_inner_products(
         work = cycles.inner_products(counts.likely(wanted.nse))
         return record.reduce("ij,ik,jk->ij", arguments, [wanted.nse], work, result=Result.SAMPLED)
 
-    own = [operand.buffers[-1] for operand in operands]
-    is_long = long_sums.may_be_long(matrices, own[0].dtype)
-    return long_sums.widened(merged, *own) if is_long else merged(*own)
+    sorted_values = [operand.buffers[-1] for operand in operands]
+    is_long = long_sums.may_be_long(matrices, sorted_values[0].dtype)
+    return long_sums.widened(merged, *sorted_values) if is_long else merged(*sorted_values)

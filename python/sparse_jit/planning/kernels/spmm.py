@@ -23,14 +23,14 @@ from . import dividing, fast_path, layouts, long_sums, record
 from .arguments import Argument
 from .layouts import SparseSide
 
-# Of a sparse operand, and those that stay. Pairs have the column first.
-_OWN_LABELS = {Layout.CSC: ("ic", "i"), Layout.PAIRS: ("qeci", "i")}
+# A sparse operand's labels, and those of them that the result keeps. Pairs have the column first.
+_SPARSE_LABELS = {Layout.CSC: ("ic", "i"), Layout.PAIRS: ("qeci", "i")}
 
 
 def _as_listed(
     side: SparseSide, dense: Array, *, inner_first: bool = True, rows_first: bool = True
 ) -> Array:
-    """The schedule of the portable lowering. It takes the entries in any order."""
+    """Multiply as the portable lowering does, which takes the entries in any order."""
     labels, height = _labels("ij", "i", dense, inner_first, rows_first), side.shape[0]
 
     def product(sparse: Argument) -> Array:
@@ -41,7 +41,7 @@ def _as_listed(
         return product(side.as_list())
     _, rows, columns_given, values = (listed := side.as_list()).buffers
 
-    def in_rows() -> Array:  # which are added up in blocks
+    def in_rows() -> Array:  # Compressed rows are added up in blocks.
         positions, columns, order = index_ops.compress(rows, columns_given, height)
         matrix = Matrix(side.shape, positions, columns, order)
         return product(Argument.sparse(matrix, matrix.arranged(values)))
@@ -49,39 +49,43 @@ def _as_listed(
     return lax.cond(_has_a_long_row(side, thresholds.LONG_ROW), in_rows, lambda: product(listed))
 
 
-def _labels(own: str, rows: str, dense: Array, inner_first: bool, rows_first: bool) -> str:
-    """For a sparse operand that has `own` labels, of which `rows` stay."""
-    inner, columns = "c" if "c" in own else "j", "n" * (dense.ndim - 1)
+def _labels(sparse: str, rows: str, dense: Array, inner_first: bool, rows_first: bool) -> str:
+    """Return the `einsum` labels of a product, given the labels of its `sparse` operand.
+
+    `rows` are those of the labels that the result keeps.
+    """
+    inner, columns = "c" if "c" in sparse else "j", "n" * (dense.ndim - 1)
     other = inner + columns if inner_first else columns + inner
-    return f"{own},{other}->{rows + columns if rows_first else columns + rows}"
+    return f"{sparse},{other}->{rows + columns if rows_first else columns + rows}"
 
 
 @portably(_as_listed)
 def multiply(
     side: SparseSide, dense: Array, *, inner_first: bool = True, rows_first: bool = True
 ) -> Array:
-    """`dense` is a vector or a matrix. `Problem` tells what the flags mean."""
+    """Multiply `side` by `dense`, which is a vector or a matrix. `Problem` explains the flags."""
     columns = 1 if dense.ndim == 1 else dense.shape[inner_first]
-    members = side.layer is None and dividing.Members.of(side.pattern, side.rows, side.columns)
-    if (members or side.dtype.kind == "c") and not (inner_first and rows_first):
-        result = multiply(side, dense if inner_first else dense.T)  # only vectors are transposed
+    batch = side.layer is None and dividing.ShardableBatch.of(side.pattern, side.rows, side.columns)
+    if (batch or side.dtype.kind == "c") and not (inner_first and rows_first):
+        # A kernel transposes only SIMD vectors, so XLA does the transposing in these cases.
+        result = multiply(side, dense if inner_first else dense.T)
         return result if rows_first else result.T
-    if members:
-        return members.apply(_of_members, side.stored.values.astype(side.dtype), dense)
+    if batch:
+        return batch.apply(_multiply_batch, side.stored.values.astype(side.dtype), dense)
     is_divided = targets.current() == Target.DIVIDED and dense.ndim > 1
-    if is_divided:  # the layout is chosen for an even share
+    if is_divided:  # The layout is chosen for one device's even share of the columns.
         columns = max(columns // jax.device_count("cpu"), 2)
     # A layer's weights come back on every step, unlike the graphs of mini-batches.
     if not inner_first and columns >= thresholds.LEAST_LAYER_ROWS and _can_be_remembered(side):
         side = dataclasses.replace(side, is_remembered=True)
 
     def on(pattern: Pattern) -> Array:
-        own = dataclasses.replace(side, stored=side.stored.on(pattern))
-        problem, machine = _problem(own, columns, inner_first, rows_first), planner().machine
+        operand = dataclasses.replace(side, stored=side.stored.on(pattern))
+        problem, machine = _problem(operand, columns, inner_first, rows_first), planner().machine
         planner().depends_on_runs |= spmm.depends_on_runs(problem, machine)
         schedule = spmm.schedule(problem, machine)
         emit = _emit_in_shares if is_divided else _emit
-        sparse = _laid_out(own, schedule)
+        sparse = _laid_out(operand, schedule)
         if (length := spmm.longest_plain_row(problem, schedule)) is None:
             return emit(sparse, dense, problem, schedule)
 
@@ -89,12 +93,13 @@ def multiply(
             typed = dataclasses.replace(problem, dtype=values.dtype)
             return emit(sparse.with_values(values), dense, typed, schedule)
 
-        is_long = _has_a_long_row(own, length)
+        is_long = _has_a_long_row(operand, length)
         return long_sums.widened_if(is_long, with_numbers, sparse.buffers[-1], dense)
 
     problem = _problem(side, columns, inner_first, rows_first)
     layout = spmm.schedule(problem, planner().machine).layout
-    if layout == Layout.PAIRS or side.is_remembered:  # its kernel or its conversion checks them
+    # The kernel for pairs checks the indices itself, and so does a remembered conversion.
+    if layout == Layout.PAIRS or side.is_remembered:
         return on(side.pattern)
     is_transposed = side.pattern.is_transposed(side.rows, side.columns)
     sorts = layout != Layout.CSC if is_transposed else columns > 1
@@ -107,7 +112,7 @@ def _can_be_remembered(side: SparseSide) -> bool:
 
 
 def _has_a_long_row(side: SparseSide, length: int) -> Array:
-    """Of a layer: whether that holds for all the layers together."""
+    """Tell whether a row may reach `length` entries. For a layer, all layers count together."""
     pattern, height = side.pattern, side.shape[0]
 
     def derive() -> Array:
@@ -117,7 +122,7 @@ def _has_a_long_row(side: SparseSide, length: int) -> Array:
     return pattern.entries.once(("long row", pattern.project(side.rows).axes, length), derive)
 
 
-def _of_members(pattern: Pattern, values: Array, dense: Array) -> Array:
+def _multiply_batch(pattern: Pattern, values: Array, dense: Array) -> Array:
     return multiply(SparseSide(Stored.here(pattern, values), (0, 1), (0, 2), values.dtype), dense)
 
 
@@ -126,7 +131,7 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
     step = -1 if transposed else 1
     runs = (None, None) if transposed is None else entries.runs[::step]
     blocks = layouts.block_pattern(side.pattern, side.rows, side.columns)
-    # The buffers of other layouts are sized by the count, so for those a guess will not do.
+    # The buffers of other layouts are sized by the count, so those layouts cannot use an estimate.
     is_static = not counts.is_counted(side.nse)
     is_loop_invariant = is_static and side.stored.scope.is_outside_loop
     count = side.nse if is_loop_invariant else entries.likely or counts.likely(side.nse)
@@ -142,18 +147,18 @@ def _problem(side: SparseSide, columns: int, inner_first: bool, rows_first: bool
 
 
 def _emit_in_shares(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:
-    """Each device takes the dense columns that it has."""
+    """Emit the product so that each device multiplies the dense columns that it holds."""
     operand, count = sparse.operand, len(sparse.buffers)
     axis, result_axis = int(problem.inner_first), int(problem.rows_first)
 
     def on_one_device(dense: Array, *buffers: Array) -> Array:
         columns = dense.shape[axis]
-        if columns == 1:  # the layout is that of a matrix
+        if columns == 1:  # The layout was chosen for a dense matrix, and not for a vector.
             result = on_one_device(jnp.concatenate([dense, dense], axis), *buffers)
             return lax.slice_in_dim(result, 0, 1, axis=result_axis)
-        own = dataclasses.replace(problem, columns=columns)
-        chosen = spmm.in_same_layout(own, planner().machine, schedule)
-        return _emit(Argument(operand, buffers[:count], buffers[count:]), dense, own, chosen)
+        share = dataclasses.replace(problem, columns=columns)
+        chosen = spmm.in_same_layout(share, planner().machine, schedule)
+        return _emit(Argument(operand, buffers[:count], buffers[count:]), dense, share, chosen)
 
     operands = [dense, *sparse.buffers, *sparse.given]
     labels = [{axis: "n"}, *[dict[int, str]()] * (len(operands) - 1)]
@@ -163,15 +168,15 @@ def _emit_in_shares(sparse: Argument, dense: Array, problem: Problem, schedule: 
 def _emit(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:
     if schedule.layout == Layout.BITMAP:
         return _by_bitmap(sparse, dense, problem, schedule)
-    own, kept = (
-        ("wgslc", "wgl") if schedule.grouping else _OWN_LABELS.get(schedule.layout, ("ij", "i"))
+    sparse_labels, kept = (
+        ("wgslc", "wgl") if schedule.grouping else _SPARSE_LABELS.get(schedule.layout, ("ij", "i"))
     )
-    labels = _labels(own, kept, dense, problem.inner_first, problem.rows_first)
+    labels = _labels(sparse_labels, kept, dense, problem.inner_first, problem.rows_first)
     other, given = Argument.dense(dense), sparse.given
     if schedule.runs:
         labels = "wgslcr,cr->rwgl"
         other = Argument(Operand(sparse.operand.shape[-2:], problem.dtype), (dense,))
-    elif schedule.layout == Layout.BANDS:  # a group sees the vector from its band's origin on
+    elif schedule.layout == Layout.BANDS:  # A group reads the vector from its band's origin on.
         *given, origins = given
         band = Operand(sparse.operand.shape[-1:], problem.dtype)
         other = Argument(band, (origins, dense.ravel()))
@@ -188,7 +193,10 @@ def _emit(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) 
 
 
 def _by_bitmap(sparse: Argument, dense: Array, problem: Problem, schedule: Schedule) -> Array:
-    """Its kernel has both dense arrays as in `x @ W`, and fills the last strip up."""
+    """Emit a product with a bitmap.
+
+    The kernel has both dense arrays laid out as in `x @ W`, and pads the last strip.
+    """
     (strips, _, inner, lanes), passes = sparse.operand.shape, schedule.passes
     operand = dataclasses.replace(sparse.operand, shape=(strips, passes, inner, lanes))
     shares = Operand((passes, inner, math.ceil(problem.columns / passes)), problem.dtype)
@@ -219,7 +227,10 @@ def _laid_out(side: SparseSide, schedule: Schedule) -> Argument:
 
 
 def _added_up(parts: Array) -> Array:
-    """In halves. XLA fuses these additions with what follows, and would not fuse a reduction."""
+    """Sum along the first axis, by adding halves.
+
+    XLA fuses these additions with what follows, and would not fuse a reduction.
+    """
     while len(parts) > 1:
         half = len(parts) // 2
         sums = parts[:half] + parts[half : 2 * half]

@@ -1,4 +1,4 @@
-"""Sums and products of any values: first the rewrites are tried, and then a basic form is taken."""
+"""Sums and products of any values. The rewrites are tried first, and then a basic form is used."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ def contract(
     *,
     is_ordered: bool = False,
 ) -> Value:
-    """`build` is the user's own operation, for the case that it has nothing sparse about it."""
+    """Return the product of `factors`.
+
+    `build` runs the user's operation, and is used if nothing about the product is sparse.
+    """
     left, left_labels = _summed_to(factors, factors.right_labels)
     right, right_labels = _summed_to(factors.swapped(), left_labels)
     size = math.prod(factors.shape)
@@ -41,7 +44,10 @@ def contract(
 
 
 def _built_if_smaller(factor: Value, result_size: int) -> Value:
-    """An array with few rows is no larger than a product that may then be read in part."""
+    """Treat a factor with few stored rows as dense, if it is small beside the result.
+
+    Its array is then no larger than the product, which may in turn be read only in part.
+    """
     is_optional = factor.sparsity.expected and not factor.sparsity.returns_sparse and factor.fits
     least = factor.size * (thresholds.SPARSE_ENOUGH if factor.has_zero_fill else 1)
     is_built = is_optional and least <= result_size and vectors.has_vectors(factor)
@@ -49,13 +55,13 @@ def _built_if_smaller(factor: Value, result_size: int) -> Value:
 
 
 def as_product(value: Value) -> Value:
-    """By the contract a product is dense, whatever it was rewritten to."""
-    own = value.sparsity
-    return View(value, own.but(returns_sparse=False)) if own.returns_sparse else value
+    """Mark `value` to come back dense, as by the contract even a rewritten product does."""
+    support = value.sparsity
+    return View(value, support.but(returns_sparse=False)) if support.returns_sparse else value
 
 
 def _summed_to(factors: Factors, other: Labels) -> tuple[Value, Labels]:
-    """The left one, without the axes that neither the result nor the `other` factor has."""
+    """Sum the left factor over the axes that neither the result nor the `other` factor has."""
     labels, needed = factors.left_labels, factors.labels + other
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
     return total(factors.left, axes), tuple(label for label in labels if label in needed)
@@ -68,10 +74,13 @@ def total(
     is_ordered: bool = False,
     unless_rewritten: Callable[[], Value | None] = lambda: None,
 ) -> Value:
-    """A sum, after any rewrite of it. `unless_rewritten` may give it in place of the basic form."""
+    """Sum `value` over `axes`.
+
+    If no rewrite applies, `unless_rewritten` may return a value to use instead of the basic form.
+    """
     if not axes:
         return value
-    if all(value.shape[axis] == 1 for axis in axes):  # as a move, it keeps its factors
+    if all(value.shape[axis] == 1 for axis in axes):  # A mere move keeps the value's factors.
         kept = indices.others(value.ndim, axes)
         places = indices.find(kept, range(value.ndim))
         return as_product(broadcast(value, places, indices.pick(value.shape, kept)))

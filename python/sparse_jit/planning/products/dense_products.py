@@ -1,4 +1,4 @@
-"""A product of two dense values, which a sparse consumer has computed at its entries alone."""
+"""A product of two dense values, which is computed only where a sparse consumer reads it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .product import Labels, Product, axes_of
 
 
 class DenseProduct(Lazy):
-    """XLA's, unless it is wanted at few entries."""
+    """A dense product that XLA computes, unless only a few of its elements are wanted."""
 
     def __init__(self, product: Product, build: Callable[[], Array] | None) -> None:
         super().__init__(
@@ -34,7 +34,7 @@ class DenseProduct(Lazy):
         if _has_a_vector_for_each_element(product, pattern):
             if factor:
                 return None
-            is_dot = not (product.left_free and product.right_free)  # which may be one kernel
+            is_dot = not (product.left_free and product.right_free)  # A dot may be one kernel.
             return product.elementwise().at(pattern) if is_dot else self.vectors_at(pattern, ())
         itemsize = product.work_dtype.itemsize
         if self.fits and sddmm.prefers_xla(
@@ -48,7 +48,7 @@ class DenseProduct(Lazy):
         return None if sampled is None else sampled.astype(product.dtype)
 
     def times_at(self, other: Value, pattern: Pattern) -> Array | None:
-        # Only a mask as it was given: a computed one needs a pass of XLA's anyway.
+        # Only a mask that was given is fused, since a computed one needs a pass of XLA's anyway.
         is_mask = isinstance(other, Sparse) and other.summands().pattern == pattern
         is_needed_anyway = self.is_built or pattern in self._samples or self._was_fused
         is_exact = other.dtype == self.dtype == self.product.work_dtype
@@ -60,7 +60,7 @@ class DenseProduct(Lazy):
 
 
 def _has_a_vector_for_each_element(product: Product, pattern: Pattern) -> bool:
-    """Whether a lazy operand has more lines than the pattern has entries."""
+    """Tell whether a lazy operand has more lines than the pattern has entries."""
     return any(
         side.left.is_large
         and not side.left.is_built
@@ -90,18 +90,18 @@ def _sampled(product: Product, pattern: Pattern, factor: Value | None) -> Array 
         return None if factor else _sampled_blocks(upright, blocks.pattern, *blocks.shape)
     u, v = product.merged(rows, product.summed), product.swapped().merged(columns, product.summed)
     stored = factor.summands() if factor else None
-    if members := dividing.Members.of(pattern, row_axes, column_axes):
-        return None if factor else members.apply(_of_members, u, v)
+    if batch := dividing.ShardableBatch.of(pattern, row_axes, column_axes):
+        return None if factor else batch.apply(_sample_batch, u, v)
 
-    def at(own: Pattern) -> Array:
-        matrix = own.matrix(row_axes, column_axes)
-        factors = stored.on(own).arranged(matrix, u.dtype) if stored else None
-        return matrix.restored(masked_product(matrix, u, v, factors), own.scope)
+    def at(mask: Pattern) -> Array:
+        matrix = mask.matrix(row_axes, column_axes)
+        factors = stored.on(mask).arranged(matrix, u.dtype) if stored else None
+        return matrix.restored(masked_product(matrix, u, v, factors), mask.scope)
 
     return fast_path.checked(pattern, row_axes, column_axes, at, sorts=True)
 
 
-def _of_members(pattern: Pattern, u: Array, v: Array) -> Array:
+def _sample_batch(pattern: Pattern, u: Array, v: Array) -> Array:
     matrix = pattern.matrix((0, 1), (0, 2))
     return matrix.restored(masked_product(matrix, u, v, None), pattern.scope)
 

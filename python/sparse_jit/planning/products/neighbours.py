@@ -1,7 +1,8 @@
 """Convolutions of a grid that has a vector at a few sites, as voxels and point clouds do.
 
-Each site that is read gathers its neighbours' vectors, and one matmul applies the filter. All
-operands have their axes in the default order: batch, channels, and then space.
+A site is a point of the grid, and a tap is a position in the filter. Each site that is read gathers
+its neighbours' vectors, and one matmul applies the filter. All operands have their axes in the
+default order: batch, channels, and then space.
 """
 
 from __future__ import annotations
@@ -33,18 +34,21 @@ class _Stencil(NamedTuple):
     spacings: Shape
 
     def reversed(self) -> _Stencil:
-        """From a neighbour to the sites that it belongs to."""
+        """Return the stencil that leads from a neighbour back to the sites that read it."""
         gaps, shifts = (tuple(-n for n in each) for each in (self.gaps, self.shifts))
         return _Stencil(self.taps, self.spacings, gaps, shifts, self.steps)
 
     @property
     def most_hits(self) -> int:
-        """Of one site's taps that fall on the grid, and not between its sites."""
+        """Return the most taps of one site that can fall on the grid's sites, not between them."""
         each = zip(self.taps, self.gaps, self.spacings, strict=True)
         return math.prod(math.ceil(n * math.gcd(gap, space) / space) for n, gap, space in each)
 
     def around(self, sites: Pattern, grid: Sequence[int]) -> Pattern:
-        """With an entry for each site and tap. Those that miss the `grid` are padding."""
+        """Return a pattern with an entry for each site and tap.
+
+        Taps that miss the `grid` are padding.
+        """
         shape = tuple(indices.replaced(grid, 1, 1))
 
         def derive() -> Pattern:
@@ -83,12 +87,12 @@ class Convolution:
         self.stencil = _Stencil(filter.shape[2:], steps, gaps, shifts, spacings)
 
     def _around(self, sites: Pattern, stencil: _Stencil, grid: Value) -> Array:
-        """`[sites, taps, channels]`, with zeros outside the `grid`."""
+        """Gather the neighbours as `[sites, taps, channels]`, with zeros outside the `grid`."""
         pattern = stencil.around(sites, grid.shape)
         has_few_sites = grid.sparsity.likely <= pattern.likely * grid.shape[1]
         if has_few_sites and (outline := _outline(grid)):
-            own = vectors.at(grid, outline.pattern, _CHANNELS)
-            found = vectors.looked_up(grid, outline.pattern, own, pattern, _CHANNELS)
+            stored = vectors.at(grid, outline.pattern, _CHANNELS)
+            found = vectors.looked_up(grid, outline.pattern, stored, pattern, _CHANNELS)
         else:
             found = vectors.without_padding(vectors.at(grid, pattern, _CHANNELS), pattern)
         return found.astype(self.work_dtype).reshape(
@@ -96,7 +100,7 @@ class Convolution:
         )
 
     def at_sites(self, sites: Pattern) -> Array:
-        """`[sites, features]`."""
+        """Return the convolution at `sites`, as `[sites, features]`."""
         groups, (features, channels, *_) = self.feature_groups, self.filter.shape
         patches = self._around(sites, self.stencil, self.image)
         weights = self.filter.dense().reshape(groups, features // groups, channels, -1)
@@ -109,19 +113,21 @@ class Convolution:
         return result.reshape(sites.nse, features).astype(self.dtype)
 
     def with_occupied_sites(self, by_xla: Callable[[], Array]) -> Value | None:
-        """As the vectors at the sites that those of a sparse image reach."""
+        """Return the result as vectors at the sites that a sparse image's sites reach, or None."""
         image, taps = self.image, self.stencil.taps
         if (outline := _outline(image)) is None or self.filter.is_sparse:
             return None
-        fill, own, growth = (
+        fill, sparsity, growth = (
             zeros(self.shape, self.dtype),
             image.sparsity,
             self.shape[1] / image.shape[1],
         )
-        bound = min(math.ceil(own.bound * growth) * self.stencil.reversed().most_hits, fill.size)
+        bound = min(
+            math.ceil(sparsity.bound * growth) * self.stencil.reversed().most_hits, fill.size
+        )
         # Sites mostly lie on surfaces, so their neighbourhoods overlap along all axes but one.
-        likely = min(own.likely * growth * max(taps), bound)
-        support = Support(fill, bound, max(likely, self.shape[1]), False, own.sources)
+        likely = min(sparsity.likely * growth * max(taps), bound)
+        support = Support(fill, bound, max(likely, self.shape[1]), False, sparsity.sources)
         is_full = thresholds.SAMPLE_ENOUGH * likely > fill.size
         return vectors.Rows(
             [image, self.filter], _CHANNELS, support, lambda: self._reached(outline.pattern),
@@ -148,23 +154,24 @@ class Convolution:
         return every.entries.once("without duplicates' room", derive)
 
     def with_few_results(self) -> Value | None:
-        """As for the gradient of a filter, where both operands are grids and one has few sites.
+        """Return a small convolution of two grids, one of which has few sites, or else None.
 
-        Their batch and channel axes have changed places, and so have the results and the taps.
+        The gradient of a filter is of this kind. There the operands' batch and channel axes have
+        changed places, and so have the results and the taps.
         """
-        sizes, groups, own = self.shape[2:], self.batch_groups, self.stencil
+        sizes, groups, original = self.shape[2:], self.batch_groups, self.stencil
         if self.feature_groups > 1 or math.prod(sizes) > min(
-            thresholds.MOST_TAPS, math.prod(own.taps)
+            thresholds.MOST_TAPS, math.prod(original.taps)
         ):
             return None
         image, weights = (
             transpose(x, (1, 0, *range(2, x.ndim))) for x in (self.image, self.filter)
         )
-        stencil = own._replace(taps=sizes, steps=own.gaps, gaps=own.steps)
-        place, group, member, feature = range(4)
+        stencil = original._replace(taps=sizes, steps=original.gaps, gaps=original.steps)
+        place, group, channel, feature = range(4)
         options = [
-            (weights, feature, stencil, image, member),
-            (image, member, stencil.reversed(), weights, feature),
+            (weights, feature, stencil, image, channel),
+            (image, channel, stencil.reversed(), weights, feature),
         ]
         if not (suited := [option for option in options if _outline(option[0])]):
             return None
@@ -182,7 +189,7 @@ class Convolution:
                 around.reshape(*around.shape[:2], groups, other.shape[1] // groups),
                 (ENTRY, place, group, other_label),
                 at_sites.astype(self.work_dtype).reshape(sites.nse, groups, few.shape[1] // groups),
-                (ENTRY, group, label), (member, group, feature, place), self.precision,
+                (ENTRY, group, label), (channel, group, feature, place), self.precision,
             )  # fmt: skip
             return result.reshape(self.shape).astype(self.dtype)
 

@@ -1,7 +1,8 @@
-"""Which way round XLA gets a dense product, given how its operands lie in memory.
+"""Choosing the order of a dense product's operands for XLA, by how they lie in memory.
 
-XLA's quickest matmul wants the summed axis innermost in the left operand. Otherwise it repacks
-that, and takes up to twice as long. Gradients and `einsum` often have it the other way round.
+XLA's quickest matmul wants the summed axis innermost in the left operand. Otherwise XLA repacks
+that operand, and takes up to twice as long. Gradients and `einsum` often have it the other way
+round.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from .product import Product
 
 
 def reoriented(product: Product) -> Array | None:
-    """None where the user's own operation does as well."""
+    """Return the product in XLA's quicker orientation, or None if the user's does as well."""
     shorter = min(map(product.extent, (product.left_free, product.right_free)))
     # The result may have to be transposed, so it must be smaller than an operand.
     is_long_sum = 1 < shorter <= product.extent(product.summed) / 2
@@ -30,7 +31,7 @@ def reoriented(product: Product) -> Array | None:
         return None
     if suited[0] is product and _innermost(product.left) == product.left.ndim - 1:
         return None
-    # Without the barrier, XLA folds a transpose of the result into the product, and turns it back.
+    # Without the barrier, XLA folds the result's transpose into the product, and undoes the swap.
     return suited[0].by_xla(lax.optimization_barrier)
 
 

@@ -27,15 +27,15 @@ def axes_of(labels: Sequence[int], wanted: Sequence[int]) -> Axes:
 class Sum(NamedTuple):
     value: Value
     axes: tuple[int, ...]
-    is_ordered: bool = False  # it is a step of an order that was chosen by cost
+    is_ordered: bool = False  # The sum is a step of an order that was chosen by cost.
 
 
 @dataclasses.dataclass(frozen=True)
 class Product(Factors):
-    """Factors in which each label stands in two places at least."""
+    """Two factors, with each label in at least two of the left, the right and the result."""
 
     dtype: Any = None
-    is_ordered: bool = False  # as for a `Sum`
+    is_ordered: bool = False  # The product is a step of an order that was chosen by cost.
     precision: Any = dataclasses.field(default_factory=lambda: planner().site.precision)
 
     @property
@@ -68,7 +68,7 @@ class Product(Factors):
 
     @property
     def terms(self) -> int:
-        """Of the dense product."""
+        """Return the number of terms in the dense product."""
         return self.extent(self.labels + self.summed)
 
     @property
@@ -79,12 +79,13 @@ class Product(Factors):
         return indices.arithmetic_dtype(self.dtype)
 
     def merged(self, *groups: Labels) -> Array:
-        """The left operand, with one axis for each group of labels."""
+        """Return the left operand's array, with one axis for each group of labels."""
         order = axes_of(self.left_labels, [label for group in groups for label in group])
         shape = [self.extent(group) for group in groups]
         return lax.transpose(self.left.dense(), order).reshape(shape).astype(self.work_dtype)
 
     def finished(self, array: Array, labels: Labels) -> Array:
+        """Convert an array whose merged axes have `labels` to the product's shape and dtype."""
         unmerged = array.reshape(self.extents(labels)).astype(self.dtype)
         return lax.transpose(unmerged, axes_of(labels, self.labels))
 
@@ -101,7 +102,10 @@ class Product(Factors):
         return self.finished(result, (*self.batch, *free))
 
     def elementwise(self, mask: Value | None = None) -> Value:
-        """The same, as a sum of broadcast operands: slower, but it needs no dense array."""
+        """Return the product as a sum over broadcast operands.
+
+        That form is slower, but needs no dense array.
+        """
         every = self.labels + self.summed
         shape = self.extents(every)
         left, right = (

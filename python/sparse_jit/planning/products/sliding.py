@@ -1,7 +1,8 @@
 """A sparse filter that slides over a dense image, without a copy of the image for each tap.
 
 With all images of a channel as one flat line, a tap is an offset into that line. So the convolution
-is a product with a matrix whose rows overlap. It also covers the margins, which are then cut off.
+is a product with a matrix whose rows overlap. The product also covers the margins, which are then
+cut off.
 """
 
 from __future__ import annotations
@@ -30,7 +31,10 @@ from ..values import Lazy, Value
 def convolved(
     image: Value, filter: Value, params: Mapping[str, Any], shape: Shape, dtype: Any
 ) -> Value | None:
-    """Their axes, and those of the result, are in the default order. None if patches do better."""
+    """Return the convolution by a sliding filter, or None if copying patches does better.
+
+    The axes of the operands and of the result are in the default order.
+    """
     is_plain = math.prod(params["window_strides"]) == params["batch_group_count"] == 1
     is_suitable = filter.is_sparse and filter.has_zero_fill and not image.is_sparse and image.fits
     is_suitable &= targets.current().runs_whole_kernels
@@ -79,7 +83,7 @@ def convolved(
 
 
 def _padded(image: Array, extents: list[int], params: Mapping[str, Any]) -> Array:
-    """To those extents, and with a spare channel, into which the margins of the last one read."""
+    """Pad the image to `extents`, and add a spare channel for the last one's margins to read."""
     edges = [(0, 0, 0), (0, 1, 0)]
     for size, extent, (low, _), step in zip(
         image.shape[2:], extents, params["padding"], params["lhs_dilation"], strict=True

@@ -1,4 +1,4 @@
-"""Products with one sparse operand or with two, and when XLA does better."""
+"""Products with one or two sparse operands, and the cases in which XLA does better."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def _is_dense_enough(product: Product) -> bool:
 
 
 def sparse_times_dense(product: Product) -> Value:
-    own, right = product.left.sparsity, product.right
-    bound = own.bound * product.extent(product.right_free)
+    sparsity, right = product.left.sparsity, product.right
+    bound = sparsity.bound * product.extent(product.right_free)
 
     def build() -> Array:
         is_far_larger = right.is_large and right.size > thresholds.REASSOCIATION_GAIN * bound
@@ -47,7 +47,7 @@ def sparse_times_dense(product: Product) -> Value:
         return product.elementwise().stored()
 
     def sample(pattern: Pattern) -> Array | None:
-        """Only the terms that meet the pattern, as for the gradient of `diag(v) @ A`."""
+        """Compute only the terms that meet the pattern, as for the gradient of `diag(v) @ A`."""
         is_few = thresholds.SPARSE_ENOUGH * pattern.likely <= math.prod(product.shape)
         is_costly = right.is_large and not right.is_built
         is_avoidable = pattern.likely <= max(product.shape, default=1) and is_costly
@@ -60,17 +60,19 @@ def sparse_times_dense(product: Product) -> Value:
         return few_rows
     support = None
     if sparse_axes + len(product.right_free) > 1 and product.elementwise().support:
-        support = monoids.nearly_empty_support(fill, bound, own, sparse_axes)
+        support = monoids.nearly_empty_support(fill, bound, sparsity, sparse_axes)
     result = product.lazy(build=build, sample=sample, entries=entries, support=support)
     return result
 
 
 def _spmm(product: Product) -> Array:
     rows, inner = product.batch + product.left_free, product.batch + product.summed
-    free, own = product.right_free, product.right_labels
+    free, dense_labels = product.right_free, product.right_labels
     # The kernel transposes either dense array as it goes, which beats a pass of XLA's.
     is_vector = product.extent(free) == 1
-    inner_first, rows_first = (is_vector or x[: len(free)] != free for x in (own, product.labels))
+    inner_first, rows_first = (
+        is_vector or x[: len(free)] != free for x in (dense_labels, product.labels)
+    )
     groups = [inner + free] if is_vector else [inner, free] if inner_first else [free, inner]
     dense, side = product.swapped().merged(*groups), _sparse_side(product)
     result = spmm.multiply(side, dense, inner_first=inner_first, rows_first=rows_first)
@@ -82,9 +84,11 @@ def _sparse_side(product: Product) -> SparseSide:
     rows, columns = (axes_of(product.left_labels, product.batch + x) for x in groups)
     is_portable = targets.current().is_portable
     if not is_portable and (layer := slices.as_layer(product.left, product.dtype)):
-        own_rows, own_columns = (tuple(n + 1 for n in axes) for axes in (rows, columns))
-        if layer.stack.pattern.affords_dense(layer.stack.pattern.extent((0, *own_rows))):
-            return SparseSide(layer.stack, own_rows, own_columns, product.work_dtype, layer.number)
+        stack_rows, stack_columns = (tuple(n + 1 for n in axes) for axes in (rows, columns))
+        if layer.stack.pattern.affords_dense(layer.stack.pattern.extent((0, *stack_rows))):
+            return SparseSide(
+                layer.stack, stack_rows, stack_columns, product.work_dtype, layer.number
+            )
     return SparseSide(product.left.summands_for(product.dtype), rows, columns, product.work_dtype)
 
 
@@ -97,19 +101,24 @@ def sparse_times_sparse(product: Product) -> Value:
     reach = min(counts[0] * product.extent(columns), counts[1] * product.extent(product.left_free))
     bound = min(size, counts[0] * counts[1], reach)
 
-    @planner().setting(escape=None)  # a factor may have more entries than the result
-    def side(own: Product, *groups: Labels) -> SparseSide:
-        rows, columns = (axes_of(own.left_labels, group) for group in groups)
-        return SparseSide(own.left.summands_for(own.dtype), rows, columns, own.work_dtype)
+    @planner().setting(escape=None)  # A factor may have more entries than the result.
+    def side(oriented: Product, *groups: Labels) -> SparseSide:
+        rows, columns = (axes_of(oriented.left_labels, group) for group in groups)
+        return SparseSide(
+            oriented.left.summands_for(oriented.dtype), rows, columns, oriented.work_dtype
+        )
 
-    def sides(own: Product = product) -> spgemm.Sides:
-        first = side(own, own.batch + own.left_free, inner)
-        return first, side(own.swapped(), inner, own.right_free)
+    def sides(oriented: Product = product) -> spgemm.Sides:
+        first = side(oriented, oriented.batch + oriented.left_free, inner)
+        return first, side(oriented.swapped(), inner, oriented.right_free)
 
-    def sorted_entries(own: Product) -> float:
-        """For the product in that direction, and for a result in the order of its labels."""
-        is_turned = own.batch + own.left_free + own.right_free != product.labels
-        return sum(x.pattern.likely for x in sides(own) if not x.lies_by_rows) + is_turned * terms
+    def sorted_entries(oriented: Product) -> float:
+        """Estimate the entries to sort in this orientation, in the operands and in the result."""
+        is_transposed = oriented.batch + oriented.left_free + oriented.right_free != product.labels
+        return (
+            sum(x.pattern.likely for x in sides(oriented) if not x.lies_by_rows)
+            + is_transposed * terms
+        )
 
     def build() -> Array:
         costs = {None: cycles.into_dense(terms, counts[0], size)} | _costs_once_dense(product)
@@ -124,9 +133,9 @@ def sparse_times_sparse(product: Product) -> Value:
         return spgemm.at(sides(), pattern, *axes).astype(product.dtype)
 
     def entries() -> Stored:
-        own = min(product, product.swapped(), key=sorted_entries)
-        found = spgemm.entries(sides(own), bound)
-        labels = own.batch + own.left_free + own.right_free
+        oriented = min(product, product.swapped(), key=sorted_entries)
+        found = spgemm.entries(sides(oriented), bound)
+        labels = oriented.batch + oriented.left_free + oriented.right_free
         pattern = found.pattern.project(axes_of(labels, product.labels))
         return Stored.here(pattern, found.values.astype(product.dtype))
 
@@ -137,7 +146,7 @@ def sparse_times_sparse(product: Product) -> Value:
 
 
 def _costs_once_dense(product: Product) -> dict[Any, float]:
-    """Ways to multiply two sparse operands after making one or both dense, with their cycles."""
+    """Return the ways to multiply after making one or both operands dense, with their cycles."""
     costs: dict[Any, float] = {}
 
     def conversion(value: Value) -> float:
@@ -154,10 +163,12 @@ def _costs_once_dense(product: Product) -> dict[Any, float]:
 
 
 def _kernel_cycles(product: Product) -> float:
-    """With its right operand dense."""
+    """Estimate the cycles of our kernel, with the right operand dense."""
     entries, itemsize = product.left.sparsity.bound, product.work_dtype.itemsize
-    turns = not set(product.right_labels[-1:]) & set(product.right_free)
-    return gemm.spmm_cycles(product.size, entries, itemsize, planner().machine, transposes=turns)
+    transposes = not set(product.right_labels[-1:]) & set(product.right_free)
+    return gemm.spmm_cycles(
+        product.size, entries, itemsize, planner().machine, transposes=transposes
+    )
 
 
 def _xla_cycles(product: Product) -> float:

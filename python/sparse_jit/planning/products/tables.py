@@ -18,25 +18,28 @@ from .product import Labels, Product, axes_of
 
 
 def touches_few_rows(picks: int, rows: int, length: int) -> bool:
-    # Where a row is one number, a sweep is so quick that more of them must be spared.
+    # If a row is one number, a sweep is so quick that more rows must be skipped to beat it.
     is_long = length >= thresholds.LEAST_VECTOR
     least = thresholds.SAMPLE_ENOUGH if is_long else thresholds.SPARSE_ENOUGH
     return rows * length >= thresholds.LEAST_TABLE and least * picks <= rows
 
 
 def _touches_few(product: Product, lines: Labels) -> bool:
-    """Whether the sparse factor, which is the left one, has entries in few of those lines."""
+    """Tell whether the left factor, which is sparse, has entries at few indices of `lines`."""
     sizes = product.left.sparsity.bound, product.extent(lines), product.extent(product.right_free)
     return product.work_dtype.kind == "f" and touches_few_rows(*sizes)
 
 
 def by_picked_rows(product: Product) -> Array | None:
-    """`X @ g(V)`, with `g` applied to the picked rows. It may be a cast or a transpose."""
+    """Return `X @ g(V)` with `g` applied only to the rows that `X` picks, or None.
+
+    `g` may be a cast or a transpose.
+    """
     table, rows = product.right, product.batch + product.left_free
     source, labels = untransposed(table, product.right_labels)
     is_lazy = not source.is_built and not source.is_broadcast and not source.is_sparse
-    is_turned = product.extent(product.right_free) > 1 and labels[-1] not in product.right_free
-    is_copied = is_lazy or is_turned or table.dtype != product.work_dtype
+    is_transposed = product.extent(product.right_free) > 1 and labels[-1] not in product.right_free
+    is_copied = is_lazy or is_transposed or table.dtype != product.work_dtype
     if not is_copied or not _touches_few(product, product.batch + product.summed):
         return None
     stored, dtype = product.left.summands_for(product.dtype), product.work_dtype
@@ -49,14 +52,14 @@ def by_picked_rows(product: Product) -> Array | None:
 
 
 def with_few_rows(product: Product, build: Callable[[], Array]) -> Value | None:
-    """`X.T @ G`, as the rows that `X` has entries in."""
+    """Return `X.T @ G` as only those rows in which `X.T` has entries, or None if they are many."""
     inner = product.batch + product.summed
     is_suited = product.right.fits and 1 < product.extent(inner) <= MOST_ENTRIES
     if not is_suited or not _touches_few(product, product.batch + product.left_free):
         return None
 
     def places() -> Pattern:
-        """Of the result's rows, with a duplicate for each entry that adds to one."""
+        """Return the pattern of the result's rows, with a duplicate for each contributing entry."""
         pattern = product.left.summands_for(product.dtype).pattern
         return pattern.project(indices.find(product.left_labels, product.labels))
 
@@ -69,9 +72,11 @@ def with_few_rows(product: Product, build: Callable[[], Array]) -> Value | None:
         table = product.swapped().merged(inner, product.right_free)
         return weighted_sums(matrix, weights, table).astype(product.dtype)
 
-    own, length = product.left.sparsity, product.extent(product.right_free)
+    sparsity, length = product.left.sparsity, product.extent(product.right_free)
     fill = zeros(product.shape, product.dtype)
-    support = Support(fill, own.bound * length, max(own.likely, 1) * length, False, own.sources)
+    support = Support(
+        fill, sparsity.bound * length, max(sparsity.likely, 1) * length, False, sparsity.sources
+    )
     return vectors.Rows(
         [product.left, product.right], axes_of(product.labels, product.right_free), support,
         lambda: places().canonical().pattern, compute, build=build, factors=lambda: product,

@@ -1,8 +1,8 @@
-"""The dense products that XLA runs far below its usual speed, as kernels of ours.
+"""Our kernels for the dense products that XLA runs far below its usual speed.
 
-They are those that come with sparse models: a graph's tall features times a small weight, the
-gradient of that weight, and the heads of attention. XLA repacks their operands, which takes as long
-as so thin a product does, and runs a batch of small ones on one thread.
+These products come with sparse models: a graph's tall features times a small weight, the gradient
+of that weight, and the heads of attention. XLA repacks their operands, which takes as long as such
+a thin product does. It also runs a batch of small products on one thread.
 """
 
 from __future__ import annotations
@@ -39,9 +39,9 @@ class _Side(NamedTuple):
 
 
 def by_kernel(product: Product) -> Array | None:
-    """None where XLA does as well."""
+    """Return the product as computed by our kernel, or None where XLA does as well."""
     is_plain = product.has_one_dtype and product.dtype == _DTYPE
-    # With several devices, XLA can divide its own matmul among them, and not a kernel.
+    # XLA can divide its matmul among several devices, but cannot divide a kernel.
     if not is_plain or targets.current() != Target.KERNELS or jax.device_count("cpu") > 1:
         return None
     if (schedule := gemm.strips(product.size, _DTYPE.itemsize, planner().machine)) is None:
@@ -57,13 +57,16 @@ def by_kernel(product: Product) -> Array | None:
 
 
 def _side(product: Product, summed: Labels) -> _Side:
-    """The left operand. It is copied unless each kind of axes lies together, and no batch last."""
+    """Return the left operand with its strides.
+
+    The operand is copied unless the axes of each kind are adjacent, and no batch axis is last.
+    """
     source, labels = untransposed(product.left, product.left_labels)
     groups = product.batch, product.left_free, summed
-    own, *kinds = ([n for n in x if product.extent([n]) > 1] for x in (labels, *groups))
-    ends = [own.index(kind[-1]) + 1 if kind else 0 for kind in kinds]
-    are_whole = all(own[end - len(x) : end] == x for x, end in zip(kinds, ends, strict=True))
-    strides = [product.extent(own[end:]) for end in ends]
+    in_memory, *kinds = ([n for n in x if product.extent([n]) > 1] for x in (labels, *groups))
+    ends = [in_memory.index(kind[-1]) + 1 if kind else 0 for kind in kinds]
+    are_whole = all(in_memory[end - len(x) : end] == x for x, end in zip(kinds, ends, strict=True))
+    strides = [product.extent(in_memory[end:]) for end in ends]
     if are_whole and 1 in strides[1:]:
         return _Side(source.dense(), *strides)
     array = product.merged(*groups)
@@ -73,18 +76,18 @@ def _side(product: Product, summed: Labels) -> _Side:
 def _multiply(left: _Side, right: _Side, schedule: gemm.Strips, overlap: int = 0) -> Array:
     (batches, rows, columns, summed), at_once, width, work, reason = schedule
     if batches == 1 and right.free != 1:
-        # Once for all: a kernel that turns its tiles reads the tall operand again for each.
+        # Transpose once here: a kernel that transposes tiles rereads the tall operand for each.
         right = _Side(right.array.reshape(columns, summed).T, 0, 1, columns)
-    turns = right.free != 1
+    transposes = right.free != 1
     strides = Strides(
         batches, rows, overlap, left.batch, left.free, left.summed,
         right.batch, max(right.free, right.summed),
     )  # fmt: skip
     strips = Operand((math.ceil(rows / at_once), summed, at_once), _DTYPE, Format(Layout.STRIPS))
-    whole = Operand((columns, summed) if turns else (summed, columns), _DTYPE)
+    whole = Operand((columns, summed) if transposes else (summed, columns), _DTYPE)
     pack = batches > 1 and right.summed >= thresholds.COLLIDING_PITCH
     return record.reduce(
-        "tkl,nk->tln" if turns else "tkl,kn->tln",
+        "tkl,nk->tln" if transposes else "tkl,kn->tln",
         [Argument(strips, (left.array,)), Argument(whole, (right.array,))],
         (batches, rows, columns), work,
         options=LoopOptions(width, pack), strides=strides, reason=reason,

@@ -19,7 +19,10 @@ ENTRY = sys.maxsize  # the label of an axis that runs over a pattern's entries
 
 
 def vectors_at(product: Product, pattern: Pattern, vector_axes: Axes) -> Array:
-    """An operand that has some of the pattern's axes gives a vector for each entry."""
+    """Return the product's vector at each entry of `pattern`.
+
+    An operand that has some of the pattern's axes contributes a vector for each entry.
+    """
     across = [n for n in indices.others(len(product.labels), vector_axes) if product.shape[n] > 1]
     places = {product.labels[n]: n for n in across}
     return by_entries(product, pattern, places, (ENTRY, *indices.pick(product.labels, vector_axes)))
@@ -28,7 +31,10 @@ def vectors_at(product: Product, pattern: Pattern, vector_axes: Axes) -> Array:
 def by_entries(
     product: Product, pattern: Pattern, places: Mapping[int, int], result: Labels
 ) -> Array:
-    """As an `einsum` in which `ENTRY` replaces the labels that have `places` in the pattern."""
+    """Compute an `einsum` in which `ENTRY` replaces the labels that are keys of `places`.
+
+    `places` maps each such label to its axis in the pattern.
+    """
 
     def operand(side: Product) -> tuple[Array, Labels]:
         value, labels = side.left, side.left_labels
@@ -45,44 +51,78 @@ def by_entries(
 
 
 def multiplied(
-    left: Array, own: Labels, right: Array, other: Labels, result: Labels, precision: Any
+    left: Array,
+    left_labels: Labels,
+    right: Array,
+    right_labels: Labels,
+    result: Labels,
+    precision: Any,
 ) -> Array:
-    """Of arrays of one dtype, with those labels."""
-    if ENTRY in result and ENTRY not in own + other:  # it is the same for every entry
-        return multiplied(left, own, right, other, result[1:], precision)[None]
+    """Return the `einsum` of two labelled arrays of one dtype, with the labels `result`."""
+    if ENTRY in result and ENTRY not in left_labels + right_labels:  # All entries get one result.
+        return multiplied(left, left_labels, right, right_labels, result[1:], precision)[None]
     is_counted = any(map(counts.has_counted_axis, (left, right)))
-    shared = [label for label in own if label in other and label in result]
-    has_batch = any(left.shape[own.index(label)] != 1 for label in shared)
+    shared = [label for label in left_labels if label in right_labels and label in result]
+    has_batch = any(left.shape[left_labels.index(label)] != 1 for label in shared)
     # XLA's matmul is slow with a batch of entries, and puts any other batch before the entries.
     if ENTRY in shared or (ENTRY in result and is_counted and has_batch):
-        every = tuple(dict.fromkeys(result + own + other))
-        terms = _aligned(left, own, every) * _aligned(right, other, every)
+        every = tuple(dict.fromkeys(result + left_labels + right_labels))
+        terms = _aligned(left, left_labels, every) * _aligned(right, right_labels, every)
         return terms.sum(range(len(result), len(every)), left.dtype)
-    is_matmul = set(own).symmetric_difference(other) <= set(result) <= {*own, *other}
+    is_matmul = (
+        set(left_labels).symmetric_difference(right_labels)
+        <= set(result)
+        <= {*left_labels, *right_labels}
+    )
     if is_matmul and is_counted and ENTRY in result:
-        sides = (left, own, right, other) if ENTRY in own else (right, other, left, own)
+        sides = (
+            (left, left_labels, right, right_labels)
+            if ENTRY in left_labels
+            else (right, right_labels, left, left_labels)
+        )
         return _entries_first(*sides, result, precision)
     if is_matmul and not is_counted:
         product = Product(
-            Dense(left), own, Dense(right), other, result, left.dtype, precision=precision
+            Dense(left),
+            left_labels,
+            Dense(right),
+            right_labels,
+            result,
+            left.dtype,
+            precision=precision,
         )
         if (
-            found := thin_products.by_kernel(product if ENTRY in own else product.swapped())
+            found := thin_products.by_kernel(product if ENTRY in left_labels else product.swapped())
         ) is not None:
             return found
-    numbers = {label: n for n, label in enumerate(dict.fromkeys(own + other))}
-    first, second, kept = ([numbers[label] for label in each] for each in (own, other, result))
+    numbers = {label: n for n, label in enumerate(dict.fromkeys(left_labels + right_labels))}
+    first, second, kept = (
+        [numbers[label] for label in each] for each in (left_labels, right_labels, result)
+    )
     return jnp.einsum(left, first, right, second, kept, precision=precision)
 
 
 def _entries_first(
-    left: Array, own: Labels, right: Array, other: Labels, result: Labels, precision: Any
+    left: Array,
+    left_labels: Labels,
+    right: Array,
+    right_labels: Labels,
+    result: Labels,
+    precision: Any,
 ) -> Array:
-    """A matmul whose counted axis stays first, as it must. Any batch axis has length one."""
-    summed = [label for label in own if label in other]
-    axes = [own.index(label) for label in summed], [other.index(label) for label in summed]
+    """Compute a matmul whose counted axis stays first, as it must.
+
+    Any batch axis has length one.
+    """
+    summed = [label for label in left_labels if label in right_labels]
+    axes = (
+        [left_labels.index(label) for label in summed],
+        [right_labels.index(label) for label in summed],
+    )
     product = lax.dot_general(left, right, (axes, ((), ())), precision)
-    return _aligned(product, tuple(x for x in own + other if x not in summed), result)
+    return _aligned(
+        product, tuple(x for x in left_labels + right_labels if x not in summed), result
+    )
 
 
 def _aligned(array: Array, labels: Labels, every: Labels) -> Array:

@@ -1,1 +1,1 @@
-"""Sums, maxima and their kin over values."""
+"""Sums, maxima and other reductions of values, and operations on the order along an axis."""

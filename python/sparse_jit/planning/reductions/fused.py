@@ -24,31 +24,37 @@ from ..state.indices import pick
 from ..values import Value, broadcast, terms, union_of
 from ..values.terms import Term, Unsuitable
 
-# The axes of a kernel's loops that an operand has: of the rows, the columns and the vector axes.
+# A span lists the loops that index an operand: 0 for rows, 1 for columns, 2 for the vector axes.
 _ENTRIES, _ROWS, _COLUMNS, _VECTOR = (0, 1), (0, 2), (1, 2), (2,)
 
 
 class Totals(NamedTuple):
-    """Of the elements that were reduced into each position of a flat result, and their number."""
+    """For each position of a flat result, the total and the number of the elements reduced."""
 
     values: Array
     counts: Array
 
 
 def over_entries(monoid: Monoid, value: Value, axes: Axes) -> Totals | None:
-    """Outside those elements the value equals its fill. None if it is better listed."""
+    """Reduce a value over its entries in one kernel, or return None if listing them is better.
+
+    The value equals its fill at every element that the totals leave out.
+    """
     with contextlib.suppress(Unsuitable):
-        term = _at_own_entries(value, among=tuple(range(value.ndim)))
-        # The gradient of a maximum finds it again by its bits, and XLA may be the one to look.
+        term = _term_over_entries(value, among=tuple(range(value.ndim)))
+        # A maximum's gradient finds the maximum again by comparing bits, perhaps in XLA.
         if monoid is SUM or (monoid in (MAX, MIN) and term.is_exact):
             return _by_rows(term, monoid, axes)
     return None
 
 
 def summed_vectors(value: Value, axes: Axes) -> Stored | None:
-    """The entries of its sum, if it repeats a pattern along just those `axes`. The fill is zero."""
+    """List the sum over `axes`, if the value repeats a pattern along exactly those axes.
+
+    The value's fill must be zero.
+    """
     with contextlib.suppress(Unsuitable):
-        term = _at_own_entries(value, among=axes)
+        term = _term_over_entries(value, among=axes)
         if set(term.vector_axes) == {n for n in axes if value.shape[n] > 1}:
             pattern = term.pattern.project(indices.others(value.ndim, axes))
             return Stored.here(pattern, _at_entries(term))
@@ -56,18 +62,21 @@ def summed_vectors(value: Value, axes: Axes) -> Stored | None:
 
 
 def summed_at(value: Value, axes: Axes, pattern: Pattern) -> Array | None:
-    """A sample of its sum over `axes`. None if its lines are better listed."""
+    """Sample the sum over `axes` at `pattern`, or return None if listing the lines is better."""
     kept, length = indices.others(value.ndim, axes), math.prod(pick(value.shape, axes))
     is_long = length > 1 and pattern.likely * length >= thresholds.LEAST_FUSED
     if is_long and not value.is_built and not value.is_listed:
         with contextlib.suppress(Unsuitable):
-            own = pattern.project(indices.find(kept, range(value.ndim)))
-            return _at_entries(Term(value, own, axes))
+            projected = pattern.project(indices.find(kept, range(value.ndim)))
+            return _at_entries(Term(value, projected, axes))
     return None
 
 
-def _at_own_entries(value: Value, among: Axes) -> Term:
-    """On a pattern that has all of its entries, if it is repeated along the vector axes."""
+def _term_over_entries(value: Value, among: Axes) -> Term:
+    """Return `value` as a term on a pattern that, repeated along vector axes, has all its entries.
+
+    The vector axes are chosen from `among`. Raise `Unsuitable` if there is no such term.
+    """
     if value.ndim < 3 or value.sparsity.bound < thresholds.LEAST_FUSED:
         raise Unsuitable
     drivers = terms.drivers(value, {})
@@ -76,7 +85,7 @@ def _at_own_entries(value: Value, among: Axes) -> Term:
         pattern = union_of([terms.narrowed(x, vector_axes) for x in drivers])
         try:
             return Term(value, pattern, tuple(sorted(vector_axes)))
-        except Unsuitable as error:  # such as a weight for each entry and attention head
+        except Unsuitable as error:  # One cause is a weight for each entry and attention head.
             if vector_axes.isdisjoint(error.axes):
                 raise
             vector_axes = vector_axes.difference(error.axes)
@@ -84,7 +93,7 @@ def _at_own_entries(value: Value, among: Axes) -> Term:
 
 
 def _sides(term: Term, kept: Iterable[int] = ()) -> tuple[Axes, Axes]:
-    """Axes for the rows and the columns, so that each dense leaf is indexed by one of the two."""
+    """Choose the row and column axes, so that each dense leaf is indexed by only one of the two."""
     pattern = term.pattern
     every = {n for n, size in enumerate(pattern.shape) if size > 1}
     spans = [x.varies & every for x in term.leaves if not x.varies.isdisjoint(term.vector_axes)]
@@ -92,18 +101,18 @@ def _sides(term: Term, kept: Iterable[int] = ()) -> tuple[Axes, Axes]:
     for extra in (set(), *spans, *(every - span for span in spans)):
         rows = needed | extra
         columns = every.difference(rows).union(*(span for span in spans if not span <= rows))
-        own = tuple(sorted(rows)), tuple(sorted(columns))
-        height, width = map(pattern.extent, own)
+        sides = tuple(sorted(rows)), tuple(sorted(columns))
+        height, width = map(pattern.extent, sides)
         most_rows = max(pattern.likely, pattern.extent(sorted(needed)))
         if 1 < height <= most_rows and 1 < width <= pattern.likely:
-            options.append((height + width, not pattern.in_order(own[0]), own))
+            options.append((height + width, not pattern.in_order(sides[0]), sides))
     if not spans or not options:
         raise Unsuitable
     return min(options, key=lambda x: (x[0] > 2 * min(options)[0], x[1], x[0]))[2]
 
 
 class _Loops:
-    """The operands of a kernel that visits each entry of a term's pattern, with all its vector axes."""
+    """The operands of a kernel that visits each entry of a term's pattern, with its vector."""
 
     def __init__(self, term: Term, rows: Axes, columns: Axes) -> None:
         self.term, self.sides, self.dtype = term, (rows, columns), term.value.dtype
@@ -112,10 +121,16 @@ class _Loops:
         self.spans = [self._span(leaf) for leaf in term.leaves]
 
     def _span(self, leaf: Value) -> Axes:
-        own = leaf.varies.difference(self.term.vector_axes)
-        if own == leaf.varies and own:
+        pattern_axes = leaf.varies.difference(self.term.vector_axes)
+        if pattern_axes == leaf.varies and pattern_axes:
             return _ENTRIES
-        return _VECTOR if not own else _ROWS if own.issubset(self.sides[0]) else _COLUMNS
+        return (
+            _VECTOR
+            if not pattern_axes
+            else _ROWS
+            if pattern_axes.issubset(self.sides[0])
+            else _COLUMNS
+        )
 
     def _array(self, leaf: Value, span: Axes) -> Array:
         term = self.term
@@ -128,7 +143,7 @@ class _Loops:
         return array.reshape(self.length if span == _VECTOR else (-1, self.length))
 
     def run(self, monoid: Monoid | None, options: LoopOptions) -> Array:
-        """Reduces along the rows. Without a monoid, it sums the vector axes of each entry."""
+        """Reduce along the rows. Without a monoid, sum over the vector axes of each entry."""
         matrix, spans, machine = self.matrix, self.spans, planner().machine
         arrays = list(map(self._array, self.term.leaves, spans))
         first = spans.index(_ENTRIES) if _ENTRIES in spans else None
@@ -163,20 +178,23 @@ class _Loops:
 
 
 def _by_rows(term: Term, monoid: Monoid, axes: Axes) -> Totals:
-    """What is not reduced along the rows, XLA reduces afterwards."""
+    """Reduce along the rows in a kernel, and let XLA reduce any remaining `axes` afterwards."""
     shape, kept = term.value.shape, indices.others(term.value.ndim, axes)
     rows, columns = _sides(term, kept)
     loops = _Loops(term, rows, columns)
-    # In registers: the totals, what is being computed, and the leaves that last along a row.
-    held = 2 + loops.spans.count(_ROWS) + loops.spans.count(_VECTOR)
-    width = tiles.tile_width(planner().machine, loops.length, loops.dtype.itemsize, held)
+    # Registers hold the totals, the term being computed, and the leaves that are fixed in a row.
+    in_registers = 2 + loops.spans.count(_ROWS) + loops.spans.count(_VECTOR)
+    width = tiles.tile_width(planner().machine, loops.length, loops.dtype.itemsize, in_registers)
     options = LoopOptions(width, block=monoid.block(loops.dtype))
-    values, own = loops.run(monoid, options), (*rows, *term.vector_axes)
+    values, kernel_axes = loops.run(monoid, options), (*rows, *term.vector_axes)
     counts = jnp.broadcast_to(loops.matrix.lengths()[:, None], values.shape)
 
     def finished(array: Array, by: Monoid) -> Array:
-        left = [n for n in own if n not in axes]
-        array = by.reduce(array.reshape(pick(shape, own)), [own.index(n) for n in own if n in axes])
+        left = [n for n in kernel_axes if n not in axes]
+        array = by.reduce(
+            array.reshape(pick(shape, kernel_axes)),
+            [kernel_axes.index(n) for n in kernel_axes if n in axes],
+        )
         return lax.transpose(array, [left.index(n) for n in sorted(left)]).reshape(-1)
 
     return Totals(finished(values, monoid), finished(counts, SUM))

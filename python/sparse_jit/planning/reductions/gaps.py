@@ -35,13 +35,19 @@ class _Gaps(NamedTuple):
 
 
 def sum_over_gaps(
-    pattern: Pattern, own: Labels, factors: Sequence[Factor], labels: Labels, shape: Sequence[int]
+    pattern: Pattern,
+    pattern_labels: Labels,
+    factors: Sequence[Factor],
+    labels: Labels,
+    shape: Sequence[int],
 ) -> Array:
-    """The `einsum` of `factors` into `labels`, without the terms at the pattern's entries.
+    """Return the `einsum` of `factors` into `labels`, without the terms at the pattern's entries.
 
-    The pattern is free of duplicates, and `own` labels its axes. All work stays in this scope.
+    The pattern must have no duplicates. All work stays in the current scope.
     """
-    sizes = dict(zip(own, pattern.shape, strict=True)) | dict(zip(labels, shape, strict=True))
+    sizes = dict(zip(pattern_labels, pattern.shape, strict=True)) | dict(
+        zip(labels, shape, strict=True)
+    )
     for value, names in factors:
         sizes |= {n: size for n, size in zip(names, value.shape, strict=True) if size > 1}
 
@@ -52,7 +58,7 @@ def sum_over_gaps(
         wide = (broadcast(x.value, indices.find(names, x.labels), extents(names)) for x in parts)
         return functools.reduce(maps.multiply, wide)
 
-    coords = {own[n]: x for n, x in enumerate(pattern.coords) if pattern.shape[n] > 1}
+    coords = {pattern_labels[n]: x for n, x in enumerate(pattern.coords) if pattern.shape[n] > 1}
     summed = tuple(n for n in coords if n not in labels)
     one = Factor(Constant(1, (), factors[0].value.dtype), ())
     inside = [x for x in factors if set(x.labels) & set(summed)] or [one]
@@ -67,8 +73,8 @@ def sum_over_gaps(
     height, width, depth = (math.prod(extents(x)) for x in (batch + summed, columns, rank))
     indices.check_count(2 * (height + math.prod(extents(lines)) + pattern.nse), planner().site.call)
     listed = [indices.linearize(pick(coords, x), extents(x), pattern.nse) for x in (lines, summed)]
-    own_shape = math.prod(extents(lines)), math.prod(extents(summed))
-    gaps = _gaps(Pattern.listing(listed, own_shape, pattern.valid), math.prod(extents(batch)))
+    matrix_shape = math.prod(extents(lines)), math.prod(extents(summed))
+    gaps = _gaps(Pattern.listing(listed, matrix_shape, pattern.valid), math.prod(extents(batch)))
     room = int(min(thresholds.GAP_TABLE_BYTES, planner().max_dense_bytes)) // table.dtype.itemsize
     at_once = min(max(room // height, 1), width)
 
@@ -86,13 +92,13 @@ def sum_over_gaps(
     def add_layer(layer: Array, total: Array) -> Array:
         some_columns = loop_body(lambda first: _range_sums(gaps, part_of_table(layer, first)))
         parts = lax.map(some_columns, indices.count_up(-(-width // at_once)) * at_once)
-        sums = placed(parts.transpose(1, 0, 2).reshape(own_shape[0], -1)[:, :width], columns)
+        sums = placed(parts.transpose(1, 0, 2).reshape(matrix_shape[0], -1)[:, :width], columns)
         for scale in scales:
             sums *= scale[layer if len(scale) > 1 else 0]
         return total + sums
 
     def placed(array: Array, trailing: Labels) -> Array:
-        """From the order of the lines to that of the result."""
+        """Rearrange `array` from the order of the lines to the order of the result."""
         names = (*lines, *trailing, *(n for n in labels if n not in lines + trailing))
         array = array.reshape([sizes.get(n, 1) if n in lines + trailing else 1 for n in names])
         return array.transpose([names.index(n) for n in labels])
@@ -106,14 +112,14 @@ def sum_over_gaps(
         scales.append(scale.reshape(-1, *compact))
     total = lax.fori_loop(0, depth, add_layer, jnp.zeros(shape, table.dtype))
     # A line without gaps has no term, not even with an infinite scale.
-    has_gaps = placed(jnp.diff(gaps.positions) <= own_shape[1], ())
+    has_gaps = placed(jnp.diff(gaps.positions) <= matrix_shape[1], ())
     return jnp.where(has_gaps, total, 0)
 
 
 def _gaps(pattern: Pattern, batches: int) -> _Gaps:
-    """One before each entry of a matrix, and one at the end of each row. Some are empty.
+    """Return a range of gaps before each entry of a matrix, and one at the end of each row.
 
-    Each batch of its rows has a stretch of the table to itself.
+    Some ranges are empty. Each batch of the matrix's rows has a separate stretch of the table.
     """
     ordered = pattern.canonical().pattern
     (height, width), (row, column) = pattern.shape, ordered.coords
@@ -128,14 +134,14 @@ def _gaps(pattern: Pattern, batches: int) -> _Gaps:
 
 
 def _range_sums(gaps: _Gaps, table: Array) -> Array:
-    """For each line, the sum of the rows of `table` in its ranges."""
+    """Return, for each line, the sum of the rows of `table` that lie in that line's ranges."""
     table = jnp.pad(table, ((0, 2 + len(table) % 2), (0, 0)))
     zero_row, height = len(table) - 1, len(gaps.positions) - 1
 
     @loop_body
     def climb(state: tuple[Array, ...]) -> tuple[Array, ...]:
         sums, level, begins, ends = state
-        # An end that its parent does not share is added now.
+        # A node at the end of a range is added now if its parent reaches outside the range.
         is_odd = (jnp.stack([begins, ends], 1) % 2 == 1) & (begins < ends)[:, None]
         nodes = jnp.where(is_odd, jnp.stack([begins, ends - 1], 1), zero_row).reshape(-1)
         matrix = Matrix((height, len(level)), 2 * gaps.positions, nodes)

@@ -26,9 +26,10 @@ from .lines import Lines
 
 
 def nearly_empty_support(fill: Value, bound: int, source: Support, axes: int) -> Support | None:
-    """For a reduction or a product that is dense by the contract, but nearly empty.
+    """Return a support for a result that is dense by the contract, if it is nearly empty.
 
-    So many of its `axes` come from sparse ones.
+    The result is that of a reduction or a product. `axes` is the number of its axes that come from
+    sparse ones.
     """
     likely = bound * source.likely / source.bound if source.expected or source.merges else bound
     has_few_entries = thresholds.SPARSE_ENOUGH * likely < fill.size and fill.is_large
@@ -50,7 +51,7 @@ def can_reduce(value: Value, axes: Axes) -> bool:
 
 
 def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
-    """`can_reduce` must hold."""
+    """Reduce a sparse value over `axes`. `can_reduce` must hold."""
     kept = indices.others(value.ndim, axes)
     shape, length = pick(value.shape, kept), math.prod(pick(value.shape, axes))
     dtype = indices.arithmetic_dtype(value.dtype)
@@ -108,13 +109,13 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
 
     support, constant = None, value.fill.constant()
     if constant is not None and (constant == 0 or monoid.is_idempotent):
-        own = Constant(constant, shape, value.dtype)
+        result_fill = Constant(constant, shape, value.dtype)
         bound = value.sparsity.bound // (length if within else 1)
-        support = nearly_empty_support(own, bound, value.sparsity, len(kept))
-        if within and vectors.has_vectors(value) and kept:  # it has the outline's own pattern
+        support = nearly_empty_support(result_fill, bound, value.sparsity, len(kept))
+        if within and vectors.has_vectors(value) and kept:  # The result has the outline's pattern.
             expected = value.sparsity.expected / length
             support = value.sparsity.but(
-                fill=own, bound=bound, expected=expected, returns_sparse=False
+                fill=result_fill, bound=bound, expected=expected, returns_sparse=False
             )
     result = Lazy(
         shape, value.dtype, [value], build=build, sample=sample, entries=entries, support=support,
@@ -124,7 +125,7 @@ def reduce(monoid: Monoid, value: Value, axes: Axes) -> Value:
 
 
 def _over_vectors(monoid: Monoid, value: Value, outline: vectors.Outline, axes: Axes) -> Totals:
-    """First along the vector axes, by XLA, and then over the entries of each line."""
+    """Reduce along the vector axes in XLA, and then over the entries of each line."""
     pattern, vector_axes, dtype = (
         outline.pattern,
         outline.vector_axes,
@@ -135,7 +136,8 @@ def _over_vectors(monoid: Monoid, value: Value, outline: vectors.Outline, axes: 
         indices.others(value.ndim, axes, vector_axes),
     )
     each = vectors.at(value, pattern, vector_axes).astype(dtype)
-    if monoid is SUM:  # a product with the same vectors needs them so, and XLA then shares them
+    # A product with the same vectors also clears their padding, so XLA can share the array.
+    if monoid is SUM:
         each = vectors.without_padding(each, pattern)
     each = monoid.reduce(each, [1 + vector_axes.index(n) for n in inner]).reshape(pattern.nse, -1)
     if pattern.extent(rows) > 1:
@@ -149,6 +151,7 @@ def _over_vectors(monoid: Monoid, value: Value, outline: vectors.Outline, axes: 
 
 
 def _with_gaps(monoid: Monoid, total: Array, fill: Array, counts: Array, length: int) -> Array:
+    """Combine `total` with one copy of `fill` for each gap in a line of `length` elements."""
     if length <= np.iinfo(np.int32).max:
         gaps = length - counts
     elif monoid is SUM and total.dtype.kind in "fc":
@@ -162,7 +165,7 @@ def _with_gaps(monoid: Monoid, total: Array, fill: Array, counts: Array, length:
 
 
 def sum_over(value: Value, axes: Sequence[int]) -> Value:
-    """Of any kind of value, without building what is large on paper alone."""
+    """Sum any kind of value over `axes`, without building one that is large only in its shape."""
     axes, monoid = tuple(axes), OR if value.dtype == bool else SUM
     if not axes:
         return value
@@ -183,7 +186,10 @@ def sum_over(value: Value, axes: Sequence[int]) -> Value:
 
 
 def lazily(monoid: Monoid, value: Value, axes: Axes) -> Value:
-    """Of a dense value. Under a sparse mask, only the lines that it keeps are evaluated."""
+    """Reduce a dense value.
+
+    Under a sparse mask, only the lines that the mask keeps are computed.
+    """
     shape = pick(value.shape, indices.others(value.ndim, axes))
     vectors_at = functools.partial(_vectors_reduced, monoid, value, axes)
 
@@ -205,12 +211,17 @@ def _vectors_reduced(
 ) -> Array:
     kept = indices.others(value.ndim, axes)
     pattern = at.project(indices.find(kept, range(value.ndim)))
-    own = tuple(sorted(axes + pick(kept, vector_axes)))
-    return monoid.reduce(vectors.at(value, pattern, own), [1 + own.index(n) for n in axes])
+    all_axes = tuple(sorted(axes + pick(kept, vector_axes)))
+    return monoid.reduce(
+        vectors.at(value, pattern, all_axes), [1 + all_axes.index(n) for n in axes]
+    )
 
 
 def arg_extreme(value: Value, axis: int, largest: bool, index_dtype: Any) -> Value:
-    """As `argmax` and `argmin` have it: the first of equals wins, and so does a NaN."""
+    """Return `argmax` or `argmin`.
+
+    As in JAX, the first of equal elements wins, and so does a NaN.
+    """
     best_of = reduce(MAX if largest else MIN, value, (axis,))
     shape, length = best_of.shape, value.shape[axis]
 

@@ -1,4 +1,7 @@
-"""Cumulative sums and their kin. Each element is a prefix of a line's entries, and of its gaps."""
+"""Cumulative sums and other cumulative reductions.
+
+Each element combines a prefix of a line's entries with a prefix of the line's gaps.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ class Cumulative(ReadInPlaces):
 
     @property
     def is_stepwise(self) -> bool:
-        """Whether it is a vector that changes only at its operand's entries."""
+        """Tell whether this is a vector that changes only at its operand's entries."""
         is_sum = self.ndim == 1 and self.monoid is SUM
         return is_sum and self.operand.has_zero_fill
 
@@ -33,7 +36,10 @@ class Cumulative(ReadInPlaces):
 
     @functools.cached_property
     def _prefixes(self) -> Array:
-        """At each entry. The reach doubles in each pass, so that rounding errors stay small."""
+        """Return the running total at each entry.
+
+        The reach doubles in each pass, so that rounding errors stay small.
+        """
         lines, dtype = self.lines, indices.arithmetic_dtype(self.dtype)
 
         def double(state: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -17,12 +17,12 @@ from ..state import Array, indices, planner
 from ..values import Value, maps
 from .lines import Lines, ReadInPlaces, bisect
 
-# From numbers to unsigned integers, which sort as the numbers are to.
+# A key maps numbers to unsigned integers that sort in the wanted order.
 Key = Callable[[Array], Array]
 
 
 def total_order(x: Array) -> Array:
-    """As in `top_k`, where a zero and a NaN count with their signs."""
+    """Return keys in the order of `top_k`, where the signs of zeros and of NaNs count."""
     x = x.astype(np.uint8) if x.dtype == bool else x
     bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
     sign = np.array(1 << (8 * x.dtype.itemsize - 1), bits.dtype)
@@ -32,29 +32,40 @@ def total_order(x: Array) -> Array:
 
 
 def sort_order(x: Array) -> Array:
-    """As in `sort`, where zeros are equal and every NaN comes last."""
+    """Return keys in the order of `sort`, where zeros are equal and every NaN comes last."""
     if jnp.issubdtype(x.dtype, jnp.floating):
         x = jnp.where(x == 0, 0, jnp.where(x != x, jnp.nan, x))
     return total_order(x)
 
 
 class _Order:
-    """An entry that equals the fill counts as a gap, so that ties keep their order."""
+    """The sorted order of each line.
+
+    An entry that equals the fill counts as a gap, so that ties keep their order.
+    """
 
     def __init__(self, keys: Sequence[Value], axis: int, key: Key, most: int) -> None:
         self.lines = lines = Lines(keys, axis)
         is_below, is_tied, numbers = jnp.bool_(False), jnp.bool_(True), []
         for values, fill in zip(lines.values, lines.fills, strict=True):
-            own, pivot = key(values), indices.take(key(fill), lines.rows)
-            is_below, is_tied = is_below | is_tied & (own < pivot), is_tied & (own == pivot)
-            numbers.append(own if own.dtype == np.uint64 else own.astype(np.uint32))
+            entry_key, pivot = key(values), indices.take(key(fill), lines.rows)
+            is_below, is_tied = (
+                is_below | is_tied & (entry_key < pivot),
+                is_tied & (entry_key == pivot),
+            )
+            numbers.append(
+                entry_key if entry_key.dtype == np.uint64 else entry_key.astype(np.uint32)
+            )
         self.stays, positions = lines.pattern.mask() & ~is_tied, lines.matrix.positions
         # Equal keys keep the order of the entries, which is that of their columns.
         self.sorted, self.counts = index_ops.rank_in_rows(positions, numbers, self.stays, most)
         self.below = reduce_rows(SUM, lines.matrix, is_below.astype(np.int32))
 
     def _place(self, pattern: Pattern) -> tuple[Array, Array, Array, Array]:
-        """The line; whether the place has a gap; which gap if so; and which entry if not."""
+        """Find what lies at each position of `pattern` after sorting.
+
+        Return the line, whether a gap lies there, which gap if so, and which entry if not.
+        """
         row, place = self.lines.locate(pattern)
         first, count, below = (
             indices.take(x, row).astype(place.dtype)
@@ -70,7 +81,7 @@ class _Order:
         return jnp.where(is_gap, indices.take(fill, row), indices.take(stored, entry))
 
     def origin(self, pattern: Pattern) -> Pattern:
-        """Where the elements at `pattern` were before."""
+        """Return the positions that the elements at `pattern` had before sorting."""
         (row, is_gap, gap, entry), columns = self._place(pattern), self.lines.columns
         rows = indices.masked(self.lines.rows, self.stays, -1)
         positions, _, staying = index_ops.compress(rows, rows, self.counts.size)
@@ -83,11 +94,14 @@ class _Order:
 
 class _Sorted(ReadInPlaces):
     unsorted: Value
-    order: tuple[int, object]  # the axis, and what tells one sort from another
+    order: tuple[int, object]  # the axis, and an object that identifies the sort
 
 
 def before_sorting(value: Value, axes: Sequence[int]) -> Value:
-    """What has the same elements along those axes, if it is an elementwise function of one sort."""
+    """Return `value` without its sort, if it is an elementwise function of one sort along `axes`.
+
+    The result has the same elements along those axes. Any other value is returned as it is.
+    """
     orders: set[object] = set()
 
     @functools.cache
@@ -112,9 +126,10 @@ def sort(
     build: Callable[[int], Array] | None,
     most: int,
 ) -> list[Value]:
-    """Stably, by the first operands. `build` gives each result whole, if that may be asked for.
+    """Sort the operands stably, by the first `key_count` of them.
 
-    Only the first `most` places of each line may be read.
+    `build(n)` returns the whole of result `n`, and is None if that may not be asked for. Only the
+    first `most` places of each line may be read.
     """
     scope = planner().scope
 
