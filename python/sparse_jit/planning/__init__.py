@@ -1,1 +1,1 @@
-"""From a dense program and the formats of its arguments to a program of XLA ops and kernels."""
+"""The planner, which turns a dense program and its arguments' formats into XLA ops and kernels."""

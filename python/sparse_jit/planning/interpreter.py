@@ -37,13 +37,14 @@ def evaluate(
             results = _shared(Step(equation, site, evaluate), operands)
         for result in results:
             if result.site is site and not result.inputs and not result.positional:
-                result.inputs = operands  # it is emitted already, so it needs none but for printing
+                # The result is already emitted, so it needs inputs only for printing.
+                result.inputs = operands
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
 def is_numeric(aval: Any) -> bool:
-    """Keys, refs and tokens are not."""
+    """Tell whether the type is an array of numbers, unlike keys, refs and tokens."""
     is_array = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
     return is_array and aval.dtype != jax.dtypes.float0
 
@@ -58,7 +59,7 @@ def _constant(constant: Any, aval: Any) -> Value:
 
 
 def _shared(step: Step, operands: list[Value]) -> list[Value]:
-    """What is written twice is one value."""
+    """Apply the step, reusing the results of an equal pure step on the same operands."""
     rule = rules.RULES.get(step.name)
     if rule is None or rule.family not in _PURE or step.name == "optimization_barrier":
         return _apply(step, operands)
@@ -81,7 +82,8 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
     if (side := step.site.least_side) and all(
         sum(n >= side for n in getattr(x, "shape", ())) < 2 for x in avals
     ):
-        return step.run_dense(operands)  # an iteration's vectors start as zeros, and soon are full
+        # The vectors of a routine's iteration start as zeros, but soon are full.
+        return step.run_dense(operands)
     if not rule.takes_anything:
         if not all(map(is_numeric, avals)):
             return step.run_dense(operands)
@@ -98,12 +100,13 @@ def _apply(step: Step, operands: list[Value]) -> list[Value]:
 
 
 def _as_number(value: Value) -> Value:
-    """One element of a sparse array. Listing it would cost as much as the whole array."""
+    """Compute one element of a sparse array by sampling. Listing would cost the whole array."""
     return Lazy((), value.dtype, [value], build=value.by_sampling)
 
 
 def _shorten_chain(value: Value) -> None:
-    # Scores are soon reduced, and then what comes of them can be built in their place.
+    """Compute a value that ends a long chain of lazy values, to limit the chain's depth."""
+    # Scores may go deeper: they are soon reduced, and that result can be built instead.
     if value.depth > thresholds.DEEPEST_CHAIN * (2 if tiling.scores_in(value) else 1):
         if value.is_cheap_to_list or (value.fits and value.is_sparse and not value.sources):
             value.stored()

@@ -48,44 +48,45 @@ DENSE_PROGRAM = Approach(is_dense=True, recognises_solves=False)
 class CallFacts:
     """What a direct call knows beyond shapes."""
 
-    index_facts: tuple[IndexFacts | None, ...] = ()  # of each pattern that is not a constant
+    # There is one item for each pattern that is not a constant.
+    index_facts: tuple[IndexFacts | None, ...] = ()
     capacities: tuple[int, ...] | None = None  # None: every size must be static
-    changing: frozenset[int] = frozenset()  # inputs whose values do, although their patterns stay
-    is_inlined: bool = False  # it is no direct call, so the runtime remembers its conversions
+    changing: frozenset[int] = frozenset()  # inputs whose values change while their patterns stay
+    is_inlined: bool = False  # The call is not direct, so the runtime remembers its conversions.
 
     @property
     def keeps_conversions(self) -> bool:
         return bool(self.index_facts) and all(x is None or x.cached for x in self.index_facts)
 
     def kept_inputs(self, call: Call) -> list[int]:
-        """The sparse ones whose values are converted once for many calls."""
+        """Return the places of the sparse inputs whose values are converted once for many calls."""
         sparse = [n for n, each in enumerate(call.inputs) if each.pattern is not None]
         return [n for n in sparse if self.keeps_conversions and n not in self.changing]
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`program` gives the call's results, and then one count for each of `capacities`."""
+    """A planned call. `program` returns the results, and then a count for each of `capacities`."""
 
     program: ClosedJaxpr
     outputs: tuple[Output, ...]
     capacities: tuple[int, ...]
     sites: tuple[Site, ...]  # where each count arises
     exact_counts: tuple[int | None, ...]  # for each output, the count that it is to be trimmed to
-    depends_on_runs: bool  # those that the inspector found
+    depends_on_runs: bool  # The plan relies on the runs that the inspector found.
     dense_arrays: list[memory.DenseArray]
-    rewrites: list[tuple[str, Site]]  # that fired
-    orders: list[Described]  # of the normal forms that were weighed
+    rewrites: list[tuple[str, Site]]  # the rewrites that fired
+    orders: list[Described]  # the orders of the normal forms that were compared
     obstacles: list[str]  # why a sum or a product could not leave out the gaps
-    lists_entries: bool  # or else it is the dense program, unless it is regrouped
-    iterates: bool  # on a sparse matrix, for eigenpairs or the like
+    lists_entries: bool  # A plan that lists none is the dense program, perhaps regrouped.
+    iterates: bool  # A routine iterates on a sparse matrix, for eigenpairs or the like.
     approach: Approach
     peak: Peak
-    excess: str  # the refusal, if the whole takes too much memory
+    excess: str  # the refusal, if the whole plan takes too much memory
 
     @property
     def refusal(self) -> str:
-        """Empty if it may run."""
+        """Return why the plan may not run, or an empty string if it may."""
         return next((x.refusal for x in self.dense_arrays if x.refusal), self.excess)
 
     def check_memory(self) -> None:
@@ -102,13 +103,13 @@ class Plan:
 
     @property
     def has_dense_solves_only(self) -> bool:
-        own = solve_p, slogdet_p, inverse_p
-        has_solves = any(x.primitive in own for x in equations(self.program.jaxpr))
+        primitives = solve_p, slogdet_p, inverse_p
+        has_solves = any(x.primitive in primitives for x in equations(self.program.jaxpr))
         return has_solves and not self.factors_sparsely and not self.iterates
 
     @property
     def kernels(self) -> list[dict[str, Any]]:
-        """The parameters of each call of one."""
+        """Return the parameters of each kernel call."""
         return [x.params for x in equations(self.program.jaxpr) if x.primitive is kernel_p]
 
 
@@ -126,7 +127,7 @@ def in_clean_context(call: Call, work: Callable[[Callable[..., Any]], T]) -> T:
 
 
 def plain(aval: Any) -> Any:
-    """Without varying axes."""
+    """Return the type without its varying mesh axes."""
     if not isinstance(aval, jax.core.ShapedArray):
         return aval
     return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
@@ -145,7 +146,7 @@ def trace_values(
     approach: Approach = USUAL,
     demands: Demands | None = None,
 ) -> ClosedJaxpr:
-    """The jaxpr of the arrays that `finish` returns."""
+    """Set up a planner for the call, and return the jaxpr of the arrays that `finish` returns."""
     given = facts.index_facts or [None] * len(call.patterns)
     index_facts = list(map(_with_uniformity, given, call.index_buffers(avals)))
 
@@ -165,12 +166,15 @@ def trace_values(
 
 
 def program_of(call: Call) -> ClosedJaxpr:
-    """What the current approach plans."""
+    """Return the program that the current approach plans."""
     return for_planning(call.program) if planner().approach.recognises_solves else call.program
 
 
 def dense_matrices(call: Call, avals: Sequence[Any]) -> frozenset[Any]:
-    """The kinds that no routine would serve. They keep JAX's own steps, and so its derivatives."""
+    """Return the kinds of matrices that no routine would serve.
+
+    Such matrices keep JAX's steps, and so JAX's derivatives.
+    """
     found = set[Any]()
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
@@ -181,24 +185,24 @@ def dense_matrices(call: Call, avals: Sequence[Any]) -> frozenset[Any]:
         return []
 
     if has_factors(call.program, call.max_dense_bytes):
-        with contextlib.suppress(SparseJitError):  # planning in earnest will report it
+        with contextlib.suppress(SparseJitError):  # The real planning will report the error.
             trace_values(call, avals, CallFacts(), finish)
     return frozenset(found)
 
 
 def is_all_dense(call: Call) -> bool:
-    """Whether `jax.jit` could be given it instead. Any structure is of its own making."""
+    """Tell whether `jax.jit` could run the call, since any sparse structure arises inside it."""
     has_dense_results = all(output.kind in (Kind.DENSE, Kind.AUTO) for output in call.outputs)
     return not call.patterns and has_dense_results and not mentions_sparse(call.program.jaxpr)
 
 
 def make_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
-    """With what is to happen if one of its checks fails."""
+    """Plan a call, including what happens if one of the plan's checks fails."""
     return _with_fallback(first_plan(call, avals, facts), call, avals, facts)
 
 
 def first_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
-    """The usual one. But what `jax.jit` could run is never refused."""
+    """Return the usual plan, or the dense program rather than refuse what `jax.jit` could run."""
 
     def dense_program() -> Plan | None:
         plan = _plan(call, avals, facts, DENSE_PROGRAM) if is_all_dense(call) else None
@@ -207,7 +211,8 @@ def first_plan(call: Call, avals: Sequence[Any], facts: CallFacts) -> Plan:
 
     try:
         plan = _plan(call, avals, facts, USUAL)
-        if plan.has_dense_solves_only:  # which then keep their factors as the program does
+        # Dense solves are planned again, so that they keep their factors as the program does.
+        if plan.has_dense_solves_only:
             plan = _plan(call, avals, facts, DENSE_SOLVES)
     except SparseJitError:
         if dense := dense_program():
@@ -223,7 +228,8 @@ def _with_fallback(plan: Plan, call: Call, avals: Sequence[Any], facts: CallFact
     if other is None and call.target != Target.EXPORTED:
         return plan
     if other is not None and call.program.effects:
-        return other  # neither may its effects happen twice, nor its devices part ways
+        # A fallback could repeat the effects, or send devices down different branches.
+        return other
     if other is None:
         failures.refuse_silent_failures(plan.program, plan.outputs)
     quiet = _plan(call, avals, facts, plan.approach._replace(raises_errors=False))
@@ -235,23 +241,25 @@ def _with_fallback(plan: Plan, call: Call, avals: Sequence[Any], facts: CallFact
 
 
 def _stand_in(plan: Plan, call: Call, avals: Sequence[Any]) -> Plan | None:
-    """For when a check fails: the dense program, if it fits in `max_dense_bytes`."""
+    """Return the dense program's plan, to run when a check fails, if it fits `max_dense_bytes`."""
     if not is_all_dense(call):
         return None
     other = _plan(call, avals, CallFacts(), DENSE_PROGRAM)
-    own, its = (Footprint(each.program.jaxpr).largest() for each in (plan, other))
-    return other if its <= max(call.max_dense_bytes, own) and not other.refusal else None
+    largest, dense_largest = (Footprint(each.program.jaxpr).largest() for each in (plan, other))
+    return (
+        other if dense_largest <= max(call.max_dense_bytes, largest) and not other.refusal else None
+    )
 
 
 def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> Plan:
-    """With static capacities, if some step cannot work on a counted number of entries."""
+    """Plan the call, with static capacities if some step cannot work on a counted size."""
     try:
         plan = _planned(call, avals, facts, approach)
         if (equation := walk.unsupported(plan.program.jaxpr.eqns)) is None:
             return plan
         obstacle = Site.of(equation).call
     except (jax.errors.InconclusiveDimensionOperation, TypeError):
-        # JAX raises these where a symbolic size must be a number. Any other cause comes again.
+        # JAX raises these where a symbolic size must be a number. Any other cause will raise again.
         obstacle = "an operation"
     plan = _planned(call, avals, facts, approach._replace(counts_entries=False))
     note = f"{obstacle} needs a static number of entries, so intermediates have a fixed capacity."
@@ -261,7 +269,7 @@ def _plan(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach
 def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> Plan:
     rounds: list[tuple[Planner, list[Settled], list[Described]]] = []
 
-    are_wasted: list[bool] = []  # the tiles of each round
+    are_wasted: list[bool] = []  # for each round, whether its tiles are computed twice
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
         given = interface.results(evaluate(program_of(call), interface.inputs))
@@ -271,7 +279,8 @@ def _planned(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Appro
         return [*buffers, *(each.needed for each in planner.resizables)]
 
     demands: Demands | None = Demands()
-    while demands:  # once, but for each level of loops that gives a sparse array's gradient
+    # There is one round, and one more for each level of loops that gives a sparse gradient.
+    while demands:
         traced = trace_values(call, avals, facts, finish, approach, demands)
         demands = demands.improved()
     last = rounds[-1][0]

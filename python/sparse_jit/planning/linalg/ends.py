@@ -1,7 +1,7 @@
 """One end of a spectrum, stated as the largest eigenvalues of a Hermitian operator M.
 
-M is the matrix, or its Gram matrix for singular values, with a minus for the lower end. Products
-find those that stand apart. For a crowded end, M is shifted and inverted.
+M is the matrix, or its Gram matrix for singular values, negated for the lower end. Products with M
+find eigenvalues that are well separated. If they are clustered, M is shifted and inverted.
 """
 
 from __future__ import annotations
@@ -21,13 +21,15 @@ from . import lanczos
 from .primitives import solved, widest_level_p
 from .vectors import adjoint_times, inner, noise, only_if, power_of_two, saddle, times
 
-# It outweighs the rounding of the factors, which could make an eigenvalue of zero negative.
+# This damping outweighs the factors' rounding, which could make a zero eigenvalue negative.
 _DAMPING = thresholds.LEAST_SHIFT * math.ulp(1)
 
 
 @dataclasses.dataclass(frozen=True)
 class End:
-    is_singular: bool  # of a matrix that is not wide
+    """A request for the `count` largest or smallest eigenvalues or singular values."""
+
+    is_singular: bool  # Singular values need a matrix that is not wide.
     is_top: bool
     count: int
 
@@ -37,7 +39,7 @@ class End:
 
     @property
     def needs_factors(self) -> bool:
-        """Rounding hides the small eigenvalues of a Gram matrix from its products."""
+        """Tell whether products alone fail, as rounding hides a Gram matrix's small eigenvalues."""
         return self.is_singular and not self.is_top
 
     def apply(self, matrix: Array, rows: Array) -> Array:
@@ -46,27 +48,29 @@ class End:
 
 
 def unit_of(matrix: Array) -> Array:
-    """Near its norm, from a product alone."""
+    """Estimate the matrix's norm from a single product, as a power of two."""
     return power_of_two(abs(times(matrix, noise(matrix.shape[1], matrix.dtype))).max())
 
 
 def _purified(inverse: Any, vectors: Array) -> Array:
-    """One more solve takes out what is far from the shift, which would spoil the residuals."""
+    """Solve once more, to remove components far from the shift that would spoil the residuals."""
     images = inverse(vectors)
     return jnp.linalg.qr((images / abs(images).max(1, keepdims=True)).T)[0].T
 
 
 class _Shifts(NamedTuple):
+    """The state of a loop that repeats the search with better shifts."""
+
     outcome: lanczos.Outcome
-    used: Array  # the shift of that outcome, or NaN
+    used: Array  # the shift that gave the outcome, or NaN
     next: Array
-    steps: Array  # that the next search may take
+    steps: Array  # the limit on the next search's steps
     tries: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """M, of the matrix in that `unit`."""
+    """The operator M, formed from `matrix / unit`."""
 
     matrix: Array
     unit: Array
@@ -84,10 +88,10 @@ class Operator:
         return self.end.sign * image
 
     def _shifted(self, shift: Array) -> Array:
-        """The matrix to factor for `inv(shift - M)`.
+        """Return the matrix to factor for `inv(shift - M)`.
 
-        For the least singular values the shift is next to nothing, and the argument is a weight,
-        as in least squares.
+        For the smallest singular values the real shift is almost zero, and the argument `shift` is
+        a weight, as in least squares.
         """
         scaled, sign = self.matrix / self.unit, self.end.sign
         if self.end.needs_factors:
@@ -97,7 +101,10 @@ class Operator:
         return shift * jnp.eye(len(scaled), dtype=scaled.dtype) - sign * scaled
 
     def inverted(self, shift: Array) -> Any:
-        """`inv(shift - M)` as a function. It gives NaN unless the shift is above the spectrum."""
+        """Return a function that applies `inv(shift - M)`.
+
+        The function gives NaN unless the shift is above the spectrum.
+        """
         solve = functools.partial(
             solved, self._shifted(shift), is_positive=not self.end.needs_factors
         )
@@ -118,7 +125,7 @@ class Operator:
         return lanczos.Search(apply, size, self.end.count, dtype, is_positive, slack).within(steps)
 
     def subspace(self) -> tuple[lanczos.Outcome, Array]:
-        """Of its largest eigenvalues, and the shift that found them. That is NaN if none did."""
+        """Find the subspace of M's largest eigenvalues, and the shift used (NaN if none was)."""
         none, most = jnp.full_like(self.unit, jnp.nan), jnp.int32(thresholds.MOST_ITERATIONS)
         if self.end.needs_factors:
             return self._by_weights()
@@ -135,14 +142,14 @@ class Operator:
         return outcome, jnp.where(is_open, shift, none)
 
     def _steps_before_factoring(self) -> Array:
-        """They cost about as much as the factors would: the cube of a separator's size."""
+        """Return how many steps cost as much as factoring, which is a separator's size cubed."""
         width = widest_level_p.bind(self._shifted(jnp.ones_like(self.unit))).astype(jnp.float32)
         step = 2.0 * self.matrix.shape[1] * lanczos.basis_size(self.end.count)
         steps: Array = jnp.minimum(width * width * width / step, thresholds.MOST_BEFORE_FACTORING)
         return steps.astype(jnp.int32)
 
     def _bounds(self) -> tuple[Array, Array]:
-        """On its largest eigenvalue, and on its norm."""
+        """Return upper bounds on M's largest eigenvalue and on M's norm."""
         sizes = abs(self.matrix / self.unit)
         if self.end.is_singular:
             return (bound := sizes.sum(0).max() * sizes.sum(1).max()), bound
@@ -150,17 +157,17 @@ class Operator:
         return (diagonal + sums - abs(diagonal)).max(), sums.max()
 
     def _by_shifts(self, first: lanczos.Outcome) -> tuple[lanczos.Outcome, Array]:
-        """Each is a guess just above the spectrum. Cholesky fails if it is not."""
+        """Search with shifts guessed just above the spectrum. Cholesky fails if one is too low."""
         bound, norm = self._bounds()
         margin = thresholds.LEAST_SHIFT * self._epsilon * (norm + self._epsilon)
 
         def guess(leader: Array, doubt: Array) -> Array:
             shift = jnp.minimum(leader + doubt, bound)
-            # Many matrices are definite, and have eigenvalues that crowd towards zero.
+            # Many matrices are definite, and have eigenvalues that cluster near zero.
             return jnp.where(leader < 0, jnp.minimum(shift, 0), shift) + margin
 
         def attempt(state: _Shifts) -> _Shifts:
-            # A crowd that rounding cannot tell apart need only be found as LAPACK would.
+            # A cluster that rounding cannot resolve need only be as accurate as LAPACK makes it.
             inverse, slack = (
                 self.inverted(state.next),
                 jnp.where(state.steps > self._first_steps, norm, 0),
@@ -182,7 +189,10 @@ class Operator:
         return self._attempts(attempt, first, guess(first.leader, first.doubt))
 
     def _by_weights(self) -> tuple[lanczos.Outcome, Array]:
-        """The vectors are as good as LAPACK's once the weight is near the largest wanted value."""
+        """Search for the smallest singular values, lowering the weight from one try to the next.
+
+        The vectors are as good as LAPACK's once the weight is near the largest wanted value.
+        """
 
         def attempt(state: _Shifts) -> _Shifts:
             found = self._search(self.inverted(state.next), state.steps, is_positive=True)
@@ -223,32 +233,33 @@ class Operator:
     def resolved(
         self, values: Array, vectors: Array, shift: Array, rows: Array
     ) -> tuple[Array, Array]:
-        """`inv(values[i] - M) @ rows[i]` at right angles to the `vectors`, and whether that failed.
+        """Return `inv(values[i] - M) @ rows[i]` orthogonal to `vectors`, and whether that failed.
 
-        There it is positive definite, so conjugate gradients apply. The search's factors help them.
+        On that subspace the operator is positive definite, so conjugate gradients apply. The
+        search's factors are the preconditioner.
         """
 
         def outside(rows: Array) -> Array:
             return rows - times(vectors.conj(), rows) @ vectors
 
-        def helped(rest: Array) -> Array:
+        def preconditioned(residual: Array) -> Array:
             if not self.can_factor:
-                return rest
-            return outside(only_if(~jnp.isnan(shift), self.inverted(shift), rest))
+                return residual
+            return outside(only_if(~jnp.isnan(shift), self.inverted(shift), residual))
 
-        def is_open(rest: Array) -> Array:
-            return inner(rest, rest) > (thresholds.CONVERGED * self._epsilon) ** 2
+        def is_open(residual: Array) -> Array:
+            return inner(residual, residual) > (thresholds.CONVERGED * self._epsilon) ** 2
 
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            steps, solution, rest, direction, before = state
-            now, moves = inner(rest, descent := helped(rest)), is_open(rest)
+            steps, solution, residual, direction, before = state
+            now, moves = inner(residual, descent := preconditioned(residual)), is_open(residual)
             direction = jnp.where(moves, descent + now / before * direction, 0)
             image = outside(values[:, None] * direction - self.apply(direction))
             stride = jnp.where(moves, now / inner(direction, image), 0)
             return (
                 steps + 1,
                 solution + stride * direction,
-                outside(rest - stride * image),
+                outside(residual - stride * image),
                 direction,
                 now,
             )
@@ -256,9 +267,9 @@ class Operator:
         def goes_on(state: tuple[Array, ...]) -> Array:
             return is_open(state[2]).any() & (state[0] < thresholds.MOST_ITERATIONS)
 
-        rest = outside(rows)
-        sizes = power_of_two(abs(rest).max(1, keepdims=True))
-        rest, zeros = outside(rest / sizes), jnp.zeros_like(rest)
-        start: tuple[Array, ...] = jnp.int32(0), zeros, rest, zeros, jnp.ones_like(sizes)
-        _, solution, rest, *_ = lax.while_loop(goes_on, step, start)
-        return solution * sizes, is_open(rest).any()
+        residual = outside(rows)
+        sizes = power_of_two(abs(residual).max(1, keepdims=True))
+        residual, zeros = outside(residual / sizes), jnp.zeros_like(residual)
+        start: tuple[Array, ...] = jnp.int32(0), zeros, residual, zeros, jnp.ones_like(sizes)
+        _, solution, residual, *_ = lax.while_loop(goes_on, step, start)
+        return solution * sizes, is_open(residual).any()

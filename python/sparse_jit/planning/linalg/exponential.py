@@ -22,7 +22,7 @@ from .vectors import power_of_two, times
 
 
 def _reach(dtype: Any) -> float:
-    """The norm of one step. Its terms grow to about its exponential, and then cancel."""
+    """Return the norm of one step. Its series' terms grow to about `exp(norm)`, and then cancel."""
     return math.log(1 / jnp.finfo(dtype).eps) * thresholds.DIGITS_FOR_TAYLOR
 
 
@@ -33,7 +33,7 @@ class _Steps:
     matrix: Array
     mean: Array
     count: Array
-    terms: Array  # of each series, after the first
+    terms: Array  # the number of terms in each series, after the first
     is_too_long: Array
 
     @classmethod
@@ -67,17 +67,19 @@ class _Steps:
         return (times(self.matrix, term) - self.mean * term) * share
 
     def once(self, rows: Array) -> Array:
-        """By Horner's rule, which reads and writes one array less than adding up terms does."""
+        """Apply one factor by Horner's rule, which moves one array less than adding up terms."""
         total: Array = lax.fori_loop(
             jnp.int32(0), self.terms, lambda n, x: rows + self.next_term(x, self.terms - n), rows
         )
         return self.growth * total
 
     def series(self, rows: Array, length: int) -> Array:
-        def turn(term: Array, number: Array) -> tuple[Array, Array]:
+        """Return the first `length` terms of one factor's series, stacked."""
+
+        def step(term: Array, number: Array) -> tuple[Array, Array]:
             return self.next_term(term, number), term
 
-        return lax.scan(turn, rows, jnp.arange(1, length + 1, dtype=jnp.int32))[1]
+        return lax.scan(step, rows, jnp.arange(1, length + 1, dtype=jnp.int32))[1]
 
 
 def _most_terms(reach: float, dtype: Any) -> int:
@@ -92,7 +94,7 @@ def _action(matrix: Array, rows: Array, **_: Any) -> list[Checked]:
 
 
 def _derivative(matrix: Array, rows: Array, change: Array, **_: Any) -> list[Checked]:
-    """It is a corner of the exponential of a matrix of four blocks."""
+    """Compute the derivative as a corner of the exponential of a matrix of four blocks."""
     unit = power_of_two(abs(change).sum(0).max())
     blocks = jnp.block([[matrix, change / unit], [jnp.zeros_like(matrix), matrix]])
     ((result, has_failed),) = _action(blocks, jnp.hstack([jnp.zeros_like(rows), rows]))
@@ -100,10 +102,10 @@ def _derivative(matrix: Array, rows: Array, change: Array, **_: Any) -> list[Che
 
 
 def _gradient(matrix: Array, rows: Array, cotangents: Array, **_: Any) -> list[Array]:
-    """The time integral of what flows back from the cotangents times what flows from the rows.
+    """Integrate over time the product of the cotangents' backward flow and the rows' forward flow.
 
-    It goes backwards, and finds the rows at each step again from a few that it has saved. Step `n`
-    is saved in the slot of its lowest bit, so each is computed about `log(steps)` times.
+    The loop runs backwards, and recomputes the rows at each step from a few checkpoints. Step `n`
+    is saved in the slot of its lowest bit, so each step is computed about `log(steps)` times.
     """
     reach = _reach(matrix.dtype) / 2
     forward, length = _Steps.of(matrix, reach), _most_terms(reach, matrix.dtype)
@@ -130,7 +132,7 @@ def _gradient(matrix: Array, rows: Array, cotangents: Array, **_: Any) -> list[A
 
 
 def _has_entries(_: bool, *operands: Any) -> bool:
-    """Their sizes set the number of steps."""
+    """Tell whether the matrix has a zero fill, so that its entries can set the number of steps."""
     return bool(operands[0].has_zero_fill)
 
 

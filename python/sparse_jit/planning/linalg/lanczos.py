@@ -1,12 +1,12 @@
 """The largest eigenpairs of a Hermitian operator, by Lanczos's method with thick restarts.
 
-A run from one start vector sees each eigenvalue once, however often it is repeated. So the pairs
-that a run finds are locked, and another run starts at right angles to them. The search ends when a
-run has shown that no further copy is hidden.
+A *run*, the iteration from one start vector, sees each eigenvalue once, however often it is
+repeated. So the pairs that a run finds are locked, and another run starts orthogonal to them. The
+search ends when a run has shown that no further copy is hidden.
 
-To show that, it follows a phantom: the share that each basis vector would have of a hidden
-eigenvector, if the start had a share of one. No real share can exceed one. So once the phantom is
-huge, the start's real share is smaller than a random vector's could be.
+To show that, the run tracks a *phantom*: the component that each basis vector would have along a
+hidden eigenvector, if the start vector's were one. No real component can exceed one. So once the
+phantom is huge, the start vector's real component is smaller than a random vector's could be.
 """
 
 from __future__ import annotations
@@ -25,23 +25,23 @@ from .vectors import length, noise
 
 
 def basis_size(count: int) -> int:
-    """The vectors that a search for `count` pairs holds: the locked ones, a run's, and its next."""
+    """Count the vectors of a search for `count` pairs: the locked ones, a run's, and the next."""
     return count + (2 * count + thresholds.SPARE_VECTORS) + 1
 
 
 class Outcome(NamedTuple):
     vectors: Array
     is_done: Array
-    leader: Array  # no more than the largest eigenvalue; NaN if the operator gave one
-    doubt: Array  # some eigenvalue is so near the leader
+    leader: Array  # a lower bound on the largest eigenvalue; NaN if the operator gave NaN
+    doubt: Array  # Some eigenvalue is within this distance of the leader.
 
 
 class _State(NamedTuple):
     basis: Array
-    locked: Array  # their eigenvalues, falling; -inf for an empty place
+    locked: Array  # the locked eigenvalues, in falling order; -inf for an empty place
     projected: Array  # the operator in the run's basis, column by column
     phantom: Array
-    kept: Array  # vectors of the run, from before the restart; none if a run begins
+    kept: Array  # the number of vectors kept from before the restart; 0 if a run begins
     steps: Array
     is_done: Array
     leader: Array
@@ -50,12 +50,14 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    apply: Callable[[Array], Array]  # its norm should be near one, or above
+    apply: Callable[[Array], Array]  # the operator, whose norm should be near one or above
     size: int
     count: int
     dtype: Any
-    is_positive: bool  # then each eigenvalue is found relative to itself, and not to the largest
-    slack: Any = 0  # or relative to its square times this, as suits the inverse of an operator
+    # If this is set, each eigenvalue's tolerance is relative to itself, and not to the largest.
+    is_positive: bool
+    # A tolerance may also be relative to `slack * eigenvalue**2`, as suits an operator's inverse.
+    slack: Any = 0
 
     @property
     def _run(self) -> int:
@@ -70,8 +72,8 @@ class Search:
         return thresholds.UNLIKELY * math.sqrt(self.size)
 
     def within(self, most_steps: Array) -> Outcome:
-        """It takes whole cycles, and at least one."""
-        real, dust = jnp.finfo(self.dtype).dtype, noise(2 * self.size, self.dtype)
+        """Search for about `most_steps` steps. Only whole cycles are run, and at least one."""
+        real, random_numbers = jnp.finfo(self.dtype).dtype, noise(2 * self.size, self.dtype)
         zero, nothing = jnp.zeros((), real), jnp.zeros((), jnp.int32)
         start = _State(
             jnp.zeros((basis_size(self.count), self.size), self.dtype),
@@ -82,7 +84,9 @@ class Search:
         def goes_on(state: _State) -> Array:
             return ~state.is_done & ~jnp.isnan(state.leader) & (state.steps <= most_steps)
 
-        end = lax.while_loop(goes_on, lambda x: self._restarted(self._extended(x, dust)), start)
+        end = lax.while_loop(
+            goes_on, lambda x: self._restarted(self._extended(x, random_numbers)), start
+        )
         return Outcome(end.basis[: self.count], end.is_done, end.leader, end.doubt)
 
     def _tolerances(self, values: Array, locked: Array) -> Array:
@@ -92,31 +96,31 @@ class Search:
         return jnp.minimum(share, thresholds.LOOSEST_RESIDUAL) * jnp.maximum(sizes, self._epsilon)
 
     def _least_that_matters(self, locked: Array) -> Array:
-        """Of the eigenvalues whose hidden copy would change the answer, or else infinity."""
+        """Return the least eigenvalue whose hidden copy would change the answer, or infinity."""
         ties = self._tolerances(jnp.nan_to_num(locked, neginf=0), locked)[-1]
         return jnp.where(locked > locked[-1] + ties, locked, jnp.inf).min()
 
-    def _extended(self, state: _State, dust: Array) -> _State:
-        """With a full basis, unless it is clear sooner that nothing is hidden."""
+    def _extended(self, state: _State, random_numbers: Array) -> _State:
+        """Extend the basis until it is full, or until it is clear that nothing is hidden."""
         hidden = self._least_that_matters(state.locked)
 
         def random(steps: Array) -> Array:
-            return lax.dynamic_slice(dust, [steps % self.size], [self.size])
+            return lax.dynamic_slice(random_numbers, [steps % self.size], [self.size])
 
         def step(counted: tuple[Array, _State]) -> tuple[Array, _State]:
             n, state = counted
             place = self.count + n
             image = self.apply(lax.dynamic_index_in_dim(state.basis, place, keepdims=False))
             size = jnp.maximum(length(image), self._epsilon**2)
-            # Taking the two large parts off first lets one pass over the basis do.
+            # Subtracting the two large components first makes one pass over the basis enough.
             last = lax.dynamic_slice_in_dim(state.basis, place - 1, 2)
             near = (last.conj() * image).sum(1)
             rest = (image - near[0] * last[0] - near[1] * last[1]) / size
-            # Where nothing is left, the dust gives a new direction. It is far below rounding.
+            # If nothing is left, this noise gives a new direction. It is far below rounding.
             rest += self._epsilon / self.size * random(state.steps + 1)
-            vector, shares = _orthonormal(state.basis, rest, place + 1)
-            near = lax.dynamic_update_slice(jnp.zeros_like(shares), near, [place - 1])
-            column = (size * shares + near)[self.count :]
+            vector, components = _orthonormal(state.basis, rest, place + 1)
+            near = lax.dynamic_update_slice(jnp.zeros_like(components), near, [place - 1])
+            column = (size * components + near)[self.count :]
             earlier = jnp.where(jnp.arange(self._run + 1) <= n, column * state.phantom, 0).sum()
             return n + 1, state._replace(
                 basis=lax.dynamic_update_index_in_dim(state.basis, vector, place + 1, 0),
@@ -134,7 +138,10 @@ class Search:
         may_stop = is_new & jnp.isfinite(state.locked[-1])
 
         def is_clear(n: Array, phantom: Array) -> Array:
-            """The phantom changes its sign once a Ritz value has passed the hidden one."""
+            """Tell whether nothing is hidden.
+
+            The phantom changes sign once a Ritz value has passed the hidden eigenvalue.
+            """
             has_one_sign = (phantom.real > 0).all()
             return may_stop & has_one_sign & (phantom[n].real > self._huge)
 
@@ -145,7 +152,7 @@ class Search:
         return state._replace(is_done=is_clear(end, state.phantom))
 
     def _restarted(self, state: _State) -> _State:
-        """With the better half of the run's Ritz vectors, or with some locked and a new run."""
+        """Restart with the better half of the Ritz vectors, or lock some and begin a new run."""
         count, run, keep = self.count, self._run, self._run // 2
         columns, values = lax.linalg.eigh(
             state.projected[:run], lower=False, symmetrize_input=False
@@ -182,18 +189,21 @@ class Search:
 
 
 def _orthonormal(basis: Array, vector: Array, rows: Array) -> tuple[Array, Array]:
-    """To that many rows. Also returned are its shares of them, and after those the length left."""
+    """Orthonormalise `vector` against the first `rows` rows of `basis`.
+
+    The second result has the components along those rows, followed by the length that was left.
+    """
     places = jnp.arange(len(basis))
 
     def cleaned(state: tuple[Array, ...]) -> tuple[Array, ...]:
         vector, total, before, _ = state
-        shares = jnp.where(places < rows, (basis @ vector.conj()).conj(), 0)
-        vector -= shares @ basis
-        # What cancellation leaves is partly rounding, which has shares of its own.
+        components = jnp.where(places < rows, (basis @ vector.conj()).conj(), 0)
+        vector -= components @ basis
+        # What cancellation leaves is partly rounding error, which may need another pass.
         after = length(vector)
-        return vector, total + shares, after, 2 * after < before
+        return vector, total + components, after, 2 * after < before
 
     none = jnp.zeros(len(basis), basis.dtype)
     start: tuple[Array, ...] = vector, none, length(vector), jnp.bool(True)
-    vector, shares, left, _ = lax.while_loop(lambda state: state[-1], cleaned, start)
-    return vector / left, jnp.where(places == rows, left, shares)
+    vector, components, left, _ = lax.while_loop(lambda state: state[-1], cleaned, start)
+    return vector / left, jnp.where(places == rows, left, components)

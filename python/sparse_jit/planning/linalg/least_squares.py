@@ -28,7 +28,7 @@ from .vectors import adjoint_times, length, noise, only_if, power_of_two, saddle
 
 
 def _tall(matrix: Array) -> tuple[Array, Array]:
-    """It or its transpose, with no entry above two; and the unit that it was divided by."""
+    """Return the matrix, transposed if wide and scaled to no entry above two, and the divisor."""
     unit = power_of_two(abs(matrix).max())
     return (matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T) / unit, unit
 
@@ -46,14 +46,16 @@ class _Power(NamedTuple):
         return _Power(image / ratio, ratio, self.growth + jnp.log(ratio))
 
     def above(self, steps: Array) -> Array:
-        """Unless the start had an unlikely small share of its eigenvector."""
+        """Return an upper bound, unless the start was improbably orthogonal to the eigenvector."""
         slack = math.log(thresholds.UNLIKELY * math.sqrt(len(self.vector)))
         return jnp.exp((self.growth + slack) / steps)
 
 
 class _Weighing(NamedTuple):
+    """The state of the loop that chooses the weight and tests the rank."""
+
     weight: Array
-    steps: Array  # at that weight
+    steps: Array  # the steps taken at this weight
     of_gram: _Power
     of_inverse: _Power
     is_settled: Array
@@ -61,13 +63,13 @@ class _Weighing(NamedTuple):
 
 
 def _weight(matrix: Array, cutoff: Array, *, is_by_qr: bool, **_: Any) -> list[Array]:
-    """A good one, or NaN if some singular value is under `cutoff` times the largest."""
+    """Return a good weight, or NaN if some singular value is under `cutoff` times the largest."""
     tall, unit = _tall(matrix)
     (rows, columns), sizes = tall.shape, abs(tall)
     bound, one = sizes.sum(0).max() * sizes.sum(1).max(), jnp.ones_like(unit)
     start = noise(columns, tall.dtype)
     fresh = _Power(start / length(start), one, 0 * one)
-    # Factors are always in double precision, which tells no smaller singular value from zero.
+    # Factors are always in double precision, which cannot tell a smaller singular value from zero.
     least = math.ulp(1)
 
     def step(state: _Weighing) -> _Weighing:
@@ -97,7 +99,7 @@ def _weight(matrix: Array, cutoff: Array, *, is_by_qr: bool, **_: Any) -> list[A
 
     first = _Weighing(one, 0 * one, fresh, fresh, jnp.isnan(unit), jnp.bool(True))
     last = lax.while_loop(lambda state: ~state.is_settled, step, first)
-    # QR does not look at the rank, and gives what it gives.
+    # The dense QR does not check the rank, so its replacement does not either.
     return [jnp.where(last.has_full_rank | is_by_qr, last.weight, jnp.nan)]
 
 
@@ -105,7 +107,11 @@ def _solution(
     matrix: Array, cutoff: Array, weight: Array, right: Array, *, fits: bool, is_by_qr: bool,
     is_for_derivative: bool = False, **_: Any,
 ) -> list[Array | Checked]:  # fmt: skip
-    """Without full rank, the dense program answers if it fits. Our derivative would not be its."""
+    """Solve least squares, falling back on the dense program if the matrix lacks full rank.
+
+    That is an error instead if the dense matrix does not fit, or in a derivative, since ours would
+    then differ from the dense program's.
+    """
     found, lacks_rank = _of_full_rank(matrix, weight, right), jnp.isnan(weight)
     if is_by_qr:
         return [found]
@@ -113,7 +119,7 @@ def _solution(
         return [Checked(found, lacks_rank)]
 
     def densely(given: tuple[Array, Array]) -> tuple[Array, Array]:
-        one = given[1]  # it keeps the dense matrix inside the branch
+        one = given[1]  # This factor keeps the dense matrix inside the branch.
         return _dense_solution(matrix * one, cutoff, weight, right, is_by_qr=False)[0], one
 
     return [only_if(lacks_rank, densely, (found, jnp.ones_like(weight)))[0]]
@@ -129,7 +135,7 @@ def _of_full_rank(matrix: Array, weight: Array, right: Array) -> Array:
     )
     system = saddle(tall, weight, None)
     found = solved(system, given)
-    # The library accepts an error that is small for each row. This step makes it so for each entry.
+    # The library's error is small for each row. Refining once makes it small for each entry.
     above, below = found[:, :rows], found[:, rows:]
     image = jnp.hstack([weight * above + times(tall, below), adjoint_times(tall, above)])
     found += solved(system, given - image)
@@ -179,7 +185,7 @@ def _transposed(matrix: Array, *rest: Array, **params: Any) -> Array:
 
 @solution.jvp
 def _solution_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    """By Golub and Pereyra's derivative of the pseudo-inverse."""
+    """Differentiate by Golub and Pereyra's formula for the pseudo-inverse."""
     (matrix, *facts, right), (change, *_, d_right) = primals, tangents
 
     def solve(rows: Array) -> Array:
@@ -192,7 +198,7 @@ def _solution_jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: A
     if is_zero(change):
         return [x], [no_change(x) if is_zero(d_right) else solve(d_right)]
     params["is_for_derivative"] = True
-    turn = adjoint_times(change, solve_adjoint(x))
+    rotation = adjoint_times(change, solve_adjoint(x))
     moved = solve_adjoint(adjoint_times(change, right - times(matrix, x)))
-    moved -= times(change, x) + times(matrix, turn)
-    return [x], [turn + solve(moved if is_zero(d_right) else moved + d_right)]
+    moved -= times(change, x) + times(matrix, rotation)
+    return [x], [rotation + solve(moved if is_zero(d_right) else moved + d_right)]

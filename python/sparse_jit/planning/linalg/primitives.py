@@ -1,7 +1,7 @@
 """A solve, a log-determinant and an inverse as primitives, with their derivatives.
 
-JAX differentiates `lu` and `cholesky` by dense algebra, whereas these need only one more solve.
-Each takes a matrix and its dense factors. Those are read only if the matrix turns out to be dense.
+JAX differentiates `lu` and `cholesky` by dense algebra, whereas these primitives need only one more
+solve. Each takes a matrix and its dense factors, which are read only if the matrix is dense.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from ..state import Array, indices
 from .routine import Routine, is_zero, no_change
 from .vectors import hermitian, power_of_two
 
-# `axes` are where the right-hand side has the matrix's batch, and then its rows.
+# The parameter `axes` lists the right-hand side's axes for the matrix's batch, and then its rows.
 solve_p = Primitive("sparse_solve")
 slogdet_p = Primitive("sparse_slogdet")
 slogdet_p.multiple_results = True
 inverse_p = Primitive("sparse_inverse")
-# The most vertices at one distance from a corner of a symmetric matrix's graph.
+# This gives the size of the widest breadth-first level of a symmetric matrix's graph.
 widest_level_p = Primitive("sparse_widest_level")
 
 
@@ -39,7 +39,7 @@ def dense_factors(matrix: Array, *, is_hermitian: bool) -> tuple[Array, ...]:
 
 
 def solved(matrix: Array, rows: Array, *, is_positive: bool = False) -> Array:
-    """With one matrix, for a vector or for each of some rows."""
+    """Solve with one matrix, for a vector or for each of some rows."""
     factors = dense_factors(matrix, is_hermitian=is_positive)
     params = {"axes": (rows.ndim - 1,), "is_hermitian": is_positive, "transposed": False}
     solution: Array = solve_p.bind(rows, matrix, *factors, **params)
@@ -49,8 +49,8 @@ def solved(matrix: Array, rows: Array, *, is_positive: bool = False) -> Array:
 def by_vectors(right: Array, axes: Axes, solve: Callable[[Array], Array]) -> Array:
     """Apply a function of `[matrices, vectors, rows]` to a right-hand side of any shape."""
     order = [*axes[:-1], *indices.others(right.ndim, axes), axes[-1]]
-    array, members = right.transpose(order), math.prod(indices.pick(right.shape, axes[:-1]))
-    solved = solve(array.reshape(members, -1, array.shape[-1])).reshape(array.shape)
+    array, matrices = right.transpose(order), math.prod(indices.pick(right.shape, axes[:-1]))
+    solved = solve(array.reshape(matrices, -1, array.shape[-1])).reshape(array.shape)
     return solved.transpose([order.index(axis) for axis in range(right.ndim)])
 
 
@@ -95,7 +95,7 @@ def _dense_inverse_change(matrix: Array, change: Array) -> list[Array]:
 
 
 def _inverse_change(matrix: Array, change: Array, **_: Any) -> list[Array]:
-    """By a tiny imaginary step. Nothing is subtracted, so it is as accurate as the inverse is."""
+    """Differentiate the inverse by a tiny imaginary step. Nothing cancels, so no digit is lost."""
     unit, size = (power_of_two(abs(x).max()) for x in (matrix, change))
     step = float(jnp.finfo(matrix.dtype).eps) ** 2
     moved = lax.complex(matrix / unit, change / size * step)
@@ -168,7 +168,7 @@ def _solve_batch(
 ) -> tuple[Array, int]:
     size, square = _batch_size(operands, places), operands[1:]
     (right,), axes = _leading(operands[:1], places[:1], size), tuple(axis + 1 for axis in axes)
-    if size == 1:  # a matrix has no axis of length one
+    if size == 1:  # Recognition gives a matrix no axis of length one.
         square = [x[0] for x in _leading(square, places[1:], size)]
     elif any(place is not None for place in places[1:]):
         square, axes = _leading(square, places[1:], size), (0, *axes)
@@ -183,6 +183,8 @@ def _batch(
 
 
 def _stands_for(primitive: Primitive, dense: Callable[..., Any]) -> None:
+    """Define the primitive's evaluation, type and lowering by the function `dense`."""
+
     def abstract(*avals: Any, **params: Any) -> Any:
         results = jax.make_jaxpr(lambda *xs: dense(*xs, **params))(*avals).out_avals
         return results if primitive.multiple_results else results[0]

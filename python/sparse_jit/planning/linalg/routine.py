@@ -1,7 +1,8 @@
 """A function of a matrix with two bodies: a dense one, and an iteration for a sparse matrix.
 
-Both are written for one matrix, which is the first operand. The operands of the primitive may have
-any number of batch axes in front, all the same number. Those of length one are broadcast.
+Both bodies are written for one matrix, which is the first operand. The operands of the primitive
+may have any number of leading batch axes, but all have the same number. Batch axes of length one
+are broadcast.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from ..state import Array
 
 
 class Checked(NamedTuple):
-    """A result of an iteration, which must not be given out if that has failed."""
+    """A result of an iteration, which must not be returned if the iteration has failed."""
 
     array: Array
     has_failed: Array
@@ -33,10 +34,11 @@ ROUTINES: dict[str, Routine] = {}
 class Routine:
     name: str
     dense: Callable[..., Sequence[Array]]
-    iterative: Callable[..., Sequence[Array | Checked]]  # it is also told `can_factor` and `fits`
-    method: str = ""  # for `explain`
+    # The iteration also gets the keywords `can_factor` and `fits`.
+    iterative: Callable[..., Sequence[Array | Checked]]
+    method: str = ""  # the method's name, for `explain`
     failure: str = ""  # the cause and the remedy, for an error
-    # Whether the iteration can serve, from `can_factor`, the operands' values and the parameters.
+    # This tells whether the iteration applies, given `can_factor`, the operands and the parameters.
     suits: Callable[..., bool] = lambda *_, **__: True
 
     def __post_init__(self) -> None:
@@ -64,7 +66,7 @@ class Routine:
         return results, [0] * len(results)
 
     def _dense_jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-        """Unless it is given a rule. JAX's rules for the dense body are right to any order."""
+        """Differentiate the dense body, unless `jvp` sets a rule. This is right to any order."""
         moving = [n for n, x in enumerate(tangents) if not is_zero(x)]
 
         def function(*changed: Array) -> list[Array]:
@@ -77,7 +79,7 @@ class Routine:
         ad.primitive_jvps[self.primitive] = rule
 
     def transpose(self, rule: Callable[..., Array]) -> None:
-        """It is linear in its last operand. The `rule` gets the cotangent in place of that."""
+        """Register the transpose in the last operand. `rule` gets the cotangent in its place."""
 
         def transposed(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
             *others, linear = operands
@@ -91,7 +93,7 @@ class Routine:
 
 
 def kind_of(matrix: Any) -> Any:
-    """What a routine's matrix has in common with the operand of the steps that it replaces."""
+    """Return a key that a routine's matrix shares with the operand of the steps it replaces."""
     return frozenset(matrix.shape[-2:]), matrix.dtype
 
 
@@ -104,16 +106,16 @@ def no_change(primal: Array) -> Any:
 
 
 def batched(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function of one matrix, for a routine's operands."""
+    """Extend a function of one matrix to a routine's operands, which may have batch axes."""
 
     def whole(*operands: Array, **params: Any) -> Any:
         if operands[0].ndim == 2:
             with jax.default_matmul_precision("highest"):
                 return list(function(*operands, **params))
         axes = [None if len(x) == 1 else 0 for x in operands]
-        members = [x[0] if len(x) == 1 else x for x in operands]
+        squeezed = [x[0] if len(x) == 1 else x for x in operands]
         if 0 not in axes:
-            return jax.tree.map(lambda x: x[None], whole(*members, **params))
-        return jax.vmap(functools.partial(whole, **params), axes)(*members)
+            return jax.tree.map(lambda x: x[None], whole(*squeezed, **params))
+        return jax.vmap(functools.partial(whole, **params), axes)(*squeezed)
 
     return whole

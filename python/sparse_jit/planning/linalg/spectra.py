@@ -26,6 +26,7 @@ _NOT_CONVERGED = (
 
 
 def _few(array: Array, end: End, *, are_rising: bool) -> Array:
+    """Return the `end.count` items at that end of a sorted array, outermost first."""
     return (array[::-1] if end.is_top == are_rising else array)[: end.count]
 
 
@@ -45,7 +46,7 @@ def _dense_triplets(matrix: Array, *, end: End) -> list[Array]:
 
 
 def _searched(matrix: Array, end: End, can_factor: bool) -> tuple[Array, Array, Array]:
-    """The vectors that span the answer, whether they have failed, and the setting."""
+    """Return the vectors that span the answer, whether the search failed, and the setting."""
     unit = unit_of(matrix)
     outcome, shift = Operator(matrix, unit, end, can_factor).subspace()
     # A matrix that is not finite gives NaN, as it does in LAPACK.
@@ -55,7 +56,7 @@ def _searched(matrix: Array, end: End, can_factor: bool) -> tuple[Array, Array, 
 
 def _eigenpairs(matrix: Array, *, end: End, can_factor: bool, **_: Any) -> list[Any]:
     vectors, has_failed, setting = _searched(matrix, end, can_factor)
-    # With first estimates taken out, the long sums are of small numbers, and round less.
+    # With first estimates subtracted, the long sums are of small numbers, and round less.
     estimates = inner(vectors, images := times(matrix, vectors))
     rest = vectors.conj() @ (images - estimates * vectors).T
     values, mixture = jnp.linalg.eigh(rest + jnp.diag(estimates[:, 0]))
@@ -67,13 +68,13 @@ def _triplets(matrix: Array, *, end: End, can_factor: bool, **_: Any) -> list[An
     vectors, has_failed, setting = _searched(matrix, end, can_factor)
     images = times(matrix, vectors) / setting[0]
     order = jnp.argsort(-(values := jnp.sqrt(inner(images, images))[:, 0]))
-    # Dividing the images by the values would not do for a value of zero.
+    # Dividing the images by the values would fail for a value of zero.
     left, upper = jnp.linalg.qr(images[order].T)
     left = (left * jnp.where(jnp.diagonal(upper).real < 0, -1, 1)).T
     triplets = values[order] * setting[0], vectors[order], left
     values, right, left = (_few(x, end, are_rising=False) for x in triplets)
     has_left_failed = has_failed
-    if end.needs_factors:  # the image of a null vector is only rounding
+    if end.needs_factors:  # The image of a null vector is only rounding error.
         rest = (adjoint_times(matrix, left) - values[:, None] * right) / setting[0]
         has_left_failed |= inner(rest, rest).max() > jnp.finfo(values.dtype).eps
     checked = Checked(values, has_failed), Checked(right, has_failed)
@@ -131,9 +132,10 @@ def _turned(
     blur: Array,
     end: End,
 ) -> Array:
-    """The change of M's eigenvectors, from the change of M times each. M has the setting's unit.
+    """Return the tangents of M's eigenvectors, given `pushed`, M's tangent times each of them.
 
-    Two `values` within their `blur` are one, and their vectors do not turn towards each other.
+    M is scaled by the setting's unit. Two `values` within their `blur` count as equal, and their
+    vectors do not rotate towards each other.
     """
     unit = setting[..., :1, None]
 
@@ -161,6 +163,7 @@ def _turned(
 
 
 def _blur(values: Array) -> Array:
+    """Return the uncertainty of each eigenvalue, relative to the matrix's unit."""
     return jnp.full_like(values, thresholds.CONVERGED * jnp.finfo(values.dtype).eps)
 
 

@@ -1,4 +1,4 @@
-"""What the iterations share. A stack of vectors has one in each row."""
+"""Helpers that the iterations share. A stack of vectors has one vector in each row."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def times(matrix: Array, rows: Array) -> Array:
-    """The matrix times one vector, or times each of a stack."""
+    """Multiply the matrix by one vector, or by each vector of a stack."""
     return jnp.matmul(rows, matrix.mT, precision="highest")
 
 
@@ -24,7 +24,7 @@ def adjoint_times(matrix: Array, rows: Array) -> Array:
 
 
 def inner(left: Array, right: Array) -> Array:
-    """The real part of each pair's inner product, as a column."""
+    """Return the real part of each pair's inner product, as a column."""
     return (left.conj() * right).real.sum(-1, keepdims=True)
 
 
@@ -33,13 +33,13 @@ def length(vector: Array) -> Array:
 
 
 def hermitian(lower: Array) -> Array:
-    """The matrix that its lower triangle stands for."""
+    """Return the Hermitian matrix that has the lower triangle of `lower`."""
     below = jnp.tril(lower, -1)
     return below + below.mT.conj() + jnp.triu(jnp.tril(lower)).real
 
 
 def saddle(matrix: Array, first: Array, second: Array | None) -> Array:
-    """The matrix above its adjoint, with those numbers on the two parts of the diagonal."""
+    """Return the block matrix `[[first * I, matrix], [matrix^H, second * I]]`. None means zero."""
     (rows, columns), dtype = matrix.shape, matrix.dtype
     corner = (
         jnp.zeros((columns, columns), dtype)
@@ -50,30 +50,32 @@ def saddle(matrix: Array, first: Array, second: Array | None) -> Array:
 
 
 def noise(size: int, dtype: Any) -> Array:
-    """The same on every call, so that results are too."""
+    """Return a random vector that is the same on every call, so that results are reproducible."""
     key = jax.random.key(0, impl="threefry2x32")
     return jax.random.uniform(key, (size,), jnp.finfo(dtype).dtype, -1, 1).astype(dtype)
 
 
 def power_of_two(size: Array) -> Array:
-    """One near that size, by which dividing rounds nothing. It is NaN if the size is not finite."""
+    """Return a power of two near `size`, which divides exactly, or NaN if `size` is not finite."""
     return jnp.where(
         jnp.isfinite(size), jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - 1), jnp.nan
     )
 
 
 @jax.custom_batching.custom_vmap
-def _for_any_member(is_needed: Array) -> Array:
+def _any_in_batch(is_needed: Array) -> Array:
     return is_needed
 
 
-_for_any_member.def_vmap(lambda _, __, is_needed: (_for_any_member(is_needed.any()), False))
+_any_in_batch.def_vmap(lambda _, __, is_needed: (_any_in_batch(is_needed.any()), False))
 
 
 def only_if(is_needed: Array, compute: Callable[[T], T], given: T) -> T:
-    """Under `vmap`, a plain `cond` would run both branches even if no member needed it.
+    """Return `compute(given)` if `is_needed`, and otherwise `given`.
 
-    Work that does not follow from what is `given` may leave the branch, and then is always done.
+    Under `vmap`, a plain `cond` would run both branches even if nothing in the batch needed
+    `compute`. Work that does not depend on `given` may be hoisted out of the branch, and then is
+    always done.
     """
 
     def computed(old: T) -> T:
@@ -81,5 +83,5 @@ def only_if(is_needed: Array, compute: Callable[[T], T], given: T) -> T:
         new: T = jax.tree.map(lambda x, y: jnp.where(is_needed, x, y), compute(old), old)
         return new
 
-    result: T = lax.cond(_for_any_member(is_needed), computed, lambda old: old, given)
+    result: T = lax.cond(_any_in_batch(is_needed), computed, lambda old: old, given)
     return result

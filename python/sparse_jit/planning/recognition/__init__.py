@@ -1,4 +1,4 @@
-"""Finding whole solves, determinants and their kin in a jaxpr, and making one operation of each.
+"""Finding whole solves, determinants and the like in a jaxpr, and making one operation of each.
 
 The library reorders a sparse matrix, so its factors are not the dense program's. Only a whole solve
 or a determinant is the same in any order. Exponentials, pseudo-inverses and spectra are never

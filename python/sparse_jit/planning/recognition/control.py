@@ -1,7 +1,7 @@
 """Following factors through loops and branches.
 
-What no turn changes is taken out of the carry. Factors that a loop or a branch replaces, as in a
-chord method, cross as their matrix. The runtime finds factors by their matrix, so nothing is
+What no iteration changes is taken out of the carry. Factors that a loop or a branch replaces, as in
+a chord method, are passed as their matrix. The runtime finds factors by their matrix, so nothing is
 factored twice.
 """
 
@@ -31,8 +31,8 @@ class _Crossing:
     """How a list of nodes goes through a loop's carry, or out of a branch."""
 
     first: Sequence[Node]
-    fixed: frozenset[int]  # the places of those that stay as they are
-    as_matrix: frozenset[int]
+    fixed: frozenset[int]  # the places of the nodes that stay as they are
+    as_matrix: frozenset[int]  # the places of the factors that are passed as their matrix
 
     @classmethod
     def hoped_for(cls, walk: Walk, nodes: Sequence[Node], *, may_stay: bool) -> _Crossing:
@@ -42,7 +42,7 @@ class _Crossing:
         return cls(nodes, frozenset(fixed), frozenset(parts))
 
     def _leaders(self, nodes: Sequence[Node]) -> dict[int, int]:
-        """For each part that crosses, the place of the first of the same factorisation."""
+        """Map each part passed as a matrix to the place of the first part of its factorisation."""
         places = [n for n in sorted(self.as_matrix - self.fixed) if nodes[n].playing(*RESULTS)]
         owners = [nodes[n].factorization for n in places]
         return {n: places[owners.index(of)] for n, of in zip(places, owners, strict=True)}
@@ -93,7 +93,7 @@ def _scan(walk: Walk, step: Step) -> list[Node]:
     inside = dataclasses.replace(walk, is_in_loop=walk.keeps_rules)
 
     def emit(crossing: _Crossing) -> list[Node]:
-        def turn(packed: Any, rows: Any) -> Any:
+        def body(packed: Any, rows: Any) -> Any:
             operands = [*constants, *crossing.unpack(packed), *map(Node, rows)]
             results = inside.run(params["jaxpr"], operands)
             return crossing.pack(results[: len(initial)]), [
@@ -101,7 +101,7 @@ def _scan(walk: Walk, step: Step) -> list[Node]:
             ]
 
         rows = [x.array for x in sequences]
-        packed, stacked = lax.scan(turn, crossing.pack(initial), rows, **options)
+        packed, stacked = lax.scan(body, crossing.pack(initial), rows, **options)
         return [*crossing.unpack(packed), *map(Node, stacked)]
 
     return _settled(_Crossing.hoped_for(walk, initial, may_stay=True), emit)
@@ -117,20 +117,21 @@ def _while(walk: Walk, step: Step) -> list[Node]:
         def running(packed: Any) -> Any:
             return walk.run(params["cond_jaxpr"], [*for_test, *crossing.unpack(packed)])[0].array
 
-        def turn(packed: Any) -> Any:
-            turned = crossing.pack(
+        def body(packed: Any) -> Any:
+            updated = crossing.pack(
                 walk.run(params["body_jaxpr"], [*for_body, *crossing.unpack(packed)])
             )
             if not params["cond_jaxpr"].out_avals[0].shape:
-                return turned
-            # Under vmap, the members that have finished stay as they are.
-            return jax.tree.map(functools.partial(_select, running(packed)), turned, packed)
+                return updated
+            # Under vmap, the loops of the batch that have finished keep their carry.
+            return jax.tree.map(functools.partial(_select, running(packed)), updated, packed)
 
         start = crossing.pack(initial)
-        return crossing.unpack(lax.while_loop(lambda x: jnp.any(running(x)), turn, start))
+        return crossing.unpack(lax.while_loop(lambda x: jnp.any(running(x)), body, start))
 
     hope = _Crossing.hoped_for(walk, initial, may_stay=True)
-    if params["cond_jaxpr"].out_avals[0].shape:  # a matrix need not have the members' axis first
+    # Under vmap, a matrix need not have the batch axis first.
+    if params["cond_jaxpr"].out_avals[0].shape:
         hope = dataclasses.replace(hope, as_matrix=frozenset())
     return _settled(hope, emit)
 
@@ -143,7 +144,7 @@ def _select(test: Any, new: Any, old: Any) -> Any:
 def _cond(walk: Walk, step: Step) -> list[Node]:
     (index, *operands), branches = step.operands, step.params["branches"]
     if platforms := step.params.get("branches_platforms"):
-        # They all compute the same, and factors are sparse on the CPU alone.
+        # All branches compute the same, and factors are sparse only on the CPU.
         on_cpu = next(n for n, names in enumerate(platforms) if names is None or "cpu" in names)
         return walk.run(branches[on_cpu], operands)
     crossings: list[_Crossing] = []

@@ -20,7 +20,10 @@ from .meanings import Node
 def as_differentiated(
     operand: Node, matrix: Array, max_dense_bytes: int
 ) -> tuple[Array, Array | None]:
-    """Return the matrix for its determinant, and for its solves unless JAX's rule must serve."""
+    """Return the matrix to differentiate for a determinant, and the one for solves.
+
+    The second is None if JAX's rule must differentiate the solves.
+    """
     if is_symmetrized(operand):
         return matrix, matrix
     lower = _read_by_triangle(matrix)
@@ -33,9 +36,10 @@ def as_differentiated(
 
 @functools.cache
 def _derivative_reads_a_triangle() -> bool:
-    """Whether JAX's derivative of `cholesky` reads only the lower triangle, as the factor does.
+    """Tell whether JAX's derivative of `cholesky` reads only the lower triangle, like the factor.
 
-    That of jax 0.10 assumes a Hermitian tangent. For any other, it depends on the factor's order.
+    The derivative in jax 0.10 assumes a Hermitian tangent. For any other tangent, its result
+    depends on the factor's order.
     """
     factor = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
     matrix, above = np.array([[[2, 1], [1, 2]], [[0, 1], [0, 0]]], np.float32)
@@ -45,7 +49,7 @@ def _derivative_reads_a_triangle() -> bool:
 
 @jax.custom_jvp
 def _read_by_triangle(matrix: Any) -> Any:
-    """The same, but it changes as the Hermitian matrix that its lower triangle stands for."""
+    """Return the matrix, with a derivative that mirrors the tangent's lower triangle."""
     return matrix
 
 
@@ -55,7 +59,7 @@ def _(primals: Any, tangents: Any) -> Any:
 
 
 def is_symmetrized(node: Node) -> bool:
-    """Whether it is a matrix plus its adjoint, perhaps halved."""
+    """Tell whether the node is a matrix plus its adjoint, perhaps halved."""
     if node.origin and node.origin.name == "div" and node.origin.operands[1].number() == 2:
         node = node.origin.operands[0]
     if node.origin is None or node.origin.name != "add":
@@ -65,6 +69,6 @@ def is_symmetrized(node: Node) -> bool:
         if mirror.origin is None or mirror.origin.name != "conj":
             return False
         mirror = mirror.origin.operands[0]
-    turn = mirror.origin
-    is_turned = turn is not None and turn.params.get("permutation") == (*batch, column, row)
-    return is_turned and turn is not None and turn.operands[0] is matrix
+    origin = mirror.origin
+    is_transposed = origin is not None and origin.params.get("permutation") == (*batch, column, row)
+    return is_transposed and origin is not None and origin.operands[0] is matrix

@@ -1,7 +1,7 @@
-"""Seeing `slogdet` by what it traces to.
+"""Recognising `slogdet` by what it traces to.
 
-It counts swaps and negative pivots, and each of those counts depends on the order. So no rule for
-one step can follow it. Instead a result is compared with the public function's own.
+`slogdet` counts swaps and negative pivots, and each count depends on the order of the factors. So
+no rule for one step can follow it. Instead, a result is compared with the public function's trace.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def _follows(node: Node, formula: _Formula, source: Node) -> bool:
 
 @functools.lru_cache
 def _formulas(shape: Shape, dtype: Any, is_x64: bool, run: Run) -> list[tuple[int, _Formula]]:
-    """Of each of its results, for each number of the batch's axes that `vmap` may have made."""
+    """Return the formula of each result of `slogdet`, under each possible number of `vmap`s."""
     found, function = list[tuple[int, _Formula]](), jnp.linalg.slogdet
 
     def record(matrix: Any) -> None:
@@ -69,7 +69,7 @@ def _formulas(shape: Shape, dtype: Any, is_x64: bool, run: Run) -> list[tuple[in
 
 
 def slogdet(node: Node, run: Run) -> Node | None:
-    """What replaces the node, if it is a result of `slogdet`. `run` walks over a program."""
+    """Return the node's replacement, if it is a result of `slogdet`. `run` walks a program."""
     factors = node.source
     if (
         factors is None

@@ -28,7 +28,7 @@ def _equal_counts(step: Step, *parts: Node) -> Meaning | None:
 
 @rule("lt")
 def _is_negative(step: Step, index: Node, bound: Node) -> Meaning | None:
-    """JAX tests each index, since a negative one would wrap."""
+    """Recognise JAX's test for a negative index, which is false for a count or a permutation."""
     return (
         Meaning(Role.FALSE, ())
         if index.playing(Role.COUNT, *ORDERS) and bound.number() == 0
@@ -71,17 +71,17 @@ def _inverse_permutation(step: Step, keys: Node, *values: Node) -> Meaning | Non
 
 
 class Lines:
-    """How a gather or a scatter pairs the axes of what it indexes with those of the other array."""
+    """How a gather or a scatter pairs the axes of the indexed array with the result or updates."""
 
     def __init__(self, step: Step, target: Shape, other: Shape) -> None:
         # Gather and scatter list the same five things, in the same order.
-        window, collapsed, self.indexed, target_batch, own_batch = step.params["dimension_numbers"]
+        window, collapsed, self.indexed, target_batch, idx_batch = step.params["dimension_numbers"]
         self.of_indices = indices.others(len(other), window)
         pairs = [
             *zip(indices.others(len(target), collapsed, target_batch), window, strict=True),
-            *zip(target_batch, indices.pick(self.of_indices, own_batch), strict=True),
+            *zip(target_batch, indices.pick(self.of_indices, idx_batch), strict=True),
         ]
-        # The axes that are not indexed, and that pass through whole.
+        # These axes are not indexed, and pass through whole.
         self.places = {n: x for n, x in pairs if n not in self.indexed and target[n] == other[x]}
         self.is_whole = all(
             size == 1 or n in self.places or n in self.indexed for n, size in enumerate(target)
@@ -110,7 +110,7 @@ def _diagonal(step: Step, operand: Node, vectors: Node) -> Meaning | None:
 
 @rule("gather", "scatter-add")
 def _permute(step: Step, target: Node, vectors: Node, *updates: Node) -> Meaning | Node | None:
-    """A scatter into zeros, which is the transpose of a gather, undoes the permutation."""
+    """Recognise a permutation of rows. A scatter into zeros, a gather's transpose, undoes one."""
     if (order := vectors.playing(*ORDERS)) is None or (updates and target.number() != 0):
         return None
     right, shape = (updates or [target])[0], step.aval.shape

@@ -1,7 +1,7 @@
-"""Seeing whole calls of `expm` and `pinv`, by what those public functions trace to.
+"""Recognising whole calls of `expm` and `pinv`, by what those public functions trace to.
 
-The steps of `expm` branch on a norm, so no rule could follow them. Those of `pinv` can be followed,
-but its custom derivative hides them, and a user's own custom derivative must stay.
+The steps of `expm` branch on a norm, so no rule could follow them. The steps of `pinv` can be
+followed, but its custom derivative hides them, and a user's custom derivative must stay.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def _text(equation: Any) -> str:
 
 @functools.lru_cache
 def _spellings(function: Callable[..., Any], avals: tuple[Any, ...], is_x64: bool) -> list[str]:
-    """For each number of the batch's axes that `vmap` may have made."""
+    """Return the text that `function` traces to, under each possible number of `vmap`s."""
     found = []
     for _ in avals[0].shape[1:]:
         found.append(_text(jax.make_jaxpr(function)(*avals).eqns[-1]))
@@ -36,7 +36,7 @@ def _spellings(function: Callable[..., Any], avals: tuple[Any, ...], is_x64: boo
 
 
 def _calls(step: Step, function: Callable[..., Any], *, telltale: set[str]) -> bool:
-    """The `telltale` primitives spare most other calls the comparison."""
+    """Tell whether the step calls `function`. Checking `telltale` first spares most comparisons."""
     avals = tuple(atom.aval for atom in step.equation.invars)
     names = {each.primitive.name for each in equations(body_of(step.equation).jaxpr)}
     return telltale <= names and _text(step.equation) in _spellings(
@@ -45,7 +45,10 @@ def _calls(step: Step, function: Callable[..., Any], *, telltale: set[str]) -> b
 
 
 def gives_a_transposed_shape(step: Step) -> bool:
-    """From a matrix and perhaps a number, as both functions do."""
+    """Tell whether the step maps a matrix, and perhaps a number, to the transposed shape.
+
+    Both `expm` and `pinv` do.
+    """
     shapes: list[Any] = [
         getattr(x.aval, "shape", ()) for x in (*step.equation.invars, *step.equation.outvars)
     ]

@@ -1,4 +1,9 @@
-"""What is known of each array on the way from a factorisation to a solution."""
+"""What is known of each array on the way from a factorisation to a solution.
+
+A *part* is an array whose meaning refers to a factorisation or an operator. Some parts depend on
+the order of the factors. Such a part has a *stand-in*: an array of the same shape that does not
+depend on that order, and from which the final result is computed instead.
+"""
 
 from __future__ import annotations
 
@@ -23,31 +28,31 @@ from ..state.jaxprs import bind
 
 
 class Role(enum.Enum):
-    # What `lu` and `cholesky` return, and the inverse of that permutation.
+    # These are the results of `lu` and `cholesky`, and the inverse of that permutation.
     FACTORS = enum.auto()
     PIVOTS = enum.auto()
     PERMUTATION = enum.auto()
     INVERSE_PERMUTATION = enum.auto()
     # These have a stand-in, which does not depend on the order of the factors.
     HALFWAY = enum.auto()  # the stand-in, as a right-hand side after some steps of a solve
-    MODULUS = enum.auto()  # the absolute value of that
+    MODULUS = enum.auto()  # the absolute value of a HALFWAY array
     DIAGONAL = enum.auto()  # the stand-in, times a power of the factors' diagonal
-    TERMS = enum.auto()  # it has the same sum along its axis as the stand-in
+    TERMS = enum.auto()  # an array with the same sum along its axis as the stand-in
     DETERMINANT = enum.auto()  # a result of `slogdet`
     # JAX addresses the factors with these.
     COUNT = enum.auto()  # 0, 1, 2 and so on along its axis
     TRIANGLE = enum.auto()  # true where the first of its axes counts at least as far as the second
     FALSE = enum.auto()
     OPERATOR = enum.auto()  # a matrix that can be applied without being built
-    # What `svd`, `qr` and `geqrf` return, and the steps of least squares with those.
+    # These are the results of `svd`, `qr` and `geqrf`, and the steps of least squares on them.
     VALUES = enum.auto()  # a power of the singular values
-    VECTORS = enum.auto()  # orthogonal ones, times such a power
+    VECTORS = enum.auto()  # orthogonal vectors, times such a power
     UPPER = enum.auto()
     REFLECTORS = enum.auto()
     REFLECTOR_SCALES = enum.auto()
     LARGEST = enum.auto()  # a multiple of the largest singular value
-    KEPT = enum.auto()  # true for the values above that
-    COORDINATES = enum.auto()  # of a right-hand side, in the vectors
+    KEPT = enum.auto()  # true for the singular values above such a multiple
+    COORDINATES = enum.auto()  # a right-hand side in the basis of the vectors
 
 
 FACTORING = "lu", "cholesky"
@@ -63,13 +68,15 @@ class Substitution(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factorization:
-    matrix: Array  # or a batch of them, without any axis of length one
-    is_hermitian: bool  # and positive definite. Only its lower triangle counts.
+    matrix: Array  # one matrix or a batch, without any axis of length one
+    # Hermitian also means positive definite here, and only the lower triangle is read.
+    is_hermitian: bool
     factors: Sequence[Array]
     for_solves: Array | None  # the matrix as a solve differentiates it. None leaves that to JAX.
     is_differentiated: bool = False
-    is_in_loop: bool = False  # that is differentiated, and would save the factors of every turn
-    triangle: Meaning | None = None  # of the matrix, if that is itself a Cholesky factor
+    # A loop that is differentiated would save the factors of every iteration.
+    is_in_loop: bool = False
+    triangle: Meaning | None = None  # the matrix's meaning, if the matrix is a Cholesky factor
 
     @classmethod
     def of(cls, matrix: Array, *, is_hermitian: bool, **facts: Any) -> Factorization:
@@ -77,7 +84,7 @@ class Factorization:
         return dataclasses.replace(cls(matrix, is_hermitian, factors, matrix), **facts)
 
     def apply(self, operation: Callable[..., Any], matrix: Array) -> Any:
-        """Call it with the matrix and the dense factors."""
+        """Call `operation` with the matrix and the dense factors."""
         if not self.is_in_loop:
             return operation(matrix, *self.factors)
         return jax.checkpoint(
@@ -88,14 +95,15 @@ class Factorization:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Meaning:
     role: Role
-    axes: Axes  # where the array has those of the matrix: its batch, its rows, perhaps its columns
-    of: Any = None  # a `Factorization`
+    axes: Axes  # the array's axes for the matrix's batch, its rows, and perhaps its columns
+    of: Any = None  # a `Factorization`, an `Orthogonal` or an `Operator`
     stand_in: Any = None  # a node of the same shape
     steps: tuple[Role | Substitution, ...] = ()
-    conjugated: tuple[bool, ...] = ()  # for each substitution, or for the factors
+    conjugated: tuple[bool, ...] = ()  # a flag for each substitution, or one for the factors
     power: float = 1
-    is_signed: bool = False  # as the diagonal of LU factors is, in a way that depends on the order
-    is_constant: bool = False  # its factors have passed through `stop_gradient`
+    # The diagonal of LU factors has signs that depend on the order.
+    is_signed: bool = False
+    is_constant: bool = False  # The factors have passed through `stop_gradient`.
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -125,11 +133,11 @@ Places = np.ndarray[Any, Any]
 class Order(enum.Enum):
     RISING = enum.auto()
     FALLING = enum.auto()
-    VALLEY = enum.auto()  # its maximum is at one of its ends
+    VALLEY = enum.auto()  # The maximum is at one of the two ends.
 
 
 class Spectral(NamedTuple):
-    """Of an array with an axis along the eigenvalues or the singular values of a matrix."""
+    """What is known of an array with an axis along a matrix's eigenvalues or singular values."""
 
     axis: int
     take: Callable[[Places], Array | None]  # the array at those places, if they are near the ends
@@ -152,13 +160,13 @@ class Node:
 
     @property
     def source(self) -> Node | None:
-        """The factors that it is computed from, if no whole solve lies between."""
+        """Return the factors that this node is computed from, unless a whole solve lies between."""
         is_first = self.origin is not None and self.origin.name in FACTORING and self.meaning
         return self.computed_from or (self if is_first else None)
 
     @property
     def is_part(self) -> bool:
-        """Whether it is a known step from a factorisation to a solution."""
+        """Tell whether this node is a known step from a factorisation to a solution."""
         return self.meaning is not None and self.meaning.of is not None
 
     @property
@@ -168,7 +176,7 @@ class Node:
         return factorization
 
     def rebuilt(self, of: Factorization) -> Node:
-        """The same result of another factorisation."""
+        """Return the node that has the same role in another factorisation."""
         assert self.meaning is not None
         array = arranged(
             of.factors[RESULTS.index(self.meaning.role)], self.meaning.axes, self.shape
@@ -177,10 +185,11 @@ class Node:
         return Node(array, self.meaning.but(of=of))
 
     def playing(self, *roles: Role) -> Meaning | None:
+        """Return the node's meaning, if that has one of these roles."""
         return self.meaning if self.meaning and self.meaning.role in roles else None
 
     def number(self) -> Any:
-        """The one that every element equals, if that is known. Only a whole one may be cast."""
+        """Return the number that every element equals, if known. Only a whole one may be cast."""
         if self.origin and self.origin.name in ("broadcast_in_dim", "convert_element_type"):
             inner = self.origin.operands[0].number()
             return inner if inner is not None and inner == np.trunc(inner.real) else None
@@ -188,15 +197,16 @@ class Node:
         return np.asarray(self.array)[()] if is_known else None
 
     def scalar(self) -> Any:
-        """The one element that it repeats, if it is seen to."""
+        """Return the scalar that this node repeats, if it is seen to be a broadcast of one."""
         if self.origin and self.origin.name == "broadcast_in_dim":
             return self.origin.operands[0].scalar()
         return jnp.reshape(self.array, ()) if math.prod(self.shape) == 1 else None
 
     @functools.cached_property
     def known(self) -> np.ndarray[Any, Any] | None:
-        """Its indices, if they follow from constants."""
-        if not isinstance(jax.typeof(self.array).dtype, np.dtype):  # a key
+        """Return the node's array if that is a constant, or indices that follow from constants."""
+        # Random keys have no NumPy dtype.
+        if not isinstance(jax.typeof(self.array).dtype, np.dtype):
             return None
         if not isinstance(self.array, jax.core.Tracer):
             return np.asarray(self.array)
@@ -237,7 +247,7 @@ class Step(NamedTuple):
 
     @property
     def aval(self) -> Any:
-        """Of its last result, which is the only one that a rule speaks of."""
+        """Return the type of the last result, which is the only one that a rule describes."""
         return self.equation.outvars[-1].aval
 
     @property
@@ -245,7 +255,7 @@ class Step(NamedTuple):
         return any(operand.is_part or operand.spectral for operand in self.operands)
 
     def results(self) -> list[Node]:
-        """Trace it, and let the first rule that applies say what its last result is."""
+        """Trace the step, and let the first rule that applies describe the last result."""
         source = next(filter(None, (x.source for x in self.operands)), None)
         arrays = bind(self.equation, [x.array for x in self.operands])
         results = [Node(array, None, self, source) for array in arrays]
@@ -260,6 +270,7 @@ class Step(NamedTuple):
         return results
 
     def on(self, *operands: Node) -> Node:
+        """Trace the same equation on other operands, and return the last result."""
         return Step(self.equation, operands).results()[-1]
 
     def on_stand_ins(self, role: Role) -> Node:
@@ -281,7 +292,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def arranged(array: Array, places: Sequence[int | None], shape: Shape) -> Array:
-    """Broadcast it, with each of its axes at the given place. One of length one needs none."""
+    """Broadcast an array with each axis at its given place. One of length one may have None."""
     kept = {axis: place for axis, place in enumerate(places) if place is not None}
     squeezed = lax.squeeze(array, [axis for axis in range(array.ndim) if axis not in kept])
     order = np.argsort(list(kept.values())).tolist()

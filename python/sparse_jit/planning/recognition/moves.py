@@ -17,7 +17,10 @@ _ARITHMETIC = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
 
 
 def moved(step: Step, meaning: Meaning, places: Sequence[int | None]) -> Meaning | None:
-    """`places` tells where the step puts each axis of the operand, if it keeps that whole."""
+    """Return the meaning after a step that puts each axis at its place, or None if one is lost.
+
+    `places` has None for an axis of the operand that the step does not keep whole.
+    """
     axes = indices.pick(places, meaning.axes)
     if None in axes:
         return None
@@ -32,7 +35,7 @@ def _same_axis(old: Shape, axis: int, new: Shape) -> int | None:
 
 
 def places_after(step: Step) -> Sequence[int | None]:
-    """Where it puts each axis of its operand, if it keeps that whole."""
+    """Return where the step puts each axis of its operand, or None for one not kept whole."""
     old, new, params = step.operands[0].shape, step.aval.shape, step.params
     if step.name == "transpose":
         return indices.find(params["permutation"], range(len(old)))
@@ -62,10 +65,11 @@ def _copy(step: Step, operand: Node) -> Meaning | None:
 @rule("stop_gradient")
 def _stop_gradient(step: Step, operand: Node) -> Meaning | None:
     same = operand.meaning and moved(step, operand.meaning, range(step.aval.ndim))
-    is_felt = same and same.of and same.of.is_differentiated and step.aval.dtype.kind != "i"
-    if is_felt and operand.playing(Role.COORDINATES):  # their right side would still move
+    has_effect = same and same.of and same.of.is_differentiated and step.aval.dtype.kind != "i"
+    # The right-hand side of coordinates would still have a derivative.
+    if has_effect and operand.playing(Role.COORDINATES):
         return None
-    return same.but(is_constant=True) if same and is_felt else same
+    return same.but(is_constant=True) if same and has_effect else same
 
 
 @rule("conj")
@@ -87,13 +91,13 @@ def _no_choice(step: Step, test: Node, first: Node, *others: Node) -> Meaning | 
 
 
 def _whole(node: Node, part: str) -> Node | None:
-    """The complex array whose real or imaginary `part` it is."""
+    """Return the complex array of which the node is the real or imaginary `part`."""
     return node.origin.operands[0] if node.origin and node.origin.name == part else None
 
 
 @rule("complex")
 def _by_parts(step: Step, real: Node, imaginary: Node) -> Meaning | None:
-    """Later versions of JAX combine a real array with a complex one part by part."""
+    """Recognise arithmetic of a real and a complex array, which later JAX does part by part."""
     one, other = real.origin, imaginary.origin
     if one is None or other is None or one.name not in _ARITHMETIC:
         return None

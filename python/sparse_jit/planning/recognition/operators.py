@@ -1,7 +1,7 @@
-"""Rules for an operator: a matrix that is dear to build, but cheap to apply to a few vectors.
+"""Rules for an operator: a matrix that is expensive to build, but cheap to apply to a few vectors.
 
-Scaling it, adding to it and multiplying it by other matrices give operators again. A product with
-a thin array, or a read of a few lines, is replaced by applying it.
+Scaling an operator, adding to it and multiplying it by other matrices give operators again. A
+product with a thin array, or a read of a few lines, is replaced by applying the operator.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..state import Array, Shape, indices
 from .indexing import Lines
 from .meanings import Meaning, Node, Role, Step, arranged, rule
 
-# From rows of `[*batch, vectors, length]`, and whether to transpose, to such rows.
+# This maps rows `[*batch, vectors, length]`, and whether to transpose, to rows of that form.
 Apply = Callable[[Array, bool], Array]
 
 
@@ -28,7 +28,7 @@ Apply = Callable[[Array, bool], Array]
 class Operator:
     apply: Apply
     is_differentiated: bool
-    parts: int = 1  # each of them is traced wherever it is applied
+    parts: int = 1  # the number of operators combined; each is traced at every application
 
 
 def meaning_of(apply: Apply, axes: Sequence[int], *, is_differentiated: bool) -> Meaning:
@@ -43,7 +43,7 @@ def _operator(node: Node) -> Meaning | None:
 
 
 def gathered(array: Array, places: Sequence[int | None], shape: Shape) -> Array:
-    """With its axes at those places, and any that it lacks of length one."""
+    """Put the array's axes at `places`, and add axes of length one up to the rank of `shape`."""
     sizes = {place: size for place, size in zip(places, array.shape, strict=True)}
     return arranged(array, places, tuple(sizes.get(n, 1) for n in range(len(shape))))
 
@@ -63,12 +63,22 @@ def _for_wider_types(function: Apply, dtype: Any) -> Apply:
 
 
 def _function(node: Node, axes: Sequence[int | None]) -> Apply:
-    """Of an operator or of any other matrix. `axes` are its batch, its rows and its columns."""
-    own = _operator(node)
-    if own and own.axes[:-2] == tuple(axes[:-2]) and set(own.axes[-2:]) == set(axes[-2:]):
-        flip, is_turned = jnp.conj if own.conjugated[0] else jnp.asarray, own.axes[-1] != axes[-1]
+    """Return a function that applies the node, which is an operator or any other matrix.
+
+    `axes` are the node's axes for the batch, the rows and the columns.
+    """
+    meaning = _operator(node)
+    if (
+        meaning
+        and meaning.axes[:-2] == tuple(axes[:-2])
+        and set(meaning.axes[-2:]) == set(axes[-2:])
+    ):
+        flip, is_swapped = (
+            jnp.conj if meaning.conjugated[0] else jnp.asarray,
+            meaning.axes[-1] != axes[-1],
+        )
         return _for_wider_types(
-            lambda rows, transposed: flip(own.of.apply(flip(rows), transposed != is_turned)),
+            lambda rows, transposed: flip(meaning.of.apply(flip(rows), transposed != is_swapped)),
             node.array.dtype,
         )
 
@@ -80,17 +90,17 @@ def _function(node: Node, axes: Sequence[int | None]) -> Apply:
 
 
 def _made(step: Step, apply: Apply, axes: Sequence[int]) -> Meaning | None:
-    """Of the operators among the step's operands."""
-    given = [own.of for node in step.operands if (own := _operator(node))]
+    """Return the meaning of a new operator, made from those among the step's operands."""
+    given = [meaning.of for node in step.operands if (meaning := _operator(node))]
     operator = Operator(apply, given[0].is_differentiated, sum(each.parts for each in given))
     is_short = operator.parts <= thresholds.MOST_OPERATORS
     return Meaning(Role.OPERATOR, tuple(axes), operator, conjugated=(False,)) if is_short else None
 
 
 class Labels(NamedTuple):
-    """Of the axes of a `dot_general`, as in `einsum`, seen from one of its operands."""
+    """Labels for the axes of a `dot_general`, as in `einsum`, seen from one of its operands."""
 
-    own: Sequence[int]
+    operand: Sequence[int]
     other: Sequence[int]
     result: Sequence[int]
 
@@ -107,10 +117,10 @@ class Labels(NamedTuple):
 
     @property
     def summed(self) -> list[int]:
-        return [label for label in self.own if label not in self.result]
+        return [label for label in self.operand if label not in self.result]
 
     def as_rows(self, other: Node, batch: Sequence[int]) -> tuple[Array, list[int]]:
-        """The other operand as `[*batch, *free, summed]`, and the labels of its free axes."""
+        """Return the other operand as `[*batch, *free, summed]`, and its free axes' labels."""
         long = [x for x, size in zip(self.other, other.shape, strict=True) if size > 1]
         free = [x for x in long if x in self.result and x not in batch]
         order = [*batch, *free, *self.summed]
@@ -121,28 +131,28 @@ class Labels(NamedTuple):
 
 
 def applied(function: Apply, rows: Array, batch: int) -> Array:
-    """To `[*batch, *free, length]`, with any number of free axes."""
+    """Apply the function to `[*batch, *free, length]`, with any number of free axes."""
     result = function(rows.reshape(*rows.shape[:batch], -1, rows.shape[-1]), False)
     return result.reshape(*result.shape[:batch], *rows.shape[batch:-1], result.shape[-1])
 
 
-def _is_thin(vectors: int, node: Node, own: Meaning) -> bool:
-    return thresholds.SAMPLE_ENOUGH * vectors <= max(indices.pick(node.shape, own.axes[-2:]))
+def _is_thin(vectors: int, node: Node, meaning: Meaning) -> bool:
+    return thresholds.SAMPLE_ENOUGH * vectors <= max(indices.pick(node.shape, meaning.axes[-2:]))
 
 
 @rule("dot_general")
 def _product(step: Step, *operands: Node) -> Meaning | Node | None:
     for n, (node, other) in enumerate([operands, operands[::-1]]):
-        own, labels = _operator(node), Labels.of(step, n)
-        if own is None or not step.aval.size or not _is_widened(node, step):
+        meaning, labels = _operator(node), Labels.of(step, n)
+        if meaning is None or not step.aval.size or not _is_widened(node, step):
             continue
-        *batch, row, column = indices.pick(labels.own, own.axes)
+        *batch, row, column = indices.pick(labels.operand, meaning.axes)
         kept = row if labels.summed == [column] else column
         if labels.summed not in ([row], [column]) or kept in labels.other:
             continue
-        first = _function(node, indices.find(labels.own, [*batch, kept, *labels.summed]))
+        first = _function(node, indices.find(labels.operand, [*batch, kept, *labels.summed]))
         rows, free = labels.as_rows(other, batch)
-        if _is_thin(math.prod(rows.shape[len(batch) : -1]), node, own):
+        if _is_thin(math.prod(rows.shape[len(batch) : -1]), node, meaning):
             result = applied(first, rows.astype(step.aval.dtype), len(batch))
             return labels.as_result(result, [*batch, *free, kept], step.aval.shape)
         if len(free) == 1:
@@ -165,8 +175,8 @@ def _chained(left: Apply, right: Apply) -> Apply:
 
 @rule("slice", "dynamic_slice", "gather", "reduce_sum")
 def _lines(step: Step, node: Node, *starts: Node) -> Node | None:
-    """A few rows or columns, or their sum, are its product with the same of an identity."""
-    if (own := _operator(node)) is None or len(own.axes) != 2:
+    """Read or sum a few lines of an operator, by applying it to those lines of an identity."""
+    if (meaning := _operator(node)) is None or len(meaning.axes) != 2:
         return None
     shape, every = step.aval.shape, range(len(node.shape))
     if step.name == "gather":
@@ -175,11 +185,15 @@ def _lines(step: Step, node: Node, *starts: Node) -> Node | None:
         places = {axis: n for n, axis in enumerate(indices.others(len(every), step.params["axes"]))}
     else:
         places = {axis: axis for axis in every if shape[axis] == node.shape[axis]}
-    is_square = len(set(indices.pick(node.shape, own.axes))) == 1
-    for kept, read in (own.axes, own.axes[::-1]):
-        if is_square and kept in places and _is_thin(step.aval.size // node.shape[kept], node, own):
+    is_square = len(set(indices.pick(node.shape, meaning.axes))) == 1
+    for kept, read in (meaning.axes, meaning.axes[::-1]):
+        if (
+            is_square
+            and kept in places
+            and _is_thin(step.aval.size // node.shape[kept], node, meaning)
+        ):
             identity = arranged(
-                jnp.eye(node.shape[kept], dtype=step.aval.dtype), own.axes, node.shape
+                jnp.eye(node.shape[kept], dtype=step.aval.dtype), meaning.axes, node.shape
             )
             rows = jnp.moveaxis(step.on(Node(identity), *starts).array, places[kept], -1)
             function = _function(node, (kept, read))
@@ -192,11 +206,13 @@ def _scale(step: Step, *operands: Node) -> Meaning | None:
     for n, node in enumerate(operands[: 1 if step.name == "div" else None]):
         scalars = [x.scalar() for x in (*operands[:n], *operands[n + 1 :])]
         if (
-            (own := _operator(node))
+            (meaning := _operator(node))
             and node.shape == step.aval.shape
             and not any(x is None for x in scalars)
         ):
-            return _made(step, _scaled(_function(node, own.axes), step.name, *scalars), own.axes)
+            return _made(
+                step, _scaled(_function(node, meaning.axes), step.name, *scalars), meaning.axes
+            )
     return None
 
 
@@ -207,23 +223,23 @@ def _scaled(function: Apply, name: str, number: Any = -1) -> Apply:
 
 @rule("add", "sub")
 def _add(step: Step, *operands: Node) -> Meaning | None:
-    own = _operator(operands[0]) or _operator(operands[1])
-    if own is None or any(x.shape != step.aval.shape for x in operands):
+    meaning = _operator(operands[0]) or _operator(operands[1])
+    if meaning is None or any(x.shape != step.aval.shape for x in operands):
         return None
-    if math.prod(indices.pick(step.aval.shape, own.axes)) != step.aval.size:
+    if math.prod(indices.pick(step.aval.shape, meaning.axes)) != step.aval.size:
         return None
     (left, right), combine = (
-        (_function(x, own.axes) for x in operands),
+        (_function(x, meaning.axes) for x in operands),
         jnp.add if step.name == "add" else jnp.subtract,
     )
-    return _made(step, lambda *x: combine(left(*x), right(*x)), own.axes)
+    return _made(step, lambda *x: combine(left(*x), right(*x)), meaning.axes)
 
 
 @rule("convert_element_type")
 def _convert(step: Step, node: Node) -> Meaning | None:
-    own = _operator(node)
+    meaning = _operator(node)
     return (
-        _made(step, _function(node, own.axes), own.axes)
-        if own and _is_widened(node, step)
+        _made(step, _function(node, meaning.axes), meaning.axes)
+        if meaning and _is_widened(node, step)
         else None
     )

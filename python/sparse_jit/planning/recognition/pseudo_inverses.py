@@ -1,4 +1,4 @@
-"""Rules for the steps of least squares, by SVD or by QR. The last is replaced by the whole.
+"""Rules for the steps of least squares, by SVD or QR. The whole solution replaces the last step.
 
 With A = U S V^H, every such program is `X f(S) Y^H b`, where X and Y are each U or V. Q stands for
 U, and the inverse of R for `V inv(S)`. What the steps have applied so far is kept in a `Part`.
@@ -26,7 +26,7 @@ ORTHOGONALIZING = "svd", "qr", "geqrf"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Orthogonal:
-    matrix: Array  # or a batch of them, without any axis of length one
+    matrix: Array  # one matrix or a batch, without any axis of length one
     is_by_qr: bool
     is_differentiated: bool
 
@@ -37,15 +37,16 @@ class Orthogonal:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part(Meaning):
-    """Its last axis runs along the singular values, unless it is the largest of them.
+    """The meaning of an array that is computed from an orthogonal decomposition.
 
-    Before that, vectors have their long axis, and coordinates the free axes of their `right` side.
-    `conjugated` tells of the vectors, and then of that side.
+    The last of `axes` runs along the singular values, except in the role LARGEST. Before that,
+    vectors have their long axis, and coordinates have the free axes of `right`. `conjugated` has a
+    flag for the vectors, and then one for `right`.
     """
 
-    is_left: bool = True  # of U, and not of V
-    cutoff: Any = None  # relative to the largest value. Those below it are dropped.
-    dropped: float = 0  # what stands in place of those
+    is_left: bool = True  # The vectors are those of U, and not of V.
+    cutoff: Any = None  # Values below this share of the largest are dropped.
+    dropped: float = 0  # the number that replaces a dropped value
     right: Any = None  # `[*batch, *free, length]`, which the vectors were multiplied by
 
 
@@ -64,15 +65,15 @@ def factored(step: Step, results: Sequence[Node], *, is_differentiated: bool) ->
         power=0,
         conjugated=(False,),
     )
-    left, turned = base.but(axes=(*batch, last - 1, last)), (*batch, last, last - 1)
+    left, transposed = base.but(axes=(*batch, last - 1, last)), (*batch, last, last - 1)
     along = base.but(axes=(*batch, last - 1))
     meanings = {
         "svd": [
             along.but(role=Role.VALUES, power=1),
             left,
-            base.but(axes=turned, is_left=False, conjugated=(True,)),
+            base.but(axes=transposed, is_left=False, conjugated=(True,)),
         ],
-        "qr": [left, base.but(role=Role.UPPER, axes=turned)],
+        "qr": [left, base.but(role=Role.UPPER, axes=transposed)],
         "geqrf": [left.but(role=Role.REFLECTORS), along.but(role=Role.REFLECTOR_SCALES)],
     }[step.name]
     return [dataclasses.replace(x, meaning=y) for x, y in zip(results, meanings, strict=True)]
@@ -83,38 +84,38 @@ def _part(node: Node, *roles: Role) -> Part | None:
     return found if isinstance(found, Part) else None
 
 
-def _joined(own: Part, other: Part, **changes: Any) -> Part | None:
-    """With the cutoff of either. They must be of one decomposition, and cut it alike."""
-    are_alike = own.cutoff is None or other.cutoff is None or own.cutoff is other.cutoff
-    if not (own.shares_factors_with(other) and are_alike):
+def _joined(part: Part, other: Part, **changes: Any) -> Part | None:
+    """Return `part` with the cutoff of either, or None if decompositions or cutoffs differ."""
+    are_alike = part.cutoff is None or other.cutoff is None or part.cutoff is other.cutoff
+    if not (part.shares_factors_with(other) and are_alike):
         return None
-    return own.but(cutoff=other.cutoff if own.cutoff is None else own.cutoff, **changes)
+    return part.but(cutoff=other.cutoff if part.cutoff is None else part.cutoff, **changes)
 
 
-def _are_aligned(own: Part, values: Part) -> bool:
-    return values.axes == (*own.axes[: len(values.axes) - 1], own.axes[-1])
+def _are_aligned(part: Part, values: Part) -> bool:
+    return values.axes == (*part.axes[: len(values.axes) - 1], part.axes[-1])
 
 
-# The singular values, and which of them are kept.
+# These rules follow the singular values, and which of them are kept.
 
 
 @rule("slice", "dynamic_slice")
 def _first(step: Step, node: Node, *starts: Node) -> Meaning | None:
-    """The largest value; the rows of R; or the coordinates that belong to its columns."""
-    own = _part(node, Role.VALUES, Role.REFLECTORS, Role.COORDINATES)
-    if own is None:
+    """Recognise a slice of the largest value, of the rows of R, or of the coordinates for R."""
+    part = _part(node, Role.VALUES, Role.REFLECTORS, Role.COORDINATES)
+    if part is None:
         return None
     begins = step.params.get("start_indices") or [x.known for x in starts]
     if any(x != 0 for x in begins) or any(x != 1 for x in step.params.get("strides") or ()):
         return None
-    *batch, axis = own.axes[:-1] if own.role == Role.REFLECTORS else own.axes
-    length = 1 if own.role == Role.VALUES else own.of.rank
+    *batch, axis = part.axes[:-1] if part.role == Role.REFLECTORS else part.axes
+    length = 1 if part.role == Role.VALUES else part.of.rank
     if step.aval.shape != tuple(indices.replaced(node.shape, axis, length)):
         return None
-    if own.role == Role.VALUES:
-        is_plain = own.power == 1 and own.cutoff is None
-        return own.but(role=Role.LARGEST, axes=tuple(batch), cutoff=1) if is_plain else None
-    return own if own.role == Role.COORDINATES else _upper(own)
+    if part.role == Role.VALUES:
+        is_plain = part.power == 1 and part.cutoff is None
+        return part.but(role=Role.LARGEST, axes=tuple(batch), cutoff=1) if is_plain else None
+    return part if part.role == Role.COORDINATES else _upper(part)
 
 
 def _upper(reflectors: Part) -> Part:
@@ -125,19 +126,19 @@ def _upper(reflectors: Part) -> Part:
 @rule("mul")
 def _share_of_largest(step: Step, *operands: Node) -> Meaning | None:
     for node, other in (operands, operands[::-1]):
-        if (own := _part(node, Role.LARGEST)) and (share := other.scalar()) is not None:
-            return own.but(cutoff=own.cutoff * share)
+        if (part := _part(node, Role.LARGEST)) and (share := other.scalar()) is not None:
+            return part.but(cutoff=part.cutoff * share)
     return None
 
 
 @rule("gt", "ge")
 def _keep(step: Step, left: Node, right: Node) -> Meaning | None:
-    own, largest = _part(left, Role.VALUES), _part(right, Role.LARGEST)
-    if own is None or own.power != 1 or own.cutoff is not None:
+    values, largest = _part(left, Role.VALUES), _part(right, Role.LARGEST)
+    if values is None or values.power != 1 or values.cutoff is not None:
         return None
-    if largest and largest.of is own.of and largest.axes == own.axes[:-1]:
-        return own.but(role=Role.KEPT, cutoff=largest.cutoff)
-    return own.but(role=Role.KEPT) if step.name == "gt" and right.number() == 0 else None
+    if largest and largest.of is values.of and largest.axes == values.axes[:-1]:
+        return values.but(role=Role.KEPT, cutoff=largest.cutoff)
+    return values.but(role=Role.KEPT) if step.name == "gt" and right.number() == 0 else None
 
 
 @rule("and")
@@ -149,17 +150,17 @@ def _keep_by_both(step: Step, *operands: Node) -> Meaning | None:
 @rule("select_n")
 def _drop(step: Step, test: Node, otherwise: Node, *cases: Node) -> Meaning | None:
     kept, number = _part(test, Role.KEPT), otherwise.number()
-    own = _part(cases[0], Role.VALUES, Role.COORDINATES) if len(cases) == 1 else None
-    if not (kept and own and _are_aligned(own, kept)) or number is None or kept.cutoff is None:
+    part = _part(cases[0], Role.VALUES, Role.COORDINATES) if len(cases) == 1 else None
+    if not (kept and part and _are_aligned(part, kept)) or number is None or kept.cutoff is None:
         return None
-    is_allowed = own.role == Role.VALUES or number == 0
-    return _joined(own, kept, dropped=abs(number)) if is_allowed else None
+    is_allowed = part.role == Role.VALUES or number == 0
+    return _joined(part, kept, dropped=abs(number)) if is_allowed else None
 
 
 @rule("convert_element_type")
 def _as_complex(step: Step, node: Node) -> Meaning | None:
-    own = _part(node, Role.VALUES)
-    return own if own and step.aval.dtype == own.of.matrix.dtype else None
+    values = _part(node, Role.VALUES)
+    return values if values and step.aval.dtype == values.of.matrix.dtype else None
 
 
 def _inverted(values: Part) -> Part:
@@ -175,23 +176,24 @@ def _scale_by_values(step: Step, *operands: Node) -> Meaning | None:
         values = _inverted(values) if step.name == "div" else values
         if node.number() == 1 and other.shape == step.aval.shape:
             return values
-        own = _part(node, Role.VECTORS, Role.COORDINATES)
-        if own and _are_aligned(own, values) and not values.dropped:
-            return _joined(own, values, power=own.power + values.power)
+        part = _part(node, Role.VECTORS, Role.COORDINATES)
+        if part and _are_aligned(part, values) and not values.dropped:
+            return _joined(part, values, power=part.power + values.power)
     return None
 
 
-# Products with the vectors.
+# These rules follow products with the vectors.
 
 
 def _function(outer: Part, inner: Part) -> operators.Apply | None:
-    """That of `outer @ inner.T`, if it is the same for any decomposition."""
+    """Return a function that applies `outer @ inner.T`, if all decompositions give the same."""
     both = _joined(outer, inner, power=outer.power + inner.power)
     matrix, is_projection = outer.of.matrix, outer.is_left == inner.is_left
     is_adjoint = outer.conjugated[0] != inner.conjugated[0] or not jnp.iscomplexobj(matrix)
     if both is None or not is_adjoint or both.power != (0 if is_projection else -1):
         return None
-    if is_projection and both.of.is_by_qr:  # it is finite at any rank, and QR checks none
+    # A projection is finite at any rank, and QR does not check the rank.
+    if is_projection and both.of.is_by_qr:
         return None
     matrix = lax.stop_gradient(matrix) if both.is_constant else matrix
     real, params = jnp.finfo(matrix.dtype).dtype, {"is_by_qr": both.of.is_by_qr}
@@ -217,7 +219,7 @@ def _function(outer: Part, inner: Part) -> operators.Apply | None:
 
 
 def _coordinates(vectors: Part, right: Node, labels: Labels) -> Meaning | None:
-    *batch, long, along = indices.pick(labels.own, vectors.axes)
+    *batch, long, along = indices.pick(labels.operand, vectors.axes)
     if labels.summed != [long] or along in labels.other:
         return None
     rows, free = labels.as_rows(right, batch)
@@ -228,7 +230,7 @@ def _coordinates(vectors: Part, right: Node, labels: Labels) -> Meaning | None:
 
 
 def _combined(vectors: Part, other: Part, labels: Labels, step: Step) -> Meaning | Node | None:
-    *batch, long, along = indices.pick(labels.own, vectors.axes)
+    *batch, long, along = indices.pick(labels.operand, vectors.axes)
     *theirs, their_along = indices.pick(labels.other, other.axes)
     free = theirs[len(batch) :]
     are_paired = labels.summed == [along] == [their_along] and theirs[: len(batch)] == batch
@@ -262,28 +264,28 @@ def _product(step: Step, *operands: Node) -> Meaning | Node | None:
 def _as_product(
     step: Step, vectors: Part, right: Node, *, is_left_side: bool, summed: int
 ) -> Meaning | Node | None:
-    """For a step that multiplies by a batch of squares from one side, along their axis `summed`."""
+    """Treat a step as a product with a batch of squares from one side, over their axis `summed`."""
     *batch, row, column = range(step.aval.ndim)
     if set(vectors.axes[-2:]) != {row, column}:
         return None
     along, new = row if is_left_side else column, step.aval.ndim
-    own = [*batch, *((along, new) if summed == row else (new, along))]
+    labels = [*batch, *((along, new) if summed == row else (new, along))]
     other = list(range(new))
-    return _times(vectors, right, Labels(own, other, indices.replaced(other, along, new)), step)
+    return _times(vectors, right, Labels(labels, other, indices.replaced(other, along, new)), step)
 
 
 @rule("triangular_solve")
 def _by_upper(step: Step, matrix: Node, right: Node) -> Meaning | Node | None:
     params, (*_, row, column) = step.params, range(step.aval.ndim)
-    own, square = _part(matrix, Role.UPPER), _part(matrix, Role.REFLECTORS)
-    if own is None and square:
-        own = _upper(square)
-    if own is None or params["unit_diagonal"] or params["lower"] != (own.axes[-1] == column):
+    upper, square = _part(matrix, Role.UPPER), _part(matrix, Role.REFLECTORS)
+    if upper is None and square:
+        upper = _upper(square)
+    if upper is None or params["unit_diagonal"] or params["lower"] != (upper.axes[-1] == column):
         return None
     # Inverting exchanges the two axes.
-    inverse = own.but(
-        role=Role.VECTORS, axes=(*own.axes[:-2], *own.axes[:-3:-1]), is_left=False, power=-1,
-        conjugated=(own.conjugated[0] != params["conjugate_a"],),
+    inverse = upper.but(
+        role=Role.VECTORS, axes=(*upper.axes[:-2], *upper.axes[:-3:-1]), is_left=False, power=-1,
+        conjugated=(upper.conjugated[0] != params["conjugate_a"],),
     )  # fmt: skip
     summed = column if params["left_side"] != params["transpose_a"] else row
     return _as_product(step, inverse, right, is_left_side=params["left_side"], summed=summed)
@@ -291,20 +293,26 @@ def _by_upper(step: Step, matrix: Node, right: Node) -> Meaning | Node | None:
 
 @rule("ormqr")
 def _by_reflectors(step: Step, packed: Node, scales: Node, right: Node) -> Meaning | Node | None:
-    """It multiplies by the whole square Q, so coordinates have more places than belong to R."""
-    own, taus, params = (
+    """Follow a product with the whole square Q, which gives more coordinates than R has rows."""
+    reflectors, taus, params = (
         _part(packed, Role.REFLECTORS),
         _part(scales, Role.REFLECTOR_SCALES),
         step.params,
     )
     *_, row, column = range(step.aval.ndim)
-    if not (own and taus and own.shares_factors_with(taus)) or own.axes[-1] != column:
+    if (
+        not (reflectors and taus and reflectors.shares_factors_with(taus))
+        or reflectors.axes[-1] != column
+    ):
         return None
     inner, sums_long_axis = _part(right, Role.COORDINATES), params["left"] == params["transpose"]
-    is_padded = inner is not None and not inner.is_left  # with zeros, and not by this same step
-    if own.conjugated != taus.conjugated or sums_long_axis == is_padded:
+    # Such coordinates were padded with zeros, and were not made by this same step.
+    is_padded = inner is not None and not inner.is_left
+    if reflectors.conjugated != taus.conjugated or sums_long_axis == is_padded:
         return None
-    vectors = own.but(role=Role.VECTORS, conjugated=(own.conjugated[0] != params["transpose"],))
+    vectors = reflectors.but(
+        role=Role.VECTORS, conjugated=(reflectors.conjugated[0] != params["transpose"],)
+    )
     return _as_product(
         step, vectors, right, is_left_side=params["left"], summed=row if sums_long_axis else column
     )
@@ -312,9 +320,9 @@ def _by_reflectors(step: Step, packed: Node, scales: Node, right: Node) -> Meani
 
 @rule("concatenate", "pad")
 def _pad(step: Step, node: Node, *rest: Node) -> Meaning | None:
-    own = _part(node, Role.COORDINATES)
-    if own is None or own.is_left or not own.of.is_by_qr or any(x.number() != 0 for x in rest):
+    part = _part(node, Role.COORDINATES)
+    if part is None or part.is_left or not part.of.is_by_qr or any(x.number() != 0 for x in rest):
         return None
     is_at_end = not any(low or between for low, _, between in step.params.get("padding_config", ()))
-    longer = indices.replaced(node.shape, own.axes[-1], own.of.matrix.shape[-2])
-    return own if is_at_end and step.aval.shape == tuple(longer) else None
+    longer = indices.replaced(node.shape, part.axes[-1], part.of.matrix.shape[-2])
+    return part if is_at_end and step.aval.shape == tuple(longer) else None

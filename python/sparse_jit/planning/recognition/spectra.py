@@ -1,8 +1,8 @@
 """Reads of a few columns at either end of `eigh` or `svd`.
 
-An array with an axis along the spectrum knows how to compute a few places on that axis from the
-ends alone. A slice or a gather at known places asks it to. All reads of one end must share their
-vectors, so a first walk only notes how far they reach, and a second one answers them.
+An array with an axis along the spectrum has a `Spectral`, which computes a few places on that axis
+from the ends alone. A slice or a gather at known places uses that. All reads of one end must share
+their vectors, so a first walk only notes how far the reads reach, and a second answers them.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _REVERSED = {Order.RISING: Order.FALLING, Order.FALLING: Order.RISING}
 
 
 def _kind(equation: Any) -> Hashable:
-    """The two walks may trace a body anew, so decompositions are told apart by type alone."""
+    """Return a key for a decomposition. It is only a type, as each walk may trace a body anew."""
     aval = equation.invars[0].aval
     return equation.primitive.name, aval.shape, aval.dtype
 
@@ -49,7 +49,7 @@ class Reads:
     are_known: bool = False
 
     def settle(self, jaxpr: Any) -> None:
-        """After the first walk. What is computed in full anyway answers all of its reads."""
+        """End the first walk. A decomposition that is computed in full anyway serves its reads."""
         for equation in equations(jaxpr):
             if equation.primitive.name in DECOMPOSING:
                 self.counts.pop(_kind(equation), None)
@@ -58,7 +58,7 @@ class Reads:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _from_triangle(is_lower: bool, matrix: Any) -> Any:
-    """JAX's derivative of `eigh` reads the whole tangent, although the value reads a triangle."""
+    """Mirror a triangle. The derivative reads the whole tangent, as that of JAX's `eigh` does."""
     return hermitian(matrix if is_lower else matrix.mT.conj())
 
 
@@ -68,7 +68,7 @@ _from_triangle.defjvp(
 
 
 def _one_end(step: Step, count: int, *, is_start: bool) -> list[Array]:
-    """The step's results, with only so many places along the spectrum."""
+    """Return the step's results, with only `count` places at one end of the spectrum."""
     operand, matrix = step.operands[0], step.operands[0].array
     if step.name == "eigh":
         if not is_symmetrized(operand):
@@ -92,7 +92,7 @@ def _axes(step: Step) -> Sequence[int]:
 
 
 def decomposed(step: Step, results: Sequence[Node], reads: Reads, *, fits: bool) -> list[Node]:
-    """The results, which now know their ends. If the matrix `fits`, dense code may be quicker."""
+    """Give each result a `Spectral`. If the matrix `fits`, dense code may be quicker."""
     kind, size = _kind(step.equation), min(step.operands[0].shape[-2:])
     is_whole = step.params["subset_by_index"] in (None, (0, size)) and step.params.get(
         "sort_eigenvalues", True
@@ -133,28 +133,30 @@ def _taken(array: Array, places: Places, axis: int) -> Array:
 
 
 def _again(step: Step, arrays: Sequence[Any], **changes: Any) -> Array:
+    """Bind the step's primitive to other arrays, with changed parameters."""
     result: Array = bind(step.equation.replace(params=step.params | changes), arrays)[0]
     return result
 
 
-def _then(own: Spectral, places: Places, finish: Callable[[Array], Array]) -> Array | None:
-    return None if (found := own.take(places)) is None else finish(found)
+def _then(spectral: Spectral, places: Places, finish: Callable[[Array], Array]) -> Array | None:
+    return None if (found := spectral.take(places)) is None else finish(found)
 
 
 def followed(step: Step, results: list[Node]) -> list[Node]:
-    """The results of a step that reads such an array: with their own ends, or replaced by them."""
-    own = next(x.spectral for x in step.operands if x.spectral)
+    """Pass an operand's `Spectral` on to the step's results, or compute them from the ends."""
+    spectral = next(x.spectral for x in step.operands if x.spectral)
     if step.name in _ELEMENTWISE:
-        return [dataclasses.replace(results[0], spectral=_elementwise(step, own))]
+        return [dataclasses.replace(results[0], spectral=_elementwise(step, spectral))]
     if not results or step.operands[0].spectral is None or 0 in getattr(step.aval, "shape", ()):
         return results
     if step.name in ("sort", "top_k"):
-        return _sorted(step, own) or results
-    found = _RULES[step.name](step, own) if step.name in _RULES else None
+        return _sorted(step, spectral) or results
+    found = _RULES[step.name](step, spectral) if step.name in _RULES else None
     if isinstance(found, Spectral):
-        is_cut = step.aval.shape[found.axis] < step.operands[0].shape[own.axis]
+        is_cut = step.aval.shape[found.axis] < step.operands[0].shape[spectral.axis]
         whole = found.take(np.arange(step.aval.shape[found.axis])) if is_cut else None
-        if whole is None and step.aval.shape[found.axis] == 1:  # that axis may be broadcast
+        # An axis of length one may be broadcast later.
+        if whole is None and step.aval.shape[found.axis] == 1:
             return results
         if whole is None:
             return [dataclasses.replace(results[0], spectral=found)]
@@ -162,12 +164,12 @@ def followed(step: Step, results: list[Node]) -> list[Node]:
     return results if found is None else [Node(found, results[0].meaning)]
 
 
-def _elementwise(step: Step, own: Spectral) -> Spectral:
+def _elementwise(step: Step, spectral: Spectral) -> Spectral:
     def part(node: Node, places: Places) -> Array | None:
-        if node.spectral and node.spectral.axis == own.axis:
+        if node.spectral and node.spectral.axis == spectral.axis:
             return node.spectral.take(places)
-        is_spread = not node.shape or node.shape[own.axis] == 1
-        return node.array if is_spread else _taken(node.array, places, own.axis)
+        is_spread = not node.shape or node.shape[spectral.axis] == 1
+        return node.array if is_spread else _taken(node.array, places, spectral.axis)
 
     def take(places: Places) -> Array | None:
         parts = [part(node, places) for node in step.operands]
@@ -176,27 +178,30 @@ def _elementwise(step: Step, own: Spectral) -> Spectral:
     is_same = step.name in ("copy", "stop_gradient") or (
         step.name == "convert_element_type" and step.aval.dtype.kind == "f"
     )
-    order = {"neg": _REVERSED.get(own.order), "abs": own.order and Order.VALLEY}.get(step.name)  # type: ignore[arg-type]
-    order = None if step.name == "abs" and own.order == Order.VALLEY else order
-    return Spectral(own.axis, take, own.order if is_same else order)
+    order = {
+        "neg": _REVERSED.get(spectral.order),  # type: ignore[arg-type]
+        "abs": spectral.order and Order.VALLEY,
+    }.get(step.name)
+    order = None if step.name == "abs" and spectral.order == Order.VALLEY else order
+    return Spectral(spectral.axis, take, spectral.order if is_same else order)
 
 
-def _moved(step: Step, own: Spectral) -> Spectral | None:
-    if (axis := places_after(step)[own.axis]) is None:
+def _moved(step: Step, spectral: Spectral) -> Spectral | None:
+    if (axis := places_after(step)[spectral.axis]) is None:
         return None
 
     def finish(part: Array) -> Array:
-        shape = tuple(indices.replaced(step.aval.shape, axis, part.shape[own.axis]))
+        shape = tuple(indices.replaced(step.aval.shape, axis, part.shape[spectral.axis]))
         name = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}.get(step.name)
         return _again(step, [part], **({name: shape} if name else {}))
 
-    return Spectral(axis, lambda places: _then(own, places, finish), own.order)
+    return Spectral(axis, lambda places: _then(spectral, places, finish), spectral.order)
 
 
-def _window(step: Step, own: Spectral) -> Spectral | None:
-    """A slice, or a reversal. Each says which of the operand's places it keeps."""
-    axis, params, starts = own.axis, step.params, [x.array for x in step.operands[1:]]
-    length, size, order = step.aval.shape[axis], step.operands[0].shape[axis], own.order
+def _window(step: Step, spectral: Spectral) -> Spectral | None:
+    """Follow a slice or a reversal, by listing the places of the operand that it keeps."""
+    axis, params, starts = spectral.axis, step.params, [x.array for x in step.operands[1:]]
+    length, size, order = step.aval.shape[axis], step.operands[0].shape[axis], spectral.order
     kept = np.arange(size)
     if step.name == "rev" and axis in params["dimensions"]:
         kept, order = kept[::-1], _REVERSED.get(order, order)  # type: ignore[arg-type]
@@ -214,56 +219,60 @@ def _window(step: Step, own: Spectral) -> Spectral | None:
 
         if step.name == "rev":
             return lax.rev(part, [x for x in params["dimensions"] if x != axis])
-        if step.name == "dynamic_slice":  # any start is clamped to zero
+        if step.name == "dynamic_slice":  # Any start is clamped to zero.
             return _again(step, [part, *starts], **whole("slice_sizes", part.shape[axis]))
         changes = whole("start_indices", 0) | whole("limit_indices", part.shape[axis])
         return _again(step, [part], **changes, **whole("strides", 1))
 
-    return Spectral(axis, lambda places: _then(own, kept[places], finish), order)
+    return Spectral(axis, lambda places: _then(spectral, kept[places], finish), order)
 
 
-def _gather(step: Step, own: Spectral) -> Spectral | Array | None:
+def _gather(step: Step, spectral: Spectral) -> Spectral | Array | None:
     operand, vectors = step.operands
     lines, sizes = Lines(step, operand.shape, step.aval.shape), step.params["slice_sizes"]
-    if own.axis in lines.places:
+    if spectral.axis in lines.places:
 
         def finish(part: Array) -> Array:
-            shorter = tuple(indices.replaced(sizes, own.axis, part.shape[own.axis]))
+            shorter = tuple(indices.replaced(sizes, spectral.axis, part.shape[spectral.axis]))
             return _again(step, [part, vectors.array], slice_sizes=shorter)
 
-        return Spectral(lines.places[own.axis], lambda x: _then(own, x, finish), own.order)
-    if own.axis not in lines.indexed or (known := vectors.known) is None:
+        return Spectral(
+            lines.places[spectral.axis], lambda x: _then(spectral, x, finish), spectral.order
+        )
+    if spectral.axis not in lines.indexed or (known := vectors.known) is None:
         return None
-    known, column = known.copy(), lines.indexed.index(own.axis)
-    starts, length = known[..., column], sizes[own.axis]
-    if starts.min() < 0 or starts.max() + length > operand.shape[own.axis]:
+    known, column = known.copy(), lines.indexed.index(spectral.axis)
+    starts, length = known[..., column], sizes[spectral.axis]
+    if starts.min() < 0 or starts.max() + length > operand.shape[spectral.axis]:
         return None
     places = np.unique(starts[..., None] + np.arange(length))
     known[..., column] = np.searchsorted(places, starts)
-    return _then(own, places, lambda part: _again(step, [part, known]))
+    return _then(spectral, places, lambda part: _again(step, [part, known]))
 
 
-def _extreme(step: Step, own: Spectral) -> Array | None:
-    if own.axis not in step.params["axes"] or own.order is None:
+def _extreme(step: Step, spectral: Spectral) -> Array | None:
+    if spectral.axis not in step.params["axes"] or spectral.order is None:
         return None
-    last, is_most = step.operands[0].shape[own.axis] - 1, step.name == "reduce_max"
-    if own.order == Order.VALLEY:
-        return _then(own, np.array([0, last]), lambda x: _again(step, [x])) if is_most else None
-    place = last if is_most == (own.order == Order.RISING) else 0
-    return _then(own, np.array([place]), lambda x: _again(step, [x]))
+    last, is_most = step.operands[0].shape[spectral.axis] - 1, step.name == "reduce_max"
+    if spectral.order == Order.VALLEY:
+        return (
+            _then(spectral, np.array([0, last]), lambda x: _again(step, [x])) if is_most else None
+        )
+    place = last if is_most == (spectral.order == Order.RISING) else 0
+    return _then(spectral, np.array([place]), lambda x: _again(step, [x]))
 
 
-def _sorted(step: Step, own: Spectral) -> list[Node] | None:
-    """It is in order already, or reversed. Among equal values, any order of vectors is as good."""
-    rank, size = len(step.aval.shape), step.operands[0].shape[own.axis]
+def _sorted(step: Step, source: Spectral) -> list[Node] | None:
+    """Follow a sort of values that are in order or reversed. Ties may order vectors any way."""
+    rank, size = len(step.aval.shape), step.operands[0].shape[source.axis]
     along = step.params.get("dimension", step.params.get("axis", -1)) % rank
-    if along != own.axis or own.order not in _REVERSED:
+    if along != source.axis or source.order not in _REVERSED:
         return None
-    is_kept = (own.order == Order.RISING) == (step.name == "sort")
+    is_kept = (source.order == Order.RISING) == (step.name == "sort")
     places = np.arange(size)[:: 1 if is_kept else -1][: step.aval.shape[along]]
     if step.name == "top_k":
         numbers = np.expand_dims(places, indices.others(rank, [along])).astype(step.aval.dtype)
-        values = own.take(places)
+        values = source.take(places)
         return (
             None
             if values is None
@@ -273,7 +282,7 @@ def _sorted(step: Step, own: Spectral) -> list[Node] | None:
     if any(x is None for x in companions):
         return None
     keys = step.operands[0].array if is_kept else jnp.flip(step.operands[0].array, along)
-    spectral = Spectral(along, lambda wanted: own.take(places[wanted]), Order.RISING)
+    spectral = Spectral(along, lambda wanted: source.take(places[wanted]), Order.RISING)
     return [Node(keys, spectral=spectral), *(Node(np.take(x, places, along)) for x in companions)]  # type: ignore[arg-type]
 
 

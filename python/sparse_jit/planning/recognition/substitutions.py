@@ -1,4 +1,4 @@
-"""Rules for the steps of a solve. The last of them is replaced by the whole solve."""
+"""Rules for the steps of a solve. The last step is replaced by the whole solve."""
 
 from __future__ import annotations
 
@@ -45,10 +45,10 @@ def hermitian_solve(halfway: Meaning) -> Array:
 def _lu_solve(done: Meaning) -> Meaning | Node | None:
     transposed, conjugated = done.steps == _LU_TRANSPOSED, done.conjugated[0]
     if (triangle := done.of.triangle) is not None:
-        # The matrix is a Cholesky factor, so this solve is only a step of another.
-        is_turned = triangle.axes[-1] < triangle.axes[-2]
+        # The matrix is a Cholesky factor, so this solve is only a step of another solve.
+        is_swapped = triangle.axes[-1] < triangle.axes[-2]
         factors = triangle.but(axes=done.axes, conjugated=(triangle.conjugated[0] != conjugated,))
-        step = FORWARD._replace(transposed=transposed != is_turned)
+        step = FORWARD._replace(transposed=transposed != is_swapped)
         return after(step, factors, done.stand_in)
     flip = jnp.conj if conjugated else jnp.asarray
     return Node(flip(done.solved(flip(done.stand_in.array), transposed=transposed)))
@@ -60,10 +60,10 @@ def _substitute(step: Step, matrix: Node, right: Node) -> Meaning | Node | None:
     *_, row, column = range(step.aval.ndim)
     if factors is None or set(factors.axes[-2:]) != {row, column}:
         return None
-    is_turned = factors.axes[-1] == row
+    is_swapped = factors.axes[-1] == row
     transposes = params["transpose_a"] == params["left_side"]
     taken = Substitution(
-        params["lower"] != is_turned, params["unit_diagonal"], transposes != is_turned
+        params["lower"] != is_swapped, params["unit_diagonal"], transposes != is_swapped
     )
     along = factors.but(
         axes=(*factors.axes[:-2], row if params["left_side"] else column),

@@ -3,7 +3,7 @@
     sum(log(diag(L)))      half the log-determinant
     sum((inv(L) @ y)**2)   y @ solve(A, y)
 
-Their terms depend on the order. So each is followed by a stand-in until it has been summed.
+The terms of these sums depend on the order. So each term has a stand-in until it has been summed.
 """
 
 from __future__ import annotations
@@ -55,12 +55,13 @@ def _exponent(step: Step) -> float | None:
 
 
 def _whitened(node: Node, role: Role = Role.HALFWAY) -> Meaning | None:
+    """Return the node's meaning if it is `inv(L) @ y` for a Cholesky factor L, in that role."""
     found = node.playing(role)
     return found if found and found.of.is_hermitian and found.steps == (FORWARD,) else None
 
 
 def _are_partners(one: Meaning, other: Meaning) -> bool:
-    """Whether their product, summed along the rows, has the whole inverse in the middle."""
+    """Tell whether the product of the two, summed along the rows, contains the whole inverse."""
     is_real = not jnp.iscomplexobj(one.stand_in.array)
     return one.shares_factors_with(other) and (is_real or one.conjugated != other.conjugated)
 
@@ -129,7 +130,7 @@ def _scale_diagonal(step: Step, *operands: Node) -> Meaning | None:
 
 
 def _log_product(diagonal: Meaning) -> Array:
-    """Of the power of the diagonal, at the first place along it, with zeros after that."""
+    """Return the log of the product of the diagonal's power, followed by zeros along its axis."""
     like, (*batch, axis) = diagonal.stand_in.array, diagonal.axes
     share = diagonal.power / 2 if diagonal.of.is_hermitian else diagonal.power
     whole = arranged(share * diagonal.slogdet()[1], batch, like.shape).astype(like.dtype)

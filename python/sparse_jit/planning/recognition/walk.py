@@ -42,7 +42,10 @@ _for_planning = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def for_planning(program: Any) -> Any:
-    """The same program each time, so that its equations can be told from one round to the next."""
+    """Return the program with solves recognised.
+
+    The result is cached, so that its equations keep their identity from one round to the next.
+    """
     facts = limit, dense = planner().max_dense_bytes, planner().approach.dense_matrices
     known = _for_planning.setdefault(program, {})
     if facts not in known:
@@ -80,7 +83,7 @@ def _recognised(program: Any, walk: Walk) -> Any:
 
 
 def follows(*names: str) -> Callable[[Follower], Follower]:
-    """Register a function that traces a step with its bodies. It returns None to decline."""
+    """Register a function that traces a step with its bodies, or returns None to decline."""
 
     def register(function: Follower) -> Follower:
         _FOLLOWERS.update(dict.fromkeys(names, function))
@@ -91,10 +94,11 @@ def follows(*names: str) -> Callable[[Follower], Follower]:
 
 @dataclasses.dataclass(frozen=True)
 class Walk:
-    keeps_rules: bool = False  # the program will be differentiated, so custom derivatives stay
+    keeps_rules: bool = False  # The program will be differentiated, so custom derivatives stay.
     max_dense_bytes: int = 0
     dense_matrices: frozenset[Any] = frozenset()
-    is_in_loop: bool = False  # that would save the factors of every turn for its gradient
+    # A loop that is differentiated would save the factors of every iteration.
+    is_in_loop: bool = False
     sees_determinants: bool = True
     reads: spectra.Reads = dataclasses.field(default_factory=spectra.Reads)
 
@@ -102,7 +106,7 @@ class Walk:
         return bool(aval.size * aval.dtype.itemsize <= self.max_dense_bytes)
 
     def is_large(self, aval: Any) -> bool:
-        """Whether such a matrix may be better off without the dense routines."""
+        """Tell whether a matrix of this type may be better served by a routine than by LAPACK."""
         if kind_of(aval) in self.dense_matrices:
             return False
         is_wide_enough = (
@@ -112,7 +116,7 @@ class Walk:
         return bool(is_wide_enough and aval.size and (has_many or not self.fits(aval)))
 
     def factors(self, equation: Any) -> bool:
-        """Whether it starts something that is to be recognised, in its bodies too."""
+        """Tell whether the equation, or one in its bodies, starts something to be recognised."""
         name = equation.primitive.name
         if name in _DECOMPOSING:
             return self.is_large(equation.invars[0].aval)
@@ -157,7 +161,10 @@ _AS_WRITTEN = Walk(sees_determinants=False)
 
 
 def _constant(constant: Any) -> Node:
-    """The indices of a diagonal may be NumPy's, and their test for signs is then a constant too."""
+    """Return a constant's node, with a meaning if the constant counts up or is all false.
+
+    The indices of a diagonal may come from NumPy, and their test for signs is then a constant too.
+    """
     aval = jax.typeof(constant)
     is_known = isinstance(aval.dtype, np.dtype) and not isinstance(constant, jax.core.Tracer)
     if not is_known or aval.ndim != 1 or aval.size < 2:
@@ -210,7 +217,7 @@ def _call(walk: Walk, step: Step) -> list[Node] | None:
         if library_calls.is_expm(step):
             return [library_calls.as_exponential(step, is_differentiated=walk.keeps_rules)]
         if walk.keeps_rules and library_calls.is_pinv(step):
-            # What is not multiplied by a thin array keeps JAX's own derivative.
+            # Any use but a product with a thin array keeps JAX's derivative.
             meaning = walk.run(body_of(step.equation), step.operands)[0].meaning
             return [Node(step.results()[0].array, meaning)]
     if not walk.keeps_rules or step.name in ("jit", "closed_call", "eval_jaxpr"):
@@ -226,7 +233,7 @@ def _call(walk: Walk, step: Step) -> list[Node] | None:
 
 
 def _of_slogdet(walk: Walk, step: Step) -> list[Node] | None:
-    """If the call is that of `slogdet` itself, and not of a user's function that wraps it."""
+    """Return the results if the call is of `slogdet` itself, and not of a user's wrapper."""
     body = body_of(step.equation)
     if not any(equation.primitive.name == "lu" for equation in body.jaxpr.eqns):
         return None

@@ -1,4 +1,4 @@
-"""The rules, one module to a family of operations. What has no rule runs dense."""
+"""The rules, with one module for each family. An operation without a rule runs dense."""
 
 import importlib
 import pkgutil

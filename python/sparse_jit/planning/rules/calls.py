@@ -1,4 +1,4 @@
-"""Calls. The differentiating is over by now, so each is simply inlined."""
+"""Rules for calls. Differentiation is over by now, so each call is simply inlined."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _solve(step: Step, *operands: Value) -> list[Value]:
 
 
 @rule(Family.CALLS, CALL_PRIMITIVE, takes_anything=True)
-def _own_call(step: Step, *operands: Value) -> list[Value]:
+def _sparse_call(step: Step, *operands: Value) -> list[Value]:
     call = step.params["call"]
     interface = Interface(call, operands)
     values = step.evaluate(for_planning(call.program), interface.inputs)

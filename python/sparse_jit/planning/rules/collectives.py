@@ -1,4 +1,4 @@
-"""`shard_map`, and the sums across devices."""
+"""Rules for `shard_map`, and for sums across devices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .table import Family, Step, rule
 
 
 def _gathered(pattern: Pattern, axes: Any) -> Pattern:
-    """The entries of every device, end to end."""
+    """Return a pattern that lists the entries of every device, end to end."""
     coords = [lax.all_gather(coord, axes, tiled=True) for coord in pattern.coords]
     return Pattern.listing(coords, pattern.shape, lax.all_gather(pattern.mask(), axes, tiled=True))
 
@@ -57,7 +57,7 @@ def _names(spec: Any) -> tuple[Any, ...]:
 
 
 def _starts(spec: Any, local: Shape) -> list[Array]:
-    """Where this device's shard begins."""
+    """Return the coordinates at which this device's shard begins."""
     pairs = itertools.zip_longest(spec, local)
     return [lax.axis_index(names) * size if names else jnp.int32(0) for names, size in pairs]
 
@@ -65,7 +65,10 @@ def _starts(spec: Any, local: Shape) -> list[Array]:
 def _run_sharded(
     step: Step, operands: Sequence[Value], extra: Any, finish: Callable[..., Any], out_specs: Any
 ) -> Any:
-    """Sparse operands go to every device whole, and each keeps the entries of its own shard."""
+    """Run the step's body in a `shard_map`, and then `finish` on its results and `extra`.
+
+    Sparse operands go to every device whole, and each device keeps the entries of its shard.
+    """
     params, jaxpr = step.params, step.params["jaxpr"]
     kinds = [conventions.convention_for([Description.of(operand, -1)]) for operand in operands]
 
@@ -77,7 +80,8 @@ def _run_sharded(
 
     @branch
     def body(packed: Any, extra: Any) -> Any:
-        with planner().setting(root=planner().scope, capacities=None):  # no work can move out
+        # No work can move out of the body.
+        with planner().setting(root=planner().scope, capacities=None):
             values = list(map(received, kinds, packed, params["in_specs"], jaxpr.invars))
             return finish(step.evaluate(for_planning(jaxpr), values), extra)
 
@@ -114,8 +118,8 @@ def _shard_map(step: Step, *operands: Value) -> list[Value]:
     def resample(n: int, pattern: Pattern) -> Array:
         def sample(values: list[Value], wanted: Any) -> Array:
             value = whole(n, values[n])
-            own = value.at(Pattern.listing(wanted[0], pattern.shape, wanted[1], uniform=True))
-            return lax.psum(own, _names(specs[n])) if _names(specs[n]) else own
+            elements = value.at(Pattern.listing(wanted[0], pattern.shape, wanted[1], uniform=True))
+            return lax.psum(elements, _names(specs[n])) if _names(specs[n]) else elements
 
         return _run_sharded(step, operands, (pattern.coords, pattern.mask()), sample, jax.P())
 

@@ -1,4 +1,4 @@
-"""Branches, and what all control flow shares."""
+"""The rule for branches, and helpers that all control flow shares."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from ..values import Dense, Lazy, Value, conventions, like
 from .calls import CALL_PRIMITIVE
 from .table import Family, Step, primitives_of, rule
 
-# Emits the operation again, and returns one of its results at a pattern's entries.
+# This emits the operation again, and returns one of its results at a pattern's entries.
 Resample = Callable[[int, Pattern], Array]
 
 
 class Resampled(Lazy):
-    """A buffer that control flow gives anyway, unless nothing reads it whole."""
+    """A dense result of control flow, whose buffer is dropped if nothing reads it whole."""
 
 
 def mentions_sparse(jaxpr: Any) -> bool:
@@ -36,7 +36,7 @@ def mentions_sparse(jaxpr: Any) -> bool:
 
 
 def may_make_structure(jaxpr: Any) -> bool:
-    """Whether it has a large array, and an operation that could make that sparse."""
+    """Tell whether the jaxpr has a large array, and an operation that could make that sparse."""
     steps = [(each, x.aval) for each in equations(jaxpr) for x in each.outvars[:1]]
     if any(_adds_to_few_rows(*each) for each in steps):
         return True
@@ -50,14 +50,15 @@ def may_make_structure(jaxpr: Any) -> bool:
         return is_large and equation.primitive.name.startswith(("scatter", "gather"))
 
     of_scores = {each.primitive.name for each, x in steps if x.size >= thresholds.LEAST_TILED}
-    if "dot_general" in of_scores and of_scores & {"exp", "logistic"}:  # which a mask may hide
+    # These may be attention scores, which a mask may hide.
+    if "dot_general" in of_scores and of_scores & {"exp", "logistic"}:
         return True
     is_large = any(aval.size >= thresholds.LEAST_STRUCTURED for _, aval in steps)
     return is_large and any(may_be_source(*each) for each in steps)
 
 
 def _adds_to_few_rows(equation: Any, table: Any) -> bool:
-    """As the gradient of an embedding does."""
+    """Tell whether the equation adds to few rows of a table, as an embedding's gradient does."""
     if equation.primitive.name != "scatter-add":
         return False
     added = equation.invars[-1].aval.size
@@ -74,7 +75,7 @@ def needs_planning(step: Step, operands: Sequence[Value]) -> bool:
 
 
 def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[Value]:
-    """Large dense results, such as a loop's gradient, can be had at a few entries instead."""
+    """Let large dense results, such as a loop's gradient, be computed at a few entries instead."""
 
     def lazily(n: int, result: Value) -> Value:
         def note(pattern: Pattern | None) -> None:
@@ -95,7 +96,7 @@ def resampled(step: Step, results: Sequence[Value], resample: Resample) -> list[
         is_matrix = isinstance(result, Dense) and result.ndim > 1
         is_matrix &= isinstance(result.dtype, np.dtype)
         if not is_matrix or not result.is_large or has_effects(step.equation):
-            note(None)  # another call of the same loop may give a dense one here
+            note(None)  # Another call of the same loop may give a large dense result here.
             return result
         return Resampled(result.shape, result.dtype, [], build=build, sample=sample)
 
@@ -108,12 +109,12 @@ def _conventions(branches: Sequence[Callable[[], list[Value]]]) -> list[conventi
 
 
 def _platforms() -> set[str]:
-    """That the plan may run on."""
+    """Return the platforms that the plan may run on."""
     return {"cpu", "cuda", "rocm", "tpu"} if targets.current().is_portable else {"cpu"}
 
 
 def _by_platform(step: Step) -> dict[str, Any]:
-    """The branches of `lax.platform_dependent`. Nothing for any other `cond`."""
+    """Map each platform to its branch of `lax.platform_dependent`. Any other `cond` gives none."""
     found: dict[str, Any] = {}
     for n, names in enumerate(step.params.get("branches_platforms") or ()):
         # The default comes last, and has no names.
@@ -150,7 +151,8 @@ def _cond(step: Step, index: Value, *operands: Value) -> list[Value]:
     for n, aval in enumerate(step.avals):
         is_dense = isinstance(kinds[n], conventions.AsDense) and not has_effects(step.equation)
         is_matrix = is_dense and isinstance(aval.dtype, np.dtype) and aval.ndim > 1
-        if is_matrix and not (lazy := on_demand(n, aval)).fits:  # such as a weight's gradient
+        # A result that is too large, such as a weight's gradient, is computed on demand.
+        if is_matrix and not (lazy := on_demand(n, aval)).fits:
             kinds[n] = conventions.AsItWas(lazy)
     results = conventions.unpack(kinds, switch(lambda values: conventions.pack(kinds, values)))
     return resampled(step, results, resample)

@@ -17,24 +17,26 @@ from .table import Family, Step, rule
 
 
 def _patches(image: Value, step: Step, taps: Shape, sizes: Shape) -> Value:
-    """`[batch, channel, *space]` to `[*taps, batch, channel, *sizes]`.
+    """Cut `[batch, channel, *space]` into patches `[*taps, batch, channel, *sizes]`.
 
     A filter's gradient has few results and many taps. The patches are then cut by results.
     """
     params, rank = step.params, len(taps)
-    strides, gaps = params["window_strides"], params["rhs_dilation"]
-    is_turned = math.prod(taps) > max(math.prod(sizes), thresholds.SHORT_AXIS)
-    if is_turned:
-        taps, sizes, strides, gaps = sizes, taps, gaps, strides
-    edges = [(*params["padding"][n], gap - 1) for n, gap in enumerate(params["lhs_dilation"])]
+    strides, dilations = params["window_strides"], params["rhs_dilation"]
+    is_by_results = math.prod(taps) > max(math.prod(sizes), thresholds.SHORT_AXIS)
+    if is_by_results:
+        taps, sizes, strides, dilations = sizes, taps, dilations, strides
+    edges = [
+        (*params["padding"][n], dilation - 1) for n, dilation in enumerate(params["lhs_dilation"])
+    ]
     image = rearrange.pad(image, Constant(0, (), image.dtype), [(0, 0, 0)] * 2 + edges)
     for n in reversed(range(rank)):
         axis, stride = image.ndim - rank + n, strides[n]
-        starts = (tap * gaps[n] for tap in range(taps[n]))
+        starts = (tap * dilations[n] for tap in range(taps[n]))
         shifted = [rearrange.slice_along(image, axis, start, sizes[n], stride) for start in starts]
         image = rearrange.concatenate([rearrange.reshape(x, (1, *x.shape)) for x in shifted], 0)
     order = *range(rank + 2, image.ndim), rank, rank + 1, *range(rank)
-    return broadcasts.transpose(image, order) if is_turned else image
+    return broadcasts.transpose(image, order) if is_by_results else image
 
 
 @rule(Family.PRODUCTS, "conv_general_dilated")
@@ -67,7 +69,7 @@ def _convolution(step: Step, image: Value, filter: Value) -> Value | None:
         return whole.at_sites(pattern.project(result_axes))
 
     def sample(pattern: Pattern) -> Array | None:
-        """As for the gradient of a sparse filter."""
+        """Sample the result at a few entries, as for the gradient of a sparse filter."""
         is_few = thresholds.FILTER_SPARSITY * pattern.likely <= step.aval.size
         return _as_product(step, image, filter).at(pattern) if is_few else None
 
@@ -84,22 +86,27 @@ def _as_product(step: Step, image: Value, filter: Value) -> Value:
     (batch, features, *sizes), (_, channels, *taps) = shape, filter.shape
     by_batch, by_feature = step.params["batch_group_count"], step.params["feature_group_count"]
 
-    # Labels. JAX allows one kind of group at a time, so one label serves both.
+    # JAX allows one kind of group at a time, so one label serves both kinds.
     rank = len(taps)
-    group, member, feature, channel, unit = range(5)
+    group, example, feature, channel, unit = range(5)
     tap_labels, space = tuple(range(5, 5 + rank)), tuple(range(5 + rank, 5 + 2 * rank))
     patches = _patches(image, step, tuple(taps), tuple(sizes))
     patches = rearrange.reshape(patches, (*taps, by_batch, batch, by_feature, channels, *sizes))
-    grouped = (group, member, unit) if by_batch > 1 else (unit, member, group)
+    grouped = (group, example, unit) if by_batch > 1 else (unit, example, group)
     groups = by_batch * by_feature
     filter = rearrange.reshape(filter, (groups, features // groups, channels, *taps))
-    own, labels = (*tap_labels, *grouped, channel, *space), (member, group, feature, *space)
-    # With the channels last, the kernel turns its tiles itself, as it does for `x @ W`.
-    turned = (member, *space, group, feature) if result_axes[1] == rank + 1 else labels
+    patch_labels, labels = (
+        (*tap_labels, *grouped, channel, *space),
+        (example, group, feature, *space),
+    )
+    # With the channels last, the kernel transposes its tiles itself, as it does for `x @ W`.
+    result_labels = (example, *space, group, feature) if result_axes[1] == rank + 1 else labels
     if image_axes[1] == rank + 1 and math.prod(taps) == groups == 1:
-        order = (member, *space, unit, group, *tap_labels, channel)
-        patches, own = broadcasts.transpose(patches, axes_of(own, order)), order
-    factors = Factors(filter, (group, feature, channel, *tap_labels), patches, own, turned)
+        order = (example, *space, unit, group, *tap_labels, channel)
+        patches, patch_labels = broadcasts.transpose(patches, axes_of(patch_labels, order)), order
+    factors = Factors(
+        filter, (group, feature, channel, *tap_labels), patches, patch_labels, result_labels
+    )
     result = contraction.contract(factors, step.aval.dtype)
-    result = rearrange.reshape(broadcasts.transpose(result, axes_of(turned, labels)), shape)
+    result = rearrange.reshape(broadcasts.transpose(result, axes_of(result_labels, labels)), shape)
     return contraction.as_product(broadcast(result, result_axes, step.aval.shape))

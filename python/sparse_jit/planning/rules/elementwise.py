@@ -46,6 +46,6 @@ def _identity(step: Step, *operands: Value) -> list[Value]:
 
 @rule(Family.ELEMENTWISE, "device_put", "optimization_barrier", "reshard", "sharding_constraint")
 def _placement(step: Step, *operands: Value) -> list[Value] | None:
-    """These say nothing about entries, so they hold for dense operands alone."""
+    """Pass sparse or oversized operands through, since these primitives say nothing of entries."""
     is_dense = all(operand.fits and not operand.comes_from_sparse for operand in operands)
     return None if is_dense else list(operands)

@@ -1,4 +1,4 @@
-"""Indexing and `.at[]`."""
+"""Rules for indexing and `.at[]`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _COMBINING = {"scatter-mul": PRODUCT, "scatter-max": MAX, "scatter-min": MIN}
 
 
 def _components(vectors: Value) -> list[Value]:
-    """Along the last axis. Seeing through `concatenate` shows which axes each varies along."""
+    """Split index vectors along their last axis.
+
+    Seeing through `concatenate` shows which axes each component varies along.
+    """
     last = vectors.ndim - 1
     if isinstance(vectors, rearrange.Concatenation) and vectors.axis == last:
         return [component for part in vectors.parts for component in _components(part)]
@@ -36,14 +39,17 @@ def _components(vectors: Value) -> list[Value]:
 
 
 def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addressing:
-    """`vectors` and `shape` may have a leading axis more than in the step."""
+    """Describe a gather or a scatter. `vectors` and `shape` may have an extra leading axis."""
     # Gather and scatter list the same five things, in the same order.
-    window_axes, collapsed, indexed, target_batch, own_batch = step.params["dimension_numbers"]
+    window_axes, collapsed, indexed, target_batch, index_batch = step.params["dimension_numbers"]
     window_axes = [n + vectors.ndim - step.equation.invars[1].aval.ndim for n in window_axes]
     batch_axes = indices.others(len(shape), window_axes)
     windowed = indices.others(len(target), collapsed, target_batch)
     offsets = dict(zip(windowed, window_axes, strict=True))
-    offsets |= {axis: batch_axes[own] for axis, own in zip(target_batch, own_batch, strict=True)}
+    offsets |= {
+        axis: batch_axes[index_axis]
+        for axis, index_axis in zip(target_batch, index_batch, strict=True)
+    }
     starts = {
         axis: broadcast(component, [*batch_axes, None], shape)
         for axis, component in zip(indexed, _components(vectors), strict=True)
@@ -54,7 +60,7 @@ def _addressing(step: Step, target: Shape, vectors: Value, shape: Shape) -> Addr
         coordinates.append(Coordinate(starts.get(axis), offsets.get(axis), extent - size))
     mode, modes = step.params["mode"], lax.GatherScatterMode
     drops = mode == modes.FILL_OR_DROP if step.name == "gather" else mode != modes.CLIP
-    if not drops:  # the only start that fits is zero
+    if not drops:  # The only start that fits is zero.
         coordinates = [x if x.most else Coordinate(None, x.offset_axis) for x in coordinates]
     return Addressing(shape, target, coordinates, drops)
 
@@ -89,7 +95,7 @@ def _scatter(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
     if not operand.size or not (is_table or _is_worth_a_rule(operand, updates)):
         return None
     if step.name == "scatter" and step.params.get("update_jaxpr") is not None:
-        return None  # .at[].apply
+        return None  # This is `.at[].apply`.
     if vectors.ndim == 1 and operand.comes_from_sparse and not updates.comes_from_sparse:
         return _one_of_many(step, operand, vectors, updates)
     result = _updated(step, operand, vectors, updates)
@@ -103,7 +109,7 @@ def _updated(step: Step, operand: Value, vectors: Value, updates: Value) -> Valu
 
 
 def _one_of_many(step: Step, operand: Value, vector: Value, update: Value) -> Value:
-    """Updates at one index each that follow each other, as from a Python loop, become one."""
+    """Merge consecutive updates at one index each, as from a Python loop, into one scatter."""
     memo, params = planner().memo, step.params
     how = step.name, params["dimension_numbers"], params["mode"], planner().scope
     kind = *how, vector.dtype, update.shape, update.is_zero
@@ -152,16 +158,18 @@ def _is_worth_pooling(operand: Value) -> bool:
 def _pool(step: Step, operand: Value) -> Value | None:
     if not _is_worth_pooling(operand):
         return None
-    monoid, own = MONOIDS[step.name.replace("_window", "")], _windows(step, operand.shape)
-    return windows.pooled(monoid, operand, own, step.aval.shape, step.builder([operand]))
+    monoid, geometry = MONOIDS[step.name.replace("_window", "")], _windows(step, operand.shape)
+    return windows.pooled(monoid, operand, geometry, step.aval.shape, step.builder([operand]))
 
 
 @rule(Family.REDUCTIONS, "select_and_scatter_add")
 def _unpool(step: Step, source: Value, operand: Value) -> Value | None:
-    own = _windows(step, operand.shape)
-    if not _is_worth_pooling(operand) or math.prod(own.sizes) > thresholds.MOST_TAPS:
+    geometry = _windows(step, operand.shape)
+    if not _is_worth_pooling(operand) or math.prod(geometry.sizes) > thresholds.MOST_TAPS:
         return None
-    sample = functools.partial(windows.routed, source, operand, own, step.params["select_prim"])
+    sample = functools.partial(
+        windows.routed, source, operand, geometry, step.params["select_prim"]
+    )
     return step.lazy([source, operand], sample=sample)
 
 

@@ -1,4 +1,8 @@
-"""Loops, which carry the kinds of their values to a fixed point."""
+"""Rules for loops.
+
+Each carry has a *convention*, which says what arrays it is passed as (see `values/conventions.py`).
+The conventions are found by tracing the body until they reach a fixed point.
+"""
 
 from __future__ import annotations
 
@@ -42,13 +46,13 @@ from .table import Family, Step, rule
 Body = Callable[[list[Value]], Sequence[Value]]
 
 
-def _conventions(initial: Sequence[Value], body: Body, turns: int | None) -> list[Convention]:
-    """A carry that no turn changes need not be built, as a cotangent."""
+def _conventions(initial: Sequence[Value], body: Body, iterations: int | None) -> list[Convention]:
+    """Choose each carry's convention. An unchanged carry, like a cotangent, need not be built."""
     lazy = {n: x for n, x in enumerate(initial) if not x.is_buffer and x.varies}
     fixed = {n for n, x in lazy.items() if not (x.support or x.fits)}
     changed = set[int]()
 
-    def turn(moving: Sequence[int], carries: list[Value]) -> Sequence[Value]:
+    def moving_body(moving: Sequence[int], carries: list[Value]) -> Sequence[Value]:
         given = dict(zip(moving, carries, strict=True))
         results = body([given.get(n, value) for n, value in enumerate(initial)])
         changed.update(n for n in fixed if results[n] is not initial[n])
@@ -57,17 +61,17 @@ def _conventions(initial: Sequence[Value], body: Body, turns: int | None) -> lis
     while True:
         moving = indices.others(len(initial), fixed)
         firsts = indices.pick(initial, moving)
-        kinds = _settle(firsts, partial(turn, moving), turns, must_probe=bool(fixed))
+        kinds = _settle(firsts, partial(moving_body, moving), iterations, must_probe=bool(fixed))
         if changed.isdisjoint(fixed):
-            own = dict(zip(moving, kinds, strict=True))
-            return [own.get(n) or AsItWas(value) for n, value in enumerate(initial)]
+            by_place = dict(zip(moving, kinds, strict=True))
+            return [by_place.get(n) or AsItWas(value) for n, value in enumerate(initial)]
         fixed -= changed
 
 
 def _settle(
-    initial: Sequence[Value], body: Body, turns: int | None, *, must_probe: bool
+    initial: Sequence[Value], body: Body, iterations: int | None, *, must_probe: bool
 ) -> list[Convention]:
-    """One for each carry that suits both its first value and what the body makes of it."""
+    """Find for each carry a convention that suits its first value and the body's result."""
     depth = planner().scope.depth
     seen = [[Description.of(value, depth)] for value in initial]
     kinds = [conventions.convention_for(each) for each in seen]
@@ -93,8 +97,8 @@ def _settle(
             is_other_constant = pending[n] and result is not None and not result.sources
             seen[n].append(None if is_other_constant else result)
             grown = conventions.convention_for(seen[n])
-            # The first turn may only replace it by a larger one.
-            kinds[n] = _grown(kind, grown, turns) if len(seen[n]) > 2 else grown
+            # The first iteration may only replace the carry by a larger one.
+            kinds[n] = _grown(kind, grown, iterations) if len(seen[n]) > 2 else grown
         if settled:
             return kinds
     return [AsDense()] * len(initial)
@@ -115,8 +119,8 @@ def _is_stable(kind: Convention, result: Description | None, constant: Descripti
     return joins.includes(kind.pattern, result.pattern) if result.pattern else not result.sources
 
 
-def _grown(old: Convention, new: Convention, turns: int | None) -> Convention:
-    """A pattern that gains entries on each turn gets the room that the static rule gives."""
+def _grown(old: Convention, new: Convention, iterations: int | None) -> Convention:
+    """Give a pattern that gains entries in each iteration the capacity of the static rule."""
     if not isinstance(new, AsEntries) or not isinstance(old, AsEntries):
         return new
     if old.is_final:
@@ -126,7 +130,7 @@ def _grown(old: Convention, new: Convention, turns: int | None) -> Convention:
         return new
     capacity = min(planner().nse, size) or size
     if capacity > thresholds.CARRY_CAPACITY and not planner().nse:
-        capacity = min(size, old.capacity + gain * (turns or size))
+        capacity = min(size, old.capacity + gain * (iterations or size))
         if capacity > max(thresholds.CARRY_CAPACITY, thresholds.STATIC_GROWTH * old.capacity):
             if conventions.may_be_counted():
                 return AsCounted.like(new.description, new.capacity)
@@ -146,21 +150,24 @@ def _while(step: Step, *operands: Value) -> list[Value]:
         results = step.evaluate(step.params["body_jaxpr"], [*for_body, *carries])
         if not step.params["cond_jaxpr"].out_avals[0].shape:
             return results
-        running = test(carries)  # under vmap: the members that have finished stay as they are
+        # Under vmap, the loops of the batch that have finished keep their carry.
+        running = test(carries)
         return [_select(running, new, old) for new, old in zip(results, carries, strict=True)]
 
     def results(wanted: Mapping[int, Pattern]) -> list[Value]:
-        own = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(kinds)]
+        carried_as = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(kinds)]
 
         def goes_on(packed: Any) -> Array:
-            running = test(conventions.unpack(own, packed))
+            running = test(conventions.unpack(carried_as, packed))
             return monoids.sum_over(running, range(running.ndim)).dense()
 
-        def turn(packed: Any) -> Any:
-            return conventions.pack(own, body(conventions.unpack(own, packed)))
+        def iteration(packed: Any) -> Any:
+            return conventions.pack(carried_as, body(conventions.unpack(carried_as, packed)))
 
-        start = conventions.pack(own, initial)
-        return conventions.unpack(own, lax.while_loop(loop_body(goes_on), loop_body(turn), start))
+        start = conventions.pack(carried_as, initial)
+        return conventions.unpack(
+            carried_as, lax.while_loop(loop_body(goes_on), loop_body(iteration), start)
+        )
 
     is_planned = needs_planning(step, operands)
     kinds = _conventions(initial, body, None) if is_planned else [AsDense()] * len(initial)
@@ -183,7 +190,7 @@ class _Scan:
 
     @functools.cached_property
     def readers(self) -> list[Callable[[Array], Value] | None]:
-        """For each scanned operand that is not to be built: its slice at an index."""
+        """Return for each scanned operand a function that slices it, or None if it is built."""
         return [_slice_reader(sequence) for sequence in self.sequences]
 
     def scanned(self) -> Any:
@@ -195,12 +202,12 @@ class _Scan:
         return self.step.evaluate(self.step.params["jaxpr"], [*self.constants, *carries, *parts])
 
     def unrolled(self) -> list[Value]:
-        """As the program asks. No value then needs to cross a loop."""
+        """Unroll the loop, as the program asks. No value then needs to cross a loop."""
         order = slice(None, None, -1 if self.step.params["reverse"] else 1)
         each = [[reshape(x, x.shape[1:]) for x in layers.along(s, 0)] for s in self.sequences]
         carries, stacked = list(self.initial), []
-        for turn in range(self.length)[order]:
-            operands = [*self.constants, *carries, *(parts[turn] for parts in each)]
+        for index in range(self.length)[order]:
+            operands = [*self.constants, *carries, *(parts[index] for parts in each)]
             results = self.step.evaluate(self.step.params["jaxpr"], operands)
             carries = results[: len(carries)]
             stacked.append([reshape(x, (1, *x.shape)) for x in results[len(carries) :]])
@@ -208,18 +215,20 @@ class _Scan:
 
     def settle(self) -> None:
         index, rows = jax.tree.map(lambda array: array[0], self.scanned())
-        initial, turns = self.initial, self.length
-        self.kinds = _conventions(initial, lambda x: self.body(x, index, rows)[: len(x)], turns)
+        initial, iterations = self.initial, self.length
+        self.kinds = _conventions(
+            initial, lambda x: self.body(x, index, rows)[: len(x)], iterations
+        )
 
     def results(self, wanted: Mapping[int, Pattern]) -> list[Value]:
-        """Those that are `wanted` at a pattern are known there alone."""
+        """Emit the loop. The results that are `wanted` at a pattern are known only there."""
         count = len(self.kinds)
         kinds = [AsSample(wanted[n]) if n in wanted else x for n, x in enumerate(self.kinds)]
         stacks = {n: LayerByLayer(pattern) for n, pattern in wanted.items() if n >= count}
         stacked_as: dict[int, Convention] = {}
 
         @loop_body
-        def turn(carried: Any, scanned: Any) -> Any:
+        def iteration(carried: Any, scanned: Any) -> Any:
             (packed, samples), (index, _) = carried, scanned
             results = self.body(conventions.unpack(kinds, packed), *scanned)
             for n in set(range(count, len(results))) - set(stacks):
@@ -233,15 +242,15 @@ class _Scan:
         options = {name: self.step.params[name] for name in ("length", "reverse", "unroll")}
         blanks = {n: stack.blank(self.step.avals[n].dtype) for n, stack in stacks.items()}
         start = conventions.pack(kinds, self.initial), blanks
-        (carried, samples), stacked = lax.scan(turn, start, self.scanned(), **options)
+        (carried, samples), stacked = lax.scan(iteration, start, self.scanned(), **options)
         results = conventions.unpack(kinds, carried)
         for n, aval in enumerate(self.step.avals[count:], count):
             if n in stacks:
                 results.append(AsSample(wanted[n]).unpack(stacks[n].finished(samples[n])))
             elif isinstance(kind := stacked_as[n], AsEntries):
                 coords, valid, values = stacked[n]
-                turns = lax.broadcasted_iota(np.int32, valid.shape, 0)
-                results.append(kind.unpack_many(([turns, *coords], valid, values), aval.shape))
+                iterations = lax.broadcasted_iota(np.int32, valid.shape, 0)
+                results.append(kind.unpack_many(([iterations, *coords], valid, values), aval.shape))
             else:
                 results.append(Dense(stacked[n]))
         return results
@@ -284,7 +293,10 @@ def _as_demanded(
     results: Callable[[Mapping[int, Pattern]], list[Value]],
     is_planned: bool,
 ) -> list[Value]:
-    """`results` emits the loop, with some of its results known at a pattern alone."""
+    """Return a loop's results, computing some only at the patterns where they will be read.
+
+    `results` emits the loop, given the pattern for each such result.
+    """
 
     def resample(n: int, pattern: Pattern) -> Array:
         return results({n: pattern})[n].at(pattern)
@@ -301,7 +313,7 @@ def _as_demanded(
 
 
 def _or_else(sampled: Value, in_full: Callable[[], list[Value]], n: int) -> Value:
-    """For a result that is read elsewhere after all."""
+    """Return `sampled`, falling back on the full loop if it is read elsewhere after all."""
 
     def sample(pattern: Pattern) -> Array:
         try:

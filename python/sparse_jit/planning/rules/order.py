@@ -1,4 +1,4 @@
-"""Sorting, the largest few, and cumulative sums. Unstored positions count as any others do."""
+"""Rules for sorting, `top_k` and cumulative sums. Gaps count as any other elements do."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CUMULATIVE = {f"cum{x}": MONOIDS[f"reduce_{x}"] for x in ("sum", "prod", "max",
 
 
 def _has_lines(values: Sequence[Value], axis: int) -> bool:
-    """Whether each line along the axis has one fill, and there are not too many of them."""
+    """Tell whether each line along the axis has one fill, and the lines are not too many."""
     bound = sum(value.support.bound for value in values if value.support)
     lines = values[0].size // values[0].shape[axis]
     has_one_fill = all(axis not in x.fill.varies and x.dtype.kind != "c" for x in values)
@@ -70,7 +70,7 @@ def _largest(step: Step, operand: Value, axis: int) -> list[Value] | None:
 
 
 def _top_scores(step: Step, scores: Value, axis: int) -> list[Value] | None:
-    """Where a mask was added to them."""
+    """Take the top k of scores to which a mask was added."""
     count = step.aval.shape[axis]
 
     def sparsely(value: Value) -> tuple[Value, list[Value]]:

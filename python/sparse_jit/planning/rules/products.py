@@ -1,4 +1,4 @@
-"""`dot_general`, and with it `matmul`, `einsum` and `tensordot`."""
+"""Rules for `dot_general`, and so for `matmul`, `einsum` and `tensordot`."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | 
         return spread()
 
     def sample(pattern: Pattern) -> Array | None:
-        """As for the gradient of sparse weights."""
+        """Sample the result at a few entries, as for the gradient of sparse weights."""
         is_few = thresholds.SAMPLE_ENOUGH * pattern.likely <= step.aval.size or not result.fits
         return spread().at(pattern) if is_few else None
 
@@ -65,7 +65,7 @@ def _ragged_dot(step: Step, left: Value, right: Value, sizes: Value) -> Value | 
 
 
 def _spread_product(step: Step, left: Value, right: Value, sizes: Value) -> Value:
-    """The rows of `left` are spread out by their groups, and that is a sparse matrix."""
+    """Compute a ragged product by spreading the rows of `left` by group into a sparse matrix."""
     numbers = step.params["ragged_dot_dimension_numbers"]
     (ragged,) = numbers.lhs_ragged_dimensions
     factors = factors_of(left, right, numbers.dot_dimension_numbers)
@@ -74,8 +74,10 @@ def _spread_product(step: Step, left: Value, right: Value, sizes: Value) -> Valu
         group = factors.right_labels[axis]
     labels = tuple(n for n in labels if n != group) if group in labels else (group, *labels)
     rows, shape = indices.count_up(left.shape[ragged]), (left.shape[ragged], sizes.size)
-    own = jnp.searchsorted(jnp.cumsum(sizes.dense()), rows, "right", method="compare_all")
-    pattern = Pattern.listing([rows, own], shape, own < sizes.size, unique=True, ordered=True)
+    row_groups = jnp.searchsorted(jnp.cumsum(sizes.dense()), rows, "right", method="compare_all")
+    pattern = Pattern.listing(
+        [rows, row_groups], shape, row_groups < sizes.size, unique=True, ordered=True
+    )
     ones = Sparse(Stored.ones(pattern, left.dtype))
     spread = (ragged, group, *indices.others(left.ndim, [ragged]))
     each = contract(Factors(ones, (ragged, group), left, factors.left_labels, spread), left.dtype)

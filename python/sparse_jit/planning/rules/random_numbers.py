@@ -34,7 +34,7 @@ def _bits_at(words: Sequence[Array], position: Array, dtype: Any) -> Array:
 
 @functools.cache
 def _agrees_with_jax(dtype: Any, is_partitionable: bool) -> bool:
-    """JAX does not promise its stream of numbers from one version to the next."""
+    """Tell whether `_bits_at` matches JAX, whose random numbers may change between versions."""
 
     def compare() -> Array:
         key = jax.random.key(2**40 + 5, impl="threefry2x32")
@@ -58,8 +58,8 @@ def _random_bits(step: Step, keys: Value) -> Value | None:
         if not is_default or not _agrees_with_jax(dtype, is_partitionable):
             return None
         words = indices.take(jax.random.key_data(keys.dense()).reshape(-1, 2), pattern.key(batch))
-        own = indices.others(len(shape), batch)
-        position = pattern.key(own)
+        drawn_axes = indices.others(len(shape), batch)
+        position = pattern.key(drawn_axes)
         with jax.enable_x64(settings.is_x64() or math.prod(shape) > MOST_ENTRIES):
             return _bits_at([words[:, 0], words[:, 1]], position, dtype)
 

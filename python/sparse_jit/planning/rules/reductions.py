@@ -27,7 +27,8 @@ def _reduce(step: Step, operand: Value) -> Value | None:
     monoid, axes = MONOIDS[step.name], tuple(step.params["axes"])
     if not axes:
         return operand
-    if step.aval.size == operand.size and not operand.support:  # as the transpose of `keepdims`
+    # Such a reduction arises as the transpose of `keepdims`.
+    if step.aval.size == operand.size and not operand.support:
         return rearrange.reshape(operand, step.aval.shape)
     if in_tiles := tiling.reduced(monoid, operand, axes):
         return in_tiles
@@ -45,7 +46,7 @@ def _reduce(step: Step, operand: Value) -> Value | None:
         return result
     is_lazy_matrix = not operand.is_buffer and operand.is_large and len(step.aval.shape) > 1
     is_table = operand.size >= thresholds.LEAST_TABLE and operand.fits and not operand.support
-    is_of_rows = is_table and 0 not in axes  # of which few may be read
+    is_of_rows = is_table and 0 not in axes  # Only a few of the rows may be read.
     return monoids.lazily(monoid, operand, axes) if is_lazy_matrix or is_of_rows else None
 
 
@@ -55,7 +56,7 @@ def _in_blocks(step: Step, operand: Value) -> Value | None:
 
 
 def _largest_score(scores: Value, axes: Axes) -> Value | None:
-    """Where a mask was added to them."""
+    """Take the maximum of scores to which a mask was added."""
     last, shape = max(axes), indices.pick(scores.shape, indices.others(scores.ndim, [max(axes)]))
 
     def sparsely(value: Value) -> tuple[Value, list[Value]]:
@@ -111,7 +112,7 @@ def _among_layers(step: Step, candidates: list[Value]) -> Value:
 
 @rule(Family.REDUCTIONS, "reduce")
 def _reduce_with(step: Step, operand: Value, *others: Value) -> Value | None:
-    """`lax.reduce`, if its function is one operation that has a reduction of its own."""
+    """Handle `lax.reduce` if its function is one operation that has a built-in reduction."""
     body, axes = step.params["jaxpr"].jaxpr, tuple(step.params["dimensions"])
     names = [each.primitive.name for each in body.eqns if each.invars == body.invars]
     name = {"add": "sum", "mul": "prod"}.get(names[0], names[0]) if names else ""

@@ -1,4 +1,4 @@
-"""Linear algebra: what has been recognised, and the steps that JAX makes of it."""
+"""Rules for linear algebra: the recognised primitives, and JAX's separate steps."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _widest_level(step: Step, matrix: Value) -> Value | None:
 
 @rule(Family.SOLVES, "cholesky")
 def _cholesky(step: Step, matrix: Value) -> Value | None:
-    """A whole solve does not read it, and has factors in a better order."""
+    """Keep the factor lazy, since a whole solve uses factors in a better order instead."""
     if not is_factorable(matrix):
         return None
     is_small = matrix.fits and math.prod(matrix.shape[-2:]) <= thresholds.MOST_BY_DENSE_ROUTINE
@@ -64,7 +64,7 @@ def _cholesky(step: Step, matrix: Value) -> Value | None:
 
 @rule(Family.SOLVES, "lu", "lu_pivots_to_permutation")
 def _dense_factors(step: Step, operand: Value) -> list[Lazy] | None:
-    """A whole solve does not read those of a sparse matrix."""
+    """Keep the dense factors of a sparse matrix lazy, since a whole solve does not read them."""
     is_needed = (
         operand.is_buffer if step.name == "lu_pivots_to_permutation" else not is_factorable(operand)
     )
@@ -73,7 +73,7 @@ def _dense_factors(step: Step, operand: Value) -> list[Lazy] | None:
 
 @rule(Family.SOLVES, "eigh", "svd", "qr", "geqrf", "ormqr")
 def _dense_decomposition(step: Step, *operands: Value) -> list[Lazy] | None:
-    """What replaces it does not read it, and a gradient must not save it."""
+    """Keep a decomposition lazy. Its replacement does not read it, and no gradient may save it."""
     return None if operands[0].is_buffer else step.lazily_dense(operands)
 
 
@@ -95,7 +95,7 @@ def _triangular_solve(step: Step, matrix: Value, right: Value) -> Value | None:
 
 @functools.lru_cache
 def _iteration(routine: Routine, avals: Any, params: Any, context: Any) -> tuple[Any, Any]:
-    """The same program in each round of planning, since its loops are told apart by identity."""
+    """Trace a routine's iteration once for all rounds, since loops are told apart by identity."""
     function = functools.partial(batched(routine.iterative), **dict(params))
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         program, results = jax.make_jaxpr(function, return_shape=True)(*avals)

@@ -1,4 +1,4 @@
-"""What BCOO and BCSR objects bind, when the function closes over them or builds them."""
+"""Rules for the primitives of BCOO and BCSR objects that the function closes over or builds."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .table import Family, Step, rule
 
 
 def _storage(shape: Sequence[int], index: Sequence[Value]) -> Storage:
-    """`index` is BCOO's indices, or BCSR's indptr and indices."""
+    """Describe an object's storage. `index` is BCOO's indices, or BCSR's indptr and indices."""
     if len(index) == 2:
         batch = index[1].ndim - 1
         return Storage(Layout.CSR, tuple(shape), batch, len(shape) - batch - 2, container="BCSR")
@@ -32,7 +32,7 @@ def _storage(shape: Sequence[int], index: Sequence[Value]) -> Storage:
 
 
 def _array(shape: Sequence[int], data: Value, *index: Value) -> Value:
-    """`index` is in JAX's order: indices, and then any indptr."""
+    """Return an object's value. `index` is in JAX's order: indices, and then any indptr."""
     if product := planner().memo.get(("product", data, *index)):
         return product
     storage = _storage(shape, index[::-1])
@@ -51,7 +51,7 @@ def _extracted(step: Step, value: Value, *index: Value) -> Value:
     pattern = boundary.pattern_from(storage, index[::-1])
     data = boundary.sampled(value, storage, pattern, storage.nse(index[::-1]))
     if not step.params.get("assume_unique", True) and data.size:
-        form = pattern.canonical()  # of duplicates, the first gets the value
+        form = pattern.canonical()  # Among duplicates, the first gets the value.
         if form.first is not None:
             is_first = form.backward(form.first) == indices.count_up(pattern.nse)
             data = jnp.where(is_first.reshape(data.shape), data, jnp.zeros_like(data))
@@ -102,7 +102,7 @@ def _transpose(step: Step, data: Value, index: Value) -> list[Value]:
 
 @rule(Family.OBJECTS, "bcoo_spdot_general", takes_anything=True)
 def _times_sparse(step: Step, *buffers: Value) -> Sequence[Value]:
-    """JAX sizes these buffers for the worst case, so they are built only if they are read."""
+    """Multiply two objects. JAX sizes the buffers for the worst case, so they are built lazily."""
     left = _array(step.params["lhs_spinfo"].shape, *buffers[:2])
     product = _product(step, left, _array(step.params["rhs_spinfo"].shape, *buffers[2:]))
     storage = _storage(product.shape, step.avals[1:])

@@ -1,4 +1,4 @@
-"""Operations that rearrange."""
+"""Rules for the operations that rearrange elements."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _iota(step: Step, *dynamic_shape: Value) -> Value:
 
 @rule(Family.STRUCTURE, "empty", "empty2")
 def _any_value(step: Step) -> Value:
-    """What a branch gives for another's residual. As zeros, it lets that stay sparse."""
+    """Return zeros where a branch fills in for another's residual, so that it can stay sparse."""
     return Constant(0, step.aval.shape, step.aval.dtype)
 
 

@@ -1,4 +1,4 @@
-"""How rules are registered, and what they are handed."""
+"""The table of rules, and the `Step` that each rule is given."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ RuleFunction = Callable[..., Value | Sequence[Value] | None]
 
 
 class Family(enum.StrEnum):
-    """Each is a heading of docs/operations.md."""
+    """A group of rules. Each family has a heading in docs/operations.md."""
 
     ELEMENTWISE = "Elementwise"
     REDUCTIONS = "Reductions"
@@ -39,8 +39,8 @@ class Family(enum.StrEnum):
 class Rule(NamedTuple):
     function: RuleFunction
     family: Family
-    takes_anything: bool  # keys, refs and tokens too
-    takes_empty: bool  # operands without elements
+    takes_anything: bool  # The rule also takes keys, refs and tokens.
+    takes_empty: bool  # The rule also takes operands without elements.
 
 
 RULES: dict[str, Rule] = {}
@@ -79,14 +79,14 @@ class Step:
         return self.interpreter(jaxpr, arguments, self.site)
 
     def applied(self, operands: Sequence[Value]) -> list[Value]:
-        """Its results by its rule, or else by the user's own operation."""
+        """Return the step's results by its rule, or else by the user's operation."""
         results = RULES[self.name].function(self, *operands)
         if results is None:
             return self.run_dense(operands)
         return [results] if isinstance(results, Value) else list(results)
 
     def in_blocks(self, operand: Value, along: Sequence[int], least: int) -> list[Value] | None:
-        """Its results, from a block of the operand's rows at a time, if that is a large product."""
+        """Apply the step to a block of rows at a time, if the operand is a large product."""
 
         def of_block(block: Value, avals: list[Any]) -> list[Value]:
             part = copy.copy(self)
@@ -104,11 +104,11 @@ class Step:
         return lambda: self.run_dense(operands)[0].dense()
 
     def lazy(self, operands: Sequence[Value], **forms: Any) -> Lazy:
-        """Its result, built by the user's own operation, and with other forms besides."""
+        """Return a lazy result that the user's operation builds, and that also has `forms`."""
         return like(self.aval, operands, build=self.builder(operands), **forms)
 
     def lazily_dense(self, operands: Sequence[Value]) -> list[Lazy]:
-        """The results of the user's own operation, which is run only if one is read."""
+        """Return the results of the user's operation, which runs only if one of them is read."""
         whole = functools.cache(lambda: self.run_dense(operands))
 
         def result(n: int, aval: Any) -> Lazy:
@@ -117,19 +117,21 @@ class Step:
         return list(itertools.starmap(result, enumerate(self.avals)))
 
     def dense_unless_sampled(self, operands: Sequence[Value], lazy: Value) -> Value:
-        """`lazy`, but built by the user's own operation if nothing about it is sparse."""
+        """Return `lazy`, but built by the user's operation if no operand comes from sparse data."""
         if any(operand.comes_from_sparse for operand in operands):
             return lazy
         if lazy.support and any(x.is_sparse and not x.fits for x in operands):
             support = lazy.support.but(returns_sparse=False)
             return like(lazy, operands, sample=lazy.at, entries=lazy.stored, support=support)
-        own = lazy.support if thresholds.SAMPLE_ENOUGH * lazy.sparsity.likely < lazy.size else None
+        kept_support = (
+            lazy.support if thresholds.SAMPLE_ENOUGH * lazy.sparsity.likely < lazy.size else None
+        )
         has_vectors = vectors.has_vectors(lazy)
         # Vectors are kept together along the axes that only the outlines do not vary along.
         varies = frozenset(range(lazy.ndim)) if has_vectors else lazy.varies
         return self.lazy(
             operands, sample=lazy.at, entries=lazy.stored, summands=lazy.summands,
-            varies=varies, support=own and own.but(returns_sparse=False),
+            varies=varies, support=kept_support and kept_support.but(returns_sparse=False),
             vectors=functools.partial(vectors.at, lazy) if has_vectors else None,
             outlines=lambda: terms.drivers(lazy, {}) if has_vectors else None,
         )  # fmt: skip

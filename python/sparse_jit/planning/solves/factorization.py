@@ -1,4 +1,4 @@
-"""What the library can say of a sparse square, whichever order it factors that in."""
+"""What the library can compute from a sparse square matrix, in whatever order it factors it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _check_target() -> None:
 
 
 def _in_rows(pattern: Pattern, *, is_hermitian: bool) -> Matrix:
-    """The entries that are factored, of a canonical pattern."""
+    """Return the entries of a canonical pattern that are factored, as compressed rows."""
     rank = len(pattern.shape)
 
     def derive() -> Matrix:
@@ -50,7 +50,10 @@ def _in_rows(pattern: Pattern, *, is_hermitian: bool) -> Matrix:
 
 
 def _factor_pattern(given: Pattern, bound: int) -> tuple[Matrix, Pattern]:
-    """Of the Cholesky factor of a canonical pattern: its columns as rows, and as it stands."""
+    """Return the pattern of the Cholesky factor of a canonical pattern, in two forms.
+
+    The first has the factor's columns as compressed rows. The second is not transposed.
+    """
     lower, (*batch, size, _) = _in_rows(given, is_hermitian=True), given.shape
     lengths = solves.count_factor(lower.csr, size)
     _, total = index_ops.offsets(lengths, 0)
@@ -81,12 +84,13 @@ def widest_levels(matrix: Value) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Factorization:
-    matrix: Value  # or a batch of them
-    is_hermitian: bool  # and positive definite. Only its lower triangle counts.
+    matrix: Value  # one matrix or a batch
+    # Hermitian also means positive definite here, and only the lower triangle is read.
+    is_hermitian: bool
 
     @functools.cached_property
     def _by_pardiso(self) -> bool:
-        """For its solves. PARDISO does not give out the factors that anything else needs."""
+        """Tell whether solves use PARDISO. Nothing else can, since PARDISO hides its factors."""
         each = self.matrix.sparsity.likely / math.prod(self.matrix.shape[:-2])
         return pardiso.is_chosen(pays=each >= thresholds.LEAST_BY_PARDISO)
 
@@ -104,12 +108,12 @@ class Factorization:
         key = "determinant", self, planner().scope
         found = planner().memo.once(key, lambda: solves.determinant(self._squares()))
         pairs = found.reshape(*self.matrix.shape[:-2], 2)
-        if self.is_hermitian:  # where Cholesky fails, the determinant need not be zero
+        if self.is_hermitian:  # Where Cholesky fails, the determinant need not be zero.
             pairs = jnp.where(pairs[..., :1] == 0, jnp.nan, pairs)
         return pairs[..., 0], pairs[..., 1].real
 
     def in_given_order(self, build: Callable[[], Array]) -> Value:
-        """Its Cholesky factor, with the dense program's numbers. `build` is the dense program."""
+        """Return the Cholesky factor without reordering, as the dense program `build` gives it."""
         matrix, size = self.matrix, self.matrix.shape[-1]
         bound = min(matrix.size // size * (size + 1) // 2, index_ops.MOST_ENTRIES)
 
@@ -135,11 +139,11 @@ class Factorization:
         return inverse
 
     def solved(self, right: Value, axes: Axes, transposed: bool) -> Value:
-        """`axes` are those of the batch of matrices, and then that of their rows."""
-        inverse, (*batch, row), own = self.inverse(), axes, tuple(range(right.ndim))
+        """Return the solution. `axes` are those of `right` for the batch, and then for the rows."""
+        inverse, (*batch, row), labels = self.inverse(), axes, tuple(range(right.ndim))
         ends = (right.ndim, row) if transposed else (row, right.ndim)
-        summed = tuple(indices.replaced(own, row, right.ndim))
-        product = Factors(inverse, (*batch, *ends), right, summed, own)
+        summed = tuple(indices.replaced(labels, row, right.ndim))
+        product = Factors(inverse, (*batch, *ends), right, summed, labels)
 
         def solve(vectors: Array) -> Array:
             _check_target()
@@ -152,7 +156,7 @@ class Factorization:
             return by_vectors(right.dense(), axes, solve)
 
         def sample(pattern: Pattern) -> Array | None:
-            """A sparse square on the right, as in the derivatives of a log-determinant."""
+            """Sample the solution if `right` is a sparse square, as in derivatives of `slogdet`."""
             size, others = self.matrix.shape[-1], indices.others(right.ndim, axes)
             columns = [axis for axis in others if right.shape[axis] > 1]
             is_square = (
@@ -163,10 +167,10 @@ class Factorization:
             order = [row, *columns]
             places = indices.find(order, range(right.ndim))
             square, at = broadcast(right, places, (size, size)), pattern.project(order)
-            turned = broadcasts.transpose(inverse, (1, 0)) if transposed else inverse
+            oriented = broadcasts.transpose(inverse, (1, 0)) if transposed else inverse
             if is_diagonal(square):
-                return turned.at(at) * indices.take(diagonal_of(square).dense(), at.coords[1])
-            return _traced_product(turned, square, at) if pattern.likely <= size else None
+                return oriented.at(at) * indices.take(diagonal_of(square).dense(), at.coords[1])
+            return _traced_product(oriented, square, at) if pattern.likely <= size else None
 
         return like(
             right, [self.matrix, right], build=build, sample=sample, factors=lambda: product
@@ -174,15 +178,16 @@ class Factorization:
 
 
 def _traced_product(inverse: Value, square: Value, pattern: Pattern) -> Array:
-    """`inverse @ square` at a few entries, from only those elements of the inverse that count."""
+    """Sample `inverse @ square` at a few entries, reading only the needed part of `inverse`."""
     product = Product(square, (2, 1), inverse, (0, 2), (0, 1), square.dtype)
     return product.elementwise(Sparse(Stored.ones(pattern, square.dtype))).at(pattern)
 
 
 def _with_whole_diagonal(pattern: Pattern, *, lower: bool) -> tuple[Matrix, Array]:
-    """A strict triangle of a canonical pattern, listed before a diagonal if `lower`, else after.
+    """List a strict triangle of a canonical pattern with a full diagonal, as compressed rows.
 
-    Also returned is the pattern's own entry at each place of that diagonal, or -1.
+    The diagonal comes last if `lower`, and otherwise first. The second result gives the pattern's
+    entry at each place of the diagonal, or -1.
     """
     *batch, size, _ = pattern.shape
     height = math.prod(batch) * size
@@ -202,7 +207,7 @@ def _with_whole_diagonal(pattern: Pattern, *, lower: bool) -> tuple[Matrix, Arra
 
 
 def substituted(triangle: Value, right: Value, axes: Axes, *, lower: bool, unit: bool) -> Value:
-    """The solution with the lower or the upper triangle of a matrix."""
+    """Solve with the lower or the upper triangle of a matrix."""
     size, dtype = triangle.shape[-1], triangle.dtype
 
     def build() -> Array:

@@ -15,7 +15,7 @@ from ..state.rewriting import rewrite
 from ..values import Lazy, Value, broadcast, maps
 from ..values.broadcasts import Iota, untransposed
 
-# From a right-hand side, with its axes of the batch and then of the rows, and whether to transpose.
+# A solver takes a right-hand side, its axes for the batch and the rows, and whether to transpose.
 Solver = Callable[[Value, Axes, bool], Value]
 
 
@@ -46,11 +46,12 @@ def _solve(product: Product) -> Value | None:
         return None
     *batch, row, column = labels
     if product.right.has_zero_fill and {row, column} <= set(product.right_labels):
-        return as_product(product.elementwise())  # which needs it only at the other's entries
+        # This product needs the inverse only at the other operand's entries.
+        return as_product(product.elementwise())
     is_transposed = product.summed == (row,)
     kept, summed = (column, row) if is_transposed else (row, column)
     if product.summed != (summed,) or kept in product.right_labels:
         return None
-    own = [kept if label == summed else label for label in product.right_labels]
-    right = broadcast(product.right, axes_of(product.labels, own), product.shape)
+    right_labels = [kept if label == summed else label for label in product.right_labels]
+    right = broadcast(product.right, axes_of(product.labels, right_labels), product.shape)
     return inverse.solve(right, axes_of(product.labels, [*batch, kept]), is_transposed)
