@@ -1,1 +1,1 @@
-"""From a call's buffers to values, and from values to buffers."""
+"""Turning a call's buffers into values, and values back into buffers."""

@@ -1,4 +1,4 @@
-"""A call's operands as values, and its program's results as buffers."""
+"""Turning a call's operands into values, and its program's results into buffers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Facts = IndexFacts | None
 
 
 def pattern_from(storage: Storage, buffers: Sequence[Value], found: Facts = None) -> Pattern:
-    """Decoded once, however often the program mentions the same buffers."""
+    """Decode a pattern once, however often the program mentions the same buffers."""
 
     def decoded() -> Pattern:
         facts = found or IndexFacts(cached=False)
@@ -60,14 +60,14 @@ def sparse_from(storage: Storage, pattern: Pattern, data: Value) -> Value:
 
 
 def empty(shape: Sequence[int], dtype: Any, sources: Iterable[str]) -> Value:
-    """An array without elements, which remembers that it is sparse."""
+    """Return a value without elements that still counts as sparse."""
     value = zeros(shape, dtype)
     value.support = Support(zeros(shape, dtype), 0, sources=frozenset(sources))
     return value
 
 
 def sampled(value: Value, storage: Storage, pattern: Pattern, nse: int) -> Array:
-    """One number for each stored entry, in the caller's order, and zero for padding."""
+    """Return one number for each stored entry, in the caller's order, and zero for padding."""
     shape = storage.data_shape(nse)
     if 0 in shape or not value.size:
         return jnp.zeros(shape, value.dtype)
@@ -81,7 +81,7 @@ def sampled(value: Value, storage: Storage, pattern: Pattern, nse: int) -> Array
 
 
 class Interface:
-    """The patterns of a call, between which its program runs."""
+    """A call's patterns and input values, and the conversion of its results to buffers."""
 
     def __init__(self, call: Call, operands: Sequence[Value], facts: Sequence[Facts] = ()) -> None:
         self.call, self.patterns, self.nses = call, list[Pattern](), list[int]()
@@ -93,10 +93,10 @@ class Interface:
             self.nses.append(slot.storage.nse(buffers))
         self.inputs = list(map(self._input, call.inputs, operands))
 
-    def _input(self, own: Input, value: Value) -> Value:
-        if (n := own.pattern) is None:
+    def _input(self, declared: Input, value: Value) -> Value:
+        if (n := declared.pattern) is None:
             return value
-        data = value if own.constant is None else Dense.of_constant(own.constant)
+        data = value if declared.constant is None else Dense.of_constant(declared.constant)
         return sparse_from(self.call.patterns[n].storage, self.patterns[n], data)
 
     def results(self, values: Sequence[Value]) -> list[Settled]:
@@ -109,7 +109,7 @@ class Interface:
         return [given[n] for n in range(len(values))]
 
     def decide(self, output: Output, value: Value) -> Output:
-        """The contract's rules for a result's format."""
+        """Choose the format of an undecided result, by the rules of the contract."""
         if output.kind not in (Kind.AUTO, Kind.SPARSE):
             return output
         if not value.shape or not (value.is_sparse_by_contract or output.kind == Kind.SPARSE):
@@ -123,7 +123,7 @@ class Interface:
                 if kept == pattern and self.call.patterns[n].storage.container == "SparseArray":
                     return Output(Kind.SAMPLED, n)
                 if kept in (pattern, pattern.canonical().pattern):
-                    nse = None  # its pattern is not new
+                    nse = None  # The result's pattern is not new.
         if nse is not None and output.storage:
             return Output(Kind.NEW, storage=output.storage, nse=nse)
         is_csr = value.ndim == 2 and value.sources == {"csr"}
@@ -133,13 +133,14 @@ class Interface:
         return Output(Kind.NEW, storage=Storage(format, value.shape, container=container), nse=nse)
 
     def _sharded(self, settled: Settled, aval: Any) -> Settled:
-        """As their types have it."""
+        """Shard a result's buffers as its type `aval` says."""
         n = settled.output.pattern
         storage = settled.output.storage if n is None else self.call.patterns[n].storage
         avals = (storage.typed_like(aval, x.shape) if storage else aval for x in settled.buffers)
         return settled._replace(buffers=list(map(sharding.typed_as, settled.buffers, avals)))
 
     def give(self, output: Output, value: Value, aval: Any) -> Settled:
+        """Compute the buffers of `value` in the format that was decided."""
         if output.kind == Kind.DENSE:
             return Settled(output, [self._dense(value, aval)])
         if (n := output.pattern) is not None:

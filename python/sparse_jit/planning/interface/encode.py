@@ -1,4 +1,4 @@
-"""From a value to the buffers of a sparse array: sorted, free of duplicates, and padded."""
+"""Encoding a value as the buffers of a sparse array: sorted, free of duplicates, and padded."""
 
 from __future__ import annotations
 
@@ -25,12 +25,13 @@ class Settled(NamedTuple):
     """A result, with its format and capacity settled."""
 
     output: Output
-    buffers: list[Array]  # the data first
-    resizable: int | None = None  # the planner's, whose count a direct call trims the buffers to
+    buffers: list[Array]  # the data, and then the index buffers
+    # An index into the planner's `resizables`. A direct call trims the buffers to that count.
+    resizable: int | None = None
 
 
 def entries_of(value: Value, nse: int | None) -> Stored:
-    """What a sparse result stores: its own pattern if it has one, else whatever is not zero."""
+    """Return what a sparse result stores: the value's entries if it has any, or its nonzeros."""
     if not value.size or (value.is_zero and not value.support):
         return Stored.nothing([max(n, 1) for n in value.shape], value.dtype)
     if value.has_zero_fill:
@@ -87,8 +88,8 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
         levels = _levels(storage, pattern, coords, valid, lengths)
     if storage.entry_shape:
         block, within = places
-        member = indices.take(pattern.key(batch), block)
-        slot = member * capacity + block - indices.take(starts, member)
+        batch_index = indices.take(pattern.key(batch), block)
+        slot = batch_index * capacity + block - indices.take(starts, batch_index)
         slot = indices.masked(slot, flat.pattern.valid, valid.size)
         data = jnp.zeros((valid.size, math.prod(storage.entry_shape)), flat.values.dtype)
         data = data.at[slot, within].set(flat.values, mode="drop")
@@ -106,15 +107,18 @@ def encode(stored: Stored, storage: Storage, nse: int | None) -> Settled:
 
 
 def _blocks_of(pattern: Pattern, storage: Storage) -> tuple[Pattern, tuple[Array, Array]]:
-    """The blocks or vectors that have an entry; and for each entry which, and its place in that."""
+    """Return the pattern of the blocks or vectors that have an entry.
+
+    Also return, for each entry, its block or vector and its place within that.
+    """
     if storage.block is None:
         rank = len(storage.shape) - storage.n_dense
         vector_axes = range(rank, len(storage.shape))
-        outer, own = pattern.without_vectors() or (pattern, ())
-        outer = outer if all(axis >= rank for axis in own) else pattern
+        outer, found_axes = pattern.without_vectors() or (pattern, ())
+        outer = outer if all(axis >= rank for axis in found_axes) else pattern
         form = outer.project(range(rank)).canonical()
         with pattern.deriving():
-            repeats = 1 if outer is pattern else pattern.extent(own)
+            repeats = 1 if outer is pattern else pattern.extent(found_axes)
             places = lax.broadcast_in_dim(form.new_places(), (outer.nse, repeats), [0])
             return form.pattern, (places.reshape(-1), pattern.key(vector_axes))
     height, width = storage.block
@@ -132,7 +136,7 @@ def _bound(storage: Storage, entries: int) -> int:
 def _capacity(
     storage: Storage, pattern: Pattern, count: Array, nse: int | None
 ) -> tuple[int, int | None]:
-    """With its number among the planner's resizable buffers, if it is one."""
+    """Return the capacity, and its index among the planner's `resizables` if it is resizable."""
     if nse is not None:
         return nse, None
     bound = _bound(storage, counts.room(pattern.nse))
@@ -146,7 +150,7 @@ def _capacity(
 def _levels(
     storage: Storage, pattern: Pattern, coords: list[Array], valid: Array, lengths: Array
 ) -> list[Array]:
-    """The index buffers, each with one batch axis."""
+    """Return the index buffers, each with one batch axis."""
     extents = storage.extents
     if storage.format == Layout.COO:
         dtype = indices.index_dtype(max(extents, default=0) + 1)
@@ -160,7 +164,8 @@ def _levels(
     else:
         matrix = pattern.matrix([0], [1])
         if matrix.is_cleared and matrix.order is None and matrix.nse == valid.size:
-            return [matrix.positions[None], matrix.coordinates[None]]  # and they are not copied
+            # The matrix's buffers serve as they are, without a copy.
+            return [matrix.positions[None], matrix.coordinates[None]]
         positions = jnp.minimum(matrix.positions, lengths[0])[None]
     return [positions, indices.masked(coords[1], valid)]
 
@@ -172,6 +177,7 @@ def _positions(parents: Array, valid: Array, length: int) -> Array:
 
 
 def _fibers(coords: list[Array], valid: Array, lengths: list[int]) -> list[Array]:
+    """Return the positions and the coordinates of each level of a DCSR or CSF array."""
     buffers = []
     is_new, parents = indices.count_up(valid.size) == 0, jnp.zeros(valid.size, np.int32)
     for coord, positions, nodes in zip(coords, lengths[::2], lengths[1::2], strict=True):

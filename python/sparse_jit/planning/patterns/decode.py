@@ -1,4 +1,4 @@
-"""From a sparse array's buffers to entries that are safe, whatever the buffers hold."""
+"""Decoding a sparse array's buffers into entries that are safe, whatever the buffers hold."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ from .pattern import Matrix, Pattern, RawIndices
 
 
 def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | None]:
-    """A negative index wraps once, as in `todense`."""
+    """Return the index, and a mask of where it is in range, or None if it `surely` is.
+
+    A negative index wraps once, as in `todense`.
+    """
     dtype = indices.index_dtype(extent)
     if surely:
         return index.astype(dtype), None
@@ -35,7 +38,7 @@ def _in_range(index: Array, extent: int, surely: bool) -> tuple[Array, Array | N
 
 
 def _as_int32(index: Array, extent: int) -> Array:
-    """What is out of range, even after wrapping, stays so."""
+    """Cast to int32, so that an index that is out of range even after wrapping stays so."""
     if index.dtype.itemsize > 4 or index.dtype == np.uint32:
         index = jnp.clip(index, 0 if index.dtype.kind == "u" else -extent - 1, extent)
     return index.astype(np.int32)
@@ -45,8 +48,8 @@ def _parents(positions: Array, children: int) -> Array:
     return index_ops.expand(_as_int32(positions, children), children)
 
 
-def _own_matrix(storage: Storage, buffers: Sequence[Array], known: IndexFacts) -> Matrix:
-    """Of buffers that are compressed rows already."""
+def _given_matrix(storage: Storage, buffers: Sequence[Array], known: IndexFacts) -> Matrix:
+    """Return the matrix of buffers that are compressed rows already."""
     shape: Any = storage.extents
     positions, stored = _as_int32(buffers[0], buffers[1].size), _as_int32(buffers[1], shape[1])
     if known.canonical:
@@ -56,7 +59,7 @@ def _own_matrix(storage: Storage, buffers: Sequence[Array], known: IndexFacts) -
 
 
 def _raw_coords(storage: Storage, buffers: Sequence[Array]) -> list[Array]:
-    """In the order of the levels, each shaped as the batch and then the entries."""
+    """Return each level's unchecked coordinates, shaped as the batch and then the entries."""
     if storage.is_prepared:
         return prepared.coordinates(storage, buffers, _parents)
     if storage.format == Layout.COO:
@@ -64,11 +67,13 @@ def _raw_coords(storage: Storage, buffers: Sequence[Array]) -> list[Array]:
     if storage.format not in (Layout.DCSR, Layout.CSF):
         return [_parents(buffers[0], buffers[1].shape[-1]), buffers[1]]
     coords: list[Array] = []
-    for positions, own, extent in zip(buffers[::2], buffers[1::2], storage.extents, strict=True):
-        parent = _parents(positions, own.shape[-1])
+    for positions, level_coords, extent in zip(
+        buffers[::2], buffers[1::2], storage.extents, strict=True
+    ):
+        parent = _parents(positions, level_coords.shape[-1])
         is_node = (parent >= 0) & (parent < positions.shape[-1] - 1)
         coords = [jnp.take_along_axis(coord, parent, -1, mode="clip") for coord in coords]
-        coords.append(jnp.where(is_node, own, extent))
+        coords.append(jnp.where(is_node, level_coords, extent))
     return coords
 
 
@@ -121,7 +126,7 @@ def decode_pattern(
             ordered=is_canonical, packed=valid is None or (is_canonical and not batch), **facts,
         )  # fmt: skip
         if is_matrix and len(buffers) == 2:
-            pattern.adopt(_own_matrix(storage, buffers, known))
+            pattern.adopt(_given_matrix(storage, buffers, known))
         if storage.is_transposed:
             pattern = pattern.project([*batch, len(batch) + 1, len(batch)])
         if storage.entry_shape:
@@ -131,6 +136,7 @@ def decode_pattern(
 
 
 def _with_dense_entries(outer: Pattern, storage: Storage) -> Pattern:
+    """Expand each entry of `outer` into the elements of its block or vector."""
     grid = (outer.nse, *storage.entry_shape)
     coords = [lax.broadcast_in_dim(coord, grid, [0]) for coord in outer.coords]
     within = [lax.broadcasted_iota(np.int32, grid, axis) for axis in range(1, len(grid))]
@@ -156,5 +162,5 @@ def decode_values(storage: Storage, data: Array, scope: Scope) -> Array:
         shape = storage.data_shape(data.shape[storage.n_batch])
         if math.prod(shape) and math.prod(storage.shape):
             return jnp.broadcast_to(data, shape).reshape(-1)
-        # Made from `data`, it is kept as a conversion. A constant would be XLA's on every call.
+        # A zero made from `data` is kept as a conversion. XLA would remake a constant on each call.
         return jnp.pad(data.reshape(-1)[:0], (0, 1))

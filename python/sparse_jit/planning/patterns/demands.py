@@ -1,7 +1,7 @@
-"""Demand analysis: at which pattern a loop's results are read. One round finds it for the next.
+"""Demand analysis, which finds the pattern at which each result of a loop is read.
 
-A loop is emitted before its readers are seen. Knowing them, it can keep a weight's gradient at that
-weight's entries alone.
+A loop is emitted before its readers are seen, so one round of planning finds them for the next. A
+loop that knows its readers can keep a weight's gradient at that weight's entries alone.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ from .pattern import Pattern
 
 
 class _Name(NamedTuple):
-    """Of a pattern, in terms that outlast a round."""
+    """A reference to a pattern that stays valid from one round of planning to the next."""
 
-    number: int  # of the call's
+    number: int  # an index into the call's patterns
     is_canonical: bool
     axes: tuple[int | None, ...]
 
 
 class Demands:
-    """Uses are keyed by an equation's identity and the number of its result."""
+    """The reads of loop results, keyed by an equation's identity and the number of its result."""
 
     def __init__(self, known: Mapping[tuple[int, int], _Name] | None = None) -> None:
         self.known, self.patterns = dict(known or {}), list[Pattern]()
@@ -35,29 +35,29 @@ class Demands:
         return planner().memo["demands"]
 
     def note(self, equation: Any, result: int, pattern: Pattern | None) -> None:
-        """That it was read at `pattern`, or else whole."""
+        """Record that a result was read at `pattern`, or whole if that is None."""
         self._uses[id(equation), result].add(self._name(pattern) if pattern else None)
 
     def _name(self, pattern: Pattern) -> _Name | None:
-        for number, own in enumerate(self.patterns):
-            if pattern.entries is own.entries:
+        for number, call_pattern in enumerate(self.patterns):
+            if pattern.entries is call_pattern.entries:
                 return _Name(number, False, pattern.axes)
-            if pattern.entries is own.known_canonical_entries():
+            if pattern.entries is call_pattern.known_canonical_entries():
                 return _Name(number, True, pattern.axes)
         return None
 
     def wanted(self, equation: Any) -> dict[int, Pattern]:
-        """For each result that will be read at one pattern only."""
+        """Return, by result number, the pattern of each result that is read at only one."""
         found = {}
         for (identity, result), name in self.known.items():
             if identity == id(equation):
-                own = self.patterns[name.number]
-                own = own.canonical().pattern if name.is_canonical else own
-                found[result] = dataclasses.replace(own, axes=name.axes)
+                pattern = self.patterns[name.number]
+                pattern = pattern.canonical().pattern if name.is_canonical else pattern
+                found[result] = dataclasses.replace(pattern, axes=name.axes)
         return found
 
     def improved(self) -> Demands | None:
-        """For another round, if this one has learned anything."""
+        """Return the demands for another round, or None if this round has learned nothing."""
         single = {key: next(iter(names)) for key, names in self._uses.items() if len(names) == 1}
         new = {key: name for key, name in single.items() if name and key not in self.known}
         return Demands(self.known | new) if new else None

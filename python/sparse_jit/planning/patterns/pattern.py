@@ -1,4 +1,8 @@
-"""Where the entries of a sparse value are, and the layouts that kernels want them in."""
+"""Where the entries of a sparse value are, and the layouts that kernels want them in.
+
+A *place* is an index into a list of entries. `Entries` holds the coordinates, and a `Pattern` is a
+view of their axes. The *entry axes* are those of the `Entries`, before any such view.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +34,14 @@ def _entries(nse: int) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix:
-    """Entries in compressed rows. Its buffers are always safe for a kernel to follow."""
+    """Entries in compressed rows. The buffers are always safe for a kernel to follow."""
 
     shape: tuple[int, int]
     positions: Array
     coordinates: Array
-    order: Array | None = None  # the entry at each place, unless that is the place itself
-    is_cleared: bool = False  # any padding has column 0
+    # The number of the entry at each place. None means that the entries are in order already.
+    order: Array | None = None
+    is_cleared: bool = False  # Any padding has column 0.
 
     @property
     def nse(self) -> int:
@@ -47,25 +52,30 @@ class Matrix:
         return self.positions, self.coordinates
 
     def rows(self) -> Array:
-        """Of each place."""
+        """Return the row of each place."""
         return index_ops.expand(self.positions, self.nse)
 
     def entries(self) -> Array:
-        """The one at each place."""
+        """Return the number of the entry at each place."""
         return indices.count_up(self.nse) if self.order is None else self.order
 
     def lengths(self) -> Array:
         return jnp.diff(self.positions)
 
     def valid(self) -> Array:
-        """Which places belong to a row. The others are padding."""
+        """Return a mask of the places that belong to a row. The others are padding."""
         return indices.count_up(self.nse) < self.positions[-1]
 
     def arranged(self, values: Array) -> Array:
+        """Move the entries' `values` to their places in this matrix."""
         return values if self.order is None else index_ops.take(values, self.order)
 
     def transposed(self, values: Array | None = None) -> tuple[Matrix, Array]:
-        """With its order; or with `values` arranged in the same pass, and then it has none."""
+        """Return the transpose and its order.
+
+        If `values` are given, they are arranged in the same pass and returned in place of the
+        order. The transpose then has no `order`.
+        """
         shape = self.shape[::-1]
         positions, rows, moved = index_ops.transpose(self.csr, shape[0], self.order, values)
         text = f"{_entries(self.nse)} to CSR {shape[0]} x {shape[1]} (counting sort)"
@@ -73,7 +83,7 @@ class Matrix:
         return Matrix(shape, remarks.conversion(positions, text), rows, order, True), moved
 
     def restored(self, values: Array, scope: Scope) -> Array:
-        """The inverse of `arranged`."""
+        """Undo `arranged`: put `values` back in the order of the entries."""
         if self.order is None:
             return values
         with inspecting(scope):
@@ -83,17 +93,17 @@ class Matrix:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RawIndices:
-    """The int32 index buffers of a matrix of which nothing is known."""
+    """The int32 index buffers of a matrix, as the caller gave them and unchecked."""
 
     buffers: tuple[Array, ...]  # (row, column) pairs, or positions and coordinates
-    decode: Callable[[Scope], Pattern]  # the same entries again
+    decode: Callable[[Scope], Pattern]  # decodes the buffers again in another scope
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entries:
     """A list of coordinates, of a static length of at least one.
 
-    Those that are not `valid` are padding: their coordinates are in range, their values arbitrary.
+    Places that are not `valid` are padding, with coordinates in range and arbitrary values.
     """
 
     coords: tuple[Array, ...]
@@ -102,24 +112,28 @@ class Entries:
     valid: Array | None
     scope: Scope
     unique: bool = False
-    ordered: bool = False  # the valid ones increase lexicographically
-    packed: bool = False  # the valid ones come first
-    length: Array | None = None  # how many are valid, where it is known without counting
-    cached: bool = False  # its conversions are made once, so they may be elaborate
-    uniform: bool = False  # it is the same on every device
-    base: Entries | None = None  # of which it is a selection, place for place
-    blocks: tuple[Entries, tuple[int, int]] | None = None  # the dense blocks that it lists
-    outer: tuple[Pattern, Axes] | None = None  # it has a vector along these axes for each entry
-    fibers: tuple[Array, Array] | None = None  # of a DCSR: each entry's fiber, each fiber's row
-    runs: tuple[Runs | None, Runs | None] = (None, None)  # of a matrix, and of its transpose
-    likely: int = 0  # how many are valid, where that is expected to be far fewer than `nse`
-    slots: int = 0  # the most at one position of the first axis, if that is known
+    ordered: bool = False  # The valid entries increase lexicographically.
+    packed: bool = False  # The valid entries come first.
+    length: Array | None = None  # the number of valid entries, if known without counting
+    cached: bool = False  # Conversions are made only once, so they may be elaborate.
+    uniform: bool = False  # The entries are the same on every device.
+    base: Entries | None = None  # the entries that these are selected from, in the same places
+    # If these are the elements of dense blocks: the blocks' entries, and the shape of a block.
+    blocks: tuple[Entries, tuple[int, int]] | None = None
+    # If these are the elements of vectors: the outline, and the vector axes.
+    outer: tuple[Pattern, Axes] | None = None
+    fibers: tuple[Array, Array] | None = None  # DCSR only: each entry's fiber, each fiber's row
+    runs: tuple[Runs | None, Runs | None] = (None, None)  # the matrix's runs, and its transpose's
+    likely: int = 0  # the expected number of valid entries, if that is far less than `nse`
+    slots: int = 0  # the most entries at one position of the first axis, or 0 if unknown
     given: RawIndices | None = None
-    prepared: tuple[Storage, Sequence[Array]] | None = None  # the buffers that it is listed from
-    table: Array | None = None  # int32, with `coords` as its columns; only if it is `cached`
+    prepared: tuple[Storage, Sequence[Array]] | None = None  # a prepared array's index buffers
+    table: Array | None = None  # an int32 table with `coords` as its columns, only if `cached`
     memo: Memo = dataclasses.field(default_factory=Memo, init=False)
 
     def once(self, key: Hashable, derive: Callable[[], T], *others: Entries) -> T:
+        """Memoize `derive()`, and emit it in the deepest scope of these entries and `others`."""
+
         def make() -> T:
             with inspecting(deepest(self.scope, *(x.scope for x in others)), *self.extents):
                 return derive()
@@ -129,7 +143,7 @@ class Entries:
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """Entries, seen through a choice of their axes. None stands for an added axis of length one."""
+    """A view of some axes of `Entries`. None in `axes` stands for an added axis of length one."""
 
     entries: Entries
     axes: tuple[int | None, ...]
@@ -143,7 +157,7 @@ class Pattern:
     def listing(
         cls, coords: Sequence[Array], shape: Sequence[int], valid: Array | None, **facts: Any
     ) -> Pattern:
-        """In the current scope. Coordinates that are not valid may be out of range."""
+        """Make a pattern in the current scope. Coordinates of padding may be out of range."""
         safe = [
             indices.masked(coord, valid).astype(indices.index_dtype(extent))
             for coord, extent in zip(coords, shape, strict=True)
@@ -156,7 +170,7 @@ class Pattern:
     def of_grid(
         cls, grid: Shape, coords: Sequence[Array], shape: Shape, valid: Array | None, **facts: Any
     ) -> Pattern:
-        """As `listing`, from arrays that broadcast to `grid`."""
+        """Make a pattern as `listing` does, from arrays that broadcast to `grid`."""
         flat = [jnp.broadcast_to(coord, grid).reshape(-1) for coord in coords]
         valid = None if valid is None else jnp.broadcast_to(valid, grid).reshape(-1)
         return cls.listing(flat, shape, valid, nse=math.prod(grid), **facts)
@@ -171,7 +185,7 @@ class Pattern:
 
     @classmethod
     def corner(cls, sizes: Sequence[int], shape: Shape, **facts: Any) -> Pattern:
-        """The first `sizes` positions along each axis of `shape`."""
+        """Return the pattern of the first `sizes` positions along each axis of `shape`."""
         grid = cls.full(sizes)
         with grid.deriving(shape=shape):
             return grid.renamed(grid.coords, shape, **facts)
@@ -186,7 +200,11 @@ class Pattern:
     def of_matrix(
         cls, matrix: Matrix, *, is_canonical: bool = True, is_full: bool = False, **facts: Any
     ) -> Pattern:
-        """Canonical rows are sorted and free of duplicates. A full matrix has no padding."""
+        """Return the pattern of `matrix`.
+
+        `is_canonical` says that its rows are sorted and free of duplicates. `is_full` says that it
+        has no padding.
+        """
         valid, length = (None, None) if is_full else (matrix.valid(), matrix.positions[-1])
         facts |= {"unique": is_canonical, "ordered": is_canonical, "packed": True, "length": length}
         pattern = cls.listing((matrix.rows(), matrix.coordinates), matrix.shape, valid, **facts)
@@ -203,7 +221,7 @@ class Pattern:
 
     @property
     def likely(self) -> int:
-        """`nse` as a number, for choices by cost."""
+        """Return `nse` as a plain number, for choices by cost. A counted one is estimated."""
         return counts.likely(self.nse)
 
     @property
@@ -223,49 +241,61 @@ class Pattern:
         zeros = functools.partial(self.entries.once, "zeros", lambda: jnp.zeros(self.nse, np.int32))
         return [zeros() if axis is None else self.entries.coords[axis] for axis in self.axes]
 
-    def _own(self, axes: Sequence[int] | None = None) -> Axes:
+    def _entry_axes(self, axes: Sequence[int] | None = None) -> Axes:
+        """Map `axes`, or all axes, to entry axes. Added axes are left out."""
         chosen = self.axes if axes is None else pick(self.axes, axes)
         return tuple(axis for axis in chosen if axis is not None)
 
     @property
     def unique(self) -> bool:
-        return self.nse == 1 or (self.entries.unique and set(self._own()) == set(self._all()))
+        return self.nse == 1 or (
+            self.entries.unique and set(self._entry_axes()) == set(self._all_entry_axes())
+        )
 
-    def _all(self) -> Axes:
-        return Pattern.of(self.entries)._own()
+    def _all_entry_axes(self) -> Axes:
+        return Pattern.of(self.entries)._entry_axes()
 
     def in_order(self, axes: Sequence[int] | None = None) -> bool:
-        """Whether the entries are sorted by these axes, with the padding last."""
-        own = self._own(axes)
-        return self.entries.ordered and self.entries.packed and own == self._all()[: len(own)]
+        """Tell whether the entries are sorted by these axes, with the padding last."""
+        entry_axes = self._entry_axes(axes)
+        return (
+            self.entries.ordered
+            and self.entries.packed
+            and entry_axes == self._all_entry_axes()[: len(entry_axes)]
+        )
 
     def is_transposed(self, rows: Axes, columns: Axes) -> bool | None:
-        """None unless these are the first two axes of its entries."""
-        own = pick(self.axes, rows), pick(self.axes, columns)
-        return own[0] == (1,) if own in (((0,), (1,)), ((1,), (0,))) else None
+        """Tell whether `rows` and `columns` are the first two entry axes, swapped.
+
+        Return None if they are not those two axes in either order.
+        """
+        entry_axes = pick(self.axes, rows), pick(self.axes, columns)
+        return entry_axes[0] == (1,) if entry_axes in (((0,), (1,)), ((1,), (0,))) else None
 
     def is_prepared_as(self, *groups: Axes) -> bool:
-        """Whether it is prepared, and has one level for each of these groups of axes."""
+        """Tell whether the pattern is prepared, with one level for each of these groups of axes."""
         levels = [(n,) for n in range(len(self.entries.extents))]
-        return self.entries.prepared is not None and list(map(self._own, groups)) == levels
+        return self.entries.prepared is not None and list(map(self._entry_axes, groups)) == levels
 
     def project(self, axes: Sequence[int | None]) -> Pattern:
         return Pattern(self.entries, tuple(None if n is None else self.axes[n] for n in axes))
 
     def deriving(self, *scopes: Scope, shape: Shape = ()) -> Any:
+        """Return a context for work on these indices, in the deepest of the scopes involved."""
         return inspecting(deepest(self.scope, *scopes), *self.shape, *shape)
 
     def renamed(
         self, coords: Sequence[Array], shape: Shape, keep: Array | None = None, **facts: Any
     ) -> Pattern:
-        """The same entries at other coordinates, without those that `keep` leaves out.
+        """Return the same entries at other coordinates, except where `keep` is false.
 
-        Those that meet add up. If none can, pass `unique=self.unique`, which spares a sort.
+        Entries that collide add up. If none can, pass `unique=self.unique`, which spares a sort.
         """
         facts = {"cached": self.cached} | facts | {"packed": self.entries.packed and keep is None}
         return Pattern.listing(coords, shape, indices.both(self.valid, keep), nse=self.nse, **facts)
 
     def selected(self, keep: Array, *, cached: bool = True) -> Pattern:
+        """Return a pattern with the same places, of which those outside `keep` are padding."""
         old = self.entries
         new = Entries(
             old.coords, old.extents, old.nse, indices.both(old.valid, keep), planner().scope,
@@ -275,7 +305,7 @@ class Pattern:
         return Pattern(new, self.axes)
 
     def with_vectors(self, vector_axes: Axes, shape: Shape) -> Pattern:
-        """With an entry for each element along the `vector_axes`, where it has length one."""
+        """Expand each entry into a vector along `vector_axes`, where the pattern has length one."""
         vector_axes = tuple(axis for axis in vector_axes if shape[axis] > 1)
         grid = self.nse, math.prod(pick(shape, vector_axes))
         indices.check_count(math.prod(grid), planner().site.call)
@@ -296,14 +326,14 @@ class Pattern:
         return self.entries.once(("with vectors", self.axes, vector_axes, shape), derive)
 
     def without_vectors(self) -> tuple[Pattern, Axes] | None:
-        """The pattern and the vector axes that `with_vectors` would make it from, if there are such."""
-        outer, own = self.entries.outer or (None, ())
-        vector_axes = tuple(n for n, axis in enumerate(self.axes) if axis in own)
-        is_whole = bool(own) and pick(self.axes, vector_axes) == own
+        """Undo `with_vectors`: return the outline and the vector axes, if there are any."""
+        outer, entry_vector_axes = self.entries.outer or (None, ())
+        vector_axes = tuple(n for n, axis in enumerate(self.axes) if axis in entry_vector_axes)
+        is_whole = bool(entry_vector_axes) and pick(self.axes, vector_axes) == entry_vector_axes
         return (outer.project(self.axes), vector_axes) if outer and is_whole else None
 
     def is_within(self, other: Pattern) -> bool:
-        """Whether it is `other`, or a selection of it."""
+        """Tell whether this pattern is `other`, or a selection of `other`."""
         entries: Entries | None = self.entries
         while entries is not None and entries is not other.entries:
             entries = entries.base
@@ -324,18 +354,18 @@ class Pattern:
         return self.entries.once("count", lambda: self.mask().sum(dtype=np.int32))
 
     def key(self, axes: Sequence[int]) -> Array:
-        """The coordinates along `axes` as one number."""
-        own = self._own(axes)
-        extents = pick(self.entries.extents, own)
+        """Return each entry's coordinates along `axes`, linearized into one number."""
+        entry_axes = self._entry_axes(axes)
+        extents = pick(self.entries.extents, entry_axes)
 
         def derive() -> Array:
             table, fits = self.entries.table, math.prod(extents) <= index_ops.MOST_ENTRIES
-            if table is not None and fits and len(own) > 1:
-                return index_ops.linearize(table, own, extents)
+            if table is not None and fits and len(entry_axes) > 1:
+                return index_ops.linearize(table, entry_axes, extents)
             with self.deriving(shape=(math.prod(extents),)):
-                return indices.linearize(pick(self.entries.coords, own), extents, self.nse)
+                return indices.linearize(pick(self.entries.coords, entry_axes), extents, self.nse)
 
-        return self.entries.once(("key", own), derive)
+        return self.entries.once(("key", entry_axes), derive)
 
     def extent(self, axes: Sequence[int]) -> int:
         return math.prod(pick(self.shape, axes))
@@ -343,24 +373,24 @@ class Pattern:
     def adopt(self, matrix: Matrix) -> None:
         """Record that `matrix` is this pattern with its last axis as the columns."""
         *rows, last = range(len(self.axes))
-        self.entries.memo["matrix", self._own(rows), self._own([last])] = matrix
+        self.entries.memo["matrix", self._entry_axes(rows), self._entry_axes([last])] = matrix
 
     def adopt_vectors(self) -> None:
-        """Record that it is what `with_vectors` makes."""
+        """Record this pattern as the result of `with_vectors` on its outline."""
         if split := self.without_vectors():
             split[0].entries.memo["with vectors", split[0].axes, split[1], self.shape] = self
 
     def has_matrix(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
-        return ("matrix", self._own(rows), self._own(columns)) in self.entries.memo
+        return ("matrix", self._entry_axes(rows), self._entry_axes(columns)) in self.entries.memo
 
     def lies_by_columns(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
-        """Whether only its transpose is at hand in compressed rows."""
+        """Tell whether the transpose is available in compressed rows, and the matrix is not."""
         is_at_hand = self.has_matrix(rows, columns) or self.in_order(rows)
         fits = self.extent(rows) <= index_ops.MOST_ENTRIES
         return not is_at_hand and fits and self.has_matrix(columns, rows)
 
     def matrix(self, rows: Sequence[int], columns: Sequence[int]) -> Matrix:
-        """With the given axes merged into rows and into columns. Both must fit in int32."""
+        """Merge the given axes into the rows and columns of a matrix. Both must fit in int32."""
 
         def derive() -> Matrix:
             shape = self.extent(rows), self.extent(columns)
@@ -368,16 +398,19 @@ class Pattern:
                 return self.matrix(columns, rows).transposed()[0]
             return self.compressed(self.key(rows), self.key(columns), shape, self.in_order(rows))
 
-        return self.entries.once(("matrix", self._own(rows), self._own(columns)), derive)
+        return self.entries.once(
+            ("matrix", self._entry_axes(rows), self._entry_axes(columns)), derive
+        )
 
     def lines(self, kept: Axes) -> Matrix:
-        """One row for each position along `kept`."""
+        """Return a matrix with one row for each position along the `kept` axes."""
         rest = indices.others(len(self.axes), kept)
         return self.matrix(kept, rest if self.extent(rest) < 2**31 else ())
 
     def compressed(
         self, rows: Array, columns: Array, shape: tuple[int, int], in_order: bool = False
     ) -> Matrix:
+        """Sort the valid entries into compressed rows, given the row and the column of each."""
         indices.check_count(
             max(map(counts.likely, shape)), f"a dense axis of {planner().site.call}"
         )
@@ -389,21 +422,22 @@ class Pattern:
         return Matrix(shape, positions, coordinates, None if in_order else order, is_cleared=True)
 
     def affords_dense(self, extent: int) -> bool:
+        """Tell whether a dense array of length `extent` is cheap compared with the entries."""
         return extent <= indices.affordable_span(counts.generous(self.nse))
 
     def canonical(self) -> Canonical:
-        """Sorted, free of duplicates, and with the padding last."""
+        """Return the form that is sorted, free of duplicates, and has its padding last."""
         if self.unique and self.in_order():
             return Canonical(self, self, None, None)
-        own = Pattern(self.entries, self._own())
-        inner = self.entries.once(("canonical", own.axes), own._sort)
+        squeezed = Pattern(self.entries, self._entry_axes())
+        inner = self.entries.once(("canonical", squeezed.axes), squeezed._sort)
         numbers = iter(inner.pattern.axes)
         axes = tuple(None if axis is None else next(numbers) for axis in self.axes)
         return dataclasses.replace(inner, pattern=Pattern(inner.pattern.entries, axes))
 
     def known_canonical_entries(self) -> Entries | None:
-        """Those of `canonical`, if they were sorted already."""
-        form: Canonical | None = self.entries.memo.get(("canonical", self._own()))
+        """Return the entries of `canonical()` if that sort has been emitted, or else None."""
+        form: Canonical | None = self.entries.memo.get(("canonical", self._entry_axes()))
         return form.pattern.entries if form else None
 
     def _sort(self) -> Canonical:
@@ -413,7 +447,7 @@ class Pattern:
         facts: dict[str, Any] = {"cached": old.cached, "uniform": old.uniform, "slots": self.slots}
         is_matrix = len(self.axes) == 2 and self.affords_dense(max(self.shape))
         if is_matrix and self.unique and old.ordered:
-            by_rows = self.matrix([0], [1])  # a stable sort leaves each row sorted
+            by_rows = self.matrix([0], [1])  # A stable sort leaves each row sorted.
             assert by_rows.order is not None
             group = indices.place(indices.count_up(self.nse), by_rows.order, self.nse, self.nse)
             in_place = dataclasses.replace(by_rows, order=None)
@@ -429,7 +463,10 @@ class Pattern:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Canonical:
-    """A pattern's canonical form, and the ways between the two. None means that they are one."""
+    """A pattern's canonical form, and the maps between its old entries and the new ones.
+
+    `first` and `group` are None if the pattern was canonical already.
+    """
 
     source: Pattern
     pattern: Pattern
@@ -437,7 +474,7 @@ class Canonical:
     group: Array | None  # for each old entry, the new one
 
     def forward(self, values: Array) -> Array:
-        """Adds duplicates up."""
+        """Move `values` from the old entries to the new ones, and add duplicates up."""
         if self.first is None:
             return values
         if self.source.unique:
@@ -451,7 +488,7 @@ class Canonical:
         return values if self.group is None else indices.take(values, self.group)
 
     def with_vectors(self, source: Pattern, vector_axes: Axes) -> Canonical:
-        """Of a `source` that has a vector for each entry of its own."""
+        """Return the canonical form of `source`, which has a vector for each old entry."""
         length = source.extent(vector_axes)
 
         def each(places: Array) -> Array:
@@ -462,11 +499,11 @@ class Canonical:
         return Canonical(source, pattern, each(first), each(self.new_places()))
 
     def new_places(self) -> Array:
-        """For each old entry."""
+        """Return the new place of each old entry."""
         return indices.count_up(self.source.nse) if self.group is None else self.group
 
     def duplicates(self) -> Matrix:
-        """With a row for each new entry, which holds the old ones at its coordinates."""
+        """Return a matrix whose row n holds the old entries that merge into new entry n."""
 
         def derive() -> Matrix:
             rows = self.new_places()

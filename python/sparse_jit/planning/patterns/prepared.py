@@ -1,4 +1,4 @@
-"""The index buffers of a prepared array, which are those that its kernel reads.
+"""The index buffers of a prepared array, which its kernel reads as they are.
 
 `Format` describes the two layouts. After any batch axes, the buffers have these shapes:
 
@@ -22,12 +22,15 @@ from sparse_jit_passes.support.formats import STRIP_ROWS, Layout
 from ..state import Array, Shape
 from ..state.signature import Storage
 
-# For each of so many children: the stretch of some positions that it lies in.
+# Given positions and a number of children, this returns the segment that each child lies in.
 Parents = Callable[[Array, int], Array]
 
 
 def index_types(storage: Storage, buffers: Sequence[Any]) -> list[tuple[Shape, Any]]:
-    """The shapes and dtypes that agree with the array's, and with the sizes that these imply."""
+    """Return the shapes and dtypes that the index buffers must have.
+
+    They follow from the array's shape, and from the sizes that `buffers` imply.
+    """
     height, width = storage.extents
     if storage.format == Layout.BITMAP:
         strips = math.ceil(height / STRIP_ROWS)
@@ -39,7 +42,7 @@ def index_types(storage: Storage, buffers: Sequence[Any]) -> list[tuple[Shape, A
 
 
 def coordinates(storage: Storage, buffers: Sequence[Array], parents: Parents) -> list[Array]:
-    """In the order of the levels, each shaped as the batch and then the entries.
+    """Return the coordinates of each level, shaped as the batch and then the entries.
 
     Padding has the extents as its coordinates.
     """
@@ -75,7 +78,7 @@ def _of_bitmap(nse: int, parents: Parents, _: Array, words: Array) -> list[Array
     word = parents(positions, nse)
     bits, rank = _pick(words, word), lax.iota(np.int32, nse) - _pick(positions, word)
     lane = jnp.zeros_like(rank)
-    for step in (8, 4, 2, 1):  # the bit of that rank, by bisection
+    for step in (8, 4, 2, 1):  # Find the set bit of that rank by bisection.
         passed = lax.population_count(bits & ((1 << (lane + step)) - 1))
         lane = jnp.where(passed <= rank, lane + step, lane)
     return [word < words.shape[-1], word // width * STRIP_ROWS + lane, word % width]

@@ -25,13 +25,14 @@ class Stored:
     pattern: Pattern
     values: Array
     scope: Scope
-    is_argument: bool = False  # they are an argument's own, so a conversion of them may be kept
-    cached: bool = False  # and will be
-    narrow: Array | None = None  # the same numbers in fewer bits, if they were cast from those
-    cleared: Pattern | None = None  # if that is its pattern, the padding's values are zero
+    is_argument: bool = False  # The values are an argument's, so their conversions may be kept.
+    cached: bool = False  # Those conversions will be kept.
+    narrow: Array | None = None  # the values before an exact cast to more bits, if any
+    cleared: Pattern | None = None  # If this equals `pattern`, the padding's values are zero.
 
     @classmethod
     def here(cls, pattern: Pattern, values: Array) -> Stored:
+        """Pair `pattern` with `values` in the current scope."""
         return cls(pattern, values, planner().scope)
 
     @classmethod
@@ -44,12 +45,12 @@ class Stored:
 
     @property
     def is_kept(self) -> bool:
-        """Whether a conversion of its values lasts from call to call."""
+        """Tell whether a conversion of the values lasts from call to call."""
         return self.cached and self.pattern.cached
 
     @property
     def is_reused(self) -> bool:
-        """Whether one conversion of its values would serve many products."""
+        """Tell whether one conversion of the values would serve many products."""
         return self.is_kept or self.scope.is_outside_loop
 
     def moved(self, pattern: Pattern) -> Stored:
@@ -59,29 +60,33 @@ class Stored:
         return self.moved(self.pattern.project(axes))
 
     def unless(self, count: Array, message: str) -> Stored:
-        """A run-time error unless `count` is zero."""
+        """Return the same entries, behind a run-time check that `count` is zero."""
         passed = checks.at_most(count.astype(np.int32), 0, message) == 0
         return Stored.here(self.pattern, indices.masked(self.values, passed))
 
     def on(self, pattern: Pattern) -> Stored:
-        """`pattern` is its own, or another listing of the same entries in the current scope."""
+        """Put the values on `pattern`, which must list the same entries.
+
+        It is either `self.pattern`, or another listing in the current scope.
+        """
         return self if pattern == self.pattern else Stored.here(pattern, self.values)
 
     def converted(self, key: Any, convert: Callable[[Array], T]) -> T:
-        """`convert(values)`, made once and as far outside any loops as it can be."""
+        """Return `convert(values)`, emitted once and as far outside any loops as possible."""
 
         def make() -> tuple[T, Array]:
             with inspecting(self.scope) if self.is_argument else planner().within(self.scope):
-                return convert(self.values), self.values  # holding them keeps the id theirs
+                # The memo holds the values, so that their id is not reused.
+                return convert(self.values), self.values
 
         return self.pattern.entries.memo.once(("values", id(self.values), key), make)[0]
 
     def in_rows(self, rows: Axes, columns: Axes, dtype: Any) -> tuple[Matrix, Array]:
-        """As a matrix, with its values in that order. Its own `order` may be left out."""
+        """Return a matrix, and the values in its order. The matrix may lack its `order`."""
         pattern = self.pattern
         is_fleeting = not pattern.cached and self.scope is pattern.scope
         if is_fleeting and dtype.itemsize == 4 and pattern.lies_by_columns(rows, columns):
-            source = pattern.matrix(columns, rows)  # no order would be used again
+            source = pattern.matrix(columns, rows)  # An order would never be used again.
             key = source, "transposed", dtype
             return self.converted(key, lambda x: source.transposed(x.astype(dtype)))
         matrix = pattern.matrix(rows, columns)
@@ -96,7 +101,11 @@ class Stored:
         return dataclasses.replace(self, pattern=form.pattern, values=values, narrow=None)
 
     def shortened(self, capacity: int, check: Array | int = 0) -> Stored:
-        """Canonical, in `capacity` places. What does not fit is dropped: `check` the count."""
+        """Return the canonical entries in `capacity` places.
+
+        Entries that do not fit are dropped, so pass the zero from a check of their count as
+        `check`.
+        """
         stored = self.canonical()
         pattern, resized = stored.pattern, functools.partial(indices.resized, length=capacity)
         if pattern.nse == capacity:
@@ -108,18 +117,20 @@ class Stored:
         return Stored.here(short, resized(stored.values))
 
     def cast(self, dtype: Any) -> Stored:
-        """As a conversion, which may be kept."""
-        own = self.distinct()
-        values = own.converted(("cast", dtype), lambda values: values.astype(dtype))
-        is_exact = own.values.dtype.itemsize < values.dtype.itemsize
-        return dataclasses.replace(own, values=values, narrow=own.values if is_exact else None)
+        """Cast the values to `dtype` as a conversion, which may be kept."""
+        distinct = self.distinct()
+        values = distinct.converted(("cast", dtype), lambda values: values.astype(dtype))
+        is_exact = distinct.values.dtype.itemsize < values.dtype.itemsize
+        return dataclasses.replace(
+            distinct, values=values, narrow=distinct.values if is_exact else None
+        )
 
     def distinct(self) -> Stored:
         return self if self.pattern.unique else self.canonical()
 
 
 def scatter(pattern: Pattern, values: Array, into: Array, *, adds: bool = True) -> Array:
-    """Vectors along the last axes are written whole."""
+    """Write `values` at `pattern` in `into`. Vectors along the last axes are written whole."""
     shape, dtype, rank = into.shape, into.dtype, into.ndim
     outer, vector_axes = pattern.without_vectors() or (pattern, ())
     if vector_axes and math.prod(shape[vector_axes[0] :]) == pattern.extent(vector_axes):

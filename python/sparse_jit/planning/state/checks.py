@@ -18,7 +18,10 @@ from .remarks import Topic
 
 
 def at_most(count: jax.Array, most: int, message: str) -> jax.Array:
-    """`count`, once it has passed. It fills `{count}` in the `message` of a failure."""
+    """Return `count`, after a run-time check that it is at most `most`.
+
+    On failure, the count replaces `{count}` in `message`.
+    """
     count = remarks.marked(count, Topic.CHECK)
     if planner().approach.raises_errors:
         return index_ops.require(count, most, message)
@@ -50,11 +53,14 @@ def reserve(
     *,
     is_cached: bool = False,
 ) -> tuple[Size, jax.Array]:
-    """The capacity for at most `bound` entries that come from `given` others.
+    """Choose the capacity for at most `bound` entries that are computed from `given` others.
 
-    `count_for` takes a static capacity, and gives their number. Also returned is a zero: add it
-    to what must wait. It fails at run time if they do not fit. `static` replaces the usual room.
-    If their pattern `is_cached`, a direct call counts them once, and plans for that number.
+    `count_for` takes a static capacity, and returns the number of entries. `static` replaces the
+    usual static capacity. If the pattern `is_cached`, a direct call counts the entries once, and
+    plans for that number.
+
+    Also return a zero, to be added to whatever must wait for the count. Computing that zero fails
+    at run time if the entries do not fit.
     """
     state, likely = planner(), counts.likely(given)
     is_counted_once = is_cached and state.keeps_conversions
@@ -81,5 +87,5 @@ def reserve(
 
 
 def can_count() -> bool:
-    """Whether an intermediate may get its size as the program runs."""
+    """Tell whether an intermediate may get its size as the program runs."""
     return targets.current() == Target.KERNELS and planner().approach.counts_entries

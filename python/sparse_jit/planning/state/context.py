@@ -36,7 +36,7 @@ class Scope:
 
     @property
     def is_outside_loop(self) -> bool:
-        """Whether work in it is done once for all turns of the loop that is being planned."""
+        """Tell whether work in this scope is done once for all iterations of the current loop."""
         return planner().scope.is_loop and self is not planner().scope
 
 
@@ -56,7 +56,7 @@ class Count(NamedTuple):
     """What is known of a number of entries before the program runs."""
 
     likely: int
-    room: int  # that a static size would have given them
+    room: int  # the capacity that a static size would have had
     most: int
 
 
@@ -64,28 +64,29 @@ class Escape(NamedTuple):
     """A value that is about to leave its scope, and so must have a static size."""
 
     what: str
-    site: Site  # where it is made
+    site: Site  # where the value is made
     nse: int | None
 
 
 class Approach(NamedTuple):
-    """How a program is planned. The others stand in where the usual plan cannot serve."""
+    """How a program is planned. The defaults change only where the usual plan cannot serve."""
 
-    is_dense: bool = False  # every operation runs as it is written
-    recognises_solves: bool = True  # else a solve is planned step by step
-    raises_errors: bool = True  # else a failed check is left for `checkify` to report
-    counts_entries: bool = True  # else every intermediate has a static capacity
-    tiles_scores: bool = True  # else masked scores are built or listed, as other values are
-    dense_matrices: frozenset[Any] = frozenset()  # their kinds, for which no routine is recognised
+    is_dense: bool = False  # Every operation runs as it is written.
+    recognises_solves: bool = True  # If false, a solve is planned step by step.
+    raises_errors: bool = True  # If false, a failed check is left for `checkify` to report.
+    counts_entries: bool = True  # If false, every intermediate has a static capacity.
+    tiles_scores: bool = True  # If false, masked scores are built or listed like other values.
+    # The kinds of matrices (see `kind_of`) for which no routine is recognised.
+    dense_matrices: frozenset[Any] = frozenset()
 
 
 class Planner:
     def __init__(self, max_dense_bytes: int, nse: int, capacities: Sequence[int] | None) -> None:
-        """`capacities` is None where shapes are static, and else what earlier runs found."""
+        """`capacities` holds what earlier runs found, or is None if shapes are static."""
         self.max_dense_bytes, self.nse, self.capacities = max_dense_bytes, nse, capacities
         self.approach = Approach()
-        self.keeps_conversions = False  # in a stage of their own
-        self.is_inlined = False  # the plan becomes part of an outer `jit`
+        self.keeps_conversions = False  # Conversions are kept, in a separate stage.
+        self.is_inlined = False  # The plan becomes part of an outer `jit`.
         self.kept_values: set[Any] = set()  # arguments whose conversions last from call to call
         self.machine, self.depends_on_runs, self.lists_entries = machine.host(), False, False
         # The kinds of matrices for which a routine has iterated, and those for which it could not.
@@ -94,15 +95,16 @@ class Planner:
         self.resizables: list[Resizable] = []
         self.counts: dict[str, Count] = {}
         self.root = self.scope = Scope(_current_trace())
-        # The step whose work is emitted; the one that asked; and the one that runs dense on it.
+        # `site` is the step whose work is being emitted, `consumer` the step that asked for that
+        # work, and `reader` the step that runs dense on its result.
         self.site = self.consumer = self.reader = Site("an argument")
         self.result: Any = None  # the value that is being built as a dense result
-        self.result_limit: int | None = None  # replaces max_dense_bytes meanwhile
+        self.result_limit: int | None = None  # the limit for `result`, in place of max_dense_bytes
         self.escape: Escape | None = None
-        self.sparse_shapes: set[tuple[int, ...]] = set()  # of the arrays that came in as sparse
+        self.sparse_shapes: set[tuple[int, ...]] = set()  # the shapes of the sparse inputs
         self.fired: list[tuple[str, Site, Any]] = []  # each rewrite, with the value that it gave
-        self.decisions: list[Any] = []  # about each normal form
-        self.obstacles: list[str] = []  # for `explain`
+        self.decisions: list[Any] = []  # one decision for each normal form
+        self.obstacles: list[str] = []  # notes for `explain`
         self.memo = Memo()
 
     @contextlib.contextmanager
@@ -140,7 +142,10 @@ class Planner:
         return self.capacities is not None and self.scope is self.root
 
     def resizable(self, count_for: Callable[[int], jax.Array], bound: int, guess: int) -> int:
-        """The capacity that earlier runs found for a count, else `guess`. Needs `can_resize`."""
+        """Return the capacity that earlier runs found for a count, or else `guess`.
+
+        The caller must have checked `can_resize`.
+        """
         assert self.capacities is not None
         known = self.capacities[len(self.resizables) :]
         capacity = max(min(known[0] if known else guess, bound, index_ops.MOST_ENTRIES), 1)
@@ -158,7 +163,7 @@ def _current_trace() -> Any:
 
 
 def branch(function: Callable[P, R], *, is_loop: bool = False) -> Callable[P, R]:
-    """For a function that JAX's control flow is given. Each call of it gets a scope."""
+    """Wrap a function for JAX's control flow, so that each call of it gets a new scope."""
 
     def nested(*args: P.args, **kwargs: P.kwargs) -> R:
         with planner().setting(scope=Scope(_current_trace(), planner().scope.depth + 1, is_loop)):
@@ -173,6 +178,6 @@ def loop_body(function: Callable[P, R]) -> Callable[P, R]:
 
 @contextlib.contextmanager
 def inspecting(scope: Scope, *extents: int) -> Iterator[None]:
-    """For work on indices and layouts. It has 64-bit integers where `extents` need them."""
+    """Emit work on indices and layouts in `scope`, with 64-bit integers if `extents` need them."""
     with planner().within(scope), jax.named_scope(INSPECT), indices.wide_enough(*extents):
         yield

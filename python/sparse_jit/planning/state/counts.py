@@ -21,16 +21,16 @@ from .context import Count, planner
 
 Size = Any  # an int, or a symbolic expression in counts
 
-# It gives its name to the value of its operand, for the shapes of all later equations.
+# This primitive names the value of its operand, for use in the shapes of all later equations.
 count_p = Primitive("sparse_count")
 count_p.def_abstract_eval(lambda aval, **_: aval)
-# It says that a vector has another counted size, which will get the same value.
+# This primitive gives a vector another counted size, which will have the same value.
 recount_p = Primitive("sparse_recount")
 recount_p.def_abstract_eval(lambda aval, size: aval.update(shape=(size,)))
 AS_NUMBER = "dim_as_value"  # JAX's primitive that gives the value of a symbolic size
 
-_SCOPE = jax.export.SymbolicScope()  # one for all plans, so that JAX's caches serve them all
-# What the text of a symbolic expression may call. These work on Python's numbers and on JAX's.
+_SCOPE = jax.export.SymbolicScope()  # All plans share it, so that they share JAX's caches.
+# The text of a symbolic expression may call these. They work on Python's numbers and on JAX's.
 _FUNCTIONS = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
@@ -40,14 +40,17 @@ _FUNCTIONS = {
 
 
 def declared(count: Count) -> Size:
-    """A new size, which `define` must give a value wherever it is used."""
+    """Return a new size, to which `define` must give a value wherever it is used."""
     name = f"n{len(planner().counts)}"
     planner().counts[name] = count
     return jax.export.symbolic_shape(name, scope=_SCOPE)[0]
 
 
 def define(size: Size, number: jax.Array) -> jax.Array:
-    """The size is `number`, or one if that is less. What has it must depend on the result."""
+    """Set `size` to `number`, or to one if `number` is less.
+
+    Every array of that size must depend on the result.
+    """
     name = str(size)
     likely, where = planner().counts[name].likely, planner().site.call
     result: jax.Array = count_p.bind(number, name=name, likely=likely, where=where)
@@ -55,7 +58,7 @@ def define(size: Size, number: jax.Array) -> jax.Array:
 
 
 def counted(number: jax.Array, count: Count) -> tuple[Size, jax.Array]:
-    """A size that is declared and defined at once."""
+    """Declare a size, and define it at once."""
     return (size := declared(count)), define(size, number)
 
 
@@ -72,7 +75,7 @@ def names_in(size: Size) -> list[str]:
 
 
 def names_of(equation: Any) -> set[str]:
-    """Of the counts that it mentions, in its bodies too."""
+    """Return the names of the counts that an equation or its bodies mention."""
     avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     sizes = [size for aval in avals for size in getattr(aval, "shape", ()) if type(size) is not int]
     sizes += [equation.params["dim"]] if equation.primitive.name == AS_NUMBER else []
@@ -87,7 +90,10 @@ def _compiled(expression: str) -> Any:
 
 
 def evaluated(size: Size, values: Mapping[str, Any]) -> Any:
-    """With a value for each count. JAX has no function for this, but it documents the syntax."""
+    """Evaluate `size`, given a value for each count.
+
+    JAX has no function for this, but it documents the syntax of the expressions.
+    """
     return eval(_compiled(str(size)), {**_FUNCTIONS, **values}) if is_counted(size) else size
 
 
@@ -97,33 +103,41 @@ def _by(field: str, size: Size) -> int:
 
 
 def likely(size: Size) -> int:
-    """For choices by cost."""
+    """Return the expected value of `size`, for choices by cost."""
     return _by("likely", size)
 
 
 def most(size: Size) -> int:
-    """For choices on which the answer depends."""
+    """Return an upper bound on `size`, for choices on which the answer depends."""
     return _by("most", size)
 
 
 def room(size: Size) -> int:
-    """For where it must be static after all."""
+    """Return the capacity to use where `size` must be static after all."""
     return _by("room", size)
 
 
 def generous(size: Size) -> int:
-    """For the length of a dense array of positions, without which a kernel cannot be counted."""
+    """Return a high estimate of `size`, to judge whether a dense array of positions is affordable.
+
+    Without such an array, a kernel's result cannot be counted.
+    """
     return max(likely(size), min(room(size), thresholds.STATIC_CAPACITY))
 
 
 def at_most(size: Size, limit: int) -> Size:
-    """The smaller of the two. A counted size stays as it is, since it has little padding."""
+    """Return the smaller of the two. A counted size stays as it is, having little padding."""
     return size if is_counted(size) else min(size, limit)
 
 
 def narrowed(size: Size, number: jax.Array) -> tuple[Size, jax.Array]:
-    """For a `number` of entries that is at most `size`: their own size, and a zero to wait for."""
+    """Return a new counted size for a `number` of entries that is at most `size`.
+
+    Also return a zero, to be added to whatever must wait for the count.
+    """
     # Patterns that are merged again and again mostly have the same entries.
     guess = max(planner().counts[name].likely for name in names_in(size))
-    own, number = counted(number, Count(guess, *(min(x(size), MOST_ENTRIES) for x in (room, most))))
-    return own, number * 0
+    new_size, number = counted(
+        number, Count(guess, *(min(x(size), MOST_ENTRIES) for x in (room, most)))
+    )
+    return new_size, number * 0

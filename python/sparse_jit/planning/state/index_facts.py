@@ -18,10 +18,10 @@ from .signature import Storage
 @dataclasses.dataclass(frozen=True)
 class IndexFacts:
     canonical: bool = False  # in range, sorted and free of duplicates, any padding last
-    full: bool = False  # and there is no padding
-    cached: bool = True  # the conversions of these buffers will be kept
-    runs: tuple[Runs | None, Runs | None] = (None, None)  # as it is stored, and transposed
-    uniform: bool = False  # the buffers are the same on every device
+    full: bool = False  # canonical, and without padding
+    cached: bool = True  # The conversions of these buffers will be kept.
+    runs: tuple[Runs | None, Runs | None] = (None, None)  # the matrix's runs, and its transpose's
+    uniform: bool = False  # The buffers are the same on every device.
 
 
 def inspect_indices(storage: Storage, buffers: Sequence[Any], *, cached: bool = True) -> IndexFacts:

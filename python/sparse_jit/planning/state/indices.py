@@ -27,18 +27,18 @@ def index_dtype(extent: int) -> np.dtype[Any]:
 
 
 def on_host(buffer: Any) -> np.ndarray[Any, Any]:
-    """As a program will see it: without `jax_enable_x64`, NumPy's 64 bits become 32."""
+    """Return a buffer as a program will see it: without `jax_enable_x64`, 64 bits become 32."""
     return np.asarray(buffer).astype(jax.dtypes.canonicalize_dtype(buffer.dtype), copy=False)
 
 
 def wide_enough(*extents: int) -> contextlib.AbstractContextManager[None]:
-    """Allows 64-bit integers, if coordinates along these need them."""
+    """Return a context that allows 64-bit integers, if coordinates within `extents` need them."""
     is_wide = max(extents, default=0) > MOST_ENTRIES
     return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def check_count(count: int, what: object) -> None:
-    """The runtime checks a size that is counted."""
+    """Raise if a static `count` exceeds the most entries. The runtime checks a counted one."""
     if not jax.export.is_symbolic_dim(count) and count > MOST_ENTRIES:
         raise CapacityError(
             f"{what} would have {count:,} entries; the most is {MOST_ENTRIES:,}. "
@@ -47,32 +47,32 @@ def check_count(count: int, what: object) -> None:
 
 
 def affordable_span(entries: int) -> int:
-    """The length of a dense array that costs no more than so many entries do."""
+    """Return the length of a dense array that costs no more than this many entries do."""
     return min(max(thresholds.SPAN_PER_ENTRY * entries, thresholds.LEAST_SPAN), MOST_ENTRIES)
 
 
 def take(array: Array, index: Array) -> Array:
-    """Along the first axis. An index out of range reads an arbitrary element."""
+    """Gather along the first axis. An index out of range reads an arbitrary element."""
     rest = array.shape[1:]
     if index.dtype == np.int32:
-        index = index.astype(np.uint32)  # XLA then clamps it on one side only
+        index = index.astype(np.uint32)  # XLA then clamps the index on one side only.
     numbers = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
     return lax.gather(array, lax.expand_dims(index, [1]), numbers, (1, *rest), mode="clip")
 
 
 def take_or(values: Array, places: Array, otherwise: Array) -> Array:
-    """`otherwise` stands in where the place is -1."""
+    """Gather as `take` does, but use `otherwise` where the place is -1."""
     return lax.select(places >= 0, take(values, places), otherwise)
 
 
 def place(values: Array, index: Array, length: int, start: Any = 0) -> Array:
-    """The inverse of `take`. An index of `length` or more drops its value."""
+    """Scatter, as the inverse of `take`. An index of `length` or more drops its value."""
     blank = jnp.full((length, *values.shape[1:]), start, values.dtype)
     return blank.at[index].set(values, mode="drop", wrap_negative_indices=False)
 
 
 def resized(array: Array, length: int) -> Array:
-    """Cut short, or padded with zeros."""
+    """Cut a vector to `length`, or pad it with zeros."""
     return lax.pad(array, np.zeros((), array.dtype), [(0, length - array.shape[0], 0)])
 
 
@@ -81,7 +81,7 @@ def masked(values: Array, valid: Array | None, otherwise: Any = 0) -> Array:
 
 
 def both(left: Array | None, right: Array | None) -> Array | None:
-    """Of two masks, where None is all true."""
+    """Return the conjunction of two masks, where None is all true."""
     return right if left is None else left if right is None else left & right
 
 
@@ -108,7 +108,7 @@ def pick(items: Sequence[Any] | Mapping[int, Any], places: Sequence[int]) -> tup
 
 
 def find(items: Sequence[Any], wanted: Iterable[Any]) -> tuple[int | None, ...]:
-    """The place of each among `items`, or None."""
+    """Return the index in `items` of each wanted item, or None where it is absent."""
     return tuple(items.index(each) if each in items else None for each in wanted)
 
 
@@ -117,11 +117,12 @@ def replaced(items: Sequence[int], place: int, item: int) -> list[int]:
 
 
 def others(rank: int, *taken: Collection[int]) -> tuple[int, ...]:
+    """Return the axes below `rank` that are in none of `taken`."""
     return tuple(axis for axis in range(rank) if not any(axis in axes for axes in taken))
 
 
 def arithmetic_dtype(dtype: Any) -> np.dtype[Any]:
-    """What kernels compute in: narrow floats accumulate in float32, and bools count."""
+    """Return the dtype that kernels compute in: float32 for narrow floats, int32 for bools."""
     dtype = np.dtype(dtype)
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         return np.dtype(np.float32)
@@ -129,9 +130,10 @@ def arithmetic_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def is_full_size(shape: Shape, sparse_shapes: Collection[Shape], *, or_merged: bool = True) -> bool:
-    """Whether it has all the axes of one of these, and perhaps more.
+    """Tell whether `shape` has all the axes of one of `sparse_shapes`, and perhaps more.
 
-    A size that merely divides is no sign: a tall batch of activations often has one.
+    With `or_merged`, those axes may have been merged. A size that merely divides is no evidence,
+    since a tall batch of activations often has one.
     """
     merged, axes = (math.prod(shape), *shape) * or_merged, collections.Counter(shape)
     return any(

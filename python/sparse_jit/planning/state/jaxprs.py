@@ -19,7 +19,7 @@ WRAPPERS = (
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    """All of them, those in control flow too."""
+    """Yield every equation, including those inside control flow."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
@@ -31,12 +31,15 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
 
 
 def named_axes(owner: Any) -> set[Any]:
-    """The axes that the collectives of an equation or a jaxpr mention."""
+    """Return the axes that the collectives of an equation or a jaxpr mention."""
     return {effect.name for effect in owner.effects if type(effect).__name__ == "NamedAxisEffect"}
 
 
 def has_effects(owner: Any) -> bool:
-    """JAX counts the mention of an axis as an effect, but dropping or repeating it is harmless."""
+    """Tell whether an equation or a jaxpr has effects other than mentioning an axis.
+
+    JAX counts such a mention as an effect, but dropping or repeating it is harmless.
+    """
     return len(owner.effects) > len(named_axes(owner))
 
 
@@ -49,7 +52,7 @@ def bind(equation: Any, arguments: Sequence[Any]) -> list[Any]:
 
 
 def body_of(equation: Any) -> Any:
-    """The program that a call stands for, once nothing is left to transform it."""
+    """Return the program that a call stands for, once no transform is left to apply."""
     primitive, params = equation.primitive, equation.params
     if primitive.name in INLINED:
         return params.get("jaxpr", params.get("call_jaxpr"))
@@ -58,7 +61,10 @@ def body_of(equation: Any) -> Any:
 
 
 def scan_counts(params: Mapping[str, Any], operands: int) -> list[int]:
-    """Of its constants, its carries and its sequences."""
+    """Return the counts with which to `split` a scan's operands: constants, carries, sequences.
+
+    The last count may be too large, and then means all the rest.
+    """
     if "ft_in" in params:  # jax 0.11 and later
         return [len(part) for part in params["ft_in"].unpack()]
     return [params["num_consts"], params["num_carry"], operands]

@@ -17,11 +17,12 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from .jaxprs import equations, has_effects, variables
 
-_Key = tuple[int, int]  # the length of the longest path to it, and a digest of what it computes
+# A variable's key is the length of the longest path to it, and a digest of what it computes.
+_Key = tuple[int, int]
 
 
 def result_order(program: Any) -> list[int]:
-    """A result comes before those that are computed from it, which may then use its array."""
+    """Order the results so that each precedes those computed from it, which may use its array."""
     jaxpr = getattr(program, "jaxpr", program)
     if len(jaxpr.outvars) < 2:
         return list(range(len(jaxpr.outvars)))
@@ -30,7 +31,10 @@ def result_order(program: Any) -> list[int]:
 
 
 def equation_order(program: Any) -> list[Any]:
-    """First those with effects, then those that most results need. Equals stay as they were."""
+    """Sort the equations: first those with effects, then those that most results need.
+
+    Ties keep their order.
+    """
     jaxpr = getattr(program, "jaxpr", program)
     needed_by: dict[Any, int] = collections.defaultdict(int)  # a bit for each result
     for rank, n in enumerate(result_order(jaxpr)):
@@ -62,11 +66,11 @@ def _keys(jaxpr: Any, arguments: Sequence[_Key]) -> list[_Key]:
             plain = [x for x in leaves if isinstance(x, (int, float, str, np.dtype))]
             names = [x.primitive.name for body in bodies for x in equations(body)]
             depth = 1 + max((depth for depth, _ in operands), default=0)
-            own = _digest((equation.primitive.name, operands, plain, names))
-            results = [(depth, own + n) for n in range(len(equation.outvars))]
+            digest = _digest((equation.primitive.name, operands, plain, names))
+            results = [(depth, digest + n) for n in range(len(equation.outvars))]
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
 def _digest(content: Any) -> int:
-    return zlib.crc32(str(content).encode())  # unlike `hash`, it is the same in every process
+    return zlib.crc32(str(content).encode())  # Unlike `hash`, this is the same in every process.

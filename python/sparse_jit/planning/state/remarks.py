@@ -1,4 +1,4 @@
-"""Remarks on a plan. Each rides on an array, so that one on dead code is dropped with it."""
+"""Remarks on a plan. Each is attached to an array, so that it is dropped with dead code."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ mlir.register_lowering(remark_p, lambda context, value, remark: [value])
 
 
 class Cause(enum.Enum):
-    """Of a dense array. The remedy follows from it."""
+    """The reason for a dense array, which decides the remedy that is suggested."""
 
-    ENTRIES = enum.auto()  # it is zero but for some entries
-    FILL = enum.auto()  # it comes from a sparse array, but the zeros were lost
+    ENTRIES = enum.auto()  # The array is zero but for some entries.
+    FILL = enum.auto()  # The array comes from a sparse array, but the zeros were lost.
     OTHER = enum.auto()
 
     @classmethod
@@ -38,7 +38,7 @@ class Densified(NamedTuple):
     cause: Cause
     limit: int  # in bytes
     is_result: bool
-    reader: Site  # the step that runs dense on it, if there is one
+    reader: Site  # the step that runs dense on the array, if there is one
 
 
 class Topic(enum.StrEnum):
@@ -64,7 +64,7 @@ def conversion(array: jax.Array, text: str) -> jax.Array:
 
 
 def marked(array: jax.Array, topic: Topic) -> jax.Array:
-    """With the line that is being planned."""
+    """Attach a remark to `array` that names the line being planned."""
     return remark_p.bind(array, remark=Remark(topic, planner().site.call))
 
 
@@ -81,7 +81,7 @@ def note(array: jax.Array, text: str) -> jax.Array:
 
 
 def made_dense(array: jax.Array, what: str, cause: Cause, limit: int | None = None) -> jax.Array:
-    """Tells the memory check why the array is there."""
+    """Attach a remark that tells the memory check why `array` is dense."""
     limit, result = planner().max_dense_bytes if limit is None else limit, planner().result
     is_result = result is not None and result.size == array.size
     cause = Cause.of(result) if is_result else cause

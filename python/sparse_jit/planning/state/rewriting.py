@@ -1,4 +1,4 @@
-"""The table of named rewrites, and trying them. The package `rewrites` fills it."""
+"""The table of named rewrites, and the loop that tries them. The package `rewrites` fills it."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ class Rewrite:
     sketch: str  # before -> after
     legal: str  # when the result is the dense program's, floating point included
     pays: str
-    function: Callable[[Any], Any]  # gives the value that replaces the subject, or None
-    is_symmetric: bool = False  # so one of the equal forms is enough for it
+    function: Callable[[Any], Any]  # It returns the subject's replacement, or None.
+    is_symmetric: bool = False  # Trying one of an operation's equivalent forms is enough.
 
 
 REWRITES: list[Rewrite] = []
@@ -28,7 +28,7 @@ REWRITES: list[Rewrite] = []
 def rewrite(
     name: str, subject: type, sketch: str, *, legal: str, pays: str, is_symmetric: bool = False
 ) -> Callable[[F], F]:
-    """Adds a function to the table. Those of one subject are tried in the order of their file."""
+    """Add a function to the table. The rewrites of one subject are tried in their file's order."""
 
     def register(function: F) -> F:
         REWRITES.append(Rewrite(name, subject, sketch, legal, pays, function, is_symmetric))
@@ -38,7 +38,10 @@ def rewrite(
 
 
 def rewritten(*forms: Any) -> Any:
-    """What the first rewrite to apply makes of an operation, given in equal `forms`; or None."""
+    """Return the result of the first rewrite that applies, or None.
+
+    `forms` are equivalent spellings of one operation.
+    """
     fired = planner().fired
     for each in (x for x in REWRITES if isinstance(forms[0], x.subject)):
         for form in forms[: 1 if each.is_symmetric else None]:
@@ -46,5 +49,5 @@ def rewritten(*forms: Any) -> Any:
             if (result := each.function(form)) is not None:
                 fired.insert(start, (each.name, planner().site, result))
                 return result
-            del fired[start:]  # they fired in an attempt that was given up
+            del fired[start:]  # These rewrites fired in an attempt that was given up.
     return None

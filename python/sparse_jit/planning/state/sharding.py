@@ -1,4 +1,7 @@
-"""Shardings that are part of a type. A plan's own arrays have none: XLA's choice, or replicated."""
+"""Shardings that are part of a type.
+
+The arrays that a plan makes have none. XLA chooses their shardings, or they are replicated.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ def is_sharded(aval: Any) -> bool:
 
 
 def along_leading(sharding: Any, count: int, rank: int) -> Any:
-    """For an array of `rank` axes, of which the first `count` stay as they are sharded."""
+    """Adapt `sharding` to `rank` axes, of which only the first `count` stay sharded."""
     return sharding.update(spec=jax.P(*tuple(sharding.spec)[:count], *[None] * (rank - count)))
 
 
@@ -42,13 +45,13 @@ def _is_left_to_xla(aval: Any) -> bool:
 
 
 def as_constant(array: Any) -> Any:
-    """Off its explicit mesh, if the plan's own is automatic."""
+    """Take an array off its explicit mesh, if the plan's mesh is automatic."""
     is_typed = isinstance(array, jax.Array) and _is_left_to_xla(jax.typeof(array))
     return jax.device_get(array) if is_typed else array
 
 
 def left_to_xla(mesh: Any, avals: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-    """With explicit axes made automatic, so that XLA finds the shardings of a plan's arrays."""
+    """Make explicit mesh axes automatic, so that XLA finds the shardings of a plan's arrays."""
     typed = (x.sharding.mesh for x in avals if isinstance(x, jax.core.ShapedArray))
     explicit = next((x for x in (mesh, *typed) if x.explicit_axes), None)
     if explicit is None or explicit.manual_axes:
@@ -58,21 +61,21 @@ def left_to_xla(mesh: Any, avals: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
 
 
 def run_as_typed(equation: Any, arrays: Sequence[Any]) -> list[Any]:
-    """One of the user's own operations, on arrays with the types that it was traced with."""
+    """Run one of the user's operations, on arrays with the types that it was traced with."""
     avals, here = [atom.aval for atom in equation.invars], jax.sharding.get_abstract_mesh()
     typed = [x.aval for x in (*equation.invars, *equation.outvars)]
     meshes = {x.sharding.mesh for x in typed if isinstance(x, jax.core.ShapedArray)}
     kinds = {frozenset(mesh.explicit_axes) for mesh in meshes if not mesh.empty}
-    if equation.primitive.name == "reshard" and len(kinds) > 1:  # it changes only the type
+    if equation.primitive.name == "reshard" and len(kinds) > 1:  # Only the type changes.
         return list(arrays)
 
     def run(*operands: Any) -> list[Any]:
         return bind(equation, operands)
 
-    own = next(iter(kinds), frozenset(here.explicit_axes))
-    if not here.empty and (more := tuple(own.difference(here.explicit_axes))):
+    traced_axes = next(iter(kinds), frozenset(here.explicit_axes))
+    if not here.empty and (more := tuple(traced_axes.difference(here.explicit_axes))):
         specs = tuple(x.sharding.spec for x in avals)
         return list(jax.sharding.explicit_axes(run, axes=more, in_sharding=specs)(*arrays))
-    if len(kinds) == 1 and (fewer := tuple(set(here.explicit_axes) - own)):
+    if len(kinds) == 1 and (fewer := tuple(set(here.explicit_axes) - traced_axes)):
         return list(jax.sharding.auto_axes(run, axes=fewer, out_sharding=jax.P())(*arrays))
     return run(*map(typed_as, arrays, avals))

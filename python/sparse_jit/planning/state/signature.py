@@ -33,10 +33,10 @@ class Storage:
     n_batch: int = 0
     n_dense: int = 0
     block: tuple[int, int] | None = None
-    container: str = "SparseArray"  # or "BCOO", or "BCSR". Only a SparseArray is surely canonical.
-    is_static: bool = False  # its pattern is part of a model, and no leaf
-    by_columns: bool = False  # it is prepared, as its transpose
-    capacity: int = 0  # its `nse`, if it is prepared
+    container: str = "SparseArray"  # Or "BCOO" or "BCSR". Only a SparseArray is surely canonical.
+    is_static: bool = False  # The pattern is part of a model, and is not a pytree leaf.
+    by_columns: bool = False  # The array is prepared, and stored as its transpose.
+    capacity: int = 0  # the `nse` of a prepared array
 
     @property
     def is_prepared(self) -> bool:
@@ -44,12 +44,12 @@ class Storage:
 
     @property
     def is_transposed(self) -> bool:
-        """Whether its levels are its two sparse axes the other way round."""
+        """Tell whether the levels store the two sparse axes in reverse order."""
         return self.by_columns or self.format == Layout.CSC
 
     @property
     def extents(self) -> Shape:
-        """`sparse_shape`, in the order of the levels."""
+        """Return `sparse_shape` in the order of the levels."""
         return self.sparse_shape[:: -1 if self.is_transposed else 1]
 
     @property
@@ -58,10 +58,10 @@ class Storage:
 
     @property
     def sparse_shape(self) -> Shape:
-        """Of the axes that the indices span. For BSR, in blocks."""
-        own = self.shape[self.n_batch : len(self.shape) - self.n_dense]
-        sizes = self.block or (1,) * len(own)
-        return tuple(n // size for n, size in zip(own, sizes, strict=True))
+        """Return the shape of the axes that the indices span. For BSR, it is in blocks."""
+        spanned = self.shape[self.n_batch : len(self.shape) - self.n_dense]
+        sizes = self.block or (1,) * len(spanned)
+        return tuple(n // size for n, size in zip(spanned, sizes, strict=True))
 
     @property
     def entry_shape(self) -> Shape:
@@ -80,7 +80,7 @@ class Storage:
         return (*self.batch_shape, nse, *self.entry_shape)
 
     def index_lengths(self, nse: int) -> list[int]:
-        """Of each index buffer, along the axis after the batch axes."""
+        """Return the length of each index buffer, along the axis after the batch axes."""
         if self.format == Layout.COO:
             return [nse]
         if self.format not in (Layout.DCSR, Layout.CSF):
@@ -90,7 +90,10 @@ class Storage:
         return [length for parents, nodes in levels for length in (parents + 1, nodes)]
 
     def typed_like(self, aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
-        """For a buffer, or for the whole: on the mesh of `aval`, and sharded as its batch axes."""
+        """Return a type for a buffer or for the whole array.
+
+        The type is on the mesh of `aval`, and its batch axes are sharded as those of `aval` are.
+        """
         placed = sharding.along_leading(aval.sharding, self.n_batch, len(shape))
         dtype = np.dtype(dtype or aval.dtype)
         return aval.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=placed)
@@ -101,7 +104,7 @@ class Storage:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PatternSlot:
-    """The index buffers of one pattern: operands, unless they are constants of the program."""
+    """The index buffers of one pattern. They are operands, unless the program has `constants`."""
 
     storage: Storage
     constants: tuple[Any, ...] | None = None
@@ -113,30 +116,31 @@ class PatternSlot:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Input:
-    pattern: int | None = None  # None for a dense one
+    pattern: int | None = None  # an index into the call's patterns, or None for a dense input
     constant: Any = None  # the operand itself, where it is known while tracing
 
 
 class Kind(enum.StrEnum):
-    """Of an output."""
+    """The way in which an output is stored."""
 
     DENSE = "dense"
-    SAMPLED = "sampled"  # at one of the call's patterns
-    NEW = "new"  # with index buffers of its own
+    SAMPLED = "sampled"  # sparse, at one of the call's patterns
+    NEW = "new"  # sparse, with new index buffers
     AUTO = "auto"  # undecided
     SPARSE = "sparse"  # undecided, but not dense
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """How a result of the dense program is to be given."""
+    """The format in which a result of the dense program is to be returned."""
 
     kind: Kind
     pattern: int | None = None
-    storage: Storage | None = None  # of a new one; or what an undecided one takes if it is new
+    # The storage of a new output. An undecided output takes it if it turns out to be new.
+    storage: Storage | None = None
     nse: int | None = None
-    if_dense: str = ""  # the error, if an undecided one must not come out dense
-    as_sparse_array: bool = False  # an undecided one becomes a SparseArray, and no BCOO or BCSR
+    if_dense: str = ""  # the error message, if an undecided output must not come out dense
+    as_sparse_array: bool = False  # An undecided output becomes a SparseArray, not a BCOO or BCSR.
 
     @property
     def buffer_count(self) -> int:
@@ -152,7 +156,7 @@ DENSE = Output(Kind.DENSE)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """`sample . program . scatter`.
+    """A call that scatters its inputs into dense arrays, runs `program`, and samples the results.
 
     Its operands are one array for each input of `program` (the data, for a sparse one), and then
     the index buffers of `patterns`. A new pattern's result is its data and then its index buffers.
@@ -163,9 +167,9 @@ class Call:
     patterns: tuple[PatternSlot, ...]
     outputs: tuple[Output, ...]
     max_dense_bytes: int
-    nse: int | None = None  # for what crosses a loop or a branch
+    nse: int | None = None  # the capacity of values that cross a loop or a branch
     target: Target = Target.KERNELS
-    memo: Memo = dataclasses.field(default_factory=Memo, init=False)  # what is derived from it
+    memo: Memo = dataclasses.field(default_factory=Memo, init=False)  # data derived from this call
 
     def on(self, target: Target) -> Call:
         make = functools.partial(dataclasses.replace, self, target=target)
@@ -183,12 +187,12 @@ class Call:
 
     @functools.cached_property
     def is_placed(self) -> bool:
-        """Whether its program names a mesh or a device."""
+        """Tell whether the program names a mesh or a device."""
         names = {each.primitive.name for each in equations(self.program.jaxpr)}
         return not names.isdisjoint(("shard_map", "sharding_constraint", "device_put"))
 
     def index_buffers(self, operands: Sequence[T]) -> list[Sequence[T]]:
-        """For each pattern, its share of `operands`."""
+        """Return each pattern's share of `operands`."""
         return split(operands[len(self.inputs) :], [slot.operand_count for slot in self.patterns])
 
     def by_output(self, results: Sequence[T]) -> list[Sequence[T]]:

@@ -1,4 +1,4 @@
-"""Source locations: the line and the function of the user's that an operation comes from."""
+"""Source locations: the user's line and function that an operation comes from."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class Site:
     source_info: Any = None
     caller: Site | None = None
     jitted: str = ""  # the name of the function, if the operation is a `jit`
-    # Of the matmuls that are emitted for it. With None, a GPU rounds their operands to 10 bits.
+    # The precision of the emitted matmuls. With None, a GPU rounds their operands to 10 bits.
     precision: Precision | None = Precision.HIGHEST
-    # Inside a routine, only an array with two axes at least so long can be sparse.
+    # Inside a routine, only an array with two axes at least this long can be sparse.
     least_side: int = 0
 
     @classmethod
@@ -48,10 +48,12 @@ class Site:
 
     @functools.cached_property
     def _frames(self) -> list[Any]:
-        """From the innermost to the first that is the user's own rather than a library's."""
+        """Return the frames from the innermost up to the first that is in the user's code."""
         frames = list(self.traceback.frames) if self.traceback else []
-        own = (n for n, frame in enumerate(frames) if not frame.file_name.startswith(_LIBRARIES))
-        return frames[: next(own, -1) + 1]
+        in_user_code = (
+            n for n, frame in enumerate(frames) if not frame.file_name.startswith(_LIBRARIES)
+        )
+        return frames[: next(in_user_code, -1) + 1]
 
     @property
     def traceback(self) -> Any:
@@ -59,7 +61,7 @@ class Site:
 
     @property
     def origin(self) -> Site:
-        """Itself, or the call of a library's function that it is part of."""
+        """Return this site, or the user's call of the library function that contains it."""
         return self if self._frames or self.caller is None else self.caller.origin
 
     @property
@@ -70,7 +72,7 @@ class Site:
 
     @property
     def function(self) -> str:
-        """What the user called, such as `solve` where the operation is `lu`."""
+        """Return the name that the user called, such as `solve` where the operation is `lu`."""
         if not self.source_info:
             return self.operation
         origin = self.origin
@@ -80,11 +82,12 @@ class Site:
         if called.startswith("_forward_method"):
             called = inner.lstrip("_")
         public = (x for x in (called, origin.jitted) if x.isidentifier() and not x.startswith("_"))
-        return next(public, self.operation.removeprefix("sparse_"))  # as of a recognised solve
+        # The prefix is on our primitives, such as that of a recognised solve.
+        return next(public, self.operation.removeprefix("sparse_"))
 
     @property
     def call(self) -> str:
-        """For errors: the line, with the name that stands there."""
+        """Return the line and the name of the function called there, for error messages."""
         return f"{self.line}: {self.function}" if self.line else self.function
 
     def __str__(self) -> str:

@@ -40,7 +40,7 @@ class Broadcast(Value):
         self.operand, self.axes = operand, tuple(axes)
         self.added = [n for n in range(len(shape)) if n not in axes and shape[n] != 1]
         self.repeats = math.prod(indices.pick(shape, self.added))
-        self.origins = indices.find(self.axes, range(len(shape)))  # for each axis, the operand's
+        self.origins = indices.find(self.axes, range(len(shape)))  # each axis's operand axis
         if support := operand.support:
             bound, expected = support.bound * self.repeats, support.expected * self.repeats
             fill = broadcast(operand.fill, axes, shape)
@@ -59,7 +59,7 @@ class Broadcast(Value):
         return self.moved_factors(self.operand.factors())
 
     def moved_factors(self, inner: Factors | None) -> Factors | None:
-        """Its own, from those of its operand."""
+        """Return the factors of this broadcast, given the factors of its operand."""
         if inner is None or self.repeats > 1:
             return None
         # Axes of length one come and go freely. The left factor takes the new ones.
@@ -67,10 +67,10 @@ class Broadcast(Value):
         labels = tuple(moved.get(axis, fresh + axis) for axis in range(self.ndim))
         added = tuple(label for label in labels if label >= fresh)
 
-        def relabeled(value: Value, own: Shape, extra: Shape) -> tuple[Value, Shape]:
-            kept = [n for n in own if n in labels or n not in inner.labels]
-            shape = [value.shape[own.index(n)] for n in kept] + [1] * len(extra)
-            return broadcast(value, indices.find(kept, own), shape), (*kept, *extra)
+        def relabeled(value: Value, old_labels: Shape, extra: Shape) -> tuple[Value, Shape]:
+            kept = [n for n in old_labels if n in labels or n not in inner.labels]
+            shape = [value.shape[old_labels.index(n)] for n in kept] + [1] * len(extra)
+            return broadcast(value, indices.find(kept, old_labels), shape), (*kept, *extra)
 
         left = relabeled(inner.left, inner.left_labels, added)
         return Factors(*left, *relabeled(inner.right, inner.right_labels, ()), labels)
@@ -78,7 +78,7 @@ class Broadcast(Value):
     def dense(self) -> Array:
         if self.is_cheap_to_list:
             return super().dense()
-        # Emitted anew at each use, so that XLA fuses it there rather than carry it into a loop.
+        # Each use emits the broadcast anew, so that XLA fuses it and does not carry it into a loop.
         array = self.operand.dense()
         if dropped := [n for n, axis in enumerate(self.axes) if axis is None]:
             array = lax.squeeze(array, dropped)
@@ -108,7 +108,7 @@ class Broadcast(Value):
         pattern = stored.pattern.project(self.origins)
         nse, extents = pattern.nse * self.repeats, indices.pick(self.shape, self.added)
         indices.check_count(nse, f"the broadcast at {self.site.call}")
-        # Where the repeats can go without disturbing the order, they do.
+        # The repeats go first or last, whichever can keep the entries in order.
         leading = self.added[0] < min((n for n in self.axes if n is not None), default=0)
         grid = (self.repeats, pattern.nse) if leading else (pattern.nse, self.repeats)
 
@@ -133,7 +133,7 @@ class Broadcast(Value):
 
 
 def _without_padding(stored: Stored, repeats: int, likely: float) -> Stored:
-    """Of a slice that has room for far more than it holds, such as one column of `eye`."""
+    """Shorten a slice that has room for far more than it holds, such as one column of `eye`."""
     if stored.pattern.likely * repeats <= thresholds.STATIC_GROWTH * max(likely, repeats):
         return stored
     stored = stored.canonical()
@@ -171,7 +171,7 @@ def broadcast(value: Value, axes: Sequence[int | None], shape: Sequence[int]) ->
 
 
 def broadcast_to(value: Value, shape: Sequence[int]) -> Value:
-    """From a scalar, or from the same rank."""
+    """Broadcast a scalar, or a value of the same rank, to `shape`."""
     return broadcast(value, range(value.ndim), shape)
 
 
@@ -181,7 +181,10 @@ def transpose(value: Value, permutation: Sequence[int]) -> Value:
 
 
 def untransposed(value: Value, labels: Sequence[int]) -> tuple[Value, tuple[int, ...]]:
-    """As it lies in memory, with its `labels` in that order. Axes of length one may lack theirs."""
+    """Return `value` as it lies in memory, with its `labels` in that order.
+
+    The labels of axes of length one may be left out.
+    """
     if isinstance(value, Broadcast) and value.repeats == 1:
         return value.operand, tuple(labels[axis] for axis in value.axes if axis is not None)
     return value, tuple(labels)

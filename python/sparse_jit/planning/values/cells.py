@@ -1,7 +1,7 @@
 """Where a matrix that follows from positions differs from one constant, as a band mask does.
 
-It is cut into square cells. Interval arithmetic shows most of them to be constant, and the others
-are cut again. So the time follows the length of the mask's edges, and any formula will do.
+The matrix is cut into square cells. Interval arithmetic shows most of them to be constant, and the
+others are cut again. So the time follows the length of the mask's edges, and any formula will do.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ Sides = tuple[int | None, int | None]  # the axes of a value that the rows and t
 
 
 class Mask(Lazy):
-    """`formula`, with the support that was found for it."""
+    """A positional `formula`, with the support that was found for it."""
 
     formula: Value
 
@@ -37,6 +37,7 @@ def formula_of(value: Value) -> Value:
 
 
 def _sure(holds: Numbers, fails: Numbers) -> Range:
+    """Return the range of a test, given where it surely holds and where it surely fails."""
     return 1.0 * holds, 1.0 - fails
 
 
@@ -89,7 +90,7 @@ _ON_TRUTHS: dict[str, Callable[..., Range]] = {
 
 
 class Cells(NamedTuple):
-    """Squares of one size, by their places in a grid of such."""
+    """Square cells of one size, given by their rows and columns in a grid of such cells."""
 
     size: int
     rows: Numbers
@@ -112,16 +113,17 @@ class Cells(NamedTuple):
         return quarters.picked(np.minimum(*quarters.sides(shape)) > 0)
 
     def range_of(self, value: Value, sides: Sides, found: dict[Any, Range]) -> Range:
+        """Return bounds on `value` in each cell. `found` memoizes the bounds of its parts."""
         value = formula_of(value)
         if (key := terms.identity(value)) not in found:
             low, high = self._unrounded(value, sides, found)
             if value.dtype == bool:
                 low, high = np.nan_to_num(low, nan=0), np.nan_to_num(high, nan=1)
-            elif value.dtype.kind in "iu":  # what may have wrapped is unknown
+            elif value.dtype.kind in "iu":  # An integer that may have wrapped is unknown.
                 limits = np.iinfo(value.dtype)
                 fits = (low >= max(limits.min, -(2**52))) & (high <= min(limits.max, 2**52))
                 low, high = (np.where(fits, np.trunc(end), np.nan) for end in (low, high))
-            elif value.dtype.kind != "c":  # rounding keeps the order
+            elif value.dtype.kind != "c":  # Rounding keeps the order.
                 low, high = (np.asarray(x).astype(value.dtype).astype(float) for x in (low, high))
             found[key] = low, high
         return found[key]
@@ -143,7 +145,7 @@ class Cells(NamedTuple):
 
 
 def search(matrix: Value) -> tuple[float, list[Cells]] | None:
-    """Its fill, and cells that cover everything else. None unless they cover little."""
+    """Return the fill of `matrix` and cells that cover all else, or None if they cover much."""
     (row_axis, column_axis), fill, kept = sorted(matrix.varies), None, list[Cells]()
     shape = matrix.shape[row_axis], matrix.shape[column_axis]
     size = 1 << (max(shape) // thresholds.COARSEST_CELLS).bit_length()
@@ -171,7 +173,7 @@ def search(matrix: Value) -> tuple[float, list[Cells]] | None:
 
 
 def compressed(covering: list[Cells], shape: tuple[int, int]) -> tuple[Numbers, Numbers]:
-    """The positions and the columns of their elements, in order."""
+    """Return the elements of the `covering` cells as sorted CSR positions and columns."""
 
     def ranges(starts: Numbers, lengths: Numbers) -> Numbers:
         shifts = (starts - lengths.cumsum() + lengths).astype(np.int32)

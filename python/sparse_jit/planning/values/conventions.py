@@ -27,7 +27,10 @@ _CROSSING = "what crosses a loop or a branch"
 
 
 def may_be_counted() -> bool:
-    """With `nse`, what crosses has the capacity that the user asks for."""
+    """Tell whether a value that crosses a loop or a branch may have a counted size.
+
+    With `nse`, it has the capacity that the user asks for instead.
+    """
     return checks.can_count() and not planner().nse
 
 
@@ -41,17 +44,20 @@ class Description:
 
     shape: Shape
     dtype: Any
-    fill: Any  # None if it is known only at run time
+    fill: Any  # a scalar, or None if the fill is known only at run time
     sources: frozenset[str]
     returns_sparse: bool
     nse: int
-    pattern: Pattern | None  # if it exists outside that scope
+    pattern: Pattern | None  # None unless the pattern exists outside the closed scope
     fill_varies: frozenset[int] = frozenset()
-    likely: int = 0  # entries, if they are counted
+    likely: int = 0  # the expected number of entries, if they are counted
 
     @classmethod
     def of(cls, value: Value, outer_depth: int, *, is_stacked: bool = False) -> Description | None:
-        """None for a value that must cross as a dense array. A constant has no entries."""
+        """Describe `value`, or return None if it must cross as a dense array.
+
+        A constant is described as having no entries.
+        """
         if not value.size or not value.shape or not isinstance(value.dtype, np.dtype):
             return None
         fill, varies = value.fill.constant(), value.fill.varies
@@ -80,14 +86,14 @@ class Description:
         )
 
     def admits(self, other: Description) -> bool:
-        """Whether it holds for `other` too, but for the pattern."""
+        """Tell whether this description holds for `other` too, apart from the pattern."""
         has_fill = other.fill_varies <= self.fill_varies and self.fill in (None, other.fill)
         has_origin = other.sources <= self.sources and other.returns_sparse >= self.returns_sparse
         return has_fill and has_origin
 
     def value(self, pattern: Pattern, values: Array, fill: Array | None = None) -> Value:
-        own = Constant(self.fill, (), self.dtype) if fill is None else Dense(fill)
-        whole = broadcast_to(own, self.shape)
+        compact_fill = Constant(self.fill, (), self.dtype) if fill is None else Dense(fill)
+        whole = broadcast_to(compact_fill, self.shape)
         return Sparse(Stored.here(pattern, values), self.sources, whole, self.returns_sparse)
 
 
@@ -109,7 +115,7 @@ class AsDense(Convention):
 
 @dataclasses.dataclass(frozen=True)
 class AsItWas(Convention):
-    """For a carry that no turn changes."""
+    """Passes nothing, for a carry that no iteration changes."""
 
     value: Value
 
@@ -122,16 +128,18 @@ class AsItWas(Convention):
 
 @dataclasses.dataclass(frozen=True)
 class AsValues(Convention):
-    """The pattern stays outside, and with it all its conversions."""
+    """Passes only the values. The pattern and all its conversions stay outside."""
 
     description: Description
     pattern: Pattern
 
     def pack(self, value: Value) -> Any:
-        own = self.description
-        if own.fill is not None:
+        description = self.description
+        if description.fill is not None:
             return [value.at(self.pattern)]
-        shape = [size if n in own.fill_varies else 1 for n, size in enumerate(own.shape)]
+        shape = [
+            size if n in description.fill_varies else 1 for n, size in enumerate(description.shape)
+        ]
         return [value.at(self.pattern), jnp.broadcast_to(value.fill.compact(), shape)]
 
     def unpack(self, packed: Any) -> Value:
@@ -140,9 +148,11 @@ class AsValues(Convention):
 
 @dataclasses.dataclass(frozen=True)
 class AsEntries(Convention):
+    """Passes coordinates and values, in a static number of places."""
+
     description: Description
     capacity: int
-    is_final: bool = False  # more entries than that are a run-time error
+    is_final: bool = False  # More entries than `capacity` are a run-time error.
 
     def pack(self, value: Value) -> Any:
         if value.support is None:
@@ -161,7 +171,7 @@ class AsEntries(Convention):
         return self.description.value(pattern, values)
 
     def unpack_many(self, packed: Any, shape: Shape) -> Value:
-        """Several of them, end to end, whose coordinates are in `shape` and do not collide."""
+        """Join several packed values into one. Their coordinates are in `shape`, and distinct."""
         coords, valid, values = jax.tree.map(jnp.ravel, packed)
         whole = dataclasses.replace(self.description, shape=shape)
         return whole.value(Pattern.listing(coords, shape, valid, unique=True), values)
@@ -169,7 +179,7 @@ class AsEntries(Convention):
 
 @dataclasses.dataclass(frozen=True)
 class AsCounted(Convention):
-    """As many entries as there are. Their number crosses with them."""
+    """Passes as many entries as there are, along with their number."""
 
     description: Description
     size: Size
@@ -185,9 +195,9 @@ class AsCounted(Convention):
         stored = (
             Stored.nothing(value.shape, value.dtype) if nothing else value.stored()
         ).canonical()
-        own, count = counts.counted(stored.pattern.count(), planner().counts[str(self.size)])
+        local_size, count = counts.counted(stored.pattern.count(), planner().counts[str(self.size)])
         vectors = *stored.pattern.coords, stored.values
-        resized = (indices.resized(vector, own) for vector in vectors)
+        resized = (indices.resized(vector, local_size) for vector in vectors)
         return count, [counts.recount_p.bind(vector, size=self.size) for vector in resized]
 
     def unpack(self, packed: Any) -> Value:
@@ -199,7 +209,10 @@ class AsCounted(Convention):
 
 @dataclasses.dataclass(frozen=True)
 class AsSample(Convention):
-    """For a carry that only accumulates, such as a gradient, and is wanted only at `pattern`."""
+    """Passes a sample at `pattern`, for a carry that only accumulates and is read only there.
+
+    A gradient is such a carry.
+    """
 
     pattern: Pattern
 
@@ -217,7 +230,7 @@ class AsSample(Convention):
 
 
 def convention_for(descriptions: Sequence[Description | None]) -> Convention:
-    """One that suits each of the described values."""
+    """Return a convention that suits each of the described values."""
     known = [each for each in descriptions if each is not None]
     sparse = [each for each in known if each.sources]
     if len(known) < len(descriptions) or not sparse:

@@ -1,4 +1,4 @@
-"""Squares with entries on a diagonal alone, and taking the diagonal out of any square."""
+"""Square matrices with entries only on a diagonal, and taking the diagonal out of any square."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class MainDiagonal(Lazy):
 
 
 def is_diagonal(value: Value) -> bool:
-    """Whether it is known to be a square that has entries on its main diagonal alone."""
+    """Tell whether `value` is known to be a matrix with entries only on its main diagonal."""
     if value.ndim != 2 or value.support is None or value.support.bound > min(value.shape):
         return False
     if isinstance(value, Broadcast):
@@ -36,7 +36,7 @@ def is_identity(value: Value) -> bool:
 
 
 def pattern_of(shape: Shape, rows: int = 0, columns: int = 1, shift: int = 0) -> Pattern:
-    """The same object each time, so that a loop sees that its pattern stays."""
+    """Return a diagonal's pattern, as the same object each time, so that loops see it unchanged."""
 
     def listed() -> Pattern:
         begin, end = max(0, -shift), min(shape[rows], shape[columns] - shift)
@@ -57,7 +57,10 @@ def diagonal_of(square: Value) -> Value:
 
 
 def without_diagonal(square: Value) -> Value:
-    """On the same pattern, and as a conversion of its values, so that their layout may be kept."""
+    """Return `square` with a zero diagonal, on the same pattern.
+
+    The new values are a conversion of the old ones, so that their layout may be kept.
+    """
 
     def entries() -> Stored:
         stored = square.stored()

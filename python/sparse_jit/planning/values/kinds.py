@@ -23,13 +23,14 @@ class Dense(Value):
     def __init__(self, array: Any, *, given: bool = False, cached: bool = False) -> None:
         super().__init__(getattr(array, "shape", ()), getattr(array, "dtype", None))
         self._array, self.is_given = sharding.replicated(array), given
-        self.from_constants = self.cached = cached  # it follows from constants of the program
+        # A cached array follows from the program's constants.
+        self.from_constants = self.cached = cached
         self.known: Any = None  # the constant itself
 
     @classmethod
     def of_constant(cls, constant: Any) -> Dense:
         with inspecting(planner().root):
-            # As a tracer, or else operations on it would be run eagerly, by NumPy for one.
+            # Make it a tracer, or else operations on the constant would run eagerly or in NumPy.
             value = cls(remarks.traced(constant), given=True, cached=True)
         value.known = constant
         return value
@@ -42,7 +43,7 @@ class Constant(Value):
 
     @classmethod
     def wrapping(cls, number: Any, dtype: Any) -> Constant:
-        """A scalar from a Python number, which overflows as arithmetic in `dtype` would."""
+        """Make a scalar from a Python number, which overflows as arithmetic in `dtype` would."""
         with np.errstate(over="ignore"):
             wide = np.uint64(int(number) % 2**64) if np.dtype(dtype).kind in "iu" else number
             return cls(np.asarray(wide).astype(dtype), (), dtype)
@@ -69,7 +70,7 @@ class Sparse(Value):
     def __init__(
         self,
         stored: Stored,
-        sources: Iterable[str] = ("selection",),  # of the planner's own making
+        sources: Iterable[str] = ("selection",),  # The default means made by the planner.
         fill: Value | None = None,
         returns_sparse: bool = True,
     ) -> None:
@@ -101,7 +102,7 @@ class Sparse(Value):
 
 
 class Lazy(Value):
-    """A value whose forms come from functions. Those left out derive from the others."""
+    """A value whose forms come from functions. Missing forms derive from the others."""
 
     def __init__(
         self,
@@ -158,7 +159,7 @@ class Lazy(Value):
 
 
 def like(value: Any, operands: Sequence[Value], **forms: Any) -> Lazy:
-    """With the shape and dtype of a value or an abstract one."""
+    """Return a `Lazy` with the shape and dtype of a value or an abstract value."""
     return Lazy(value.shape, value.dtype, operands, **forms)
 
 
@@ -169,7 +170,7 @@ def deferred(
     make: Callable[[], Value],
     **forms: Any,
 ) -> Lazy:
-    """The value that `make` gives, which emits, and so is called only once that is read."""
+    """Return a lazy stand-in for `make()`. Since `make` emits, it is called on the first read."""
 
     @functools.cache
     def made() -> Value:
@@ -184,12 +185,14 @@ def deferred(
 
 
 class View(Lazy):
-    """The same elements, with other claims about them."""
+    """The same elements as `inner`, with another support or other factors."""
 
-    def __init__(self, inner: Value, support: Support | None, own: Factors | None = None) -> None:
+    def __init__(
+        self, inner: Value, support: Support | None, factors: Factors | None = None
+    ) -> None:
         super().__init__(
             inner.shape, inner.dtype, [inner], build=inner.dense, sample=inner.at,
             entries=inner.stored, summands=inner.summands, varies=inner.varies, support=support,
-            factors=lambda: own or inner.factors(),
+            factors=lambda: factors or inner.factors(),
         )  # fmt: skip
         self.inner = inner

@@ -15,7 +15,10 @@ from .value import Value
 
 
 def line(value: Value) -> np.ndarray[Any, Any] | None:
-    """Its elements along the one axis that it varies along, or its only one. None if unknown."""
+    """Return the elements along the one axis that `value` varies along, or None if unknown.
+
+    A value that varies along no axis gives one element.
+    """
     is_line = len(value.varies) <= 1
     return planner().memo.once(("known", value), lambda: _evaluated(value)) if is_line else None
 

@@ -1,6 +1,6 @@
 """A value as its layers along a short axis, such as the stack of conditions in `jnp.select`.
 
-What is done along that axis is then elementwise, and so keeps the entries of the other axes.
+An operation along that axis is then elementwise, and so keeps the entries of the other axes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from .value import Value
 
 
 def are_better(value: Value, axis: int) -> bool:
-    """Whether it has few layers, and each is too large to be dense."""
+    """Tell whether `value` has few layers along `axis`, and each is too large to be dense."""
     if not value.is_sparse or value.shape[axis] > thresholds.SHORT_AXIS:
         return False
     size = value.size // value.shape[axis]
@@ -23,7 +23,10 @@ def are_better(value: Value, axis: int) -> bool:
 
 
 def along(value: Value, axis: int) -> list[Value]:
-    """Each keeps that axis, with length one. Sparse ones keep their patterns and constant fills."""
+    """Split `value` into layers, each of which keeps `axis` with length one.
+
+    Sparse layers keep their patterns and constant fills.
+    """
     key = "layers", value, axis, planner().scope
     return planner().memo.once(key, lambda: _split(value, axis))
 

@@ -31,7 +31,7 @@ _ABSORBING = {"mul": (0, 1), "and": (0, 1), "div": (0,)}
 # The operands in which the operation is linear, so that duplicates need not be merged first.
 _LINEAR = {"mul": (0, 1), "div": (0,), "neg": (0,), "conj": (0,), "real": (0,), "imag": (0,)}
 _NEUTRAL_ZEROS = {"add": (0, 1), "sub": (1,)}  # the operands whose zeros leave the other as it is
-_MERGED = ("add", "sub", "mul")  # the sparsifier knows what these make of a gap
+_MERGED = ("add", "sub", "mul")  # The sparsifier knows what these make of a gap.
 _SLOW_AS_SCALARS = ("erf", "exp", "expm1", "log", "log1p", "logistic", "rsqrt", "sqrt", "tanh")
 
 
@@ -51,20 +51,22 @@ class Op:
 @functools.lru_cache(maxsize=4096)
 def _evaluate(op: Op, scalars: tuple[tuple[bytes, np.dtype[Any]], ...]) -> Any:
     arguments = [np.frombuffer(data, dtype).reshape(()) for data, dtype in scalars]
-    if op.name == "convert_element_type" and arguments[0] in (0, 1):  # spares XLA a compile
+    if op.name == "convert_element_type" and arguments[0] in (0, 1):  # This spares a compile.
         return np.array(int(arguments[0].real), dict(op.params)["new_dtype"])[()]
     with settings.eagerly():
         return np.asarray(op(*arguments))[()]
 
 
 class Map(Value):
+    """An elementwise operation. Its pattern comes from the operands in `drivers`."""
+
     def __init__(self, op: Op, operands: Sequence[Value], dtype: Any) -> None:
         self.op, self.operands = op, list(operands)
         self.shape, self.size, self.dtype = operands[0].shape, operands[0].size, dtype
-        self.drivers: list[Value] = []  # its pattern is theirs, merged or intersected
+        self.drivers: list[Value] = []  # Their patterns are merged, unless `intersects` is set.
         self.intersects = False
         self.keep: tuple[Value, bool] | None = None  # a test of position that selects entries
-        # With a dense operand its sample gathers, which XLA does not vectorize at any length.
+        # A sample of a dense operand is a gather, which XLA does not vectorize at any length.
         self._reads_entries_alone: bool = all(
             x._reads_entries_alone if isinstance(x, Map) else isinstance(x, (Sparse, Constant))
             for x in operands
@@ -89,30 +91,34 @@ class Map(Value):
             return support
         fills = [operand.fill for operand in self.operands]
         for n in _NEUTRAL_ZEROS.get(self.op.name, ()):
-            if fills[n].is_zero and fills[1 - n].is_buffer:  # so that it can be updated in place
+            # The buffer itself is the fill, so that it can be updated in place.
+            if fills[n].is_zero and fills[1 - n].is_buffer:
                 return self._union(self.operands, fills[1 - n])
         return self._union(self.operands, apply(self.op, fills, self.dtype))
 
     def _unbounded(self) -> Support | None:
-        """An infinite fill absorbs what is added to it, as a zero does what it is multiplied by."""
+        """Return the support of a sum or a difference in which an operand's fill is infinite.
+
+        Such a fill absorbs what is added to it, as a zero absorbs what it is multiplied by.
+        """
         (first, second), is_sum = self.operands, self.op.name == "add"
         is_small = self.fits and self.size < thresholds.LEAST_STRUCTURED
         if not jnp.issubdtype(self.dtype, jnp.floating) or is_small or first is second:
             return None
-        for own, other in ((first, second), (second, first)):
-            if not own.is_sparse or (constant := own.fill.constant()) is None:
+        for operand, other in ((first, second), (second, first)):
+            if not operand.is_sparse or (constant := operand.fill.constant()) is None:
                 continue
             # A softmax subtracts its maximum, which may be that infinity.
             may_be_maximum = not is_sum and (other.support or other.is_broadcast)
             if not np.isinf(constant) or may_be_maximum:
                 continue
             fill = Constant(
-                constant if is_sum or own is first else -constant, self.shape, self.dtype
+                constant if is_sum or operand is first else -constant, self.shape, self.dtype
             )
             if other.fill.constant() is None:
-                return self._intersection([own], fill)
+                return self._intersection([operand], fill)
             if other.is_sparse and other.fill.constant() == constant:
-                return self._intersection([own, other], fill)
+                return self._intersection([operand, other], fill)
         return None
 
     def _union(self, operands: Sequence[Value], fill: Value) -> Support:
@@ -123,30 +129,31 @@ class Map(Value):
         return Support.joint(fill, self.drivers)
 
     def _intersection(self, operands: Sequence[Value], fill: Value) -> Support:
-        own = [operand for operand in dict.fromkeys(operands) if operand.support]
-        own.sort(key=lambda x: (not x.is_sparse, not x.is_cheap_to_list, x.sparsity.bound))
+        drivers = [operand for operand in dict.fromkeys(operands) if operand.support]
+        drivers.sort(key=lambda x: (not x.is_sparse, not x.is_cheap_to_list, x.sparsity.bound))
         # A diagonal has far fewer entries than a sparse vector that is repeated for every column.
-        least = min(own, key=lambda x: (bool(x.sparsity.expected), x.sparsity.bound))
-        is_thick = thresholds.SPARSE_ENOUGH * own[0].sparsity.bound >= self.size
+        least = min(drivers, key=lambda x: (bool(x.sparsity.expected), x.sparsity.bound))
+        is_thick = thresholds.SPARSE_ENOUGH * drivers[0].sparsity.bound >= self.size
         if is_thick and self.size > thresholds.SMALL_BYTES and not least.sparsity.expected:
-            own.sort(key=lambda x: x is not least)
-        if not self.fits and thresholds.SPARSE_ENOUGH * own[0].sparsity.likely >= self.size:
-            own.sort(key=lambda x: x.sparsity.likely)  # even a product is sooner listed
-        self.drivers, self.intersects = own, True
-        first, sources = own[0].sparsity, frozenset().union(*(x.sources for x in own))
+            drivers.sort(key=lambda x: x is not least)
+        if not self.fits and thresholds.SPARSE_ENOUGH * drivers[0].sparsity.likely >= self.size:
+            drivers.sort(key=lambda x: x.sparsity.likely)  # Even listing a product is cheaper.
+        self.drivers, self.intersects = drivers, True
+        first, sources = drivers[0].sparsity, frozenset().union(*(x.sources for x in drivers))
         return first.but(
             fill=fill, expected=first.expected if first.sources or not sources else 0,
-            returns_sparse=any(x.sparsity.returns_sparse for x in own), sources=sources,
+            returns_sparse=any(x.sparsity.returns_sparse for x in drivers), sources=sources,
         )  # fmt: skip
 
     def _selection(self) -> Support | None:
+        """Return the support of a `select_n`, or None if the general rule must find it."""
         test, *cases = self.operands
         agree = all_equal([case.fill.constant() for case in cases])
         if test.support and (choice := test.fill.constant()) is not None:
             chosen, other = cases[int(choice)], cases[int(choice) - 1]
             if len(cases) == 2 and chosen.is_zero and other.has_zero_fill:
                 return self._intersection([test, other], chosen)
-            if not (agree and chosen.support):  # else the cases' own entries are enough
+            if not (agree and chosen.support):  # Otherwise the cases' entries are enough.
                 return self._union([test, chosen], chosen.fill)
         if not agree:
             return None
@@ -164,7 +171,7 @@ class Map(Value):
         return _evaluate(self.op, tuple(scalars))
 
     def on(self, operands: Sequence[Value]) -> Value:
-        """The same operation on others."""
+        """Apply the same operation to other operands."""
         return apply(self.op, operands, self.dtype)
 
     def constant(self) -> Any:
@@ -173,7 +180,7 @@ class Map(Value):
     def dense(self) -> Array:
         if not self.positional:
             return super().dense()
-        # Emitted in each scope that uses it, so that XLA fuses it there.
+        # Each scope that uses a positional value emits it, so that XLA fuses it there.
         return planner().memo.once(("dense", self, planner().scope), self._build)
 
     def _build(self) -> Array:
@@ -212,7 +219,7 @@ class Map(Value):
         is_result = (escape := planner().escape) is not None and escape.site is self.site
         has_two = len(self.drivers) == 2 and set(self.drivers) == set(self.operands)
         are_plain = all(x.has_zero_fill and x.is_cheap_to_list for x in self.operands)
-        if self.intersects and has_two:  # a far larger factor is sampled, and never listed
+        if self.intersects and has_two:  # A far larger factor is sampled, and never listed.
             few, many = sorted(x.sparsity.bound for x in self.operands)
             are_plain &= many <= thresholds.MOST_TO_INTERSECT * few
         return is_result and has_two and are_plain and self.ndim == 2 and min(self.shape) > 1
@@ -226,7 +233,7 @@ class Map(Value):
 
     @property
     def is_cast(self) -> bool:
-        """From real numbers to floats, as of a weight that is stored in fewer or more bits."""
+        """Tell whether this casts real numbers to floats, as for a weight of another precision."""
         is_real = self.operands[0].dtype.kind != "c" and jnp.issubdtype(self.dtype, jnp.floating)
         return self.op.name == "convert_element_type" and is_real
 
@@ -245,7 +252,10 @@ class Map(Value):
 
 
 def _by_one_merge(value: Map) -> Stored | None:
-    """None unless its operands have patterns of their own, which may be new on each call."""
+    """List the result with one kernel that merges the two operands, or return None.
+
+    The operands must have different patterns, which may be new on each call.
+    """
     is_float = value.dtype.kind == "f" and value.dtype == indices.arithmetic_dtype(value.dtype)
     is_modelled = value.op.name in _MERGED and all(x.dtype == value.dtype for x in value.operands)
     if not (is_float and is_modelled and targets.current().runs_whole_kernels):
@@ -261,7 +271,10 @@ def _by_one_merge(value: Map) -> Stored | None:
 
 
 def _marks_missing(numerator: Value, denominator: Value) -> bool:
-    """Whether its gaps give `0 / 0`, which is NaN. Only a dense denominator lets them stay zero."""
+    """Tell whether the gaps of a quotient are `0 / 0`, which is NaN.
+
+    Only a dense denominator lets them stay zero.
+    """
     if denominator.is_sparse_by_contract:
         return True
     if not denominator.has_zero_fill:
@@ -274,7 +287,10 @@ def _marks_missing(numerator: Value, denominator: Value) -> bool:
 
 
 def _at_entries(op: Op, vectors: Sequence[Array]) -> Array:
-    """XLA vectorizes a long loop only if its threads get equal shares, so the rest goes apart."""
+    """Apply `op` to `vectors`, with the remainder of an uneven length done separately.
+
+    XLA vectorizes a long loop only if its threads get equal shares.
+    """
     length = vectors[0].size
     if counts.is_counted(length):
         return op(*vectors)
@@ -301,7 +317,10 @@ def _intersect(whole: Pattern, kept: Pattern, other: Pattern) -> Pattern:
 
 
 def _built_if_repeated(value: Value, partners: Sequence[Value]) -> Value:
-    """A nearly empty sum that is broadcast back would swamp a sparse partner with its entries."""
+    """Treat a nearly empty sum that is broadcast back as dense.
+
+    Its repeated entries would otherwise far outnumber those of a sparse partner.
+    """
     if not isinstance(value, Broadcast) or not value.sparsity.expected or not value.operand.fits:
         return value
     fewest = min(x.sparsity.likely for x in partners)
@@ -316,7 +335,7 @@ def _built_if_repeated(value: Value, partners: Sequence[Value]) -> Value:
 
 
 def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
-    """The operands may be scalars, or have axes of length one."""
+    """Apply `op` elementwise. The operands may be scalars, or have axes of length one."""
     shape = tuple(map(max, zip(*(x.shape for x in operands if x.shape), strict=True)))
     operands = [broadcast_to(operand, shape) for operand in operands]
     value = Map(op, [_built_if_repeated(operand, operands) for operand in operands], dtype)
@@ -324,7 +343,7 @@ def apply(op: Op, operands: Sequence[Value], dtype: Any) -> Value:
 
 
 def binary_op(function: Any, left: Value, right: Value) -> tuple[Op, Any]:
-    """What a function of `lax` binds for these operands, and the dtype of its result."""
+    """Return the `Op` that a `lax` function binds for these operands, and its result's dtype."""
     scalars = [jax.ShapeDtypeStruct((), value.dtype) for value in (left, right)]
     (equation,) = jax.make_jaxpr(function)(*scalars).eqns
     result: Any = equation.outvars[0].aval

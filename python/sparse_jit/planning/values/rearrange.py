@@ -1,4 +1,7 @@
-"""Operations that only rename coordinates: pushed onto entries, or pulled back from a sample."""
+"""Operations that only rename coordinates, such as reshapes, slices and pads.
+
+A renaming is applied forward to the operand's entries, or backward to the pattern of a sample.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +25,13 @@ from .kinds import Constant, Dense, Lazy, like
 from .value import Support, Value
 
 Mask = Array | None
-# Coordinates to coordinates, with a mask of the ones that have a counterpart.
+# This maps coordinates to coordinates, and gives a mask of those that have a counterpart.
 Rename = Callable[[list[Array]], tuple[list[Array], Mask]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Renaming:
-    """One-to-one wherever it is defined."""
+    """A map from an operand's positions to a result's, one-to-one wherever it is defined."""
 
     shape: Shape
     dense: Callable[[Array], Array]
@@ -36,12 +39,13 @@ class Renaming:
     backward: Rename
     varies: Callable[[frozenset[int]], frozenset[int] | None] = lambda axes: axes
     keeps_order: bool = True
-    outside: Value | None = None  # a scalar, for the positions that come from nowhere
-    operands: Sequence[Value] = ()  # that the renaming depends on
-    span: int = 0  # the largest number that it computes with
+    outside: Value | None = None  # the scalar at positions that do not come from the operand
+    operands: Sequence[Value] = ()  # other values that the renaming depends on
+    span: int = 0  # the largest number that the renaming computes with
     is_reshape: bool = False
-    leading: int = 0  # so many axes stay as they are; `on_vectors` does the rest
-    on_vectors: Callable[[Array, int], Array] | None = None  # with so many axes merged into one
+    leading: int = 0  # the number of leading axes that stay as they are
+    # This renames the other axes, in an array whose first n axes are merged into one.
+    on_vectors: Callable[[Array, int], Array] | None = None
 
     def _renamed(self, pattern: Pattern, rename: Rename, shape: Shape) -> tuple[Pattern, Mask]:
         scopes = [operand.scope for operand in self.operands]
@@ -53,7 +57,7 @@ class Renaming:
             return pattern.renamed(coords, shape, keep, **facts), keep
 
     def on_each_layer(self, stack: Stored) -> Stored:
-        """Of those along its first axis."""
+        """Apply the renaming to each layer along the first axis of `stack`."""
 
         def forward(coords: list[Array]) -> tuple[list[Array], Mask]:
             renamed, keep = self.forward(coords[1:])
@@ -111,6 +115,7 @@ class Renaming:
 
 
 def _is_mostly_margin(shape: Shape, *parts: Value) -> bool:
+    """Tell whether `shape` is huge, and `parts` cover only a little of it."""
     size, inside = math.prod(shape), sum(part.size for part in parts)
     is_huge = (
         size >= thresholds.LEAST_STRUCTURED
@@ -120,7 +125,7 @@ def _is_mostly_margin(shape: Shape, *parts: Value) -> bool:
 
 
 def _with_every_element(value: Value, fill: Any) -> Value:
-    """As an entry, so that what is put around it can be a fill."""
+    """Treat every element as an entry, so that what is put around the value can be a fill."""
     support = Support(Constant(fill, value.shape, value.dtype), value.size, returns_sparse=False)
     forms = {"build": value.dense, "sample": value.at, "entries": value.every_element}
     return like(value, [value], support=support, **forms)
@@ -133,7 +138,7 @@ class Renamed(Lazy):
 
 
 def _trimmed(stored: Stored) -> Stored:
-    """Without the padding that cannot be entries, the shape being too small for them."""
+    """Drop the places that must be padding, since the shape is too small for so many entries."""
     size = math.prod(stored.pattern.shape)
     return stored.shortened(size) if 2 * size <= stored.pattern.likely else stored
 
@@ -168,14 +173,14 @@ def _in_common(old: Shape, new: Shape) -> int:
 
 
 def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
-    """The shortest runs of axes that hold the same elements before and after."""
+    """Return the shortest ranges of axes that hold the same elements before and after."""
     ends = [{math.prod(s[:n]): n for n in range(1, len(s) + 1)} for s in (old, new)]
     cuts = [(0, 0), *((ends[0][size], ends[1][size]) for size in ends[0] if size in ends[1])]
     return [(range(a[0], b[0]), range(a[1], b[1])) for a, b in itertools.pairwise(cuts)]
 
 
 def _inward(starts: Sequence[Any], steps: Sequence[int], shape: Shape, outer: Shape) -> Rename:
-    """From `start + step * n` to n."""
+    """Return the renaming from `start + step * n` to `n`."""
     sizes = list(zip(shape, outer, strict=True))
 
     def rename(coords: list[Array]) -> tuple[list[Array], Mask]:
@@ -193,6 +198,8 @@ def _inward(starts: Sequence[Any], steps: Sequence[int], shape: Shape, outer: Sh
 
 
 def _outward(starts: Sequence[Any], steps: Sequence[int], outer: Shape, may_leave: bool) -> Rename:
+    """Return the renaming from `n` to `start + step * n`."""
+
     def rename(coords: list[Array]) -> tuple[list[Array], Mask]:
         result, keep = [], None
         for coord, start, step, whole in zip(coords, starts, steps, outer, strict=True):
@@ -249,7 +256,7 @@ def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -
 
 
 def embed(value: Value, starts: Sequence[Array], shape: Shape) -> Value:
-    """Zero, but for `value` from `starts` on."""
+    """Return zeros of `shape`, with `value` placed at `starts`."""
     steps = [1] * value.ndim
     return Renaming(
         shape, lambda array: lax.dynamic_update_slice(jnp.zeros(shape, array.dtype), array, starts),

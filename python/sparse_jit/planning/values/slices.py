@@ -1,6 +1,6 @@
-"""Part of a sparse array along one axis, in the time that its own entries take.
+"""Slicing a sparse array along one axis, in time proportional to the slice's entries.
 
-The layers of a stacked weight and the batches of a data set are such parts.
+The layers of a stacked weight and the batches of a data set are such slices.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from .value import Value
 
 
 class Slices:
-    """A pattern's stretches of `size` along its first axis."""
+    """The slices of length `size` along a pattern's first axis."""
 
     def __init__(self, pattern: Pattern, size: int = 1) -> None:
         self.form = pattern.canonical()
@@ -47,7 +47,7 @@ class Slices:
         return pattern.entries.once(("stretches", pattern.axes, size), lambda: cls(pattern, size))
 
     def at(self, start: Array, *, cached: bool = False) -> tuple[Pattern, Array]:
-        """The slice, and the entries of the canonical pattern that it has."""
+        """Return the pattern of the slice at `start`, and its places in the canonical pattern."""
         first, end = (self.positions[start + n] for n in (0, self.shape[0]))
         places = first + indices.count_up(self.capacity)
         coords = [indices.take(coord, places) for coord in self.pattern.coords]
@@ -56,9 +56,10 @@ class Slices:
 
 
 class LayerByLayer:
-    """A sample of a stack, of which each turn of a loop has one layer.
+    """A sample of a stack, of which each iteration of a loop computes one layer.
 
-    How many entries a layer has may be unknown, so they are taken a usual layer's worth at a time.
+    A layer's number of entries may be unknown, so they are taken in pieces the size of a usual
+    layer.
     """
 
     def __init__(self, pattern: Pattern) -> None:
@@ -75,8 +76,8 @@ class LayerByLayer:
         first, end = self.positions[index], self.positions[index + 1]
 
         @branch
-        def add(turn: Array, sample: Array) -> Array:
-            start = first + turn * self.at_once
+        def add(piece: Array, sample: Array) -> Array:
+            start = first + piece * self.at_once
             places = start + indices.count_up(self.at_once)
             coords = [indices.take(coord, places) for coord in self.form.pattern.coords[1:]]
             values = layer.at(Pattern.listing(coords, layer.shape, places < end, **CANONICAL))
@@ -90,7 +91,7 @@ class LayerByLayer:
 
 
 class Slice(Lazy):
-    """`window`, which cuts `whole` along one axis alone."""
+    """The value `window`, known to be a cut of `whole` along one axis alone."""
 
     def __init__(self, window: Value, whole: Value, axis: int, start: Value) -> None:
         super().__init__(
@@ -105,13 +106,20 @@ class Slice(Lazy):
             return rearrange.clamp_start(jnp.asarray(self._start.dense()), most)
 
     def _sample_whole(self, pattern: Pattern) -> Array | None:
-        """Unless that has its entries at hand: a broadcast, for one, may have too many to list."""
+        """Sample `whole` through the window, or return None to use the slice's entries.
+
+        The entries are used only if those of `whole` exist already. A broadcast, for one, may have
+        too many to list.
+        """
         is_at_hand = self.whole.is_listed or isinstance(self.whole, Sparse)
         is_searched = thresholds.SEARCHED_RATIO * pattern.likely <= self.whole.sparsity.bound
         return None if is_at_hand and not is_searched else self.window.at(pattern)
 
     def _repays_sorting(self, whole: Pattern) -> bool:
-        """If one sort serves many calls or turns. Otherwise a pass over the entries is quicker."""
+        """Tell whether one sort serves many calls or iterations.
+
+        Otherwise a pass over the entries is quicker.
+        """
         return whole.cached or whole.scope is not self.scope
 
     def _list_summands(self) -> Stored:
@@ -156,7 +164,7 @@ def moving_window(value: Value, starts: Sequence[Value], shape: Sequence[int]) -
 
 
 def _axis_to_cut(whole: Value, shape: Sequence[int]) -> int | None:
-    """The first along which little is left, if it is short enough to have positions."""
+    """Return the first axis that is cut to half or less, and is short enough to have positions."""
     if not whole.is_cheap_to_list or whole.ndim < 2:
         return None
     longest = indices.affordable_span(whole.sparsity.bound)
@@ -164,14 +172,17 @@ def _axis_to_cut(whole: Value, shape: Sequence[int]) -> int | None:
 
 
 class Layer(NamedTuple):
-    """A value, as one of those that lie along the first axis of `stack`."""
+    """A value as layer `number` along the first axis of `stack`."""
 
     stack: Stored
     number: Array
 
 
 def as_layer(value: Value, dtype: Any) -> Layer | None:
-    """For a product in `dtype`, which then uses its part of one conversion of the whole stack."""
+    """Return `value` as a layer of a stack, or None.
+
+    A product in `dtype` then uses the layer's part of one conversion of the whole stack.
+    """
     if not value.has_zero_fill:
         return None
     if isinstance(value, Slice) and value.shape[value.axis] == 1:

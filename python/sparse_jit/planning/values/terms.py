@@ -34,7 +34,7 @@ class Unsuitable(Exception):
 
 
 def parts_of(value: Value) -> tuple[Map, list[Value]] | None:
-    """Its operation, and the operands of that with the value's own axes."""
+    """Return the `Map` behind `value` and its operands with the axes of `value`, or None."""
     inner, axes = (value.operand, value.axes) if isinstance(value, Broadcast) else (value, None)
     if isinstance(inner, View):
         return parts_of(inner.inner if axes is None else broadcast(inner.inner, axes, value.shape))
@@ -44,12 +44,12 @@ def parts_of(value: Value) -> tuple[Map, list[Value]] | None:
 
 
 def identity(value: Value) -> Hashable:
-    """`parts_of` makes a broadcast anew each time."""
+    """Return a key for `value` that is equal for the broadcasts that `parts_of` makes anew."""
     return (value.operand, value.axes, value.shape) if isinstance(value, Broadcast) else value
 
 
 def drivers(value: Value, known: dict[Hashable, list[Value]]) -> list[Value]:
-    """Values that have all of its entries between them, and vary along as few axes as can be."""
+    """Return values that together cover the entries of `value`, and vary along the fewest axes."""
     if (parts := parts_of(value)) is None or not parts[0].support:
         if isinstance(value, Broadcast):
             return [broadcast(x, value.axes, value.shape) for x in drivers(value.operand, known)]
@@ -59,8 +59,8 @@ def drivers(value: Value, known: dict[Hashable, list[Value]]) -> list[Value]:
         return drivers(inner, known) if inner else value.outlines() or [value]
     if (key := identity(value)) not in known:
         mapped, operands = parts
-        own = mapped.drivers[:1] if mapped.intersects else mapped.drivers
-        places = map(mapped.operands.index, own)
+        covering = mapped.drivers[:1] if mapped.intersects else mapped.drivers
+        places = map(mapped.operands.index, covering)
         found = {identity(x): x for n in places for x in drivers(operands[n], known)}
         varies = frozenset().union(*(x.varies for x in found.values()))
         known[key] = [value] if varies == value.varies else list(found.values())
@@ -68,7 +68,7 @@ def drivers(value: Value, known: dict[Hashable, list[Value]]) -> list[Value]:
 
 
 def narrowed(value: Value, axes: Collection[int]) -> Value:
-    """With length one along `axes`, along which it does not vary."""
+    """Return `value` with length one along `axes`, along which it must not vary."""
     shape = tuple(1 if n in axes else size for n, size in enumerate(value.shape))
     if shape == value.shape:
         return value
@@ -86,15 +86,15 @@ def narrowed(value: Value, axes: Collection[int]) -> Value:
 
 
 class _Node(NamedTuple):
-    place: int | str  # an operation's, the complement of a leaf's, or a constant
-    is_exact: bool = True  # XLA would give it the same bits
+    place: int | str  # an operation's index, the complement of a leaf's index, or a constant
+    is_exact: bool = True  # XLA would compute the same bits.
 
 
 class Term:
     """A value as `arithmetic` on its `leaves`, which have length one where they do not vary."""
 
     def __init__(self, value: Value, pattern: Pattern, vector_axes: Axes) -> None:
-        """It is wanted at `pattern`, which has length one along the `vector_axes`."""
+        """`value` is wanted at `pattern`, which has length one along the `vector_axes`."""
         self.value, self.pattern, self.vector_axes, self._visits = value, pattern, vector_axes, 0
         self.leaves: list[Value] = []
         self._operations: list[Operation] = []
@@ -106,13 +106,16 @@ class Term:
             raise Unsuitable
 
     def arithmetic(self, order: list[int | None]) -> Arithmetic:
-        """With the leaves as its arguments in that order. None is a pattern's ones."""
+        """Return the term with its leaves as arguments, in `order`.
+
+        None in `order` stands for an operand that holds ones at the pattern.
+        """
 
         def place(x: int | str) -> int | str:
             return x if isinstance(x, str) else order.index(~x) if x < 0 else len(order) + x
 
         operations = [x._replace(inputs=tuple(map(place, x.inputs))) for x in self._operations]
-        if None in order:  # the term must read the operand whose entries it visits
+        if None in order:  # The term must read the operand whose entries it visits.
             multiply = maps.binary_op(lax.mul, self.value, self.value)[0]
             inputs = order.index(None), place(len(operations) - 1)
             operations.append(Operation(multiply.primitive, multiply.params, inputs))
@@ -149,10 +152,11 @@ class Term:
         op, operands = parts[0].op, parts[1]
         if op.name == "square" or (op.name == "integer_pow" and dict(op.params)["y"] == 2):
             op, operands = maps.binary_op(lax.mul, value, value)[0], operands * 2
-        elif op.name == "integer_pow" and dict(op.params)["y"] == 3:  # as in GELU
+        elif op.name == "integer_pow" and dict(op.params)["y"] == 3:  # GELU has a cube.
             square = maps.multiply(operands[0], operands[0])
             op, operands = maps.binary_op(lax.mul, value, value)[0], [square, *operands]
-        if op.name == "convert_element_type" and value.dtype == bool:  # XLA's would broadcast
+        # A cast to bool becomes a comparison here, since XLA's cast would broadcast.
+        if op.name == "convert_element_type" and value.dtype == bool:
             zero = zeros(value.shape, operands[0].dtype)
             op, operands = maps.Op(lax.ne_p), [operands[0], zero]
         is_function = op.name in FUNCTIONS and value.dtype == np.float32
@@ -161,7 +165,7 @@ class Term:
         nodes = list(map(self._visit, operands))
         is_exact = all(node.is_exact for node in nodes)
         if op.name in ("eq", "ne") and not is_exact and not _tests_for_overflow(nodes):
-            raise Unsuitable  # the gradient of a maximum finds it again by its bits
+            raise Unsuitable  # The gradient of a maximum finds that maximum again by its bits.
         place = self._add(Operation(op.primitive, op.params, tuple(x.place for x in nodes)))
         return _Node(place, is_exact and not is_function and not _may_be_merged(op.name, operands))
 
@@ -171,18 +175,21 @@ class Term:
 
 
 def _tests_for_overflow(compared: list[_Node]) -> bool:
-    """As `isnan` and `isinf` do, for which the last bits do not matter."""
+    """Tell whether a comparison is that of `isnan` or `isinf`, which ignore the last bits."""
     one, other = (node.place for node in compared)
     return one == other or not {one, other}.isdisjoint({"inf", "-inf"})
 
 
 def _may_be_merged(name: str, operands: list[Value]) -> bool:
-    """Whether a compiler may round otherwise: by an FMA, a reciprocal, or folded constants."""
+    """Tell whether an FMA, a reciprocal or folded constants may change the rounding."""
     if name not in (*_PRODUCTS, *_SUMS):
         return False
-    for inner, own in filter(None, map(parts_of, operands)):
-        is_product, has_scalar = inner.op.name in _PRODUCTS, any(not x.varies for x in own)
-        if inner.op.name == "neg" and _may_be_merged(name, own):
+    for inner, inner_operands in filter(None, map(parts_of, operands)):
+        is_product, has_scalar = (
+            inner.op.name in _PRODUCTS,
+            any(not x.varies for x in inner_operands),
+        )
+        if inner.op.name == "neg" and _may_be_merged(name, inner_operands):
             return True
         if name in _SUMS and (is_product or (inner.op.name in _SUMS and has_scalar)):
             return True

@@ -34,13 +34,14 @@ class Support:
     """What is known of a value that equals `fill` everywhere but at some entries."""
 
     fill: Value
-    bound: int  # on the number of entries
-    expected: float = 0  # if listing them takes a product: how many there are likely to be
-    returns_sparse: bool = True  # as a result it is sparse, provided that its fill is zero
-    sources: frozenset[str] = frozenset()  # the formats of the sparse arrays that it comes from
-    share: float = 1  # of `bound` that is likely to be reached, if it is part of a larger array
-    is_fixed: bool = False  # its pattern follows from positions alone
-    merges: int = 0  # in a row that lead to it. Each may double `bound`, and add no entry.
+    bound: int  # an upper bound on the number of entries
+    expected: float = 0  # the likely number of entries, if listing them takes a product
+    returns_sparse: bool = True  # As a result the value is sparse, if its fill is zero.
+    sources: frozenset[str] = frozenset()  # the formats of the sparse arrays behind the value
+    share: float = 1  # the likely fraction of `bound`, if the value is part of a larger array
+    is_fixed: bool = False  # The pattern follows from positions alone.
+    # The number of successive merges behind the value. Each may double `bound`, yet add no entry.
+    merges: int = 0
 
     @property
     def likely(self) -> float:
@@ -51,7 +52,7 @@ class Support:
 
     @classmethod
     def joint(cls, fill: Value, values: Iterable[Value], bound: int | None = None) -> Support:
-        """Of what has the entries of all of those."""
+        """Return the support of a value that has the entries of all `values`."""
         parts = [value.support for value in values if value.support]
         bound = min(sum(part.bound for part in parts) if bound is None else bound, fill.size)
         merges = max((part.merges for part in parts), default=0)
@@ -71,7 +72,7 @@ class Support:
 
 
 class Factor(NamedTuple):
-    """Labels name axes as in `einsum`."""
+    """A value with a label for each axis, as in `einsum`."""
 
     value: Value
     labels: tuple[int, ...]
@@ -98,7 +99,7 @@ class Factors:
 
     @property
     def fresh_label(self) -> int:
-        """It and all later ones are unused."""
+        """Return a label that is unused, as are all higher ones."""
         return 1 + max(self.left_labels + self.right_labels, default=0)
 
     def extents(self, labels: Sequence[int]) -> Shape:
@@ -112,10 +113,13 @@ class Factors:
 
 
 class Value:
-    is_given = False  # the caller has built it already
-    is_buffer = False  # it is nothing but its array
-    is_updated = False  # some result is its array but for a few entries, and may take its place
-    work_per_column: float = 0  # of a product with it, if it is an operator that needs no array
+    """A node of the value graph. `varies` holds the axes along which it is not a broadcast."""
+
+    is_given = False  # The caller has built the array already.
+    is_buffer = False  # The value is nothing but its array.
+    is_updated = False  # A result differs from the array in a few entries, and may overwrite it.
+    # For an operator that needs no array, this is the cost of a product with one column.
+    work_per_column: float = 0
 
     def __init__(
         self,
@@ -134,12 +138,12 @@ class Value:
         along = range(self.ndim) if varies is None else varies
         self.varies = frozenset(axis for axis in along if self.shape[axis] != 1)
         self.is_broadcast = len(self.varies) < sum(size > 1 for size in self.shape)
-        self.positional = positional  # it follows from the coordinates alone
-        # It follows from those and from the program's constants, so it is the same on each call.
+        self.positional = positional  # The elements follow from the coordinates alone.
+        # The elements follow from coordinates and constants, so they are the same on each call.
         self.from_constants: bool = positional or (
             bool(operands) and all(x.from_constants for x in operands)
         )
-        # It is dense only on paper: a few elements cost far less than the array, even if that fits.
+        # The value is dense, but a few elements cost far less than the array, even if that fits.
         self.prefers_sampling: bool = any(
             x.prefers_sampling and x.size <= self.size for x in operands
         )
@@ -157,7 +161,7 @@ class Value:
         self._summands: Stored | None = None
         self._samples: dict[Pattern, Array] = {}
 
-    # What subclasses provide.
+    # Subclasses provide these methods.
 
     def _build(self) -> Array:
         return self._scatter()
@@ -172,29 +176,32 @@ class Value:
         return self.stored()
 
     def constant(self) -> Any:
-        """The NumPy scalar that every element equals, if that is known while compiling."""
+        """Return the NumPy scalar that every element equals, if that is known while compiling."""
         return None
 
     def factors(self) -> Factors | None:
         return None
 
     def outlines(self) -> list[Value] | None:
-        """Broadcasts that have all of its entries between them, if it has a vector for each."""
+        """Return broadcasts that together cover all entries, if each entry is in a vector."""
         return None
 
     def outline(self) -> Value | None:
-        """If it lists a vector for each entry of a pattern: marks at those, with one lane."""
+        """Return the outline as a sparse mask, if the value lists a vector for each entry.
+
+        The mask has length one along the vector axes.
+        """
         return None
 
     def vectors_at(self, pattern: Pattern, vector_axes: Axes) -> Array | None:
-        """As `vectors.at`, where it has a way of its own."""
+        """Return what `vectors.at` would, or None if this value has no special way to do so."""
         return None
 
     def times_at(self, other: Value, pattern: Pattern) -> Array | None:
-        """A sample of its product with `other`, where that takes no more than its own sample."""
+        """Sample the product with `other`, if that costs no more than sampling this value."""
         return None
 
-    # What rules ask.
+    # Rules ask these questions.
 
     @property
     def nbytes(self) -> int:
@@ -210,7 +217,7 @@ class Value:
 
     @property
     def sparsity(self) -> Support:
-        """Its support. Without one, any element may be an entry."""
+        """Return the support, or for a value without one, a support that covers every element."""
         return self.support or Support(self, self.size, returns_sparse=False)
 
     @property
@@ -223,7 +230,10 @@ class Value:
 
     @property
     def is_cheap_to_list(self) -> bool:
-        """For certain: it comes from a sparse array, and through no product."""
+        """Tell whether listing is surely cheap: the entries come from a sparse array directly.
+
+        That is, no product lies between that array and this value.
+        """
         return self.comes_from_sparse and not self.sparsity.expected
 
     @property
@@ -241,23 +251,23 @@ class Value:
 
     @property
     def is_sparse_by_contract(self) -> bool:
-        """Whether it would be, as a result."""
+        """Tell whether the value would come back sparse as a result."""
         return self.sparsity.returns_sparse and self.comes_from_sparse and self.has_zero_fill
 
     @property
     def is_sparse(self) -> bool:
-        """Whether an operation does better to go by its entries than by a dense array."""
-        if (own := self.support) is None or self.is_cheap_to_list:
-            return own is not None
-        if not own.sources:  # dense code that happens to have structure, such as `eye`
-            least = thresholds.FIXED_SPARSITY if own.is_fixed else thresholds.MADE_SPARSITY
-            pays = max(least * own.likely, thresholds.LEAST_STRUCTURED) <= self.size
-            return pays or (not self.fits and min(own.bound, own.likely) < self.size)
-        are_few = self.is_large and thresholds.SPARSE_ENOUGH * own.expected < self.size
-        return own.returns_sparse or not self.fits or are_few
+        """Tell whether an operation does better to use the entries than a dense array."""
+        if (support := self.support) is None or self.is_cheap_to_list:
+            return support is not None
+        if not support.sources:  # This is dense code that happens to have structure, such as `eye`.
+            least = thresholds.FIXED_SPARSITY if support.is_fixed else thresholds.MADE_SPARSITY
+            pays = max(least * support.likely, thresholds.LEAST_STRUCTURED) <= self.size
+            return pays or (not self.fits and min(support.bound, support.likely) < self.size)
+        are_few = self.is_large and thresholds.SPARSE_ENOUGH * support.expected < self.size
+        return support.returns_sparse or not self.fits or are_few
 
-    # What is asked while emitting, to use a form that exists. Rules and rewrites must not ask, or
-    # the graph would depend on the order of the program's lines.
+    # Emitting code asks these questions, to use a form that exists. Rules and rewrites must not ask
+    # them, or the graph would depend on the order of the program's lines.
 
     @property
     def is_built(self) -> bool:
@@ -272,7 +282,7 @@ class Value:
         return bool(self._samples)
 
     def is_too_large_for(self, part: Value) -> bool:
-        """Whether it had better not be built for the sake of `part`."""
+        """Tell whether building this value only to get `part` of it should be avoided."""
         is_cheap = self.is_built or self.positional or (self.fits and not self.prefers_sampling)
         is_avoidable = self.is_large and not is_cheap
         is_few = thresholds.SPARSE_ENOUGH * part.size <= self.size and part.size <= MOST_ENTRIES
@@ -280,8 +290,8 @@ class Value:
 
     def _working(self, *scopes: Scope) -> contextlib.AbstractContextManager[None]:
         # Work that has left a loop or a branch takes along what it reads, such as its fill.
-        own = min(self.scope, planner().scope, key=lambda scope: scope.depth)
-        return planner().within(deepest(own, self._outermost_scope, *scopes), self.site)
+        outer_scope = min(self.scope, planner().scope, key=lambda scope: scope.depth)
+        return planner().within(deepest(outer_scope, self._outermost_scope, *scopes), self.site)
 
     @property
     def _outermost_scope(self) -> Scope:
@@ -308,7 +318,7 @@ class Value:
         return self._gather if is_cheaper_whole else self._sample
 
     def stored(self) -> Stored:
-        """Its entries, free of duplicates. It must have a support."""
+        """Return the entries, free of duplicates. The value must have a support."""
         if self._stored is None:
             with self._working():
                 self._stored = self._list().distinct()
@@ -316,12 +326,12 @@ class Value:
         return self._stored
 
     def escaping(self, what: str, nse: int | None) -> Stored:
-        """Its entries, for a use outside this scope that gives them `nse` places."""
+        """Return the entries, for a use outside this scope that gives them `nse` places."""
         with planner().setting(escape=Escape(what, self.site, nse)):
             return self.stored()
 
     def summands(self) -> Stored:
-        """Its entries, perhaps with duplicates: all that a linear operation needs."""
+        """Return the entries, perhaps with duplicates, which is enough for a linear operation."""
         if self._summands is None:
             with self._working():
                 self._summands = self._list_summands()
@@ -332,23 +342,26 @@ class Value:
         return Stored.here(Pattern.full(self.shape), self.dense().reshape(-1))
 
     def summands_for(self, dtype: Any) -> Stored:
-        """For sums in `dtype`. Duplicates of a narrow integer must wrap before any widening."""
+        """Return the entries for a sum in `dtype`.
+
+        Duplicates of a narrow integer are merged first, since they must wrap before any widening.
+        """
         is_linear = self.dtype == dtype or jnp.issubdtype(self.dtype, jnp.inexact)
         return self.summands() if is_linear else self.stored()
 
     def compact(self) -> Array:
-        """Dense, but of length one along the axes that it does not vary along."""
+        """Return the dense array, with length one along the axes that it does not vary along."""
         shape = [size if axis in self.varies else 1 for axis, size in enumerate(self.shape)]
         return self.dense() if tuple(shape) == self.shape else self.corner(shape)
 
     def corner(self, sizes: Sequence[int], **facts: Any) -> Array:
-        """Its first elements along each axis, as a sample."""
+        """Return the first `sizes` elements along each axis, computed as a sample."""
         return self.at(Pattern.corner(sizes, self.shape, **facts)).reshape(sizes)
 
     def by_sampling(self) -> Array:
         return self.at(Pattern.full(self.shape)).reshape(self.shape)
 
-    # The ways of getting one form from another.
+    # These methods get one form from another.
 
     def _gather(self, pattern: Pattern) -> Array:
         array = self.dense()
@@ -361,10 +374,11 @@ class Value:
         return array.at[tuple(pattern.coords)].get(mode="promise_in_bounds")
 
     def rows_of(self, array: Array, index: Array) -> Array:
-        """`array` holds its elements.
+        """Gather rows of `array`, which holds this value's elements.
 
-        XLA would gather them anew for each reader. One of those might then come after an update
-        in place, and so XLA would copy the whole table.
+        A large table that is updated is gathered by the runtime. XLA would gather anew for each
+        reader. One reader might then come after an update in place, and XLA would copy the whole
+        table.
         """
         is_table = self.is_updated and self.size >= thresholds.LEAST_TABLE
         is_once = is_table and index.dtype == np.int32 and targets.current().runs_whole_kernels
@@ -392,7 +406,7 @@ class Value:
 
 
 def union_of(values: Iterable[Value]) -> Pattern:
-    """Of the entries of those that have a support."""
+    """Return the union of the patterns of the `values` that have a support."""
     sparse = [value for value in values if value.support]
     is_loose = any(value.sparsity.merges >= thresholds.MOST_UNCOUNTED_MERGES for value in sparse)
     return joins.union([value.stored().pattern for value in sparse], is_loose=is_loose)

@@ -33,14 +33,14 @@ from .value import Support, Value, union_of
 
 
 class Outline(NamedTuple):
-    """Of a sparse value that repeats one pattern along its vector axes."""
+    """The one pattern that a sparse value repeats along its vector axes."""
 
-    drivers: list[Value]  # of length one along those
+    drivers: list[Value]  # values that cover the entries, with length one along the vector axes
     vector_axes: Axes
 
     @classmethod
     def of(cls, value: Value) -> Outline | None:
-        """None unless it has vector axes, after all its other axes."""
+        """Return the outline of `value`, or None unless it has vector axes after all its others."""
         if value.support is None or value.ndim < 2:
             return None
         drivers = terms.drivers(value, {})
@@ -51,7 +51,7 @@ class Outline(NamedTuple):
 
     @classmethod
     def along(cls, value: Value, vector_axes: Axes) -> Outline | None:
-        """With those vector axes, wherever they are among its axes."""
+        """Return the outline with the given vector axes, which need not be last, or None."""
         drivers = terms.drivers(value, {}) if value.support else []
         if drivers and all(driver.varies.isdisjoint(vector_axes) for driver in drivers):
             with contextlib.suppress(terms.Unsuitable):
@@ -63,12 +63,15 @@ class Outline(NamedTuple):
         return union_of(self.drivers)
 
     def carried(self, axes: Sequence[int | None], shape: Sequence[int]) -> list[Value]:
-        """For a value of that shape, in which its own axes are `axes`."""
+        """Broadcast the drivers to `shape`, in which the outline's axes become `axes`."""
         return [broadcast(driver, axes, shape) for driver in self.drivers]
 
 
 def at(value: Value, pattern: Pattern, vector_axes: Axes) -> Array:
-    """`[entries, *vector axes]`. The pattern has the value's rank, and length one along the vector axes."""
+    """Return the vectors of `value` at `pattern`, shaped `[entries, *vector axes]`.
+
+    The pattern has the value's rank, and length one along the vector axes.
+    """
 
     def compute() -> Array:
         with planner().within(site=value.site):
@@ -86,11 +89,13 @@ def _computed(value: Value, pattern: Pattern, vector_axes: Axes) -> Array:
                 terms.narrowed(value, vector_axes).at(pattern).reshape(-1, *[1] * len(vector_axes))
             )
     if isinstance(value, Broadcast):
-        own = {axis: n for n, axis in enumerate(value.axes) if axis in vector_axes}
-        inner = at(value.operand, pattern.project(value.axes), tuple(own.values()))
-        inner = inner.transpose(0, *(1 + list(own).index(axis) for axis in sorted(own)))
+        operand_axes = {axis: n for n, axis in enumerate(value.axes) if axis in vector_axes}
+        inner = at(value.operand, pattern.project(value.axes), tuple(operand_axes.values()))
+        inner = inner.transpose(
+            0, *(1 + list(operand_axes).index(axis) for axis in sorted(operand_axes))
+        )
         return lax.expand_dims(
-            inner, [1 + n for n, axis in enumerate(vector_axes) if axis not in own]
+            inner, [1 + n for n, axis in enumerate(vector_axes) if axis not in operand_axes]
         )
     if value.outline():
         found = value.vectors_at(pattern, vector_axes)
@@ -107,41 +112,44 @@ def _computed(value: Value, pattern: Pattern, vector_axes: Axes) -> Array:
         return value.op(*(at(operand, pattern, vector_axes) for operand in value.operands))
     if isinstance(value, View):
         return at(value.inner, pattern, vector_axes)
-    if (own_way := value.vectors_at(pattern, vector_axes)) is not None:
-        return own_way
+    if (specialised := value.vectors_at(pattern, vector_axes)) is not None:
+        return specialised
     return value.at(pattern.with_vectors(vector_axes, value.shape)).reshape(
         -1, *pick(value.shape, vector_axes)
     )
 
 
 def without_padding(array: Array, pattern: Pattern) -> Array:
-    """With zeros for the entries that are not valid, so that all may be added up."""
+    """Zero the vectors of the padding, so that all vectors may be added up."""
     if pattern.valid is None:
         return array
     return jnp.where(lax.expand_dims(pattern.valid, range(1, array.ndim)), array, 0)
 
 
 def looked_up(
-    value: Value, own: Pattern, array: Array, pattern: Pattern, vector_axes: Axes
+    value: Value, stored_pattern: Pattern, array: Array, pattern: Pattern, vector_axes: Axes
 ) -> Array:
-    """As `at`, from the `array` of its vectors at its `own` pattern, which has no duplicates."""
-    if pattern.is_within(own):
+    """Return what `at` would, given the `array` of the value's vectors at `stored_pattern`.
+
+    `stored_pattern` must have no duplicates.
+    """
+    if pattern.is_within(stored_pattern):
         return array
-    found = joins.locate(pattern, own)
-    if value.has_zero_fill and not counts.is_counted(own.nse) and array.dtype != bool:
-        # What is not found reads a spare row, so that the result is written only once.
-        with pattern.deriving(own.scope):
-            found = jnp.where(found < 0, own.nse, found)
+    found = joins.locate(pattern, stored_pattern)
+    if value.has_zero_fill and not counts.is_counted(stored_pattern.nse) and array.dtype != bool:
+        # An entry that is not found reads a spare row, so that the result is written only once.
+        with pattern.deriving(stored_pattern.scope):
+            found = jnp.where(found < 0, stored_pattern.nse, found)
         return index_ops.take(jnp.pad(array, [(0, 1)] + [(0, 0)] * (array.ndim - 1)), found)
     is_stored = lax.expand_dims(found >= 0, range(1, array.ndim))
     return jnp.where(is_stored, indices.take(array, found), at(value.fill, pattern, vector_axes))
 
 
 def _of_entries(value: Value, pattern: Pattern, vector_axes: Axes) -> Array | None:
-    """Of a value that has an `outline`. None if the vector axes are not its own."""
+    """Look vectors up in a value that has an `outline`. Return None if its vector axes differ."""
     stored = value.summands()
-    outer, own = stored.pattern.without_vectors() or (None, ())
-    if outer is None or own != tuple(n for n in vector_axes if value.shape[n] > 1):
+    outer, stored_axes = stored.pattern.without_vectors() or (None, ())
+    if outer is None or stored_axes != tuple(n for n in vector_axes if value.shape[n] > 1):
         return None
     shape = outer.nse, *pick(value.shape, vector_axes)
 
@@ -169,7 +177,7 @@ def _added_up(form: Canonical, array: Array) -> Array:
 
 
 class Rows(Lazy):
-    """It is zero but for the vectors that `compute` gives, at the pattern that `find` gives."""
+    """A value that is zero but for the vectors from `compute`, at the pattern from `find`."""
 
     def __init__(
         self,
@@ -181,7 +189,7 @@ class Rows(Lazy):
         is_anywhere: bool = False,
         **forms: Any,
     ) -> None:
-        """With `is_anywhere`, `compute` takes any pattern, so its own may never be found."""
+        """With `is_anywhere`, `compute` takes any pattern, so `find` may never be called."""
         shape, dtype = support.fill.shape, support.fill.dtype
         self._length = math.prod(pick(shape, vector_axes))
 
@@ -216,9 +224,9 @@ def _is_vector_length(length: int) -> bool:
 
 
 class MapOfVectors(Map):
-    """It lists its entries a vector at a time, and writes those vectors alone over its fill."""
+    """A `Map` that lists its entries a vector at a time, and writes only those over its fill."""
 
-    def _own_vectors(self) -> tuple[Pattern, Axes] | None:
+    def _outline_and_axes(self) -> tuple[Pattern, Axes] | None:
         drivers = terms.drivers(self, {})
         vector_axes = indices.others(self.ndim, *(driver.varies for driver in drivers))
         if not _is_vector_length(math.prod(pick(self.shape, vector_axes))):
@@ -227,9 +235,9 @@ class MapOfVectors(Map):
         return outline and (outline.pattern, vector_axes)
 
     def _list(self) -> Stored:
-        if (own := self._own_vectors()) is None:
+        if (split := self._outline_and_axes()) is None:
             return super()._list()
-        return Stored.here(own[0].with_vectors(own[1], self.shape), at(self, *own).ravel())
+        return Stored.here(split[0].with_vectors(split[1], self.shape), at(self, *split).ravel())
 
     def _list_summands(self) -> Stored:
         return self.stored()
@@ -247,7 +255,7 @@ class MapOfVectors(Map):
 
 
 def has_vectors(value: Value) -> bool:
-    """Whether its entries come from some that lie together as vectors."""
+    """Tell whether the entries of `value` come from entries that lie together as vectors."""
     if value.support is None:
         return False
     if isinstance(value, Broadcast) and _is_vector_length(value.repeats):
@@ -260,7 +268,7 @@ def has_vectors(value: Value) -> bool:
 
 
 def listed(value: Value, outlines: Sequence[Value]) -> Stored:
-    """Its entries one by one, for a use that knows nothing of vectors."""
+    """List the entries of `value` one by one, for a use that knows nothing of vectors."""
     vector_axes = indices.others(value.ndim, *(x.varies for x in outlines))
     pattern = union_of([terms.narrowed(x, vector_axes) for x in outlines])
     return Stored.here(

@@ -24,7 +24,7 @@ class WideCounts(Lazy):
 
 
 def computed(function: Callable[..., Array], operands: Sequence[Value], dtype: Any) -> Value:
-    """`function`, with 64 bits for the operands that have the dtype of the counts among them."""
+    """Apply `function`, widening to 64 bits each operand that has the counts' dtype."""
     first = next(x for x in operands if isinstance(x, WideCounts))
     arrays = [x.counts if isinstance(x, WideCounts) else x.dense() for x in operands]
     with jax.enable_x64(True), planner().within():
