@@ -1,5 +1,6 @@
-"""The MLIR passes of sparse-jit. Private to it, and free of any import of jax.
+"""The MLIR passes of sparse-jit. This package is private to sparse-jit, and never imports jax.
 
-`stages` does not import MLIR either, nor do `attributes`, `diagnostics`, `formats`, `llvm`, `machine`
-and `tuning` in `support`. The user's process imports those. Everything else runs in the worker.
+The user's process imports only the modules that do not import MLIR: `stages`, and in `support`,
+`attributes`, `diagnostics`, `formats`, `llvm`, `machine` and `tuning`. Everything else runs in the
+worker.
 """

@@ -54,7 +54,8 @@ def _run_pass(name: str, module: ir.Operation) -> None:
         manager = PassManager.parse(f"builtin.module({name})")
     except ValueError as error:
         if anchor := re.search(r"restricted to '([\w.]+)' .* on 'builtin.module'", str(error)):
-            return _run_pass(f"{anchor[1]}({name})", module)  # as mlir-opt nests it
+            # Nest the pass under the op that it is restricted to, as mlir-opt does.
+            return _run_pass(f"{anchor[1]}({name})", module)
         reason = str(error).strip().partition("\n")[0].rpartition("error: ")[2]
         raise PassError(Diagnostic(f"bad pass pipeline: {reason}")) from None
     manager.run(module)

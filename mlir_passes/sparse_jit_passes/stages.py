@@ -7,7 +7,7 @@ import enum
 
 
 class Stage(enum.StrEnum):
-    """Of a kernel."""
+    """The stages that a kernel passes through, in order."""
 
     STABLEHLO = "stablehlo"
     ANNOTATED = "annotated"
@@ -16,7 +16,7 @@ class Stage(enum.StrEnum):
     LLVM = "llvm"
 
 
-# Each is the function `run` of the module that bears its name.
+# Each pass is the function `run` of the module that is named after the pass.
 PASS_SUMMARIES = {
     "annotate-encodings": "turn sparse_jit.format attributes into sparse_tensor encodings",
     "scalarize-arithmetic": "turn a kernel's epilogue into scalar ops",
@@ -80,6 +80,7 @@ STAGES: dict[Stage, tuple[str, ...]] = {
 
 
 def module_of(name: str) -> str:
+    """Return the import path of the module that implements the pass `name`."""
     is_before = name in passes_up_to(Stage.LINALG)
     folder = "before_sparsifier" if is_before else "after_sparsifier"
     return f"{__package__}.{folder}.{name.replace('-', '_')}"
@@ -93,17 +94,19 @@ def passes_up_to(stage: Stage, *, checked: bool = False) -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Work for the worker."""
+    """A request to the worker to run some passes on the text of a module."""
 
     text: str
     passes: tuple[str, ...]
     keep_each_step: bool = False
     make_object: bool = False
-    is_generic: bool = False  # the reply's text is in generic form, without aliases
+    is_generic: bool = False  # The reply's text is to be in generic form, without aliases.
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
+    """The worker's answer to a `Request`."""
+
     text: str
     steps: tuple[tuple[str, str], ...] = ()  # each pass, with the IR after it
     object_code: bytes = b""

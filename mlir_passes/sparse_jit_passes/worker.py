@@ -1,6 +1,6 @@
 """The process in which passes run, so that an abort in MLIR spares the user's process.
 
-Its standard input is a socket. It answers each pickled `Request` there with a `Reply` or a
+Standard input is a socket. The worker answers each pickled `Request` there with a `Reply` or a
 `PassError`, and ends when the socket closes.
 """
 

@@ -22,11 +22,14 @@ from .binding.builders import Buffer, Index
 
 @dataclasses.dataclass(frozen=True)
 class _Operand:
+    """An epilogue's operand. `repeats` and `period` are the two numbers of `attributes.REACH`."""
+
     buffer: Buffer
     repeats: int
     period: int
 
     def meeting(self, type: ir.Type, at: Index) -> ir.Value:
+        """Load the operand's elements that meet the result's elements from `at` on."""
         place = at // self.repeats % self.period if self.period else at // self.repeats
         return self.buffer.load(place, type if self.repeats == 1 != self.period else None)
 

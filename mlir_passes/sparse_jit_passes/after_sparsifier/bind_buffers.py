@@ -7,6 +7,9 @@ After:   func @kernel(%begin, %end, %tile, %scratch, %positions, %coordinates, %
 The loops stay as the sparsifier emitted them. Only the bounds of the row loop change, and what
 the loads and stores refer to: see `binding.operands` and the sinks. The module gets a
 `sparse_jit.launch` attribute that tells the runtime how to make tasks.
+
+The *driver* is the kernel's first operand, which is sparse and determines the loops. A kernel that
+has been through this pass is called *bound*.
 """
 
 from __future__ import annotations
@@ -28,8 +31,9 @@ from .binding.operands import Argument
 from .binding.sink import Sink, Site
 
 _TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
-_BALANCED = (Layout.STRIPS, Layout.BITMAP, Layout.PAIRS)  # all turns of the row loop cost alike
-_PAIRS_LEVEL, _GROUPS_LEVEL, _STEPS_LEVEL = 1, 1, 2  # of `Format.levels`
+# In these layouts, all iterations of the row loop cost the same.
+_BALANCED = (Layout.STRIPS, Layout.BITMAP, Layout.PAIRS)
+_PAIRS_LEVEL, _GROUPS_LEVEL, _STEPS_LEVEL = 1, 1, 2  # indices into `Format.levels`
 _MARK = "sparse_jit.entry"
 _GATHERED_TYPES = ("f32", "f64", "i32", "i64")  # the scalars that a gather instruction loads
 # Threads that write tiles of the same rows take cache lines from each other.
@@ -58,6 +62,7 @@ def run(module: ir.Operation) -> None:
 
 
 def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
+    """Move the kernel's loops into `frame`, and return the fields of the launch attribute."""
     notes = irtools.argument_attributes(function)
     spare = _spare_lanes(Argument(function.arguments[-1], notes[-1]), frame)
     *inputs, result = (
@@ -183,7 +188,7 @@ def _site(
 
 
 def _spare_lanes(result: Argument, frame: Frame) -> int:
-    """Those that the last tile does without. `narrow-last-tile` is told to take them away."""
+    """Return how many lanes the last tile lacks, and tell `narrow-last-tile` to remove them."""
     if not result.is_tiled:
         return 0
     width, itemsize = result.width, irtools.itemsize(result.stored_type.element_type)
@@ -199,13 +204,14 @@ def _number(function: func.FuncOp, name: str) -> int:
 
 
 def _mark(load: ir.Operation) -> ir.Operation:
+    """Insert a temporary op before a load of the sparse values. The op holds the entry's number."""
     return ir.Operation.create(_MARK, operands=[load.operands[1]], ip=ir.InsertionPoint(load))
 
 
 def _row_loop(function: func.FuncOp, rows: int) -> scf.ForOp:
     if rows > 1:
         return irtools.walk(function, "scf.for")[0].opview
-    # A loop of one turn was folded away. The sinks need it back.
+    # A loop of one iteration was folded away, and the sinks need it back.
     *body, terminator = function.regions[0].blocks[0].operations
     with ir.InsertionPoint(terminator):
         loop = scf.ForOp(*(Index(bound).value for bound in (0, 1, 1)))

@@ -49,8 +49,8 @@ def _compensate(loop: scf.ForOp, block: int) -> None:
             scf.yield_(irtools.inline(loop.body, list(entries.body.arguments)))
         steps = map(_kahan_step, entries.results, carried, carried[len(heads) :])
         scf.yield_([each for column in zip(*steps, strict=True) for each in column])
-    for total, own in zip(blocks.results, readers, strict=False):
-        for reader, place in own:
+    for total, uses in zip(blocks.results, readers, strict=False):
+        for reader, place in uses:
             reader.operands[place] = total
 
 
@@ -60,7 +60,7 @@ def _kahan_step(part: ir.Value, total: ir.Value, lost: ir.Value) -> tuple[ir.Val
     addend = irtools.add(part, lost)
     new_total = irtools.add(total, addend)
     lost = subtract(addend, subtract(new_total, total))
-    # After an infinity nothing was lost, and a correction would turn it into NaN.
+    # After an infinity nothing was lost, and a correction would turn the sum into NaN.
     probe = subtract(lost, lost)
     is_finite = (
         complex.eq(probe, zero) if is_complex else arith.cmpf(arith.CmpFPredicate.OEQ, probe, zero)

@@ -3,8 +3,8 @@
 Before:  scf.while { if %both { store %a + %b } else { if %left { store %a } else { ... } } }
 After:   scf.while { if %any { store select(%both, %a + %b, select(%left, %a, %b)) } }
 
-Which rows have the next coordinate cannot be predicted. That one of them has it can. Inside that
-loop no row has run out, so every case may load its values.
+The CPU cannot predict which rows have the next coordinate, but it can predict that some row does.
+Inside the merge loop no row has run out, so every case may load its values.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from mlir.dialects import arith
 from ..support import irtools
 from .binding.builders import Index, when
 
-_MAY_TRAP = ("divsi", "divui", "remsi", "remui")  # ends of names
+_MAY_TRAP = ("divsi", "divui", "remsi", "remui")  # suffixes of op names
 
 
 class _Case(NamedTuple):
     condition: ir.Value
-    work: list[ir.Operation]  # that leads to the condition and to the stored value
+    work: list[ir.Operation]  # the ops that compute the condition and the stored value
     store: ir.Operation
 
 
@@ -38,12 +38,15 @@ def run(module: ir.Operation) -> None:
 
 
 def _ops(region: ir.Region) -> list[ir.Operation]:
-    """Without the terminator."""
+    """Return the ops of a region, without the terminator."""
     return [op.operation for block in region.blocks for op in block.operations][:-1]
 
 
 def _cases(branch: ir.Operation, before: list[ir.Operation]) -> list[_Case] | None:
-    """None unless it is a chain of `scf.if`, each with one store and nothing else to hold back."""
+    """Return the cases of a chain of `scf.if`, or None if the chain cannot be flattened.
+
+    Each case must end in one store, and its other ops must be safe to run unconditionally.
+    """
     if branch.name != "scf.if" or len(branch.results):
         return None
     then, otherwise = map(_ops, branch.regions)
@@ -70,14 +73,17 @@ def _flatten(cases: list[_Case]) -> None:
     *earlier, (is_any, value) = (
         [mapped.get(x, x) for x in (case.condition, case.store.operands[0])] for case in cases
     )
-    for condition, own in reversed(earlier):
-        is_any, value = arith.ori(condition, is_any), arith.select(condition, own, value)
+    for condition, case_value in reversed(earlier):
+        is_any, value = arith.ori(condition, is_any), arith.select(condition, case_value, value)
     with when(is_any):
         irtools.clone(cases[0].store, mapped).operands[0] = value
 
 
 def _advance_by_adding(body: ir.Block) -> None:
-    """LLVM makes a branch of `select(%c, %at + 1, %at)` if a case needs that sum too."""
+    """Replace each `select(%c, %at + 1, %at)` that advances a position by arithmetic.
+
+    LLVM would turn the `select` into a branch if a case needs that sum too.
+    """
     following = body.operations[-1]
     for n, value in enumerate(following.operands):
         if choice := irtools.producer(value, "arith.select"):

@@ -4,8 +4,8 @@ Before:  for %e = %a to %b { %s = for %k ... { ... }; %t = vector.reduction %s; 
 After:   for %e = %a to %whole step 4 { %s:4 = for %k ... { ... }; %t = add_lanes(%s); 4 stores }
          for %e = %whole to %b { as before }
 
-One entry's multiply-adds wait for each other; those of four do not, and they share the loads of the
-row's operand and the shuffles that add their lanes up.
+One entry's multiply-adds wait for each other, but those of four different entries do not. The four
+also share the loads of the row's operand, and the shuffles that add up their lanes.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from mlir.dialects import scf, vector
 from ..support import attributes, irtools, tuning
 from .binding.builders import Index, peel_steps
 
-Copy = dict[ir.Value, ir.Value]  # what stands for each value of the loop's body, for one entry
+# A copy maps each value of the loop's body to the value that replaces it for one entry.
+Copy = dict[ir.Value, ir.Value]
 
 
 def run(module: ir.Operation) -> None:
@@ -37,7 +38,7 @@ def _jam(loop: scf.ForOp, count: int) -> None:
 
 
 def _emit(block: ir.Block, copies: list[Copy]) -> None:
-    """Entry by entry, up to the next op that they do together."""
+    """Emit the block entry by entry, except for the ops that all the entries do together."""
     pending: list[ir.Operation] = []
     for op in (child.operation for child in block.operations):
         together = _TOGETHER.get(op.name)
@@ -62,7 +63,7 @@ def _share_out(old: Sequence[ir.Value], new: Sequence[ir.Value], copies: list[Co
 
 
 def _loop(op: ir.Operation, copies: list[Copy]) -> None:
-    """A dense one, whose bounds are the same for every entry."""
+    """Emit one dense loop for all entries. Its bounds are the same for every entry."""
     inner, operands = op.opview, list(op.operands)
     joint = scf.ForOp(*_of_each(operands[:3], copies[:1]), _of_each(operands[3:], copies))
     _share_out([inner.induction_variable], [joint.induction_variable] * len(copies), copies)
@@ -88,13 +89,14 @@ def _reduction(op: ir.Operation, copies: list[Copy]) -> None:
 
 
 def _lane_sums(sums: list[ir.Value], width: int) -> ir.Value:
-    """One lane for each of `sums`. The shuffles stay within groups of that many lanes.
+    """Return a vector whose lane n is the total of `sums[n]`.
 
-    They interleave halves: adding neighbours would become x86's slower horizontal add.
+    The shuffles stay within blocks of `len(sums)` lanes. They interleave halves, since adding
+    neighbours would become x86's slower horizontal add.
     """
     count = len(sums)
     while len(sums) > 1:
-        done = count // len(sums)  # sums that each vector holds parts of
+        done = count // len(sums)  # Each vector holds parts of this many sums.
         low = [
             base + start + side + n
             for base in range(0, width, count)

@@ -27,7 +27,8 @@ def run(module: ir.Operation) -> None:
     bound = attributes.LAUNCH in module.attributes
     if bound:
         _keep_loops_rolled(module)
-    # The sparsifier wraps buffers that it has just made. Bufferizing after it must be told so.
+    # The sparsifier wraps buffers that it has just allocated, so nothing aliases them. The
+    # bufferization that follows must be told so.
     for op in irtools.walk(module, "bufferization.to_tensor"):
         op.attributes["restrict"] = op.attributes["writable"] = ir.UnitAttr.get()
     passes = ",".join(_FROM_LOOPS if bound else _FROM_TENSORS)
@@ -40,7 +41,7 @@ def run(module: ir.Operation) -> None:
 
 
 def _keep_loops_rolled(module: ir.Operation) -> None:
-    """Unrolling a loop over a row's entries adds a branch on its length, which mispredicts."""
+    """Forbid unrolling over a row's entries. It adds a branch on the length, which mispredicts."""
     rolled = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
     for loop in irtools.walk(module, "scf.for"):
         is_counted = all(irtools.producer(x, "arith.constant") for x in list(loop.operands)[:2])
@@ -49,7 +50,10 @@ def _keep_loops_rolled(module: ir.Operation) -> None:
 
 
 def _declare_buffers_distinct(module: ir.Operation) -> None:
-    """XLA never lets a result overlap an operand, so loads may move past the stores."""
+    """Mark all pointers `noalias`, so that loads may move past stores.
+
+    This is safe because XLA never lets a result overlap an operand.
+    """
     distinct = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()})
     for function in irtools.walk(module, "llvm.func"):
         for body in function.regions[0].blocks:
@@ -61,9 +65,9 @@ def _declare_buffers_distinct(module: ir.Operation) -> None:
 
 
 def _pin_tile_addresses(module: ir.Operation) -> None:
-    """Compute a tile's address once. Intel splits an FMA that has an index register in two.
+    """Compute a tile's address once, since Intel splits an FMA with an index register in two.
 
-    Other cores do not, and there the addition would only take a slot.
+    Other cores do not split the FMA, and there the addition would only take a slot.
     """
     for product in irtools.walk(module, "llvm.fmul"):
         type = product.result.type
@@ -85,7 +89,8 @@ def _name_target(module: ir.Operation) -> None:
     notes = [("prefer-vector-width", str(8 * target.vector_bytes))]
     notes += [("target-cpu", target.cpu), ("target-features", target.features)]
     for function in irtools.walk(module, "llvm.func"):
-        # The ExecutionEngine's wrapper is compiled for the host, and so would be what it inlines.
+        # The ExecutionEngine's wrapper is compiled for the host, as any code inlined there would
+        # be.
         function.attributes["no_inline"] = ir.UnitAttr.get()
         function.attributes["passthrough"] = ir.ArrayAttr.get(
             [ir.ArrayAttr.get([ir.StringAttr.get(text) for text in note]) for note in notes]

@@ -34,11 +34,13 @@ def run(module: ir.Operation) -> None:
 
 
 class _Narrower:
+    """Copies loops, with vectors of `last_width` lanes in place of those of `width`."""
+
     def __init__(self, width: int, last_width: int) -> None:
         self.width, self.last_width = width, last_width
 
     def outermost_loops(self, root: ir.Operation) -> Iterator[ir.Operation]:
-        """Of those that work on whole tiles, and hold no transpose."""
+        """Yield the outermost loops that work on whole tiles and hold no transpose."""
         for op in (x.operation for region in root.regions for block in region for x in block):
             if op.name != "scf.for" or irtools.walk(op, "vector.shuffle"):
                 yield from self.outermost_loops(op)
@@ -46,7 +48,7 @@ class _Narrower:
                 yield op
 
     def copy(self, original: ir.Operation) -> ir.Operation:
-        """At the insertion point, after copies of the constants and stack slots that it uses."""
+        """Insert a narrowed copy of an op, after copies of the constants and slots that it uses."""
         copy = original.clone()
         ops = [copy, *irtools.walk(copy)]
         for op in ops:

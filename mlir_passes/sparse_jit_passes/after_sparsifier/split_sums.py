@@ -34,8 +34,8 @@ def _split(loop: scf.ForOp, count: int) -> None:
     with ir.InsertionPoint(wide.body):
         sums = list(wide.inner_iter_args)
         for n in range(count):
-            entry, own = Index(wide.induction_variable) + n, slice(n * each, (n + 1) * each)
-            sums[own] = irtools.inline(loop.body, [entry.value, *sums[own]])
+            entry, carries = Index(wide.induction_variable) + n, slice(n * each, (n + 1) * each)
+            sums[carries] = irtools.inline(loop.body, [entry.value, *sums[carries]])
         scf.yield_(sums)
     for n in range(each):
         loop.operands[3 + n] = functools.reduce(irtools.add, list(wide.results)[n::each])

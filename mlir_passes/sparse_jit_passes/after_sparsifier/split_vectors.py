@@ -26,9 +26,10 @@ def run(module: ir.Operation) -> None:
 
 
 def _pieces(type: ir.Type, itemsize: int) -> list[ir.VectorType]:
-    """Of a vector, or of the element of a memref. None at all if it can stay as it is.
+    """Return the types that a vector, or a memref's vector element, is split into.
 
-    A mask is cut as the numbers that it goes with, which have `itemsize`.
+    The list is empty if the type can stay as it is. A mask is cut like the numbers that it goes
+    with, which have `itemsize`.
     """
     whole = type.element_type if isinstance(type, ir.MemRefType) else type
     if not isinstance(whole, ir.VectorType):
@@ -91,7 +92,7 @@ class _Splitter:
             self._stand_for(op.results, made)
 
     def _piece(self, op: ir.Operation, n: int, type: ir.VectorType | None, start: int) -> ir.Value:
-        """What `op` gives for piece `n`, which begins at lane `start`."""
+        """Emit `op` for piece `n` of its vectors, which begins at lane `start`."""
         if op.name == "arith.constant":
             return irtools.constant(type, op.attributes["value"].get_splat_value())
         if op.name == "memref.alloca":

@@ -1,6 +1,7 @@
-"""Report a sparse `linalg.generic` that the sparsifier left behind, as it does in silence.
+"""Report a sparse `linalg.generic` that the sparsifier silently left behind.
 
-The loops that it did emit lose their "Emitted from" note, which would read like such a leftover.
+This pass also removes the "Emitted from" note from the loops that the sparsifier did emit, since
+that note would read like such a leftover.
 """
 
 from mlir import ir

@@ -55,7 +55,7 @@ def the_generic(kernel: ir.Operation) -> Generic:
 
 
 def _over_arguments(generic: Generic, arguments: list[ir.Value]) -> Generic:
-    """The same generic with its operands in the order of `arguments`, the last its destination."""
+    """Return the generic with its operands in the order of `arguments`, the destination last."""
     places = [arguments.index(value) for value in generic.operands[:-1]] + [len(arguments) - 1]
     indexing = [generic.indexing[places.index(at)] for at in range(len(arguments))]
     return Generic(arguments, indexing, lambda *xs: generic.body(*(xs[at] for at in places)))

@@ -39,11 +39,15 @@ def run(module: ir.Operation) -> None:
 
 
 def _fuse_body(kernel: func.FuncOp) -> None:
-    """In one step, since a body may have a hundred operations, and may use one of them twice."""
+    """Fuse all of a kernel's elementwise generics into its last generic.
+
+    This takes one step, since a body may have a hundred operations, and may use a result twice.
+    """
     last = irtools.producer(kernel.entry_block.operations[-1].operands[0], "linalg.generic")
     if not (root := last and Generic.read(last)):
         return
-    # For each tensor as some loops read it: what computes it from which others, unless it is read.
+    # A read is a tensor with the loops that index it. Each read maps to the generic that computes
+    # it and that generic's reads, or to None if the tensor stays an operand.
     steps: dict[_Read, tuple[Generic, list[_Read]] | None] = {}
 
     def visit(read: _Read) -> _Read:
@@ -51,7 +55,7 @@ def _fuse_body(kernel: func.FuncOp) -> None:
             op = irtools.producer(read[0], "linalg.generic")
             source = op and Generic.read(op)
             if source and _is_map(source):
-                loops = (_through(own, read[1]) for own in source.indexing)
+                loops = (_through(map_loops, read[1]) for map_loops in source.indexing)
                 steps[read] = (
                     source,
                     list(map(visit, zip(source.operands[:-1], loops, strict=False))),
@@ -81,9 +85,9 @@ def _is_map(source: Generic) -> bool:
     return is_in_order and not source.reduction_loops and not _reads_destination(source)
 
 
-def _through(own: Loops, outer: Loops) -> Loops:
-    """The loops of a map, as those of what reads its result."""
-    return tuple(FIXED if n == FIXED else outer[n] for n in own)
+def _through(map_loops: Loops, outer: Loops) -> Loops:
+    """Translate the loops of a map into the loops of the generic that reads the map's result."""
+    return tuple(FIXED if n == FIXED else outer[n] for n in map_loops)
 
 
 def _fuse_one(function: ir.Operation) -> bool:
@@ -111,6 +115,7 @@ def _reads_destination(generic: Generic) -> bool:
 
 
 def _map_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
+    """Fuse the elementwise `source` into operand `at` of `consumer`, if that is legal and pays."""
     if source.reduction_loops or _reads_destination(source):
         return None
     if irtools.is_sparse(source.operands[-1]) and not source.sparse_inputs:
@@ -119,10 +124,10 @@ def _map_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
     if not only_moves and not source.sparse_inputs:
         return None
     loops, count = consumer.indexing[at], len(source.operands) - 1
-    inner = [_through(own, loops) for own in source.indexing[:-1]]
+    inner = [_through(map_loops, loops) for map_loops in source.indexing[:-1]]
     indexing = [*consumer.indexing[:at], *inner, *consumer.indexing[at + 1 :]]
-    if not set(range(consumer.loop_count)) <= {loop for own in indexing for loop in own}:
-        return None  # nothing would tell a loop's extent
+    if not set(range(consumer.loop_count)) <= {loop for each in indexing for loop in each}:
+        return None  # No operand would tell some loop's extent.
 
     def body(*scalars: ir.Value) -> ir.Value:
         value = source.body(*scalars[at : at + count], scalars[-1])
@@ -149,6 +154,7 @@ def _sums_from_zero(source: Generic) -> bool:
 
 
 def _mask_into(source: Generic, consumer: Generic, at: int) -> Generic | None:
+    """Move the sparse mask by which `consumer` multiplies into the sum `source`, if possible."""
     assert consumer.op is not None
     steps, result = _steps(consumer), consumer.operands[-1]
     if len(consumer.operands) != 3 or consumer.sparse_inputs != [1 - at]:

@@ -33,7 +33,7 @@ def run(module: ir.Operation) -> None:
         ):
             continue
         for op in irtools.walk(function, "linalg.generic"):
-            # One with regions was written for the sparsifier.
+            # A generic with nested regions was already written for the sparsifier.
             is_plain = not any(len(inner.regions) for inner in irtools.walk(op))
             if is_plain and len(op.results) == 1 and any(map(irtools.is_sparse, op.operands)):
                 with op.location:
@@ -64,7 +64,7 @@ def _model(op: ir.Operation) -> None:
 
 
 def _align_storage(op: ir.Operation) -> None:
-    """Convert an operand whose order is against an earlier one's, as in `a + a.T`."""
+    """Convert a matrix whose storage order conflicts with an earlier one's, as in `a + a.T`."""
     generic, before = Generic.read(op), set[tuple[int, int]]()
     for at in generic.sparse_inputs if generic else ():
         assert generic is not None
@@ -89,14 +89,17 @@ def _is_constant(value: ir.Value) -> bool:
 
 
 def _unary_map(block: ir.Block, element: ir.Value) -> list[ir.Operation]:
-    """The ops that follow from `element` alone, if they need a `unary` and one has their result."""
-    own, steps = {element}, []
+    """Return the ops that depend on `element` alone.
+
+    The list is empty unless the ops need a `unary`, and only the last result is used elsewhere.
+    """
+    derived, steps = {element}, []
     for op in list(block.operations)[:-1]:
         varying = {x for x in op.operands if not _is_constant(x)}
-        if varying and varying <= own:
-            own.update(op.results)
+        if varying and varying <= derived:
+            derived.update(op.results)
             steps.append(op.operation)
-    escaping = {x for x in own if any(user not in steps for user in irtools.users(x))}
+    escaping = {x for x in derived if any(user not in steps for user in irtools.users(x))}
     is_needed = any(op.name not in _MODELLED - _SUMS for op in steps)
     return steps if is_needed and escaping == {steps[-1].result} else []
 
@@ -111,7 +114,7 @@ def _copy(steps: list[ir.Operation], element: ir.Value, stand_in: ir.Value) -> i
 
 
 def _at_zero(element: ir.Value, steps: list[ir.Operation]) -> ir.Attribute | None:
-    """None if it does not fold."""
+    """Return the constant that `steps` give if `element` is zero, or None if they do not fold."""
     if not steps:
         return irtools.scalar_attribute(element.type, 0)
     scratch = ir.Module.create()
@@ -153,7 +156,7 @@ def _adds_dense(block: ir.Block, elements: list[ir.Value]) -> bool:
 
 
 def _lacks_a_bound(op: ir.Operation, *, counts_result: bool) -> bool:
-    """Upstream crashes on a loop over the gaps too, if no dense operand has that loop."""
+    """Tell whether no dense operand has some loop. Upstream then crashes if it visits gaps."""
     if (generic := Generic.read(op)) is None:
         return True
     indexing = generic.indexing if counts_result else generic.indexing[:-1]
@@ -162,7 +165,7 @@ def _lacks_a_bound(op: ir.Operation, *, counts_result: bool) -> bool:
 
 
 def _adds_up(block: ir.Block) -> bool:
-    """Whether it ends in `total + term` or `total - term`, and reads the total nowhere else."""
+    """Tell whether the body ends in `total + term` or `total - term`, the total's only use."""
     total, last = block.arguments[-1], irtools.producer(block.operations[-1].operands[0], *_SUMS)
     is_first = last is not None and (last.operands[0] == total or ".add" in last.name)
     return is_first and irtools.users(total) == [last]
@@ -190,7 +193,10 @@ def _make_dense(op: ir.Operation) -> None:
 
 
 def _make_result_dense(op: ir.Operation) -> None:
-    """It is converted afterwards. The sparsifier inserts only in the order of storage."""
+    """Compute a sparse result as a dense one, and convert it afterwards.
+
+    The sparsifier can insert entries only in the order of storage.
+    """
     type, last = op.result.type, len(op.operands) - 1
     if irtools.is_sparse(op.result):
         with ir.InsertionPoint(op):

@@ -42,7 +42,7 @@ def run(module: ir.Operation) -> None:
         op = generic.replace_with(
             Generic(generic.operands, generic.renumbered(order), generic.body)
         )
-        if driver.block is None:  # upstream splits the loops of blocks, and then orders them
+        if driver.block is None:  # Upstream splits the loops of blocks, and then orders them.
             op.attributes["sorted"] = ir.BoolAttr.get(True)
 
 
@@ -53,7 +53,7 @@ def _storage_order(generic: Generic, at: int, formats: dict[ir.Value, Format]) -
 
 
 def _merge(orders: list[list[int]], location: ir.Location) -> list[int]:
-    """One order that keeps each of `orders`."""
+    """Return one loop order that agrees with each of `orders`."""
     merged: list[int] = []
     while orders := [order for order in orders if order]:
         ready = [o[0] for o in orders if not any(o[0] in other[1:] for other in orders)]

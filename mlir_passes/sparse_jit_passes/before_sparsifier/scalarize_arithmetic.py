@@ -1,4 +1,4 @@
-"""Turn a kernel's epilogue into arithmetic on scalars. It has no loops of its own.
+"""Turn a kernel's epilogue into arithmetic on scalars. An epilogue has no loops of its own.
 
 Before:  func @epilogue(%sum: tensor<f32>, %bias: tensor<f32>) { stablehlo.add %sum, %bias }
 After:   func @epilogue(%sum: f32, %bias: f32) { arith.addf %sum, %bias }

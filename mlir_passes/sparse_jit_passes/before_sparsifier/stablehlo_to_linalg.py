@@ -4,7 +4,7 @@ Before:  %y = stablehlo.dot_general %a, %x, contracting_dims = [1] x [0]
 After:   %y = linalg.generic {(i, k), (k) -> (i)} ins(%a, %x) outs(%zeros) { y + a * x }
 
 Arithmetic becomes one generic for each op, windows become ops of `tensor`, and control flow
-those of `scf`. Unsigned types become signless. An op without a rule is an error.
+becomes ops of `scf`. Unsigned types become signless. An op without a rule is an error.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from ..support.diagnostics import PassError
 from ..support.generic import FIXED, Body, Generic, Loops
 from ..support.scalar_rules import element_of, signless
 
-Rule = Callable[..., ir.Value | list[ir.Value]]  # (op, *operands), those with their signless types
+# A rule takes (op, *operands), where the operands already have their signless types.
+Rule = Callable[..., ir.Value | list[ir.Value]]
 _CONTROL = hlo_control.RULES
 RULES: dict[str, Rule] = {**hlo_windows.RULES, **_CONTROL}
 

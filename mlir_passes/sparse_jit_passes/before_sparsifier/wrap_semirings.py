@@ -55,7 +55,7 @@ def _wrap_body(function: func.FuncOp, generic: Generic) -> None:
 
 
 def _only_where_present(kernel: func.FuncOp, block: ir.Block, element: ir.Value) -> None:
-    """All but the last step, if that adds to the total.
+    """Wrap the body in a `unary` of `element`, except for a last step that adds to the total.
 
     The steps become a function, which is inlined again afterwards. Upstream finds the dense
     operands of a region by following every path through it, and may load one before its index.

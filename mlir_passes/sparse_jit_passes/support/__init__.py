@@ -1,1 +1,1 @@
-"""What the passes share. The planner imports those modules here that do not import MLIR."""
+"""Code that the passes share. The planner imports the modules here that do not import MLIR."""

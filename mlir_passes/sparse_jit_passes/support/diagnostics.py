@@ -18,7 +18,7 @@ class Diagnostic:
 
     @classmethod
     def at(cls, location: object, message: str, severity: str = "error") -> Diagnostic:
-        """`location` belongs to either MLIR, jaxlib's or upstream's: both print alike."""
+        """Make a diagnostic at a location from jaxlib's MLIR or upstream's. Both print alike."""
         place = _PLACE.search(str(location))
         if place is None:
             return cls(message, severity=severity)
@@ -32,7 +32,7 @@ class Diagnostic:
 
 
 class PassError(Exception):
-    """IR that a parser or a pass refuses."""
+    """The error for IR that a parser or a pass refuses."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)

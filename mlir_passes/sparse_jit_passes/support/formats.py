@@ -10,7 +10,7 @@ from typing import NamedTuple
 RUN_LENGTH = 8  # as in runtime/indices/runs.h
 BAND_WIDTH, ROW_ALIGNMENT = 1 << 16, 16  # as in runtime/indices/row_groups.h
 STRIP_ROWS = 16  # as in runtime/indices/bitmap.h
-NARROW_VALUES = ("bfloat16", "float16", "int8", "uint8")  # that a kernel widens as it loads them
+NARROW_VALUES = ("bfloat16", "float16", "int8", "uint8")  # Kernels widen these on loading.
 _SPELLING = re.compile(
     rf"([a-z]+)(?:\((\d+),(\d+)(,columns)?\))?(?::u(16|32))?(?::({'|'.join(NARROW_VALUES)}))?"
 )
@@ -23,7 +23,7 @@ class Layout(enum.StrEnum):
     DCSR = "dcsr"
     CSF = "csf"
     BSR = "bsr"
-    # Those that the planner and `prepare` make. `Format` describes them.
+    # The planner and `prepare` make the layouts below. `Format` describes them.
     GROUPS = "groups"
     BITMAP = "bitmap"
     BANDS = "bands"
@@ -33,7 +33,7 @@ class Layout(enum.StrEnum):
     PAIRS = "pairs"
 
 
-NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")  # that users may give
+NAMES = ("coo", "csr", "csc", "dcsr", "csf", "bsr")  # the formats that users may give
 _IN_RUNS = (Layout.RUNS, Layout.DIAGONALS)
 _IN_GROUPS = (Layout.GROUPS, Layout.BANDS, *_IN_RUNS)
 
@@ -47,15 +47,16 @@ class Level:
     unique: bool = True
     outer: int = 0
     inner: int = 0
-    implied: str = ""  # "positions" or "coordinates": they count up, so no buffer holds them
+    # "positions" or "coordinates", if that array just counts up and so needs no buffer.
+    implied: str = ""
 
 
 class Strides(NamedTuple):
-    """Where a product of `strips` finds its operands in their buffers, in elements."""
+    """The offsets, in elements, at which a product of `strips` finds its operands."""
 
-    batches: int  # so many products, whose results follow each other
-    height: int  # of the left operand
-    overlap: int  # where the batches are parts of one sum: the terms that the last has too many
+    batches: int  # the number of products, whose results follow each other
+    height: int  # the rows of the left operand
+    overlap: int  # if the batches are parts of one sum, the excess terms of the last part
     left_batch: int
     left_row: int
     left_column: int
@@ -65,21 +66,24 @@ class Strides(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """Spelled as `csr`, `bsr(4,8)`, `bsr(4,8,columns)`, or `csr:u16:int8` with narrow buffers.
+    """A storage format, spelled as `csr`, `bsr(4,8)`, `bsr(4,8,columns)` or `csr:u16:int8`.
 
-    `groups` is a matrix as [window, group, step, lane, column]. A group's lanes are pieces of rows,
-    all of one length, and each has one entry at each step. In `bands`, the columns of a group
-    count from an origin of its own.
+    The suffixes in the last spelling give narrow types for the coordinates and the values.
+
+    `groups` is a matrix as [window, group, step, member, column]. A group's members are pieces of
+    rows, all of one length, and each has one entry at each step. In `bands`, each group has an
+    origin from which its columns count.
 
     `runs` and `diagonals` have a sixth axis, or vector elements: each entry is `RUN_LENGTH` places
-    that meet neighbouring elements of a vector. Those of `runs` go along a row from `column`. Those
-    of `diagonals` go down a strip of rows, and end at `column`. A gap has the sign bit alone.
+    that meet neighbouring elements of a vector. In `runs`, the places go along a row from `column`.
+    In `diagonals`, they go down a strip of rows, and end at `column`. A gap is stored as a value
+    with only the sign bit set.
 
     `strips` is a dense matrix as [strip, column, row of the strip], read in place by its `Strides`.
     The last strip is moved back to end where the matrix does.
 
-    `pairs` is a matrix as [part, entry, row, column], read in place from a BCOO's indices. It has
-    the positions of its parts, and then the pairs, which may hold anything.
+    `pairs` is a matrix as [part, entry, row, column], read in place from a BCOO's indices. Its
+    buffers are the positions of the parts, and then the index pairs, which may hold anything.
 
     `bitmap` is a matrix as [strip, pass, column, row of the strip], the same in every pass. Its
     buffers are where each strip's values start, a word for each strip and column with a bit for
@@ -122,10 +126,11 @@ class Format:
 
     @property
     def has_vector_entries(self) -> bool:
-        """Whether its last axis becomes the lanes of a vector."""
+        """Tell whether the last axis of this format becomes the lanes of a vector."""
         return self.has_runs or self.layout == Layout.BITMAP
 
     def levels(self, rank: int) -> tuple[Level, ...]:
+        """Return the levels of storage for a tensor of this rank, outermost first."""
         last = rank - 1
         if rank < 1 or (self.layout in (Layout.CSC, Layout.DCSR, Layout.BSR) and rank != 2):
             raise ValueError(f"{self.layout} cannot describe {rank} dimensions; use coo or csf")
@@ -142,8 +147,8 @@ class Format:
             pair = (Level("compressed", axis, implied="positions") for axis in (2, 3))
             return Level("dense", 0), Level("compressed", 1, implied="coordinates"), *pair
         if self.layout in (Layout.STRIPS, Layout.BITMAP):
-            if rank not in (3, own := 3 + self.has_vector_entries):
-                raise ValueError(f"{self.layout} has {own} dimensions, not {rank}")
+            if rank not in (3, full_rank := 3 + self.has_vector_entries):
+                raise ValueError(f"{self.layout} has {full_rank} dimensions, not {rank}")
             return tuple(Level("dense", axis) for axis in range(rank))
         if self.block:
             # Upstream aborts on `floordiv 1` and `mod 1`, so such an axis is left whole.

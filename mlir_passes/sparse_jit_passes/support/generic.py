@@ -11,13 +11,13 @@ from mlir.dialects import linalg
 from . import irtools
 
 Loops = tuple[int, ...]  # the loop that indexes each axis of an operand
-FIXED = -1  # in place of a loop: the axis is read at 0
+FIXED = -1  # This stands in place of a loop, for an axis that is read at index 0.
 Body = Callable[..., ir.Value]
 
 
 @dataclasses.dataclass
 class Generic:
-    """The operands end with the destination, as do `indexing` and the body's arguments."""
+    """A `linalg.generic`. The destination is last in `operands`, `indexing` and `body`."""
 
     operands: list[ir.Value]
     indexing: list[Loops]
@@ -26,6 +26,7 @@ class Generic:
 
     @classmethod
     def read(cls, op: ir.Operation) -> Generic | None:
+        """Return the generic that `op` is, or None if this class cannot describe `op`."""
         indexing = [_loops(item.value) for item in op.attributes["indexing_maps"]]
         plain = len(op.results) == 1 and not irtools.walk(op, "linalg.index")
         if not plain or any(len(inner.regions) for inner in irtools.walk(op)):
@@ -57,7 +58,7 @@ class Generic:
         return next(value.type.shape[loops.index(loop)] for value, loops in pairs if loop in loops)
 
     def renumbered(self, order: Sequence[int]) -> list[Loops]:
-        """The indexing once loop `order[n]` is loop n. Axes of the loops left out are dropped."""
+        """Return the indexing with loop `order[n]` as loop n. Drop the axes of omitted loops."""
         number = {FIXED: FIXED} | {loop: at for at, loop in enumerate(order)}
         return [tuple(number[loop] for loop in loops if loop in number) for loops in self.indexing]
 

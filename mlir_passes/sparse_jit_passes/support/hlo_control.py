@@ -1,6 +1,7 @@
-"""StableHLO's loop and branches as those of `scf`, once their regions have been lowered.
+"""Rules that turn StableHLO's loop and branches into `scf`, once their regions are lowered.
 
-What they pass on is dense. So a sparse tensor that a loop only reads is taken out of its carries.
+Carries and results are dense. So a sparse tensor that a loop only reads is taken out of the loop's
+carries.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from .scalar_rules import signless
 
 
 def unthread_invariants(function: ir.Operation) -> None:
-    """JAX passes everything that a loop reads through it. Let the body read it directly."""
+    """Let each loop read its invariants directly. JAX passes them through the carries."""
     for loop in irtools.walk(function, "stablehlo.while"):
         test, body = (region.blocks[0] for region in loop.regions)
         for n, operand in enumerate(loop.operands):
@@ -29,7 +30,10 @@ def _dense_type(value: ir.Value) -> ir.Type:
 
 
 def _move_here(source: ir.Block) -> list[ir.Value]:
-    """Returns what the block gives. Its terminator goes with the op that it came from."""
+    """Move a block's ops to the insertion point, and return the values that the block yields.
+
+    The terminator stays behind, and is erased with the op that holds the block.
+    """
     *ops, terminator = source.operations
     for op in ops:
         ir.InsertionPoint.current.insert(op.detach_from_parent())
@@ -54,13 +58,13 @@ def _while(op: ir.Operation, *initial: ir.Value) -> list[ir.Value]:
                 # A carry must stay in its buffer, which other carries may yet need to read.
                 pairs = zip([irtools.copied(given[n]) for n in moving], new.arguments, strict=True)
                 put = bufferization.materialize_in_destination
-                scf.yield_([put(own.type, value, own) for value, own in pairs])
+                scf.yield_([put(carry.type, value, carry) for value, carry in pairs])
     results = dict(zip(moving, loop.results, strict=True))
     return [results.get(n, value) for n, value in enumerate(initial)]
 
 
 def _choose(op: ir.Operation, tests: Sequence[ir.Value], first: int = 0) -> list[ir.Value]:
-    """The first region from `first` on whose test holds, or else the last."""
+    """Emit branches that run the first region from `first` on whose test holds, or the last."""
     if first == len(tests):
         given = _move_here(op.regions[first].blocks[0])
         return list(map(irtools.as_dense, given))

@@ -1,6 +1,6 @@
-"""The StableHLO ops that cut a window out of a tensor, or put tensors into one.
+"""Rules for the StableHLO ops that cut a window out of a tensor, or put tensors into one.
 
-Their results are dense. A slice of a sparse tensor visits its entries, and builds only the slice.
+The results are dense. A slice of a sparse tensor visits its entries, and builds only the slice.
 """
 
 from __future__ import annotations
@@ -35,7 +35,10 @@ def _spread(place: Sequence[ir.Value], starts: Sequence[Start], steps: Sequence[
 def _loops(
     shape: Sequence[int], into: ir.Value, store: Callable[..., ir.Value], *place: ir.Value
 ) -> ir.Value:
-    """Those of `tensor`'s own slices would need upstream's runtime library, for strided copies."""
+    """Emit a loop nest that calls `store` at each place in `shape`.
+
+    The slice ops of `tensor` would need upstream's runtime library, for strided copies.
+    """
     if not shape:
         return store(into, place)
     loop = scf.ForOp(_index(0), _index(shape[0]), _index(1), [into])
@@ -53,7 +56,7 @@ def _cut(op: ir.Operation, value: ir.Value, starts: Sequence[Start], steps: list
             return tensor.insert(tensor.extract(value, _spread(place, starts, steps)), into, place)
 
         return _loops(type.shape, _filled(op), store)
-    # Into a buffer, since upstream cannot bufferize a `foreach` that gives a tensor.
+    # The slice goes into a buffer, since upstream cannot bufferize a `foreach` that gives a tensor.
     result = memref.alloc(ir.MemRefType.get(type.shape, type.element_type), [], [])
     linalg.fill(irtools.constant(type.element_type, 0), outs=[result])
     loop = sparse_tensor.ForeachOp([], value, [])
@@ -62,7 +65,8 @@ def _cut(op: ir.Operation, value: ir.Value, starts: Sequence[Start], steps: list
     with ir.InsertionPoint(body):
         place, is_inside = [], irtools.constant(ir.IntegerType.get_signless(1), 1)
         for coord, start, step, size in zip(coords, starts, steps, type.shape, strict=True):
-            offset = arith.subi(coord, _index(start))  # one before the start wraps around
+            # A coordinate before the start wraps around, and so fails the unsigned test.
+            offset = arith.subi(coord, _index(start))
             place.append(arith.divui(offset, _index(step)))
             is_hit = arith.cmpi(arith.CmpIPredicate.eq, arith.muli(place[-1], _index(step)), offset)
             is_near = arith.cmpi(arith.CmpIPredicate.ult, place[-1], _index(size))

@@ -11,7 +11,7 @@ from . import attributes
 
 
 def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
-    """The ops below `root` that have one of `names` (or all), outermost first."""
+    """Return the ops below `root` that have one of `names`, or all ops, outermost first."""
     found, advance = [], ir.WalkResult.ADVANCE
 
     def visit(op: ir.Operation) -> ir.WalkResult:
@@ -33,6 +33,7 @@ def kernels(module: ir.Operation) -> Iterator[func.FuncOp]:
 
 
 def marked(module: ir.Operation, attribute: str) -> func.FuncOp | None:
+    """Return the first function that has `attribute`, if there is one."""
     return next((x for x in functions(module) if attribute in x.attributes), None)
 
 
@@ -54,7 +55,7 @@ def as_dense(value: ir.Value) -> ir.Value:
 
 
 def copied(value: ir.Value) -> ir.Value:
-    """A dense copy in a buffer of its own, which may be written in place."""
+    """Return a dense copy in a new buffer, which may be written in place."""
     dense = as_dense(value)
     return bufferization.alloc_tensor(dense.type, [], copy=dense)
 
@@ -64,6 +65,7 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:
+    """Return the op that defines `value`, if that op has one of `names`."""
     owner = value.owner
     return None if isinstance(owner, ir.Block) or owner.name not in names else owner.operation
 
@@ -79,7 +81,7 @@ def set_argument_attributes(function: func.FuncOp, each: list[dict[str, ir.Attri
 
 
 def refresh_signature(function: func.FuncOp) -> None:
-    """Bring the function's type in line with its arguments and with what it returns."""
+    """Update the function's type to match its arguments and its returned values."""
     returned = list(function.regions[0].blocks)[-1].operations[-1].operands
     types = [value.type for value in function.arguments], [value.type for value in returned]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
@@ -92,7 +94,7 @@ def erase_unused(root: ir.Operation, *names: str) -> None:
 
 
 def clone(op: ir.Operation, mapped: dict[ir.Value, ir.Value]) -> ir.Operation:
-    """Copy an op without regions to the insertion point. `mapped` says what stands for what."""
+    """Copy an op without regions to the insertion point. `mapped` maps old values to new ones."""
     copy = op.clone()
     for at, operand in enumerate(op.operands):
         copy.operands[at] = mapped.get(operand, operand)
@@ -101,7 +103,7 @@ def clone(op: ir.Operation, mapped: dict[ir.Value, ir.Value]) -> ir.Operation:
 
 
 def widen(op: ir.Operation) -> None:
-    """Let a scalar op that has been given a vector work on all of its lanes."""
+    """Turn a scalar op that has been given a vector operand into an op on all lanes."""
     shapes = [x.type.shape for x in op.operands if isinstance(x.type, ir.VectorType)]
     if not shapes:
         return
@@ -114,7 +116,7 @@ def widen(op: ir.Operation) -> None:
 
 
 def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
-    """Copy a block of such ops to the insertion point, and return what it yields."""
+    """Copy a block of ops without regions to the insertion point, and return what it yields."""
     mapped = dict(zip(block.arguments, arguments, strict=True))
     *ops, terminator = block.operations
     for op in ops:
@@ -125,7 +127,7 @@ def inline(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
 def inline_on_lanes(
     function: func.FuncOp, arguments: Sequence[ir.Value], type: ir.Type
 ) -> ir.Value:
-    """A function of scalars, on `arguments` that may be vectors. Its answer gets `type`."""
+    """Inline a function of scalars on `arguments` that may be vectors. The result has `type`."""
     mapped = dict(zip(function.arguments, arguments, strict=True))
     *ops, terminator = function.entry_block.operations
     for op in ops:
@@ -135,7 +137,7 @@ def inline_on_lanes(
 
 
 def numbers(op: ir.Operation, name: str) -> list[int]:
-    """An attribute of a StableHLO op."""
+    """Return an integer attribute of a StableHLO op as a list."""
     found = op.attributes[attributes.HLO_PREFIX + name]
     return [found.value] if isinstance(found, ir.IntegerAttr) else list(found)
 
@@ -153,7 +155,7 @@ def scalar_attribute(type: ir.Type, value: float) -> ir.Attribute:
 
 
 def constant(type: ir.Type, value: ir.Attribute | float) -> ir.Value:
-    """A scalar or a splat vector."""
+    """Emit a constant scalar, or a splat vector."""
     scalar = type.element_type if isinstance(type, ir.VectorType) else type
     if not isinstance(value, ir.Attribute):
         value = scalar_attribute(scalar, value)
@@ -165,7 +167,7 @@ def constant(type: ir.Type, value: ir.Attribute | float) -> ir.Value:
 
 
 def add(left: ir.Value, right: ir.Value) -> ir.Value:
-    """Of scalars or vectors of any type."""
+    """Add two scalars or two vectors of any element type."""
     scalar = left.type.element_type if isinstance(left.type, ir.VectorType) else left.type
     if isinstance(scalar, ir.ComplexType):
         return complex.add(left, right)

@@ -1,4 +1,4 @@
-"""What the compiler knows of a CPU, and finding that out for the host."""
+"""The facts that the compiler needs about a CPU, and their detection on the host."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ class Machine:
     isa: str
     vector_bytes: int
     registers: int
-    cpu: str  # LLVM's name for it
+    cpu: str  # LLVM's name for the CPU
     features: str = ""
     masks_loads: bool = False
     gathers: bool = False
-    widens_halves: bool = True  # else LLVM calls a function for that, which no kernel can
+    # If this is false, LLVM widens a float16 by calling a function, which no kernel can do.
+    widens_halves: bool = True
     is_intel: bool = False
     level_1: int = 32 << 10  # bytes of one core's data cache
     level_2: int = 512 << 10
@@ -38,8 +39,8 @@ class Machine:
         return math.ceil(elements / self.lanes(itemsize))
 
 
-# Scalar loads beat the gather instructions, by far where microcode mitigates Downfall. They do not
-# on Intel's servers from Sapphire Rapids on, which are those with AVX512-FP16.
+# Scalar loads beat the gather instructions, by far where microcode mitigates Downfall. The
+# exceptions are Intel's servers from Sapphire Rapids on, which are the CPUs with AVX512-FP16.
 _NO_GATHERS = "+prefer-no-gather,+prefer-no-scatter"
 _AVX2_FLAGS = {"avx2", "fma", "f16c", "bmi", "bmi2", "movbe", "lzcnt"}
 _AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -74,7 +75,7 @@ def supported_isas() -> list[str]:
 
 @functools.cache
 def host() -> Machine:
-    """With the widest vectors of this CPU, unless SPARSE_JIT_ISA asks for narrower ones."""
+    """Describe this CPU with its widest vectors, unless SPARSE_JIT_ISA asks for narrower ones."""
     supported, flags = supported_isas(), cpu_features()
     asked = os.environ.get(ISA_VARIABLE) or supported[0]
     if asked not in supported:

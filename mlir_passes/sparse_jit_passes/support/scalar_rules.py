@@ -62,14 +62,14 @@ def kind_of(type: ir.Type) -> str:
 
 
 def signless(type: ir.Type) -> ir.Type:
-    """arith keeps signedness in its ops, where StableHLO keeps it in its types."""
+    """Drop an integer type's signedness. arith keeps that in its ops, StableHLO in its types."""
     if isinstance(type, ir.RankedTensorType):
         return ir.RankedTensorType.get(type.shape, signless(type.element_type), type.encoding)
     return ir.IntegerType.get_signless(type.width) if isinstance(type, ir.IntegerType) else type
 
 
 def apply(name: str, element: ir.Type, *scalars: ir.Value) -> ir.Value:
-    """The op of `_ONE_OP` called `name`, on scalars whose StableHLO type is `element`."""
+    """Emit the op of `_ONE_OP` called `name`, on scalars whose StableHLO type is `element`."""
     kind, type = kind_of(element), signless(element)
     if kind == "unsigned" and element.width == 1 and name == "add":
         name = "or"

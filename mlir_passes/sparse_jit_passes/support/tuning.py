@@ -1,23 +1,23 @@
-"""The shapes of vectors that the passes choose themselves. The planner has to know some of them."""
+"""The vector shapes that the passes choose themselves. The planner needs some of them too."""
 
 from __future__ import annotations
 
 from .machine import Machine
 
-SAMPLED_AT_ONCE = 4  # entries of a row
-MOST_VECTORS = 8  # of a tile: enough independent sums to keep the multipliers busy
+SAMPLED_AT_ONCE = 4  # the entries of a row that a sampled kernel works on together
+MOST_VECTORS = 8  # vectors in a tile: enough independent sums to keep the multipliers busy
 
 
 def last_tile_width(machine: Machine, columns: int, width: int, itemsize: int) -> int:
-    """What is left for it, in whole vectors. So it may overlap the tile before."""
+    """Return the last tile's width in whole vectors. The tile may overlap the one before it."""
     return min(machine.vectors(columns % width or width, itemsize) * machine.lanes(itemsize), width)
 
 
 def reduction_width(machine: Machine, length: int, itemsize: int) -> int:
-    """How many terms of a dense sum to multiply at once. It divides `padded_length`.
+    """Return how many terms of a dense sum to multiply at once. This divides `padded_length`.
 
-    Few, since each further vector is a further sum to add up at the end. Neighbouring entries
-    overlap, so a short chain of multiply-adds does not wait.
+    The width is small, since each further vector is a further sum to add up at the end. The work on
+    neighbouring entries overlaps, so a short chain of multiply-adds does not stall.
     """
     lanes = machine.lanes(itemsize)
     if length <= MOST_VECTORS * lanes:

@@ -50,12 +50,12 @@ def is_built() -> bool:
 
 
 def handler_key(name: str) -> int:
-    """By which `with_held` finds it."""
+    """Return the key by which the handler `with_held` finds the handler `name`."""
     return zlib.crc32(name.encode())
 
 
 def load(file: str, names: Sequence[str], other_build: str | None = None) -> ctypes.CDLL:
-    """One of our libraries, with its handlers registered."""
+    """Load one of our libraries, and register its handlers."""
     try:
         loaded = ctypes.CDLL(other_build or str(_path(file)))
         handlers = {name: loaded[f"sparse_jit_{name}"] for name in names}
@@ -71,17 +71,18 @@ def load(file: str, names: Sequence[str], other_build: str | None = None) -> cty
 
 
 def _keep_freed_memory() -> None:
-    """glibc keeps twice the largest block that it has unmapped, if that was under 32 MB.
+    """Make glibc keep freed memory, by allocating and freeing one large block.
 
-    With less, it gives a program's buffers back after each call, and faulting them in again can
-    take three times as long as the kernels do.
+    glibc keeps twice the largest block that it has unmapped, if that was under 32 MB. With less, it
+    gives a program's buffers back after each call, and faulting them in again can take three times
+    as long as the kernels do.
     """
     np.empty(31 << 20, np.uint8)
 
 
 @functools.cache
 def _usual_limit(loaded: ctypes.CDLL) -> int:
-    """On the bytes of the conversions that are remembered."""
+    """Return the limit on the bytes of remembered conversions."""
     given = os.environ.get(_LIMIT_VARIABLE)
     if given is not None and not given.isdecimal():
         raise OptionError(
@@ -112,6 +113,7 @@ def register_kernel(key: int, address: int, launch: Sequence[int]) -> None:
 def _look_at(
     name: str, buffers: Buffers, entries: int, extents: Sequence[int], argument: Any
 ) -> int:
+    """Call the exported function `name` on index buffers, outside any XLA program."""
     is_wide = any(buffer.dtype != np.int32 for buffer in buffers)
     arrays = [np.ascontiguousarray(x, np.int64 if is_wide else np.int32) for x in buffers]
     addresses = [None, *(ctypes.c_void_p(array.ctypes.data) for array in arrays)][-2:]
@@ -120,51 +122,57 @@ def _look_at(
 
 
 def count_if_canonical(buffers: Buffers, extents: Sequence[int]) -> int:
-    """The entries before the padding, of compressed rows or of a list. -1 unless canonical."""
+    """Count the entries before the padding, or return -1 if the pattern is not canonical.
+
+    `buffers` holds either compressed rows or one list of coordinates.
+    """
     return _look_at(
         "count_if_canonical", buffers, len(buffers[-1]), extents, ctypes.c_int64(len(extents))
     )
 
 
 def count_runs(buffers: Buffers, extents: Sequence[int], entries: int) -> list[int] | None:
-    """The `RunCounts` of runs.h, for a canonical matrix. None if it soon shows few neighbours."""
+    """Return the `RunCounts` of runs.h for a canonical matrix.
+
+    The answer is None if the count stops early because few entries are neighbours.
+    """
     counts = (ctypes.c_int64 * 4)()
     return list(counts) if _look_at("count_runs", buffers, entries, extents, counts) else None
 
 
 def shortcut(bound: tuple[Any, ...]) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-    """`Take` of shortcut.cc, as a built-in function."""
+    """Return `Take` of shortcut.cc as a built-in function."""
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
     take: Callable[..., Any] = prototype(("sparse_jit_shortcut", library()))(bound)
     return take
 
 
 def memory_limit() -> int:
-    """The bytes that the machine, the container and `ulimit` allow this process."""
+    """Return the bytes that the machine, the container and `ulimit` allow this process."""
     return int(library().sparse_jit_memory_limit())
 
 
 def arena_peak_bytes() -> int:
-    """The most scratch that kernels have held at once, since the last time that this was asked."""
+    """Return the most scratch that kernels have held at once, since this was last asked."""
     return int(library().sparse_jit_arena_peak())
 
 
 def held_bytes() -> tuple[int, int]:
-    """Of the arrays that the runtime holds now; and their most since this was last asked."""
+    """Return the bytes of held arrays now, and their peak since this was last asked."""
     counts = (ctypes.c_int64 * 2)()
     library().sparse_jit_held_bytes(counts)
     return counts[0], counts[1]
 
 
 def forget_conversions() -> None:
-    """Those that programs under `jit` would have found again."""
+    """Drop the remembered conversions, which programs under `jit` would have found again."""
     for loaded in _loaded:
         loaded.sparse_jit_forget_conversions()
 
 
 @contextlib.contextmanager
 def without_recall() -> Iterator[None]:
-    """Every pattern counts as new meanwhile, in all threads. Benchmarks time that case so."""
+    """Treat every pattern as new within this block, in all threads. Benchmarks time that case."""
     loaded = library()
     loaded.sparse_jit_limit_conversions(ctypes.c_int64(0))
     try:
@@ -174,5 +182,5 @@ def without_recall() -> Iterator[None]:
 
 
 def forget_work(work: int) -> None:
-    """The conversions that one step of a program under `jit` has made."""
+    """Drop the conversions that one step of a program under `jit` has made."""
     library().sparse_jit_forget_work(ctypes.c_int64(work))

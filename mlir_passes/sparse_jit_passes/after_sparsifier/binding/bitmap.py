@@ -1,7 +1,7 @@
 """A product with a matrix in the format `bitmap`.
 
-The sparsifier sees dense levels whose elements are vectors. Loading one of those means taking as
-many of the packed values as its word has bits, and spreading them to the lanes of those bits.
+The sparsifier sees dense levels whose elements are vectors. Loading such a vector means taking one
+packed value for each bit that is set in its word, and spreading the values to those bits' lanes.
 """
 
 from __future__ import annotations
@@ -21,12 +21,13 @@ from .operands import Argument
 from .sink import Sink, Site
 
 _BYTES_AHEAD = 1 << 10
-_SUMS_IN_FLIGHT = 2  # a word is spread in less time than a multiply-add takes, but not half
+# Spreading a word takes less time than a multiply-add, but more than half as long.
+_SUMS_IN_FLIGHT = 2
 _HALF = STRIP_ROWS // 2
 
 
 class Bitmap:
-    """Reads it word after word. The values that it loads lie in its buffer, whatever the bits."""
+    """Reads a bitmap matrix word by word. Loads stay in the values' buffer, whatever the bits."""
 
     def __init__(self, frame: Frame, matrix: Argument) -> None:
         self.frame, self.element, self.narrow = frame, matrix.element, matrix.format.narrow_values
@@ -43,7 +44,7 @@ class Bitmap:
         return Index(self.columns.parent.opview.induction_variable if self.passes > 1 else 0)
 
     def bind(self, strip: Index) -> None:
-        """Later passes over a strip find it in scratch, spread already."""
+        """Replace the matrix's load. Later passes find the strip in scratch, already spread."""
         self.cursor.store(self.starts.index(strip))
         column = Index(self.columns.induction_variable)
 
@@ -80,7 +81,10 @@ class Bitmap:
         return narrow_values.widened(loaded, self.narrow)
 
     def _shuffled(self, at: Index, bits: Index) -> ir.Value:
-        """AVX2 cannot spread by a mask. But it can shuffle bytes by a table, within each half."""
+        """Spread 8 values by a table of byte shuffles, since AVX2 cannot spread by a mask.
+
+        AVX2 shuffles bytes only within each half of a register.
+        """
         raw, size = self.values.reinterpreted(ir.IntegerType.get_signless(8)), self.itemsize
         length = min(_HALF * size, 16)
         starts = at, at + _count(bits % (1 << _HALF // 2)) if size == 4 else at
@@ -108,10 +112,13 @@ def _intrinsic(name: str, *arguments: ir.Value) -> ir.Value:
 
 
 def _byte_sources(function: ir.OpView, size: int) -> Buffer:
-    """For each 8 bits: where each byte of their 8 lanes comes from, or -1 for a zero."""
+    """Return the shuffle table for `_shuffled`.
+
+    For each mask of 8 bits, it gives the source of each byte of the 8 lanes, or -1 for a zero.
+    """
 
     def source(bits: int, lane: int, byte: int) -> int:
-        first = lane // 4 * 4 if size == 4 else 0  # each half then has a load of its own
+        first = lane // 4 * 4 if size == 4 else 0  # Each half then has a separate load.
         rank = (bits % (1 << lane) >> first).bit_count()
         return rank * size + byte if bits >> lane & 1 and byte < size else -1
 
@@ -130,7 +137,7 @@ def _byte_sources(function: ir.OpView, size: int) -> Buffer:
 class Passes(Sink):
     """Accumulates a strip's products with a few dense rows in each pass, in registers.
 
-    With too few rows to keep the multipliers busy, each has several sums, which take turns.
+    If the rows are too few to keep the multipliers busy, each row alternates between several sums.
     """
 
     def __init__(self, site: Site, matrix: Bitmap, dense: Argument, elements: Buffer) -> None:
@@ -138,8 +145,8 @@ class Passes(Sink):
         self.matrix, self.dense, self.elements = matrix, dense, elements
         self.buffer, self.rows = self.final_buffer(), dense.shape[-1]
         vectors = self.rows * machine.host().vectors(STRIP_ROWS, 4)
-        turns = range(max(_SUMS_IN_FLIGHT // vectors, 1))
-        self.totals = [Buffer.local(self.result.element, self.rows) for _ in turns]
+        copies = range(max(_SUMS_IN_FLIGHT // vectors, 1))
+        self.totals = [Buffer.local(self.result.element, self.rows) for _ in copies]
 
     def start_row(self, row: Index) -> None:
         matrix = self.matrix

@@ -76,10 +76,10 @@ def loop(begin: IndexLike, end: IndexLike, step: IndexLike = 1) -> Iterator[Inde
         scf.yield_([])
 
 
-def peel_steps(turns: scf.ForOp, step: int, carried: Sequence[ir.Value] = ()) -> scf.ForOp:
-    """An empty loop over the whole steps among `turns`, which keeps only the rest."""
-    begin, end = map(Index, list(turns.operands)[:2])
-    turns.operands[0] = whole = (begin + (end - begin) // step * step).value
+def peel_steps(original: scf.ForOp, step: int, carried: Sequence[ir.Value] = ()) -> scf.ForOp:
+    """Return an empty loop over the whole steps of `original`, which keeps only the remainder."""
+    begin, end = map(Index, list(original.operands)[:2])
+    original.operands[0] = whole = (begin + (end - begin) // step * step).value
     return scf.ForOp(begin.value, whole, Index(step).value, list(carried))
 
 
@@ -91,7 +91,7 @@ def when(condition: ir.Value) -> Iterator[None]:
 
 
 def either(condition: ir.Value) -> tuple[ir.InsertionPoint, ir.InsertionPoint]:
-    """Where to put what is done if it holds, and what is done otherwise."""
+    """Emit an `scf.if`, and return the insertion points of its `then` and `else` blocks."""
     op = scf.IfOp(condition, has_else=True)
     then, otherwise = (
         ir.InsertionPoint(scf.YieldOp([], ip=ir.InsertionPoint(block)))
@@ -108,7 +108,7 @@ class Buffer:
 
     @classmethod
     def view(cls, raw: ir.Value, element: ir.Type, offset: int = 0, count: int = -1) -> Buffer:
-        """`count` elements of the bytes `raw`, or as many as it holds."""
+        """View the bytes `raw` as `count` elements, or by default as all the elements that fit."""
         size = Index(count)
         if count < 0:
             size = cls(raw).length() // irtools.itemsize(element)
@@ -117,15 +117,15 @@ class Buffer:
 
     @classmethod
     def local(cls, element: ir.Type, count: int = 1) -> Buffer:
-        """Stack slots, which LLVM moves to registers."""
+        """Allocate stack slots, which LLVM moves to registers."""
         return cls(memref.alloca(ir.MemRefType.get([count], element), [], []))
 
     def reinterpreted(self, element: ir.Type) -> Buffer:
-        """Of one that views all of its bytes."""
+        """View the same bytes with another element type. This buffer must view all the bytes."""
         return Buffer.view(self.memory.owner.operands[0], element)
 
     def tail(self, first: Index) -> Buffer:
-        """Its elements from `first` on. It must view all of its bytes."""
+        """View the elements from `first` on. This buffer must view all the underlying bytes."""
         raw, offset = self.memory.owner.operands[0], first * irtools.itemsize(self.element)
         return Buffer(
             memref.view(self.memory.type, raw, offset.value, [(self.length() - first).value])
@@ -151,7 +151,7 @@ class Buffer:
         store(value, self.memory, [Index(at).value])
 
     def store_past_caches(self, value: ir.Value, at: Index) -> None:
-        """Of a vector that is whole cache lines long. As `store`, unless it begins at one."""
+        """Store a vector of whole cache lines, and bypass the caches if it begins at a line."""
         base = Index(memref.extract_aligned_pointer_as_index(self.memory))
         address = base + at * irtools.itemsize(self.element)
         within_a_line, at_a_line = either((address % CACHE_LINE).differs_from(0))
@@ -164,7 +164,7 @@ class Buffer:
         return Index(self.load(at))
 
     def extremes(self, begin: Index, end: Index) -> tuple[Index, Index]:
-        """The least and the most of those elements, as unsigned. LLVM vectorizes the loop."""
+        """Return the unsigned minimum and maximum of a range. LLVM vectorizes the loop."""
         starts = [irtools.constant(self.element, start) for start in (-1, 0)]
         op = scf.ForOp(begin.value, end.value, Index(1).value, starts)
         with ir.InsertionPoint(op.body):
@@ -189,7 +189,7 @@ class Window:
         return Index(row) * self.stride + column + self.origin
 
     def down_from(self, row: IndexLike, column: IndexLike, count: int) -> list[Index]:
-        """`at` for `count` rows, in a third of the ops: they are much of the time to compile."""
+        """Return `at` for `count` rows. This takes a third of the ops, which saves compile time."""
         places, stride = [self.at(row, column)], Index(self.stride)
         while len(places) < count:
             places.append(places[-1] + stride)

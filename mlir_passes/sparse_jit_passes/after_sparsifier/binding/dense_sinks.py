@@ -1,4 +1,4 @@
-"""Storing a dense result."""
+"""The sinks that store a dense result."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from .builders import Buffer, Index, Window, linearize, loop
 from .row_sums import RowSums
 from .sink import Sink, Site
 
-_STRIP_BYTES = 128 << 10  # of the result's tile: it stays in the level-2 cache
+_STRIP_BYTES = 128 << 10  # bytes of the result's tile that stay in the level-2 cache
 
 
 class InMemory(Sink):
-    """Accumulates in the result itself, having cleared the part that the loops are about to hit."""
+    """Accumulates in the result itself, and first clears the part that the loops will write."""
 
     def __init__(self, site: Site, *, by_rows: bool) -> None:
         super().__init__(site)
@@ -59,20 +59,20 @@ class InWideRows(Sink):
 
 
 class Scattered(Sink):
-    """Accumulates one part of a matrix's columns, in a copy of the result that is the part's own.
+    """Accumulates one part of a matrix's columns, in a separate copy of the result.
 
-    A tile of it is gathered in scratch, unless it is the whole result as that lies in memory.
+    A tile is gathered in scratch, unless the tile is the whole result as that lies in memory.
     """
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         result, stored = self.result, self.result.stored_type
         whole = self.frame.next_buffer(stored.element_type)
-        self.own = whole.tail(self.frame.batch * math.prod(stored.shape))
+        self.part_result = whole.tail(self.frame.batch * math.prod(stored.shape))
         self.rows = math.prod(result.shape)
         self.is_gathered = result.is_tiled and (result.tiles > 1 or not result.lanes_last)
         count = self.rows * result.width
-        sums = self.frame.scratch(whole.element, count) if self.is_gathered else self.own
+        sums = self.frame.scratch(whole.element, count) if self.is_gathered else self.part_result
         self.window = Window(sums, 0, result.width)
 
     @contextlib.contextmanager
@@ -81,7 +81,7 @@ class Scattered(Sink):
             self.window.buffer.store(self.site.start_value(), self.window.at(row, 0))
         yield self.frame.begin, self.frame.end
         if self.is_gathered:
-            target = self.result.window(self.own, self.frame.tile)
+            target = self.result.window(self.part_result, self.frame.tile)
             self.result.repack(self.frame.tile, self.window, target, self.rows, to_tile=False)
 
     def _place(self, indices: Sequence[ir.Value]) -> Index:
@@ -128,7 +128,7 @@ class InRegisters(Sink):
 
 
 class Reordered(InRegisters):
-    """Each row of the sparse operand names its own row of the result."""
+    """Writes each row of the sparse operand to the row of the result that a buffer names."""
 
     def __init__(self, site: Site, *, bypass: bool = False) -> None:
         self.targets = site.frame.next_buffer(ir.IntegerType.get_signless(32))
@@ -139,15 +139,15 @@ class Reordered(InRegisters):
 
 
 class Transposed(InRegisters):
-    """Gathers a strip of rows in scratch, to write it transposed."""
+    """Gathers a strip of rows in scratch, and then writes the strip transposed."""
 
     @contextlib.contextmanager
     def around_loops(self) -> Iterator[tuple[Index, Index]]:
         width, block_rows = self.result.width, self.site.block_rows
-        turns = max(_STRIP_BYTES // (4 * width * block_rows) // 16 * 16, 16)
-        strip = self.frame.scratch(self.buffer.element, turns * block_rows * width)
-        with loop(self.frame.begin, self.frame.end, turns) as begin:
-            end = (begin + turns).at_most(self.frame.end)
+        iterations = max(_STRIP_BYTES // (4 * width * block_rows) // 16 * 16, 16)
+        strip = self.frame.scratch(self.buffer.element, iterations * block_rows * width)
+        with loop(self.frame.begin, self.frame.end, iterations) as begin:
+            end = (begin + iterations).at_most(self.frame.end)
             first, rows = begin * block_rows, (end - begin) * block_rows
             self.window = Window(strip, Index(0) - first * width, width)
             yield begin, end

@@ -13,7 +13,7 @@ TILE_ARGUMENT, SCRATCH_ARGUMENT = 2, 3
 
 
 class Frame:
-    """`@kernel(first row, end row, tile, scratch, buffers...)`.
+    """Builds the function `@kernel(first row, end row, tile, scratch, buffers...)`.
 
     Buffers are added in the order in which the custom call has them: operands, then results.
     Each thread has its own scratch, which lasts from one of its tasks to the next.
@@ -33,7 +33,7 @@ class Frame:
         return self.scratch_bytes > CACHE_LINE
 
     def split_off_batch(self, tiles: int) -> None:
-        """The runtime counts on through all batches. From here on, `tile` counts within one."""
+        """Split the runtime's tile number, which runs through all batches, into batch and tile."""
         self.tile = self.tile_of_all % tiles
         self.batch = self.tile_of_all // tiles
 
@@ -41,7 +41,7 @@ class Frame:
         return Buffer.view(self.block.add_argument(self._bytes, ir.Location.current), element)
 
     def scratch(self, element: ir.Type, count: int, *, zeroed: bool = False) -> Buffer:
-        """Zeroing covers all that was reserved earlier too, so ask for zeroed scratch first."""
+        """Reserve scratch. Ask for zeroed scratch first: zeroing covers all earlier scratch too."""
         offset, size = self.scratch_bytes, count * irtools.itemsize(element)
         self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         if zeroed:

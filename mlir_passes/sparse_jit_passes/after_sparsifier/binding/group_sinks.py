@@ -1,4 +1,4 @@
-"""Storing the dense result of a matrix whose rows are in groups."""
+"""The sinks that store the dense result of a matrix whose rows are in groups."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from .builders import Buffer, Index, Window, either, loop, when
 from .sink import Sink, Site
 
 _BYTES_AHEAD = 2 << 10
-_NO_ROW = 0xFFFF  # the target of a lane that only fills its group up
+_NO_ROW = 0xFFFF  # the target of a member that only pads its group
 
 
 class ByGroups(Sink):
-    """Accumulates the lanes of a group in registers, and adds each to a row of its window.
+    """Accumulates the members of a group in registers, and adds each to a row of its window.
 
     The window of a tile, or of a transposed result, is gathered in scratch.
     """
 
-    first: Index  # of the window's rows
+    first: Index  # the window's first row
     rows: Index
 
     def __init__(self, site: Site, group_loop: ir.OpView) -> None:
@@ -34,19 +34,22 @@ class ByGroups(Sink):
         self.targets = self.frame.next_buffer(ir.IntegerType.get_signless(16))
         self.buffer = self.final_buffer()
         self.partial = self.buffer.reinterpreted(self.buffer.element)
-        _, self.most_rows, self.lanes = self.result.shape
+        _, self.most_rows, self.group_size = self.result.shape
         self.guarded: tuple[Buffer, Buffer, int] | None = None
-        self.group_loop, self.totals = group_loop, Buffer.local(self.result.element, self.lanes)
+        self.group_loop, self.totals = (
+            group_loop,
+            Buffer.local(self.result.element, self.group_size),
+        )
         self.strip, (self.width, is_gathered) = None, self._shape_rows()
         if is_gathered:
             self.strip = self.frame.scratch(self.buffer.element, self.most_rows * self.width)
 
     def guard(self, steps: Buffer, columns: Buffer, width: int) -> None:
-        """Keep to the buffers, whatever their indices are."""
+        """Make the kernel stay within its buffers, whatever indices they hold."""
         self.guarded = steps, columns, width
 
     def _keep_within_buffers(self) -> None:
-        """A window with an index out of range does nothing. Looking also fetches its columns."""
+        """Skip a window that has an index out of range. The check also prefetches its columns."""
         assert self.guarded is not None
         (steps, columns, width), groups = self.guarded, self.group_loop
         height = self.buffer.length() // (self.result.columns if self.result.is_tiled else 1)
@@ -57,15 +60,15 @@ class ByGroups(Sink):
             last = Index(groups.upperBound).at_most(steps.length() - 1)
             first = Index(groups.lowerBound).at_most(last)
             least, most = steps.extremes(first, last + 1)
-            room = columns.length() // self.lanes
-            entries = (x.at_most(room) * self.lanes for x in (least, most))
+            room = columns.length() // self.group_size
+            entries = (x.at_most(room) * self.group_size for x in (least, most))
             tests = [most.below(room + 1), columns.extremes(*entries)[1].below(width)]
             is_safe = functools.reduce(arith.andi, tests, Index(0).below(self.rows))
             groups.operands[0] = first.value
             groups.operands[1] = arith.select(is_safe, last.value, first.value)
 
     def _shape_rows(self) -> tuple[int, bool]:
-        """The width of a window's rows, and whether they are gathered in scratch."""
+        """Return the width of a window's rows, and whether the rows are gathered in scratch."""
         result = self.result
         is_in_place = not result.is_tiled or (result.width == result.columns and result.lanes_last)
         return result.width, not is_in_place
@@ -87,10 +90,10 @@ class ByGroups(Sink):
         self.window = self._window()
         self._clear_window()
         with ir.InsertionPoint.at_block_begin(self.group_loop.body):
-            for lane in range(self.lanes):
-                self.totals.store(self.site.start_value(), lane)
+            for member in range(self.group_size):
+                self.totals.store(self.site.start_value(), member)
         with ir.InsertionPoint.at_block_terminator(self.group_loop.body):
-            self._add_lanes(Index(self.group_loop.induction_variable) * self.lanes)
+            self._add_members(Index(self.group_loop.induction_variable) * self.group_size)
             if self.strip is not None and self.result.is_tiled and self.result.lanes_last:
                 self._fetch_target()
 
@@ -107,7 +110,10 @@ class ByGroups(Sink):
         return self.result.window(self.buffer, self.frame.tile, self.first, self.height)
 
     def _fetch_target(self) -> None:
-        """A row with each of the first groups. The hardware does not follow so long a stride."""
+        """Prefetch one row of the result with each of the window's first groups.
+
+        The hardware does not follow so long a stride.
+        """
         done = Index(self.group_loop.induction_variable) - self.group_loop.lowerBound
         with when(done.below(self.rows)):
             prefetch.fetch_lines(self.buffer, self._target().at(done, 0), self.width, level=2)
@@ -127,22 +133,22 @@ class ByGroups(Sink):
             with loop(self.first, self.first + self.rows) as row:
                 self.buffer.store(self.partial.load(row * self.width, type), row * self.width)
 
-    def _add_lanes(self, first: Index) -> None:
-        """Lanes without a row come last, so one test serves nearly every group."""
-        last = self.targets.index(first + (self.lanes - 1))
+    def _add_members(self, first: Index) -> None:
+        """Add each member's sum to its row. Padding comes last, so one test serves most groups."""
+        last = self.targets.index(first + (self.group_size - 1))
         full, filled_up = either(last.differs_from(_NO_ROW))
         with full:
-            for lane in range(self.lanes):
-                self._add(lane, self.targets.index(first + lane))
+            for member in range(self.group_size):
+                self._add(member, self.targets.index(first + member))
         with filled_up:
-            for lane in range(self.lanes - 1):
-                target = self.targets.index(first + lane)
+            for member in range(self.group_size - 1):
+                target = self.targets.index(first + member)
                 with when(target.differs_from(_NO_ROW)):
-                    self._add(lane, target)
+                    self._add(member, target)
 
-    def _add(self, lane: int, target: Index) -> None:
+    def _add(self, member: int, target: Index) -> None:
         target = target.at_most(self.rows - 1) if self.guarded else target
-        sums, at, total = self.window.buffer, self.window.at(target, 0), self.totals.load(lane)
+        sums, at, total = self.window.buffer, self.window.at(target, 0), self.totals.load(member)
         total = self._row(total)
         sums.store(irtools.add(sums.load(at, total.type), total), at)
 
@@ -154,7 +160,7 @@ class ByGroups(Sink):
 
 
 class ByRuns(ByGroups):
-    """The places of a lane's runs all belong to one row."""
+    """Adds up the lanes of each member's sum, since all places of its runs belong to one row."""
 
     def _row(self, total: ir.Value) -> ir.Value:
         return irtools.add_lanes(total)
@@ -164,7 +170,7 @@ class ByRuns(ByGroups):
 
 
 class ByDiagonals(ByGroups):
-    """A row of the window is a strip of the result.
+    """Treats each row of the window as a strip of the result.
 
     The last strip may reach beyond the result's end, so its window is gathered in scratch.
     """

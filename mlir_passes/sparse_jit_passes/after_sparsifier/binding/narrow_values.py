@@ -9,7 +9,10 @@ from ...support import irtools
 
 
 def stored_type(narrow: str | None, element: ir.Type) -> ir.Type:
-    """A bfloat16 stays an integer, since LLVM would call a function to widen one."""
+    """Return the buffer's element type.
+
+    A bfloat16 stays an integer, since LLVM would call a function to widen one.
+    """
     if narrow is None:
         return element
     if narrow == "float16":
@@ -18,7 +21,7 @@ def stored_type(narrow: str | None, element: ir.Type) -> ir.Type:
 
 
 def widened(loaded: ir.Value, narrow: str | None) -> ir.Value:
-    """A scalar or a vector of `stored_type`, as float32 if that is narrow."""
+    """Widen a scalar or a vector of `stored_type` to float32, if the stored type is narrow."""
 
     def shaped(scalar: ir.Type) -> ir.Type:
         is_vector = isinstance(loaded.type, ir.VectorType)

@@ -27,6 +27,8 @@ _ALIASES = ("sparse_tensor.reinterpret_map", "bufferization.to_buffer")
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
+    """An argument of the sparsified kernel, with its attributes as `notes`."""
+
     value: ir.Value
     notes: dict[str, ir.Attribute]
     spare: int = 0  # lanes by which the last tile is narrower than the others
@@ -59,7 +61,7 @@ class Argument:
 
     @property
     def is_tiled(self) -> bool:
-        """Whether each task sees one tile of it."""
+        """Tell whether each task sees one tile of this argument."""
         return self.stored_type.rank > len(self.shape)
 
     @property
@@ -72,29 +74,29 @@ class Argument:
 
     @property
     def columns(self) -> int:
-        """The extent of the axis that is cut into tiles."""
+        """Return the extent of the axis that is cut into tiles."""
         return self.stored_type.shape[self.notes[attributes.LANE_AXIS].value]
 
     def first_lane(self, tile: Index) -> Index:
-        """The last tile is moved back to end where the axis does."""
+        """Return where a tile starts. The last tile is moved back to end where the axis does."""
         return (tile * self.width).at_most(self.columns - self.width + self.spare)
 
     def repack(
-        self, tile: Index, own: Window, matrix: Window, rows: IndexLike, *, to_tile: bool
+        self, tile: Index, scratch: Window, matrix: Window, rows: IndexLike, *, to_tile: bool
     ) -> None:
-        """Copy between its tile in scratch, which is `own`, and that tile's window in it."""
+        """Copy a tile between `scratch` and `matrix`, the tile's window in this argument."""
         if self.lanes_last:
-            repack.copy(own, matrix, rows, self.width, to_tile=to_tile)
+            repack.copy(scratch, matrix, rows, self.width, to_tile=to_tile)
             return
         lanes: IndexLike = self.width
         if self.spare:
             lanes = (Index(self.columns) - self.first_lane(tile)).at_most(self.width)
-        repack.transpose(own, matrix, rows, lanes, self.width - self.spare, to_tile=to_tile)
+        repack.transpose(scratch, matrix, rows, lanes, self.width - self.spare, to_tile=to_tile)
 
     def window(
         self, buffer: Buffer, tile: Index, row: IndexLike = 0, rows: IndexLike | None = None
     ) -> Window:
-        """Its tile, from `row` on."""
+        """Return the window of one tile in this argument's buffer, from `row` on."""
         lane = self.first_lane(tile)
         if self.lanes_last:
             return Window(buffer, Index(row) * self.columns + lane, self.columns)
@@ -102,6 +104,7 @@ class Argument:
         return Window(buffer, lane * rows + row, rows)
 
     def accesses(self, *names: str) -> list[ir.Operation]:
+        """Return the ops with one of `names` that use this argument or an alias of it."""
         found, pending = [], [self.value]
         while pending:
             for op in irtools.users(pending.pop()):
@@ -112,11 +115,12 @@ class Argument:
         return found
 
     def loops(self) -> dict[int, scf.ForOp]:
-        """For each compressed level that is not merged with another, the loop over its entries."""
+        """Return the loop over the entries of each compressed level that no merge iterates."""
         found = {}
         for positions in self.accesses("sparse_tensor.positions"):
             pending = [positions.result]
-            while pending:  # through the loads and their casts, to the bound that they are
+            # Follow the loads and their casts to the loop that they bound.
+            while pending:
                 for op in irtools.users(pending.pop()):
                     if op.name == "scf.for":
                         found[positions.attributes["level"].value] = op.opview
@@ -136,9 +140,10 @@ def replace_loads(loads: list[ir.Operation], read: Read) -> None:
 
 
 def bind_sparse(frame: Frame, argument: Argument, *, gathers: bool = False) -> list[Buffer]:
-    """Take its buffers, level by level and then any values. Factors are for the sink to apply.
+    """Bind a sparse operand's buffers, level by level and then any values.
 
-    With `gathers`, the coordinates of a group stay plain loads, of which LLVM makes one vector.
+    Factors are left for the sink to apply. With `gathers`, the coordinates of a group stay plain
+    loads, of which LLVM makes one vector.
     """
     buffers: dict[tuple[str, int], Buffer] = {}
     bits = {"positions": 32, "coordinates": argument.format.coordinate_bits}
@@ -150,7 +155,7 @@ def bind_sparse(frame: Frame, argument: Argument, *, gathers: bool = False) -> l
         key = op.name.removeprefix("sparse_tensor."), op.attributes["level"].value
         if key in buffers:
             if key == ("coordinates", 4) and argument.format.has_groups and not gathers:
-                _read_by_words(op.result, buffers[key], lanes=argument.shape[3])
+                _read_by_words(op.result, buffers[key], group_size=argument.shape[3])
             op.result.replace_all_uses_with(buffers[key].memory)
         else:
             _read_as_counting(op.result)
@@ -162,7 +167,7 @@ def bind_sparse(frame: Frame, argument: Argument, *, gathers: bool = False) -> l
 
 
 def bind_pairs(frame: Frame, argument: Argument, entries: scf.ForOp) -> list[Buffer]:
-    """As `bind_sparse`. A negative index wraps once, and an entry out of range is skipped."""
+    """Bind an operand in `pairs`. A negative index wraps once; an entry out of range is skipped."""
     positions, pairs = (frame.next_buffer(ir.IntegerType.get_signless(32)) for _ in range(2))
     values, body = frame.next_buffer(argument.element), list(entries.body.operations)[:-1]
     with ir.InsertionPoint.at_block_begin(entries.body):
@@ -203,13 +208,13 @@ def bind_pairs(frame: Frame, argument: Argument, entries: scf.ForOp) -> list[Buf
     return [positions, pairs, values]
 
 
-def _read_by_words(array: ir.Value, buffer: Buffer, lanes: int) -> None:
-    """Load the coordinates of neighbouring lanes at once: loads are scarcer than shifts.
+def _read_by_words(array: ir.Value, buffer: Buffer, group_size: int) -> None:
+    """Load the coordinates of neighbouring members at once, since loads are scarcer than shifts.
 
-    The first lane is in the lowest bits, as on every CPU that jaxlib is built for.
+    The first member is in the lowest bits, as on every CPU that jaxlib is built for.
     """
     bits = buffer.element.width
-    count = math.gcd(lanes, 64 // bits)
+    count = math.gcd(group_size, 64 // bits)
     word_type = ir.IntegerType.get_signless(count * bits)
     words = buffer.reinterpreted(word_type)
 
@@ -223,7 +228,10 @@ def _read_by_words(array: ir.Value, buffer: Buffer, lanes: int) -> None:
 
 
 def _read_as_counting(array: ir.Value) -> None:
-    """Element n is n. The casts after each load go too, so that LLVM sees loops of one turn."""
+    """Replace each load of element n by n.
+
+    The casts after each load are removed too, so that LLVM sees loops of one iteration.
+    """
     for load in irtools.users(array):
         chain = [load]
         while not isinstance(chain[-1].result.type, ir.IndexType) and irtools.users(
@@ -263,11 +271,12 @@ def bind_dense(frame: Frame, argument: Argument, *, pack: bool, ahead: int) -> N
 def read_through(
     frame: Frame, argument: Argument, window: Window, *, pack: bool, ahead: int = 0
 ) -> None:
-    """Its loads go to `window`, or to a copy of that if it is to be packed or turned."""
+    """Redirect the argument's loads to `window`, or to a packed or transposed copy of it."""
     if argument.is_tiled and (pack or not argument.lanes_last):
         window = _packed(frame, argument, window)
 
-    parts = math.prod(argument.shape[1:])  # of a row whose sum is cut into vectors
+    # A row has this many parts if its sum is cut into vectors.
+    parts = math.prod(argument.shape[1:])
     rows = dataclasses.replace(window, stride=Index(window.stride) * parts)
 
     def read(indices: Sequence[ir.Value]) -> ir.Value:
@@ -280,13 +289,13 @@ def read_through(
 
 
 def bind_at_entries(frame: Frame, argument: Argument, entry: ir.Value) -> None:
-    """A matrix that is read only where the first operand has its `entry`."""
+    """Bind a matrix that is read only where the first operand has its `entry`."""
     buffer = frame.next_buffer(argument.element)
     replace_loads(argument.loads(), lambda _: buffer.load(entry))
 
 
 def bind_band(frame: Frame, argument: Argument, groups: ir.OpView) -> None:
-    """A vector, as each of `groups` sees it: from its origin on. The origins come first."""
+    """Bind a vector that each of `groups` reads from its origin on. The origins come first."""
     origins = frame.next_buffer(ir.IntegerType.get_signless(32))
     whole = frame.next_buffer(argument.element)
     with ir.InsertionPoint.at_block_begin(groups.body):
@@ -295,9 +304,9 @@ def bind_band(frame: Frame, argument: Argument, groups: ir.OpView) -> None:
 
 
 def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
-    """A vector, whose row `n` is the elements that a run at column `n` meets.
+    """Bind a vector as a matrix whose row `n` holds the elements that a run at column `n` meets.
 
-    Those at its gaps are not read: they may be infinite, or lie beyond the ends.
+    The elements at the run's gaps are not read: they may be infinite, or lie beyond the ends.
     """
     buffer = frame.next_buffer(argument.stored_type.element_type)
     lead = RUN_LENGTH - 1 if runs.layout == Layout.DIAGONALS else 0
@@ -317,7 +326,7 @@ def bind_neighbours(frame: Frame, argument: Argument, runs: Format) -> None:
 
 
 def _packed(frame: Frame, argument: Argument, source: Window) -> Window:
-    """A contiguous, aligned copy of the tile, which the thread's next task may reuse."""
+    """Return a contiguous, aligned copy of the tile, which the thread's next task may reuse."""
     rows, width = math.prod(argument.shape), argument.width
     held = frame.scratch(ir.IntegerType.get_signless(64), 1, zeroed=True)
     tile = Window(frame.scratch(source.buffer.element, rows * width), 0, width)

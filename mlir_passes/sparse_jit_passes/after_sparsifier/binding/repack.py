@@ -10,9 +10,10 @@ from . import prefetch
 from .builders import Index, IndexLike, Window, loop
 
 _ROWS_AHEAD = 24
-_LINES_AHEAD = 3  # in each row of a square: the hardware follows so many rows poorly
-_BLOCK_BYTES = 16  # a shuffle is cheap if it moves such blocks whole, or stays within them
-_LARGEST_SIDE = 16  # a larger square would not fit in the registers
+# Each row of a square is prefetched, since the hardware follows so many rows poorly.
+_LINES_AHEAD = 3
+_BLOCK_BYTES = 16  # A shuffle is cheap if it moves such blocks whole, or stays within them.
+_LARGEST_SIDE = 16  # A larger square would not fit in the registers.
 
 
 def copy(tile: Window, matrix: Window, rows: IndexLike, width: int, *, to_tile: bool) -> None:
@@ -39,7 +40,7 @@ def transpose(
         else:
             _transpose_square(size, tile, matrix, row, lane)
 
-    # Lanes go outside: the matrix is then walked along few of its rows at a time.
+    # The loop over lanes is outermost, so that few of the matrix's rows are walked at a time.
     with loop(0, width, side) as lane, loop(0, whole, side) as row:
         first = lane.at_most(Index(width) - side)
         square(side, row, first)
@@ -55,14 +56,14 @@ def _transpose_square(side: int, source: Window, target: Window, row: Index, col
     lines = [source.buffer.load(place, type) for place in source.down_from(row, column, side)]
     places = target.down_from(column, row, side)
     size = min(side, _BLOCK_BYTES // irtools.itemsize(source.buffer.element))
-    strips = [_turned_within_blocks(lines[n : n + size]) for n in range(0, side, size)]
+    strips = [_transposed_within_blocks(lines[n : n + size]) for n in range(0, side, size)]
     for n, alike in enumerate(zip(*strips, strict=True)):
-        for block, line in enumerate(_turned_by_blocks(list(alike))):
+        for block, line in enumerate(_transposed_by_blocks(list(alike))):
             target.buffer.store(line, places[block * size + n])
 
 
-def _turned_within_blocks(lines: list[ir.Value]) -> list[ir.Value]:
-    """Each square that lies side by side in them, transposed by interleaving halves."""
+def _transposed_within_blocks(lines: list[ir.Value]) -> list[ir.Value]:
+    """Transpose each of the squares that lie side by side in `lines`, by interleaving halves."""
     size, half, side = len(lines), len(lines) // 2, lines[0].type.shape[0]
     low = [n // size * size + n % size // 2 + n % 2 * side for n in range(side)]
     masks = low, [n + half for n in low]
@@ -71,8 +72,8 @@ def _turned_within_blocks(lines: list[ir.Value]) -> list[ir.Value]:
     return lines
 
 
-def _turned_by_blocks(lines: list[ir.Value]) -> list[ir.Value]:
-    """As a square of whole blocks, transposed by parting the even ones from the odd."""
+def _transposed_by_blocks(lines: list[ir.Value]) -> list[ir.Value]:
+    """Transpose `lines` as a square of whole blocks, by separating even blocks from odd ones."""
     count, side = len(lines), lines[0].type.shape[0]
     size = side // count
     even = [n // size * 2 * size + n % size for n in range(side)]

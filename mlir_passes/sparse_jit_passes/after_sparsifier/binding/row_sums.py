@@ -11,13 +11,15 @@ from .sink import Site
 
 
 class RowSums:
-    """If they are `wide`, they have twice the precision of their terms."""
+    """The sums of one row. If they are `wide`, they have twice the precision of their terms."""
 
     def __init__(self, site: Site, *, wide: bool) -> None:
-        self._site, self._is_wide, own = site, wide, site.result.element
+        self._site, self._is_wide, element = site, wide, site.result.element
         double = ir.F64Type.get()
-        wider = ir.ComplexType.get(double) if isinstance(own, ir.ComplexType) else double
-        self._sums = site.frame.scratch(wider if wide else own, site.result.shape[1], zeroed=True)
+        wider = ir.ComplexType.get(double) if isinstance(element, ir.ComplexType) else double
+        self._sums = site.frame.scratch(
+            wider if wide else element, site.result.shape[1], zeroed=True
+        )
 
     def clear(self, column: IndexLike) -> None:
         self._sums.store(_converted(self._site.start_value(), self._sums.element), column)
@@ -26,7 +28,7 @@ class RowSums:
         return _converted(self._sums.load(column), self._site.result.element)
 
     def load(self, column: IndexLike) -> ir.Value:
-        """What the loops add a term to. That is zero, if `store` is to do the adding."""
+        """Return the value that the loops add a term to. It is zero if `store` does the adding."""
         return self._site.start_value() if self._is_wide else self._sums.load(column)
 
     def store(self, value: ir.Value, column: IndexLike) -> None:

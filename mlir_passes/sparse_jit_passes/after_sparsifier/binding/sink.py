@@ -1,4 +1,4 @@
-"""What all the ways of storing a kernel's result have in common."""
+"""The base class of sinks, which decide where a kernel's sums are kept and stored."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from .operands import Argument
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """What a sink knows of its kernel."""
+    """The facts that a sink needs about its kernel."""
 
     frame: Frame
     result: Argument
     initial: ir.Attribute
-    positions: Buffer  # of the first operand; its values, if it has none
-    block_rows: int  # rows of the result in one turn of the row loop
+    positions: Buffer  # the first operand's positions, or its values if it has no positions
+    block_rows: int  # rows of the result in one iteration of the row loop
     sums: bool  # whether one element of the result may be stored several times
-    factors: Buffer | None  # for each entry of the first operand, of its sampled sum
+    factors: Buffer | None  # the factor of the sampled sum at each entry of the first operand
     has_epilogue: bool
 
     def start_value(self) -> ir.Value:
@@ -33,15 +33,15 @@ class Site:
 
 
 class Sink(abc.ABC):
-    """The meaning of the loads and stores of the result, with hooks around the emitted loops."""
+    """Defines what the result's loads and stores mean, with hooks around the emitted loops."""
 
-    panels = 1  # in how many tiles a result without a tiled axis is made
+    panels = 1  # the number of tiles for a result without a tiled axis
 
     def __init__(self, site: Site) -> None:
         self.site, self.frame, self.result = site, site.frame, site.result
 
     def final_buffer(self) -> Buffer:
-        """A dense result's. Any epilogue is applied to what is stored through this view of it."""
+        """Bind a dense result's buffer. Any epilogue applies to the stores through this view."""
         buffer = self.frame.next_buffer(self.result.stored_type.element_type)
         if self.site.has_epilogue:
             buffer.memory.owner.attributes[attributes.FINAL] = ir.UnitAttr.get()
@@ -49,7 +49,7 @@ class Sink(abc.ABC):
 
     @contextlib.contextmanager
     def around_loops(self) -> Iterator[tuple[Index, Index]]:
-        """Yields the rows that the loops are to run over."""
+        """Yield the range of rows that the loops are to run over."""
         yield self.frame.begin, self.frame.end
 
     def start_row(self, row: Index) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""Storing a sparse result. Its rows are independent, so any thread may assemble any of them."""
+"""The sinks that store a sparse result. Rows are independent, so any thread may assemble any."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ def _int32() -> ir.Type:
 
 
 def _clear_padding(site: Site, positions: Buffer, values: Buffer, per_entry: int = 1) -> None:
-    """The last task does. Wrong indices can make an entry count that no row holds."""
+    """Let the last task clear the values after the last row.
+
+    With wrong indices, an entry that no row holds may still be counted.
+    """
     with when(Index(site.result.shape[0] - 1).below(site.frame.end)):
         first = positions.index(site.frame.end) * per_entry
         values.fill(irtools.constant(values.element, 0), first, values.length())
 
 
 class Sampled(Sink):
-    """One value, or one block, for each entry of the first operand."""
+    """Stores one value, or one block, for each entry of the first operand."""
 
     def __init__(self, site: Site, entry_marks: list[ir.Operation], *, may_skip: bool) -> None:
-        """`entry_marks` stand where the loops reach an entry, and hold its number."""
+        """Each of `entry_marks` stands where the loops reach an entry, and holds its number."""
         super().__init__(site)
         self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
         self.block_shape = self.result.shape[2:]
@@ -56,7 +59,7 @@ class Sampled(Sink):
                     self.buffer.store(total, (Index(mark.operands[0]) * count + n) * width)
 
     def cut_into_panels(self, entries: ir.OpView, count: int) -> None:
-        """A tile gets an equal part of each row. If rows are sorted, those meet similar columns."""
+        """Give each tile an equal part of each row. Sorted rows then meet similar columns."""
         if count <= 1:
             return
         self.panels = count
@@ -80,7 +83,8 @@ class _NewPattern(Sink):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.cursor = Buffer.local(ir.IndexType.get())
-        if site.sums:  # for each column, the last row that had it, plus one
+        # For each column, `seen` holds the last row that had the column, plus one.
+        if site.sums:
             self.seen = self.frame.scratch(_int32(), self.result.shape[1], zeroed=True)
 
     def advance(self, indices: Sequence[ir.Value]) -> None:
@@ -93,6 +97,8 @@ class _NewPattern(Sink):
 
 
 class Count(_NewPattern):
+    """Counts the entries in each row of a new pattern."""
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.counts = self.frame.next_buffer(_int32())
@@ -108,7 +114,7 @@ class Count(_NewPattern):
 
 
 class Fill(_NewPattern):
-    """Writes no further than the positions allow, so too small a capacity does no harm."""
+    """Writes coordinates no further than the positions allow, so a small capacity does no harm."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -131,7 +137,7 @@ class Fill(_NewPattern):
 
 
 def _write_padding(sink: Fill, zero: ir.Value) -> None:
-    """With column 0, so that nobody need mask it. Each task writes a share."""
+    """Write column 0 in the padding, so that no reader has to mask it. Each task writes a share."""
     rows = sink.result.shape[0]
     count = sink.positions.index(rows)
     padding = Index(sink.coordinates.length()) - count
@@ -141,7 +147,7 @@ def _write_padding(sink: Fill, zero: ir.Value) -> None:
 
 
 class Entries(Fill):
-    """Of a merge, which meets each coordinate once."""
+    """Writes the coordinates and the values of a merge, which meets each coordinate once."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -153,7 +159,10 @@ class Entries(Fill):
         self.values.store(value, at)
 
     def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None:
-        """Whether two rows meet cannot be predicted, so it writes anyway, and advances if so."""
+        """Write in every iteration, and advance the cursor only where the two rows meet.
+
+        Whether the rows meet cannot be predicted, so a branch would be slower.
+        """
         block = ir.InsertionPoint.current.block
         branch = block.owner.operation
         if (
@@ -170,9 +179,10 @@ class Entries(Fill):
 
 
 class Places(Fill):
-    """The halves of each int64 value are the numbers of two entries, from 1. It stores them from 0.
+    """Writes the coordinates, and where each entry is in the two operands.
 
-    So padding has the places -1.
+    The halves of each int64 value are the numbers of two entries, counted from 1. The sink stores
+    them counted from 0, so padding has the places -1.
     """
 
     def __init__(self, site: Site) -> None:

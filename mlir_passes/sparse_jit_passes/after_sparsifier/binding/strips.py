@@ -1,4 +1,4 @@
-"""A product of dense operands, which are read where they lie. The left one is in `strips`."""
+"""A product of dense operands, which are read in place. The left operand is in `strips`."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ _STRIPS_AHEAD = 2
 
 
 class Product:
-    """Where one task finds its batch."""
+    """Locates the operands of one task's batch in their buffers."""
 
     def __init__(self, frame: Frame, strides: Strides, left: Argument, right: Argument) -> None:
         self.frame, self.strides, self.left, self.right = frame, strides, left, right
         self.rows = left.shape[2]
         frame.split_off_batch(right.tiles)
         self.batch = frame.batch
-        # The last part of a sum is moved back to end with it, and skips what it then repeats.
+        # The last part of a sum is moved back to end with the sum, and skips the repeated terms.
         self.skipped = (self.batch + 1) // strides.batches * strides.overlap
 
     def first_row(self, strip: Index) -> Index:
@@ -44,7 +44,7 @@ class Product:
             return buffer.load(start + column * strides.left_column + row * strides.left_row)
 
         operands.replace_loads(operands.value_loads(self.left), read)
-        if strides.left_row == (length := self.left.shape[1]):  # strips follow each other
+        if strides.left_row == (length := self.left.shape[1]):  # The strips follow each other.
             with ir.InsertionPoint.at_block_begin(loops[1].body):
                 later = ((strip + _STRIPS_AHEAD) * length + column) * self.rows
                 prefetch.fetch_lines(buffer, origin + later, 1, level=1)

@@ -17,7 +17,7 @@ from .. import load
 _HANDLERS = ["solve", "determinant", "inverse_at", "substitute", "widest_level"]
 _HANDLERS += ["count_factor", "list_factor", "factor_at"]
 _ROUTINES = "dgemm", "zgemm", "dgemv", "zgemv", "dtrsm", "ztrsm"  # as in blas.h
-_METIS = {"cmeel-gklib": "libGKlib", "cmeel-metis": "libmetis"}  # the second needs the first
+_METIS = {"cmeel-gklib": "libGKlib", "cmeel-metis": "libmetis"}  # METIS needs GKlib first.
 
 
 def library_path(distribution: str, name: str) -> str:
@@ -56,18 +56,18 @@ def library() -> ctypes.CDLL:
 
 
 def release_all_factors() -> None:
-    if library.cache_info().currsize:  # or else nothing has been factored
+    if library.cache_info().currsize:  # Otherwise nothing has been factored.
         library().sparse_jit_release_all_factors()
 
 
 def release_factors(addresses: list[int]) -> None:
-    """Those that were last used with the index buffers there."""
+    """Release the factors that were last used with the index buffers at `addresses`."""
     for address in addresses:
         library().sparse_jit_release_factors(ctypes.c_void_p(address))
 
 
 def work_done() -> tuple[int, int]:
-    """How many patterns this process has analysed, and how many matrices it has factored."""
+    """Return how many patterns this process has analysed, and how many matrices it has factored."""
     counts = (ctypes.c_int64 * 2)()
     library().sparse_jit_count_factorizations(counts)
     return counts[0], counts[1]

@@ -1,4 +1,4 @@
-"""Finding MKL's PARDISO, which the extra of that name installs."""
+"""Find and load MKL's PARDISO, which the extra `pardiso` installs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _is_loaded() -> bool:
         mkl = ctypes.CDLL(library_path("mkl", "libmkl_rt.so"))
     except (importlib.metadata.PackageNotFoundError, OSError, StopIteration):
         return False
-    if mkl.MKL_Set_Interface_Layer(_LP64) % 2:  # another user of it has chosen 64 bits
+    if mkl.MKL_Set_Interface_Layer(_LP64) % 2:  # Another user of MKL has chosen 64 bits.
         return False
     routines = mkl.pardiso, mkl.MKL_Get_Max_Threads, mkl.MKL_Set_Num_Threads_Local
     addresses = [ctypes.cast(x, ctypes.c_void_p) for x in (*routines, openmp.kmp_set_blocktime)]
@@ -30,7 +30,7 @@ def _is_loaded() -> bool:
 
 
 def is_chosen(*, pays: bool) -> bool:
-    """By the user, or else because it is installed and `pays` for a matrix of this size."""
+    """Tell whether to use PARDISO: the user asks for it, or it is installed and `pays` here."""
     asked = os.environ.get(VARIABLE, "")
     if asked not in ("", "eigen", "pardiso"):
         raise OptionError(
