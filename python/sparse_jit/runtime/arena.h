@@ -11,8 +11,8 @@
 
 namespace sparse_jit {
 
-// A large buffer comes fresh from the system, and faulting it in 4 kB at a time takes longer than
-// the kernel that fills it. NumPy gives the same hint.
+// Asks for huge pages. A large buffer comes fresh from the system, and faulting it in 4 kB at a
+// time takes longer than the kernel that fills it. NumPy gives the same hint.
 inline void PreferHugePages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -37,7 +37,7 @@ class Arena {
 
   ~Arena() { Release(); }
 
-  // Null if the memory is not to be had.
+  // Returns null if the memory cannot be allocated.
   void* Reserve(int64_t bytes) {
     if (bytes > size_ || memory_ == nullptr) {
       Release();

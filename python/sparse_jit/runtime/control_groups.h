@@ -7,7 +7,7 @@
 
 namespace sparse_jit {
 
-// The folder of each group and of each group above it. Any of them may set a limit.
+// Returns the folder of each group and of each group above it. Any of them may set a limit.
 inline std::vector<std::string> ControlGroups(const std::string& root) {
   std::vector<std::string> folders;
   std::ifstream groups(root + "/proc/self/cgroup");

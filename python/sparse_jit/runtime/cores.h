@@ -15,7 +15,8 @@
 
 namespace sparse_jit {
 
-// Of one control group, in either version's files. `cores` if it sets none.
+// Limits `cores` to the CPU quota of one control group, if it sets one. This reads the files of
+// both cgroup versions.
 inline int64_t WithinQuota(const std::string& group, int64_t cores) {
   int64_t quota = 0, period = 0;
   if (!(std::ifstream(group + "/cpu.max") >> quota >> period)) {
@@ -25,8 +26,9 @@ inline int64_t WithinQuota(const std::string& group, int64_t cores) {
   return quota > 0 && period > 0 ? std::clamp<int64_t>(quota / period, 1, cores) : cores;
 }
 
-// A container often sees every core, but has a quota of time. Threads that spin beyond it would
-// use that up, and the whole process would then be stopped for the rest of each period.
+// Limits `cores` to the quotas of all control groups. A container often sees every core, but has a
+// quota of time. Extra spinning threads would use the quota up, and the whole process would then be
+// stopped for the rest of each period.
 inline int64_t WithinQuotas(int64_t cores, const std::string& root = "") {
   for (const std::string& group : ControlGroups(root)) cores = WithinQuota(group, cores);
   return cores;

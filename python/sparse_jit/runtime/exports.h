@@ -1,4 +1,4 @@
-// What the handlers share.
+// The macros and the error handling that all FFI handlers share.
 #pragma once
 
 #include <new>
@@ -18,7 +18,7 @@ namespace sparse_jit {
 
 namespace ffi = xla::ffi;
 
-// An error ends the whole program, so the arrays that are held for it must go now.
+// An error ends the whole program, so the arrays that are held for it must be released now.
 inline XLA_FFI_Error* AbandonIfFailed(XLA_FFI_CallFrame* frame, XLA_FFI_Error* error) {
   if (!error || frame->stage != XLA_FFI_ExecutionStage_EXECUTE) return error;
   ffi::DiagnosticEngine unread;
@@ -32,7 +32,7 @@ inline ffi::Error OutOfMemory() {
           "sparse_jit: out of memory for a kernel's scratch. Free some, or split the operands."};
 }
 
-// No exception may cross into XLA.
+// Runs `body`, and turns `bad_alloc` into an error, since no exception may cross into XLA.
 template <typename Body>
 ffi::Error Guarded(Body body) {
   try {

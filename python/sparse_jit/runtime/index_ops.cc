@@ -113,16 +113,16 @@ ffi::Error TidyCall(ffi::ThreadPool pool, In positions, In coordinates, Out tidy
   });
 }
 
-// Entries beyond the capacity are only counted. What is left of the capacity is not written.
+// Entries beyond the capacity are only counted. The unused part of the capacity is not written.
 ffi::Error SelectRowsCall(ffi::ThreadPool pool, In given, In columns, ffi::AnyBuffer values,
                           In rows, Out total, Out positions, Out coordinates,
                           ffi::Result<ffi::AnyBuffer> taken, int64_t width) {
   int64_t entries = columns.element_count(), bytes = values.size_bytes() / entries;
   int64_t capacity = coordinates->element_count(), count = rows.element_count(), at = 0;
   int32_t* ends = positions->typed_data() + 1;
-  auto copy = [&](int64_t n, int64_t first, int64_t length, const int32_t* own) {
+  auto copy = [&](int64_t n, int64_t first, int64_t length, const int32_t* row_columns) {
     if (int64_t kept = std::min(length, capacity - at); kept > 0) {
-      std::copy_n(own, kept, coordinates->typed_data() + at);
+      std::copy_n(row_columns, kept, coordinates->typed_data() + at);
       std::memcpy(static_cast<char*>(taken->untyped_data()) + at * bytes,
                   static_cast<const char*>(values.untyped_data()) + first * bytes, kept * bytes);
     }
@@ -159,7 +159,7 @@ int64_t Inspect(const Index* positions, const Index* stored, int64_t entries,
   return CountIfCanonical(stored, entries, extents, std::integral_constant<int, 2>());
 }
 
-// Of positions and coordinates, or of pairs alone.
+// `buffers` holds either positions and coordinates, or one list of coordinates.
 ffi::Error IsCanonicalCall(ffi::RemainingArgs buffers, ffi::ResultBuffer<ffi::PRED> passed,
                            ffi::Span<const int64_t> extents) {
   In stored = *buffers.get<In>(buffers.size() - 1);
@@ -171,8 +171,8 @@ ffi::Error IsCanonicalCall(ffi::RemainingArgs buffers, ffi::ResultBuffer<ffi::PR
   return ffi::Error::Success();
 }
 
-// It moves items of four bytes, or with none the number of each entry. `order`, unless it is empty,
-// says which of them each place has.
+// Moves items of four bytes or, if `items` is empty, the number of each entry. Unless `order` is
+// empty, it says which item each place has.
 ffi::Error TransposeCall(ffi::ThreadPool pool, In given, In columns, In order, ffi::AnyBuffer items,
                          Out positions, Out rows, ffi::Result<ffi::AnyBuffer> moved) {
   int64_t height = given.element_count() - 1, entries = columns.element_count();
@@ -195,8 +195,8 @@ ffi::Error TransposeCall(ffi::ThreadPool pool, In given, In columns, In order, f
   });
 }
 
-// `given_order` is empty where the CSR has its entries in their own order, and `origins` unless the
-// groups are to be in bands.
+// `given_order` is empty if the CSR's entries are already in the order of their values. `origins`
+// is empty unless the groups are to be in bands.
 ffi::Error GroupRowsCall(In positions, In coordinates, In given_order, Out first_rows,
                          Out first_groups, Out first_steps, ffi::ResultBuffer<ffi::U16> targets,
                          ffi::Result<ffi::AnyBuffer> columns, Out order, Out origins,
@@ -294,7 +294,8 @@ ffi::Error RankCall(ffi::Buffer<ffi::PRED> valid, ffi::RemainingArgs arrays, Out
   });
 }
 
-constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 12;  // where each row is sorted
+// These constants apply to the calls that sort each row.
+constexpr int64_t kRowsPerTask = 256, kEntriesPerThread = 1 << 12;
 
 ffi::Error RankInRowsCall(ffi::ThreadPool pool, In positions, ffi::Buffer<ffi::PRED> stay,
                           ffi::RemainingArgs arrays, Out order, Out counts, int64_t most) {
@@ -379,7 +380,8 @@ bool CountRuns(const Index* positions, const Index* stored, int64_t entries, con
 
 }  // namespace
 
-// For `index_facts.py`, outside any XLA program. Without positions, `stored` lists coordinates.
+// `index_facts.py` calls this outside any XLA program. If `positions` is null, `stored` lists all
+// the coordinates of each entry.
 SPARSE_JIT_EXPORT int64_t sparse_jit_count_if_canonical(void* positions, void* stored,
                                                         int64_t entries, const int64_t* extents,
                                                         int64_t rank, bool is_wide) {
@@ -387,7 +389,7 @@ SPARSE_JIT_EXPORT int64_t sparse_jit_count_if_canonical(void* positions, void* s
   return Inspect((int32_t*)positions, (int32_t*)stored, entries, extents, rank);
 }
 
-// Of a matrix that was found canonical, without its padding.
+// The matrix must have been found canonical, and `entries` must leave out its padding.
 SPARSE_JIT_EXPORT int sparse_jit_count_runs(void* positions, void* stored, int64_t entries,
                                             const int64_t* extents, RunCounts* counts,
                                             bool is_wide) {

@@ -18,21 +18,24 @@ namespace {
 // The ExecutionEngine's packed wrapper takes one pointer to each scalar argument.
 using PackedFunction = void (*)(void**);
 
+// A compiled kernel and the fields of its launch attribute. A slab is a range of its rows.
 struct Kernel {
   PackedFunction function;
-  int64_t rows;      // 0: the loops cannot be divided
-  int64_t balanced;  // all rows cost alike; otherwise the first operand's positions tell
+  int64_t rows;      // 0 if the loops cannot be divided
+  // If set, all rows cost the same. Otherwise the first operand's positions give their costs.
+  int64_t balanced;
   int64_t tiles;
-  int64_t band;  // rows that a task takes through all tiles at a time; 0: it has one tile
-  int64_t interleaved;  // its tiles write to the same cache lines
+  // A task takes this many rows at a time through all tiles. If 0, a task has one tile.
+  int64_t band;
+  int64_t interleaved;  // If set, the tiles write to the same cache lines.
   int64_t scratch_bytes, zeroed_bytes;
-  int64_t parts;  // if not 0: so many slabs, each with its own result and its own tiles
+  int64_t parts;  // If not 0, this is the number of slabs, each with its own result and tiles.
 
   int64_t TasksPerSlab() const { return band ? 1 : tiles; }
 };
 
-// Keyed by content: an address in the HLO would differ from process to process. It is never
-// destroyed, since XLA's threads may outlive static destructors.
+// Kernels are keyed by content, since an address in the HLO would differ from process to process.
+// The registry is never destroyed, since XLA's threads may outlive static destructors.
 struct Registry {
   std::shared_mutex mutex;
   std::unordered_map<int64_t, Kernel> kernels;
@@ -47,19 +50,21 @@ struct Bytes {  // a memref<?xi8>, field by field
 };
 
 constexpr size_t kMostBuffers = 16;
-// More tasks end more evenly, as long as each is worth a thread. But one that is taken over may
-// have to fill its scratch again.
+// With more tasks the workers finish more evenly, as long as each task is worth a thread. But a
+// worker that takes over another's task may have to fill its scratch again.
 constexpr int64_t kLeastTasksPerWorker = 8, kMostTasksPerWorker = 32, kLittleScratch = 32 << 10;
 constexpr int64_t kRowCost = 4;        // in entries
-constexpr int64_t kRowAlignment = 16;  // keeps transposes whole, and threads off each other's lines
+// Aligned slabs keep transposes whole, and keep threads off each other's cache lines.
+constexpr int64_t kRowAlignment = 16;
 
 struct Call {
-  int64_t threads;  // that its work would keep busy
+  int64_t threads;  // the threads that the call's work would keep busy
   Kernel kernel;
   Bytes buffers[kMostBuffers];
   size_t buffer_count = 0;
   int64_t slabs = 1;
-  int64_t slabs_in_turn = 1;  // so many go through one tile before they go through the next
+  // This many slabs go through one tile before they go through the next.
+  int64_t slabs_in_turn = 1;
   std::atomic<bool> out_of_memory{false}, out_of_bounds{false};
 
   explicit Call(int64_t threads) : threads(threads) {}
@@ -73,7 +78,8 @@ struct Call {
 
   int64_t Tasks() const { return slabs * kernel.TasksPerSlab(); }
 
-  // A worker's share is some of the tiles or, if those are interleaved, some of the rows.
+  // Chooses the slabs. A worker's share is some of the tiles or, if the tiles are interleaved, some
+  // of the rows.
   void Divide(int64_t workers) {
     int64_t tasks = std::clamp(kernel.scratch_bytes > kLittleScratch ? 0 : threads,
                                workers * kLeastTasksPerWorker, workers * kMostTasksPerWorker);
@@ -92,7 +98,7 @@ struct Call {
   int64_t FirstRow(int64_t slab) const {
     if (slab == 0 || slab == slabs) return slab ? kernel.rows : 0;
     int64_t wanted = CostBefore(kernel.rows) * slab / slabs, low = kernel.balanced ? wanted : 0;
-    // A bisection with no branch to mispredict.
+    // This bisection has no branch to mispredict.
     for (int64_t left = kernel.balanced ? 0 : kernel.rows; left > 0; left /= 2)
       low += CostBefore(low + left / 2) < wanted ? (left + 1) / 2 : 0;
     return kernel.rows >= 2 * kRowAlignment * slabs ? low / kRowAlignment * kRowAlignment : low;
@@ -113,7 +119,8 @@ class Worker {
   Worker(const Worker&) = delete;
 
   ~Worker() {
-    std::atomic_thread_fence(std::memory_order_seq_cst);  // for stores that bypass the caches
+    // The fence orders the stores that bypass the caches.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
     // A checked kernel sets the first byte.
     if (scratch_.aligned && *static_cast<char*>(scratch_.aligned)) call_.out_of_bounds = true;
     Arena::OfThisThread().Trim();
@@ -198,10 +205,10 @@ SPARSE_JIT_EXPORT void sparse_jit_register(int64_t key, PackedFunction function,
                            launch[3], launch[4], launch[5], launch[6], launch[7]};
 }
 
-// The most that all arenas have held at once, since the last time that this was asked.
+// Returns the most bytes that all arenas have held at once, since this was last asked.
 SPARSE_JIT_EXPORT int64_t sparse_jit_arena_peak() { return arena_peak_bytes.exchange(arena_bytes); }
 
-// The most that this process may ever have, in bytes.
+// Returns the most memory that this process may ever have, in bytes.
 SPARSE_JIT_EXPORT int64_t sparse_jit_memory_limit() { return MeasureMemory().limit; }
 
 }  // namespace sparse_jit

@@ -19,7 +19,8 @@ struct Memory {
   }
 };
 
-// The number after `name` in a file of such lines, or the file's first number if `name` is empty.
+// Returns the number after `name` in a file of names and numbers, or the file's first number if
+// `name` is empty.
 inline double NumberIn(const std::string& path, const std::string& name, double otherwise) {
   std::ifstream file(path);
   for (std::string word; !name.empty() && file >> word && word != name;)

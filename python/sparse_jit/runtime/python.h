@@ -1,4 +1,4 @@
-// The little that the runtime needs of Python's stable ABI. Whoever uses it holds the GIL.
+// The few parts of Python's stable ABI that the runtime needs. Callers must hold the GIL.
 #pragma once
 
 #define Py_LIMITED_API 0x030B0000
@@ -8,9 +8,10 @@
 
 namespace sparse_jit::python {
 
-inline bool KnowsThisThread() { return PyGILState_GetThisThreadState(); }  // this needs no GIL
+// This function alone needs no GIL.
+inline bool KnowsThisThread() { return PyGILState_GetThisThreadState(); }
 
-struct Raised {};  // Python has the exception
+struct Raised {};  // Thrown when a Python exception has been set.
 
 struct Release {
   void operator()(PyObject* object) const { Py_DECREF(object); }
@@ -33,7 +34,7 @@ inline bool Equal(PyObject* a, PyObject* b) {
   return a == b || CheckedTruth(PyObject_RichCompareBool(a, b, Py_EQ));
 }
 
-// Borrowed, as its items are.
+// A borrowed reference to a tuple. Its items are borrowed too.
 struct Tuple {
   PyObject* object;
 
@@ -42,7 +43,7 @@ struct Tuple {
   size_t Number(Py_ssize_t n) const { return PyLong_AsSize_t((*this)[n]); }
 };
 
-// One that takes no arguments.
+// A Python method that takes no arguments.
 class Method {
  public:
   explicit Method(const char* name) : name_(Checked(PyUnicode_InternFromString(name))) {}
@@ -54,7 +55,7 @@ class Method {
   bool Holds(PyObject* self) const { return (*this)(self).get() == Py_True; }
 
  private:
-  PyObject* name_;  // never released, since the interpreter may be gone by then
+  PyObject* name_;  // This is never released, since the interpreter may be gone by then.
 };
 
 }  // namespace sparse_jit::python

@@ -60,7 +60,8 @@ class Pool {
   std::vector<Owned> objects_;
 };
 
-// What is unusual about a call is for the long way to deal with, and to report.
+// Runs `attempt`, and returns null if it raises. The full Python path then deals with the unusual
+// call, and reports any error.
 template <typename Attempt>
 Owned NullUnlessUsual(Attempt attempt) {
   try {
@@ -68,7 +69,7 @@ Owned NullUnlessUsual(Attempt attempt) {
   } catch (const Raised&) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
     PyErr_Clear();
-  } catch (const std::out_of_range&) {  // a pytree with fewer leaves
+  } catch (const std::out_of_range&) {  // A pytree had fewer leaves than the recorded one.
   }
   return nullptr;
 }
@@ -116,12 +117,12 @@ Owned Repeat(Tuple recording, const Pool& pool) {
   return Own(PyObject_CallObject(recording[kFinish], pieces.get()));
 }
 
-// `bound` has a function that gives the current trace, the trace that it must be, and the routes.
+// `bound` holds a function that gives the current trace, the required trace, and the routes.
 PyObject* Take(PyObject* bound, PyObject* const* arguments, Py_ssize_t count) try {
   if (count != 2 || !PyTuple_Check(arguments[0]) || !PyDict_Check(arguments[1]))
     return PyErr_Format(PyExc_TypeError, "a shortcut takes a tuple and a dict");
-  Tuple own{bound}, routes{own[2]};
-  if (Call(own[0]).get() != own[1]) Py_RETURN_NOTIMPLEMENTED;
+  Tuple fields{bound}, routes{fields[2]};
+  if (Call(fields[0]).get() != fields[1]) Py_RETURN_NOTIMPLEMENTED;
   for (Py_ssize_t n = 0; n < routes.size(); ++n) {
     Pool pool;
     auto find = [&] { return FindRecording({routes[n]}, {arguments[0]}, arguments[1], pool); };

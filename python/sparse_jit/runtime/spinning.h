@@ -11,7 +11,7 @@ namespace sparse_jit {
 class TaskQueue;
 using Clock = std::chrono::steady_clock;
 
-// How long to expect another call.
+// How long a helper waits for another call.
 using Patience = std::chrono::microseconds;
 inline constexpr Patience kWithinProgram{15}, kBetweenCalls{150};
 
@@ -22,8 +22,9 @@ void SpinWhile(Condition holds) {
     if (spins > kSpinsBeforeYield) std::this_thread::yield();
 }
 
-// Waking a pool thread takes as long as a small kernel does. So where calls come in quick
-// succession, as in a solver, a helper waits a moment for the next before it goes back to the pool.
+// A mailbox hands jobs to one waiting helper thread. Waking a pool thread takes as long as a small
+// kernel does. So where calls come in quick succession, as in a solver, a helper waits a moment for
+// the next call before it goes back to the pool.
 class alignas(64) Mailbox {
  public:
   static constexpr int64_t kCount = 1024;
@@ -32,9 +33,9 @@ class alignas(64) Mailbox {
     void (*drain)(const Job&, int64_t worker);
     TaskQueue* queue;
     const void* make_worker;
-    Patience patience;  // for the next
+    Patience patience;  // how long to wait for the next job
 
-    // Returns until when to wait.
+    // Runs the job, and returns the time until which to wait for the next one.
     Clock::time_point Run(int64_t worker) const {
       drain(*this, worker);
       return Clock::now() + patience;
@@ -46,14 +47,15 @@ class alignas(64) Mailbox {
     return boxes[worker % kCount];
   }
 
-  // Takes the job only if a helper is waiting. It must then live until it is recalled.
+  // Accepts the job only if a helper is waiting. The job must then live until it is recalled.
   bool Post(const Job& job) {
     uintptr_t waiting = kWaiting;
     return state_.compare_exchange_strong(waiting, uintptr_t(&job));
   }
 
-  // Takes it back, or waits for the helper that has begun it. Were it left to a late helper, the
-  // next call would wake another thread, whose spinning in the pool keeps that helper late.
+  // Takes the job back, or waits for the helper that has begun it. If the job were left to a late
+  // helper, the next call would wake another thread, whose spinning in the pool keeps that helper
+  // late.
   void Recall(const Job& job) {
     uintptr_t posted = uintptr_t(&job);
     if (state_.load() == posted && state_.compare_exchange_strong(posted, kWaiting)) return;
@@ -68,7 +70,7 @@ class alignas(64) Mailbox {
     while (true) {
       if ((state = state_.load()) == kWaiting) {
         if (Clock::now() > end && state_.compare_exchange_strong(state, kVacant)) return;
-        std::this_thread::yield();  // XLA may have work of its own for this core
+        std::this_thread::yield();  // XLA may have work of its own for this core.
       } else if (state_.compare_exchange_strong(state, state + kBegun)) {
         end = reinterpret_cast<const Job*>(state)->Run(worker);
         state_.store(kWaiting, std::memory_order_release);
@@ -79,11 +81,12 @@ class alignas(64) Mailbox {
  private:
   static constexpr uintptr_t kVacant = 0, kWaiting = 1, kBegun = 1;
 
-  std::atomic<uintptr_t> state_{kVacant};  // or the address of a job, plus `kBegun` once it is
+  // The state is `kVacant`, `kWaiting`, or a job's address, plus `kBegun` once that job has begun.
+  std::atomic<uintptr_t> state_{kVacant};
 };
 
 inline std::atomic<Clock::time_point> next_call_due{};
-inline thread_local bool is_pool_thread = false;  // known once it has helped
+inline thread_local bool is_pool_thread = false;  // true once this thread has helped with a job
 
 inline void ExpectNextCall(Patience patience = kBetweenCalls) {
   next_call_due.store(Clock::now() + patience, std::memory_order_relaxed);

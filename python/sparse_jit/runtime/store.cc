@@ -17,7 +17,8 @@ using NextToken = ffi::ResultBufferR0<ffi::U32>;
 using Numbers = ffi::Span<const int64_t>;
 
 constexpr int64_t kMostEntries = (int64_t{1} << 31) - 2;
-constexpr int64_t kLeastMeasured = 256 << 20;  // bytes, for which reading /proc is negligible
+// Below this many bytes, free memory is not measured. Above, reading /proc takes negligible time.
+constexpr int64_t kLeastMeasured = 256 << 20;
 
 Memo& memo = *new Memo;
 
@@ -47,7 +48,8 @@ ffi::Error Close(Token token, NextToken next) {
   return ffi::Error::Success();
 }
 
-// The system may grant memory that it cannot back, and kill the process for touching it.
+// Allocates a block only if that much memory is free. The system may grant memory that it cannot
+// back, and then kill the process for touching it.
 std::shared_ptr<Block> IfThereIsRoom(int64_t bytes) {
   return bytes < kLeastMeasured || bytes < MeasureMemory().free ? Block::Of(bytes) : nullptr;
 }
@@ -94,7 +96,8 @@ ffi::Error Recall(ffi::ThreadPool pool, Token token, ffi::RemainingArgs sources,
                   ffi::ResultBufferR0<ffi::PRED> found, ffi::ResultBufferR0<ffi::S64> serial,
                   int64_t work, Numbers slots) {
   auto equal = [&](const char* kept, std::string_view given) {
-    constexpr int64_t kUnit = 8;  // bytes, which take about as long as an entry does elsewhere
+    // Comparing this many bytes takes about as long as the work on one entry does elsewhere.
+    constexpr int64_t kUnit = 8;
     int64_t size = given.size();
     return InSharesOn(pool, (size + kUnit - 1) / kUnit, [&](int64_t first, int64_t end) {
       int64_t start = first * kUnit, stop = std::min(end * kUnit, size);
@@ -160,7 +163,7 @@ ffi::Error Put(ffi::AnyBuffer rows, ffi::Buffer<ffi::S32> places, ffi::Result<ff
   switch (rows.element_type()) {
     case ffi::F32: case ffi::C64: return put(float(), std::plus());
     case ffi::F64: case ffi::C128: return put(double(), std::plus());
-    default: return in_words(std::plus());  // integers, which wrap
+    default: return in_words(std::plus());  // Integers wrap around.
   }
 }
 
@@ -261,7 +264,7 @@ SPARSE_JIT_EXPORT void sparse_jit_limit_conversions(int64_t bytes) { memo.Limit(
 SPARSE_JIT_EXPORT void sparse_jit_forget_conversions() { memo.Clear(), spares.Clear(); }
 SPARSE_JIT_EXPORT void sparse_jit_forget_work(int64_t work) { memo.Forget(work); }
 
-// What is held now, and the most that was since the last time that this was asked.
+// Reports the bytes that are held now, and their peak since this was last asked.
 SPARSE_JIT_EXPORT void sparse_jit_held_bytes(int64_t* bytes) {
   bytes[0] = held_bytes, bytes[1] = held_peak_bytes.exchange(bytes[0]);
 }

@@ -15,8 +15,8 @@ namespace sparse_jit {
 // their far ends. So repeated calls find nearly all of their data in the same core's cache.
 class TaskQueue {
  public:
-  // This thread's last one again, unless a late helper still has that. Allocating would take a
-  // twentieth of a small product.
+  // Reuses this thread's last queue, unless a late helper still holds it. Allocating a queue would
+  // take a twentieth of the time of a small product.
   static std::shared_ptr<TaskQueue> Of(int64_t tasks, int64_t workers) {
     thread_local std::shared_ptr<TaskQueue> last;
     if (last.use_count() != 1) last = std::make_shared<TaskQueue>();
@@ -25,7 +25,8 @@ class TaskQueue {
     return last;
   }
 
-  // `make_worker` runs only once a task is taken: after the last one, it may be gone.
+  // Runs tasks until none is left. `make_worker` is called only once a task has been taken, since
+  // it may be destroyed after the last task.
   template <typename MakeWorker>
   static void Drain(const Mailbox::Job& job, int64_t worker) {
     int64_t task = job.queue->Take(worker);
@@ -34,14 +35,15 @@ class TaskQueue {
     for (; task >= 0; task = job.queue->Take(worker)) run(task);
   }
 
-  std::atomic<int64_t> woken_at_work{0};  // a mailbox knows of the other helpers
+  // This counts the helpers that were woken from the pool. The mailboxes track the other helpers.
+  std::atomic<int64_t> woken_at_work{0};
 
  private:
   static constexpr auto relaxed = std::memory_order_relaxed;
 
   struct alignas(64) Share {
     std::atomic<int64_t> unclaimed, end;
-    int64_t next;  // its owner's alone
+    int64_t next;  // Only the share's owner uses this.
   };
 
   void Fill(int64_t tasks, int64_t workers) {
@@ -66,9 +68,9 @@ class TaskQueue {
   std::vector<Share> shares_;
 };
 
-// Each thread that joins in calls `make_worker()` once, and its result with each of its tasks.
-// Neither may throw. The caller works too, and waits only for threads that have begun, so a busy
-// pool cannot deadlock.
+// Runs all tasks. Each thread that joins in calls `make_worker()` once, and then calls the result
+// with each of its tasks. Neither call may throw. The caller works too, and waits only for threads
+// that have begun, so a busy pool cannot deadlock.
 template <typename Pool, typename MakeWorker>
 void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make_worker) {
   workers = std::min({workers, tasks, Mailbox::kCount});
@@ -78,8 +80,8 @@ void RunTasks(Pool& pool, int64_t tasks, int64_t workers, const MakeWorker& make
     return ExpectNextCall();
   }
   auto queue = TaskQueue::Of(tasks, workers);
-  // XLA moves a program to its pool for operations that need those threads, so there a helper that
-  // waits is missed.
+  // XLA moves a program to its pool for operations that need the pool's threads. A helper that
+  // waits there is kept from those operations, so it waits only briefly.
   Patience patience = is_pool_thread ? kWithinProgram : kBetweenCalls;
   Mailbox::Job job{TaskQueue::Drain<MakeWorker>, queue.get(), &make_worker, patience};
   bool spins = InQuickSuccession();

@@ -9,7 +9,7 @@
 
 namespace sparse_jit {
 
-// As many of XLA's threads as so many entries keep busy.
+// As many of XLA's threads as the given number of entries can keep busy.
 struct Team {
   ffi::ThreadPool& pool;
   int64_t size;

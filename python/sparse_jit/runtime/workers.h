@@ -11,8 +11,9 @@
 
 namespace sparse_jit {
 
-// The planner found work for `useful` that are awake. Waking one is dear for Python's own thread.
-// Where XLA has moved a program to its pool, that pool has only just stopped working.
+// Returns how many threads to use. The planner found work for `useful` threads that are already
+// awake. Waking a thread is expensive for Python's own thread. It is cheaper where XLA has moved a
+// program to its pool, since that pool has only just stopped working.
 template <typename Pool>
 int64_t Workers(Pool& pool, int64_t useful) {
   static const int64_t cores = UsableCores();

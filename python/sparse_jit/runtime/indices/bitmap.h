@@ -9,8 +9,9 @@ namespace sparse_jit {
 
 constexpr int64_t kStripRows = 16;
 
-// A strip has a word for each column, in which row n of the strip is bit n. Its entries go column
-// by column, from its start on. `order` gets the place in the CSR of each. Of duplicates, one stays.
+// Packs one strip. A strip has a word for each column, in which row n of the strip is bit n. The
+// strip's entries are stored column by column. `order` receives each entry's place in the CSR. Only
+// one of any duplicates is kept.
 inline void PackStrip(const int32_t* positions, int64_t rows, const int32_t* columns, int64_t width,
                       uint16_t* words, int32_t* order) {
   std::fill_n(words, width, 0);

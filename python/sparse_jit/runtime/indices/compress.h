@@ -1,4 +1,5 @@
-// From compressed rows to a row for each entry, and back. Safe for any content of the indices.
+// Converting compressed rows to a row for each entry, and back. This is safe for any content of the
+// indices.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +26,7 @@ bool InShares(const Team& team, int64_t count, Share share) {
   return all;
 }
 
-// The row of each entry, as BCSR.todense() finds it, also where `positions` is malformed.
+// Writes the row of each entry as BCSR.todense() finds it, even if `positions` is malformed.
 template <typename Team>
 void Expand(const Team& team, const int32_t* positions, int64_t length, int32_t* rows,
             int64_t entries) {
@@ -48,7 +49,8 @@ void Expand(const Team& team, const int32_t* positions, int64_t length, int32_t*
 struct Compressed {
   int64_t height;
   int32_t *positions, *coordinates;
-  int32_t* order;  // the entry that each place holds, and the number of entries in those left over
+  // For each place, this is the entry that it holds. Unused places hold the number of entries.
+  int32_t* order;
 
   void ClearFrom(int64_t place, int64_t entries) const {
     std::fill(coordinates + place, coordinates + entries, 0);
@@ -56,8 +58,8 @@ struct Compressed {
   }
 };
 
-// Each member of the team counts, and then moves, a run of the entries. Those whose row is out of
-// range go to the end, rather than through a branch that would mispredict.
+// Each thread of the team counts, and then moves, a stretch of the entries. Entries whose row is
+// out of range go to the end, which avoids a branch that would mispredict.
 template <typename Team>
 void CountingSort(const Team& team, const int32_t* rows, const int32_t* columns, int64_t entries,
                   Compressed out) {
@@ -66,10 +68,10 @@ void CountingSort(const Team& team, const int32_t* rows, const int32_t* columns,
   auto cursors = [&](int64_t run) { return run + 1 < runs ? &spare[run * slots] : out.positions; };
   auto in_runs = [&](auto visit) {
     team.Run(runs, [&](int64_t run) {
-      int32_t* own = cursors(run);
+      int32_t* next = cursors(run);
       uint32_t height = out.height;
       for (int64_t e = entries * run / runs, end = entries * (run + 1) / runs; e < end; ++e)
-        visit(e, own[(uint32_t(rows[e]) + 1) & -uint32_t(uint32_t(rows[e]) < height)]++);
+        visit(e, next[(uint32_t(rows[e]) + 1) & -uint32_t(uint32_t(rows[e]) < height)]++);
     });
   };
   in_runs([](int64_t, int32_t) {});
@@ -83,8 +85,8 @@ void CountingSort(const Team& team, const int32_t* rows, const int32_t* columns,
   out.positions[0] = 0;
 }
 
-// Leaves out the entries whose row is out of range, without a branch, if the others are in order.
-// Each row's position is then where it ends, or zero if it is empty.
+// Drops the entries whose row is out of range, without a branch. Returns false unless the other
+// entries are in order. Each row's position is then where the row ends, or zero if it is empty.
 inline bool Filter(const int32_t* rows, const int32_t* columns, int64_t entries, Compressed out) {
   int32_t kept = 0, last = 0, falls = 0;
   for (int64_t first = 0; first < entries && !falls; first += kLargestShare)
@@ -98,7 +100,7 @@ inline bool Filter(const int32_t* rows, const int32_t* columns, int64_t entries,
   return !falls;
 }
 
-// A stable sort by row. Entries whose row is out of range are left out.
+// Sorts the entries stably by row. Entries whose row is out of range are left out.
 template <typename Team>
 void Compress(const Team& team, const int32_t* rows, const int32_t* columns, int64_t entries,
               Compressed out) {
@@ -125,7 +127,7 @@ void Compress(const Team& team, const int32_t* rows, const int32_t* columns, int
   out.ClearFrom(positions[out.height], entries);
 }
 
-// `Compress` for a CSR matrix as the caller gave it. A well-formed one is only copied.
+// Does `Compress` for a CSR matrix as the caller gave it. A well-formed matrix is only copied.
 template <typename Team>
 void Tidy(const Team& team, const int32_t* given, const int32_t* columns, int64_t entries,
           int32_t width, Compressed out) {
@@ -148,8 +150,9 @@ void Tidy(const Team& team, const int32_t* given, const int32_t* columns, int64_
   Compress(team, rows.data(), wrapped.data(), entries, out);
 }
 
-// Some rows of a CSR matrix as the caller gave it, in time that follows their own entries and the
-// length of `given`. `emit(n, first, count, columns)` gets stretches of the entries of row n.
+// Visits some rows of a CSR matrix as the caller gave it. The time is proportional to the entries
+// of those rows plus the length of `given`. `emit(n, first, count, columns)` receives stretches of
+// the entries of `rows[n]`.
 template <typename Team, typename Emit>
 void VisitRows(const Team& team, const int32_t* given, int64_t height, const int32_t* columns,
                int64_t entries, int32_t width, const int32_t* rows, int64_t count, Emit emit) {
@@ -175,8 +178,8 @@ void VisitRows(const Team& team, const int32_t* given, int64_t height, const int
   }
 }
 
-// The transpose of a matrix whose indices are safe to follow, with `item(e)` for each entry. Each
-// member of the team counts, and then moves, the entries of some rows.
+// Transposes a matrix whose indices are safe to follow, and stores `item(e)` for each entry. Each
+// thread of the team counts, and then moves, the entries of some rows.
 template <typename Team, typename Item, typename Source>
 void Transpose(const Team& team, const int32_t* given, int64_t height, const int32_t* columns,
                int64_t width, int32_t* positions, int32_t* rows, Item* items, Source item) {

@@ -10,7 +10,7 @@
 
 namespace sparse_jit {
 
-// Equal keys keep the order of their entries.
+// Sorts one row at a time. Entries with equal keys keep their order.
 class RowRanker {
  public:
   // Only the entries that `stay` count, and only the first `most` of a row need be in order.

@@ -9,36 +9,41 @@
 
 namespace sparse_jit {
 
-// The buffers of the result. They have room for `group_size` more entries in each band of each window.
+// The buffers of the result. They have room for `group_size` more entries in each band of each
+// window.
 struct RowGroups {
   int64_t windows, group_size;
-  int32_t *first_rows, *first_groups;  // of each window, and one past the last
-  int32_t* first_steps;                // of each group, and one past the last
+  int32_t *first_rows, *first_groups;  // for each window, and one past the last
+  int32_t* first_steps;                // for each group, and one past the last
   uint16_t* targets;                   // for each member, its row within the window, or 0xFFFF
   int32_t* order;                      // for each member and step, the place in the CSR
   int32_t* origins = nullptr;          // if in bands: for each group, the first column of its band
 };
 
-// Takes the longest pieces of a window's rows, cuts them to the length of the shortest among them,
-// and puts back what was cut off. So no row is ever padded, and an inf stays an inf.
+// Makes each group from the longest pieces of a window's rows: it cuts them to the length of the
+// shortest among them, and puts back what was cut off. So no row is ever padded, and an inf stays
+// an inf.
 //
 // `positions` lists all rows once for each panel of columns. A window goes panel by panel, so that
-// the dense rows of one stay in the cache. Windows have equal costs: entries, and `row_cost` a row.
+// the dense rows of a panel stay in the cache. Windows have equal costs, where an entry costs 1 and
+// a row costs `row_cost`.
 //
-// Bands are for a single panel that is too wide for 16-bit columns. Each window has its own, with
-// its median column in the middle of one, and no group crosses from one into another.
+// Bands are for a single panel that is too wide for 16-bit columns. Each window has separate bands,
+// placed so that its median column is in the middle of one. No group crosses from one band into
+// another.
 class RowGrouper {
  public:
   static constexpr int32_t kLongestPiece = 128;
-  static constexpr int64_t kRowAlignment = 16;  // keeps the transposes of a window whole
+  static constexpr int64_t kRowAlignment = 16;  // This keeps the transposes of a window whole.
   static constexpr int64_t kBandWidth = 1 << 16;
 
   RowGrouper(const int32_t* positions, const int32_t* columns, int64_t panels, int64_t height,
              RowGroups out)
       : positions_(positions), columns_(columns), panels_(panels), height_(height), out_(out) {}
 
-  // `positions` may go on with the rows of further layers, each of which gets windows of its own.
-  // Rows cost more in one that exceeds its share of `capacity`, so that its windows are no taller.
+  // `positions` may continue with the rows of further layers, and each layer gets separate windows.
+  // Rows cost more in a layer that exceeds its share of `capacity`, so that the layer's windows are
+  // no taller.
   void Run(int64_t row_cost, int64_t layers, int64_t capacity) {
     int64_t share = std::max<int64_t>((capacity + layers - 1) / layers, 1);
     out_.first_steps[0] = 0;
@@ -56,7 +61,8 @@ class RowGrouper {
 
   void GroupLayer(int64_t row_cost) {
     int64_t total = EntriesBefore(height_) + row_cost * height_, row = 0;
-    int64_t step = height_ < 4 * kRowAlignment ? 1 : kRowAlignment;  // or one thread gets them all
+    // With few rows, aligned windows would give all the rows to one thread.
+    int64_t step = height_ < 4 * kRowAlignment ? 1 : kRowAlignment;
     out_.first_rows[0] = 0;
     out_.first_groups[0] = groups_;
     for (int64_t w = 1; w <= out_.windows; ++w) {
@@ -107,7 +113,7 @@ class RowGrouper {
     }
   }
 
-  // Of a sample.
+  // Estimates the median column from a sample.
   int64_t MedianColumn(int64_t begin, int64_t end) const {
     std::vector<int32_t> sample;
     for (int64_t at = begin; at < end; at += (end - begin) / 64 + 1) sample.push_back(columns_[at]);
@@ -123,7 +129,7 @@ class RowGrouper {
   }
 
   void GroupAdded() {
-    // What the panel before left over takes part again.
+    // The pieces that the previous panel left over take part again.
     for (const Piece& piece : waiting_) by_length_[piece.length].push_back(piece);
     waiting_.clear();
     for (int32_t length = kLongestPiece; length > 0; --length) {
@@ -136,7 +142,7 @@ class RowGrouper {
     }
   }
 
-  // Too few are left to fill a group, so they go entry by entry.
+  // Too few pieces are left to fill a group, so they are grouped entry by entry.
   void GroupLeftovers() {
     std::vector<Piece> rest;
     rest.swap(waiting_);
@@ -172,10 +178,12 @@ class RowGrouper {
   RowGroups out_;
   int32_t groups_ = 0;
   std::array<std::vector<Piece>, kLongestPiece + 1> by_length_;
-  std::vector<Piece> waiting_;  // fewer than a group, none shorter than the current length
+  // Too few pieces for a group wait here. None is shorter than the current length.
+  std::vector<Piece> waiting_;
 };
 
-// `columns` has the low bits of each member's column at each step.
+// Makes each column relative to its group's origin. `columns` has the low bits of each member's
+// column at each step.
 inline void CountFromOrigins(const RowGroups& groups, uint16_t* columns) {
   for (int64_t g = 0, at = 0; g < groups.first_groups[groups.windows]; ++g)
     for (; at < groups.first_steps[g + 1] * groups.group_size; ++at) columns[at] -= groups.origins[g];

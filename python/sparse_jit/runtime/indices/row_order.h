@@ -1,4 +1,4 @@
-// An order of a matrix's rows in which those that share columns come close together.
+// Ordering a matrix's rows so that rows that share columns come close together.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@ class RowOrderer {
   RowOrderer(const int32_t* positions, const int32_t* columns, int64_t height, int64_t width)
       : positions_(positions), columns_(columns), height_(height), width_(width) {}
 
-  // Leaves them as they are unless that misses a cache of `cached` dense rows far more often: a row
-  // that is stored out of turn costs more than a miss does.
+  // Keeps the given order unless it misses a cache of `cached` dense rows far more often, since
+  // storing a row out of order costs more than a miss does.
   void Run(int64_t cached, int32_t* order) const {
     std::iota(order, order + height_, 0);
     int64_t worthwhile = Misses(order, cached) - height_ * 5 / 4;
@@ -23,7 +23,7 @@ class RowOrderer {
   }
 
  private:
-  // In a cache that gives up its oldest row first.
+  // Counts the misses in a cache that evicts its oldest row first.
   int64_t Misses(const int32_t* order, int64_t cached) const {
     std::vector<int64_t> stays_until(width_, 0);
     int64_t misses = 0;
@@ -34,7 +34,7 @@ class RowOrderer {
     return misses;
   }
 
-  // Depth first: all the rows of the column that was met last come next.
+  // Orders the rows depth first: all the rows of the column that was met last come next.
   void Walk(int32_t* order) const {
     std::vector<int32_t> starts(width_ + 2, 0), rows(positions_[height_]), waiting;
     for (int32_t at = positions_[0]; at < positions_[height_]; ++at) ++starts[columns_[at] + 2LL];

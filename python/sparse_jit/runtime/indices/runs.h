@@ -10,7 +10,8 @@ namespace sparse_jit {
 
 inline constexpr int64_t kRunLength = 8;
 
-// A run along a row begins at an entry. A diagonal one crosses a strip of `kRunLength` rows.
+// The number of runs that each covering needs. A run along a row begins at an entry. A diagonal run
+// crosses a strip of `kRunLength` rows.
 struct RunCounts {
   int64_t along_rows = 0, in_strips_of_rows = 0, along_columns = 0, in_strips_of_columns = 0;
 
@@ -24,7 +25,7 @@ class RunCounter {
   RunCounter(int64_t height, int64_t width)
       : height_(height), column_starts_(width, kLongAgo), last_rows_(height + width, kLongAgo) {}
 
-  // False once it is plain that runs would be mostly empty.
+  // Counts one entry. Returns false once it is clear that runs would be mostly empty.
   bool Add(int64_t row, int64_t column) {
     if (row != row_ || column >= start_ + kRunLength) ++counts.along_rows, start_ = column;
     row_ = row;
@@ -43,18 +44,18 @@ class RunCounter {
   static constexpr int64_t kEntriesToJudge = 1 << 16;
 
   int64_t height_, entries_ = 0, row_ = -1, start_ = 0;
-  std::vector<int32_t> column_starts_, last_rows_;  // the second is by diagonal
+  std::vector<int32_t> column_starts_, last_rows_;  // `last_rows_` is indexed by diagonal.
 };
 
 // The runs as a CSR matrix, with a row for each row or strip.
 struct Runs {
   int64_t capacity;
   int32_t* positions;
-  int32_t* columns;  // of a run's first place along a row, or of its last down a diagonal
+  int32_t* columns;  // the column of a run's first place along a row, or last down a diagonal
   int32_t* order;    // for each place of each run, the entry or -1
 };
 
-// False if they do not fit.
+// Returns false if the runs do not fit in `out.capacity`.
 inline bool FindRuns(const int32_t* positions, const int32_t* columns, int64_t height,
                      int64_t width, bool diagonal, Runs out) {
   int64_t rows_at_once = diagonal ? kRunLength : 1, count = out.positions[0] = 0;

@@ -21,7 +21,8 @@ void TakeItems(const char* items, uint32_t last, Bytes bytes, const int32_t* ord
     std::memcpy(taken + n * bytes, items + std::min<uint32_t>(order[n], last) * bytes, bytes);
 }
 
-// The items that `order` names, of which there is one at least. Any other number takes the last.
+// Copies the items that `order` names. There must be at least one item. An index out of range takes
+// the last item.
 inline void Take(const char* items, int64_t length, int64_t bytes, const int32_t* order,
                  int64_t count, char* taken) {
   auto take = [&](auto size) { TakeItems(items, length - 1, size, order, count, taken); };
@@ -31,7 +32,7 @@ inline void Take(const char* items, int64_t length, int64_t bytes, const int32_t
   else take(bytes);
 }
 
-// Counts to positions that stop at `capacity`. Returns the total, or INT32_MAX if it is more.
+// Turns counts into positions that stop at `capacity`. Returns the total, capped at INT32_MAX.
 inline int32_t Offsets(const int32_t* counts, int64_t height, int64_t capacity, int32_t* positions) {
   int64_t total = positions[0] = 0;
   for (int64_t r = 0; r < height; ++r)
@@ -50,7 +51,8 @@ struct Key {
 
 using Keyed = std::pair<uint64_t, int32_t>;
 
-// A counting sort on the leading bits leaves runs that are short, or sorted already.
+// Sorts by key. A counting sort on the leading bits leaves buckets that are short, or already
+// sorted.
 inline void SortKeyed(std::vector<Keyed>& items, int bits) {
   if (std::is_sorted(items.begin(), items.end())) return;
   int leading = 1;
@@ -67,7 +69,7 @@ inline void SortKeyed(std::vector<Keyed>& items, int bits) {
   items.swap(sorted);
 }
 
-// How many entries there are before the padding, if they increase strictly. Otherwise -1.
+// Returns the number of entries before the padding if their keys increase strictly, or else -1.
 inline int64_t CountIfRanked(const std::vector<Key>& keys, const bool* valid, int64_t entries) {
   constexpr int64_t kAtOnce = 1024;
   int64_t count = std::find(valid, valid + entries, false) - valid;
@@ -88,8 +90,9 @@ inline int64_t CountIfRanked(const std::vector<Key>& keys, const bool* valid, in
   return count;
 }
 
-// Numbers the distinct tuples of keys in increasing order, and returns how many there are.
-// `group` gets each entry's number (`entries` if it is not valid), `first` each number's first entry.
+// Numbers the distinct tuples of keys in increasing order, and returns how many there are. `group`
+// receives each entry's number, or `entries` if the entry is not valid. `first` receives each
+// number's first entry.
 inline int32_t Rank(const std::vector<Key>& keys, const bool* valid, int64_t entries, int32_t* group,
                     int32_t* first) {
   if (int64_t count = CountIfRanked(keys, valid, entries); count >= 0) {
@@ -128,7 +131,7 @@ inline int32_t Rank(const std::vector<Key>& keys, const bool* valid, int64_t ent
   return count;
 }
 
-// Declines if the coordinates lie too far apart.
+// Returns false, without sorting, if the coordinates lie too far apart.
 inline bool SortByBitmap(const int32_t* source, int32_t* target, int32_t length) {
   constexpr int64_t kMostWords = 4096, kWordsPerEntry = 4;
   int32_t low = source[0], high = source[0];
@@ -157,7 +160,7 @@ inline void SortRow(const int32_t* source, int32_t* target, int32_t length) {
     std::sort(target, target + length);
     return;
   }
-  // Counting the smaller ones is quadratic, but it vectorizes and never mispredicts.
+  // Counting the smaller coordinates is quadratic, but it vectorizes and never mispredicts.
   for (int32_t n = 0; n < length; ++n) {
     int32_t smaller = 0;
     for (int32_t m = 0; m < length; ++m) smaller += source[m] < source[n];

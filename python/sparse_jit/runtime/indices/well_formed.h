@@ -1,5 +1,5 @@
-// Finding that a matrix can be used as it was given. Each function is safe for any content of the
-// index arrays. One that takes `first` and `end` is a task's share of the entries.
+// Checking that a matrix can be used as it was given. Each function is safe for any content of the
+// index arrays. A function that takes `first` and `end` works on one task's share of the entries.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace sparse_jit {
 
-// Runs `body`, compiled for AVX2 where the CPU has that. The library itself must run without.
+// Runs `body`, compiled for AVX2 if the CPU has that. The library itself must run without AVX2.
 #ifdef __x86_64__
 template <typename Body>
 __attribute__((target("avx2"), flatten)) auto WithAvx2(Body body) { return body(); }
@@ -23,7 +23,7 @@ auto Vectorized(Body body) { return body(); }
 
 inline bool Within(int32_t index, int64_t extent) { return uint32_t(index) < uint64_t(extent); }
 
-// The largest index that is in range, as a number that every negative one exceeds.
+// Returns the largest index in range. It is unsigned, so that every negative index exceeds it.
 template <typename Index>
 std::make_unsigned_t<Index> LastWithin(int64_t extent) {
   return std::min<int64_t>(extent - 1, std::numeric_limits<Index>::max());
@@ -37,7 +37,7 @@ bool AreWithin(const Index* columns, int64_t first, int64_t end, int64_t width) 
   return first >= end || (width > 0 && most <= last);
 }
 
-// In stretches, each without a branch.
+// Tells whether the numbers never decrease. It checks stretches of them without a branch.
 template <typename Index>
 bool NeverFall(const Index* numbers, int64_t count) {
   constexpr int64_t kAtOnce = 1024;
@@ -53,13 +53,14 @@ bool ArePositions(const Index* positions, int64_t height, int64_t entries) {
   return positions[0] == 0 && positions[height] <= entries && NeverFall(positions, height + 1);
 }
 
-// How many entries there are before the padding, if they are in range and increase strictly.
-// Otherwise -1. The columns may fail to rise only where a row begins.
+// Returns the number of entries before the padding if they are in range and increase strictly, or
+// else -1. The columns may fail to rise only where a row begins.
 template <typename Index>
 int64_t CountIfCanonical(const Index* positions, int64_t height, const Index* columns,
                          int64_t entries, int64_t width) {
   if (!ArePositions(positions, height, entries)) return -1;
-  constexpr int64_t kRowsAtOnce = 128;  // whose columns are still in a cache for the later passes
+  // The columns of this many rows are still in a cache for the later passes.
+  constexpr int64_t kRowsAtOnce = 128;
   for (int64_t row = 0; row < height; row += kRowsAtOnce) {
     int64_t end_row = std::min(row + kRowsAtOnce, height);
     int64_t first = positions[row], end = positions[end_row];
@@ -73,8 +74,8 @@ int64_t CountIfCanonical(const Index* positions, int64_t height, const Index* co
   return positions[height];
 }
 
-// The same, of `rank` coordinates for each entry. That is a number, or a constant that lets the
-// loop be vectorized.
+// Does the same for a list of `rank` coordinates for each entry. `rank` is a number, or a constant
+// that lets the loop be vectorized.
 template <typename Index, typename Rank>
 int64_t CountIfCanonical(const Index* index, int64_t entries, const int64_t* extents, Rank rank) {
   int64_t count = entries;
@@ -96,10 +97,12 @@ int64_t CountIfCanonical(const Index* index, int64_t entries, const int64_t* ext
   return passed ? count : -1;
 }
 
-constexpr int64_t kLargestShare = 1 << 12;  // entries; they stay in level 1 for several passes
+// This many entries stay in the level-1 cache for several passes.
+constexpr int64_t kLargestShare = 1 << 12;
 
-// From (row, column) pairs to CSR, if they are in range and the rows in order. A share writes the
-// positions of the rows that begin in it, and of the empty ones before those.
+// Converts (row, column) pairs to CSR. Returns false unless the pairs are in range and the rows are
+// in order. A share writes the positions of the rows that begin in it, and of the empty rows before
+// those.
 inline bool SplitPairs(const int32_t* pairs, int64_t first, int64_t end, int32_t height,
                        int32_t width, int32_t* positions, int32_t* columns) {
   int32_t rows[kLargestShare + 1], count = end - first;
@@ -109,7 +112,7 @@ inline bool SplitPairs(const int32_t* pairs, int64_t first, int64_t end, int32_t
   if (before < -1 || pairs[2 * first] < 0 || last >= height) return false;
   if (!NeverFall(rows, count + 1) || !AreWithin(columns, first, end, width)) return false;
   auto row = [&](int64_t e) { return rows[e - first + 1]; };
-  // Where some other share is out of order, two may have the same rows.
+  // The stores are atomic, since two shares may have the same rows if another is out of order.
   auto set = [&](int64_t r, int32_t at) { __atomic_store_n(positions + r, at, __ATOMIC_RELAXED); };
   if (constexpr int64_t kLongRow = 32; (int64_t(last) - before) * kLongRow < end - first) {
     for (int64_t r = before + 1, e = first; r <= last; set(r++, e)) {

@@ -1,4 +1,5 @@
-// What a factorisation needs to know of a pattern: an order that keeps the fill low, and its size.
+// What a factorisation needs to know of a pattern: an order that keeps the fill-in low, and the
+// size of that fill-in.
 #pragma once
 
 #include <map>
@@ -10,18 +11,18 @@
 
 namespace sparse_jit {
 
-// The first three read the lower triangle. Each of the last three is slower than the one before,
-// and is stable for more matrices.
+// The first three methods read only the lower triangle. Each of the last three is slower than the
+// one before, and is stable for more matrices.
 enum class Method {
   kGivenCholesky,  // in the caller's order
   kPardisoCholesky,
   kCholesky,
   kPardiso,
-  kPardisoSaddle,  // in the order of the next, which has less fill than its own pairs of pivots
-  kSaddle,    // of a symmetric matrix, with pivots from a diagonal that starts out with zeros
+  kPardisoSaddle,  // in the order of `kSaddle`, which fills less than PARDISO's pairs of pivots
+  kSaddle,    // for a symmetric matrix, with pivots from a diagonal that starts out with zeros
   kDiagonal,  // LU, with pivots from the diagonal where they are large enough
   kPartial,   // LU, with the largest pivots
-  kBanded,    // the same, in an order that keeps entries from growing
+  kBanded,    // as `kPartial`, in an order that keeps entries from growing
 };
 
 inline bool IsCholesky(Method method) { return method <= Method::kCholesky; }
@@ -33,11 +34,12 @@ class Analysis {
   const Method method;
   Ints row_place, column_place;
   Numbered reordered;
-  Fill fill;  // exact for Cholesky, and otherwise an estimate, or nothing
-  bool is_nearly_triangular = false;  // then PARDISO, which orders as for a symmetric pattern, has far more fill
+  Fill fill;  // exact for Cholesky, and otherwise an estimate or zero
+  // If set, PARDISO would have far more fill-in, since it orders as for a symmetric pattern.
+  bool is_nearly_triangular = false;
 
-  // An order is looked for harder if it would have more than `most` entries. `is_zero` is for a
-  // saddle point, and tells of each row's diagonal.
+  // The search for an order tries harder if the factor would have more than `most` entries. For a
+  // saddle point, `is_zero` tells whether each row's diagonal is zero.
   Analysis(const Rows& rows, Method method, double most, const std::vector<bool>& is_zero)
       : method(method), row_place(rows.size), positions_(rows.positions, rows.positions + rows.size + 1),
         columns_(rows.columns, rows.columns + rows.count()) {
@@ -64,7 +66,7 @@ class Analysis {
     reordered = Reordered();
   }
 
-  // PARDISO has an analysis of its own, for each kind of matrix.
+  // Returns a handle with PARDISO's own analysis. There is one for each kind of matrix.
   template <typename Scalar>
   std::shared_ptr<Pardiso> PardisoFor(const Eigen::SparseMatrix<Scalar>& matrix, Symmetry symmetry) const {
     std::lock_guard lock(mutex_);
@@ -84,9 +86,10 @@ class Analysis {
   }
 
  private:
-  // Dissecting takes ten times as long, which only so costly a factorisation repays.
+  // Nested dissection takes ten times as long, so only an expensive factorisation repays it.
   static constexpr double kDissectedWork = 150;  // multiplications for each entry of the factor
-  static constexpr double kLeastDissected = 1e8;  // multiplications, which repay starting a process
+  // A factorisation of this many multiplications repays starting a process.
+  static constexpr double kLeastDissected = 1e8;
 
   Numbered Reordered() const {
     std::vector<Eigen::Triplet<int32_t>> entries;
@@ -113,7 +116,8 @@ class Analysis {
     return dissected;
   }
 
-  // The estimate serves only to refuse a hopeless matrix at once, so it is the lower of two.
+  // The estimate of fill-in serves only to refuse a hopeless matrix at once, so it is the lower of
+  // two estimates.
   Ints OrderColumns(const Numbered& matrix, double most) {
     Ints place = method == Method::kBanded ? ByDistance(matrix) : ByColumnDegree(matrix);
     if (double(size()) * size() <= most) return place;
@@ -126,7 +130,7 @@ class Analysis {
     return place;
   }
 
-  Ints positions_, columns_;  // as they were given
+  Ints positions_, columns_;  // the pattern as it was given
   mutable std::mutex mutex_;
   mutable std::map<std::pair<size_t, Symmetry>, std::shared_ptr<Pardiso>> handles_;
 };

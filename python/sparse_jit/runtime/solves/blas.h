@@ -1,5 +1,6 @@
-// Eigen's dense blocks go to SciPy's BLAS, which has threads and kernels for this CPU. Its routines
-// are known only at run time, so those that Eigen links against are these, which pass the call on.
+// Eigen's dense blocks go to SciPy's BLAS, which has threads and kernels for this CPU. SciPy's
+// routines are known only at run time, so Eigen links against the functions here, which forward
+// each call.
 #pragma once
 
 #define EIGEN_USE_BLAS
@@ -8,7 +9,7 @@
 
 namespace sparse_jit {
 
-inline void* blas_routines[6];  // in the order of `__init__.py`
+inline void* blas_routines[6];  // in the order of `_ROUTINES` in `__init__.py`
 
 template <typename... Pointers>
 int CallBlas(int routine, Pointers... arguments) {

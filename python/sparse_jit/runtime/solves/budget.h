@@ -1,5 +1,5 @@
-// The memory that one factorisation may take. Its fill depends on the pivots, so no estimate bounds
-// it. It is therefore counted while it grows.
+// The memory that one factorisation may take. The fill-in depends on the pivots, so no estimate
+// bounds it. The memory is therefore counted while the factors grow.
 #pragma once
 
 #include <Eigen/SparseLU>
@@ -14,7 +14,7 @@ struct TooMuchFill {
   double needed, allowed;  // in bytes
 };
 
-// Eigen's LU takes from the latest one that its thread has made.
+// Eigen's LU takes its memory from the latest `Budget` that its thread has made.
 class Budget {
  public:
   Budget() : outer_(std::exchange(current_, this)) {}
@@ -23,7 +23,7 @@ class Budget {
 
   static Budget& Current() { return *current_; }
 
-  // At most `wanted`.
+  // Returns how many bytes may still be taken, up to `wanted`.
   double Available(double wanted) {
     if (taken_ + wanted > allowed_ && !std::exchange(is_measured_, true)) {
       Memory memory = MeasureMemory();
@@ -40,9 +40,12 @@ class Budget {
   void Take(double bytes) { Require(bytes), taken_ += bytes; }
 
  private:
-  static constexpr double kMost = 12.0 * (1 << 30);  // so that 32 bits number the entries
-  static constexpr double kReserve = 96 << 20;  // OpenBLAS ends the process if its buffers fail
-  static constexpr double kUnmeasured = 4 << 20;  // measuring takes as long as so small a factor
+  // With this limit, 32 bits can number the entries.
+  static constexpr double kMost = 12.0 * (1 << 30);
+  // OpenBLAS ends the process if it cannot allocate its buffers, so this much is left free.
+  static constexpr double kReserve = 96 << 20;
+  // Measuring the memory takes as long as computing a factor of this size.
+  static constexpr double kUnmeasured = 4 << 20;
 
   static inline thread_local Budget* current_ = nullptr;
   Budget* outer_;
@@ -50,14 +53,14 @@ class Budget {
   bool is_measured_ = false;
 };
 
-// Gives one of the factors' arrays its first `length`, or grows it. If that throws, the array
-// stays whole.
+// Gives one of the factors' arrays its first `length`, or grows it. If that throws, the array stays
+// intact.
 template <typename Vector>
 Eigen::Index Grow(Vector& array, Eigen::Index& length, bool keeps_length) {
   constexpr double kBytes = sizeof(typename Vector::Scalar), kLeastGrowth = 1.0 / 16;
   Budget& budget = Budget::Current();
   if (!keeps_length) {
-    // A quarter of what is left at most, since the other arrays will grow too.
+    // Take at most a quarter of what is left, since the other arrays will grow too.
     double growth = budget.Available(2 * kBytes * length) / 4 / kBytes;
     length += 1 + Eigen::Index(std::max(growth, kLeastGrowth * length));
   }
@@ -68,8 +71,8 @@ Eigen::Index Grow(Vector& array, Eigen::Index& length, bool keeps_length) {
 
 }  // namespace sparse_jit
 
-// Eigen's version frees an array before it allocates the larger one. If that fails, it frees the
-// array again.
+// This replaces Eigen's `expand`, which frees an array before it allocates the larger one, and
+// frees the array again if that allocation fails.
 #define SPARSE_JIT_GROW(Scalar, Element)                                                     \
   template <>                                                                                \
   template <>                                                                                \

@@ -18,13 +18,13 @@ class Cache {
 
   struct Entry {
     std::shared_ptr<const Analysis> analysis;
-    std::shared_ptr<const void> factors;  // null once they have made room for others
+    std::shared_ptr<const void> factors;  // null once they have been dropped to make room
     bool is_complex;
     double bytes;
-    const void* owner;  // the buffer of indices that it was last used with
+    const void* owner;  // the buffer of indices that the entry was last used with
   };
 
-  // Of the first entry that passes `test`, which then counts as the latest.
+  // Returns a copy of the first entry that passes `test`. That entry then counts as the latest.
   template <typename Test>
   Entry Find(const void* owner, Test test) {
     std::lock_guard lock(mutex_);
@@ -35,7 +35,7 @@ class Cache {
     return entries_.front();
   }
 
-  // Before the next factors are made, so that they can have the memory.
+  // Drops old factors. Call this before making new factors, so that those can have the memory.
   void MakeRoom() {
     std::lock_guard lock(mutex_);
     int count = 0;
@@ -43,14 +43,15 @@ class Cache {
     for (Entry& entry : entries_)
       if (entry.factors && ++count >= kAlwaysKept && (bytes += entry.bytes) > kSpareBytes)
         entry.factors = nullptr;
-    // An analysis is far smaller than its factors, and dear. So its latest entry outlasts them.
+    // An analysis is far smaller than its factors, and expensive. So the latest entry of each
+    // analysis stays, even without factors.
     std::set<const Analysis*> seen;
     entries_.remove_if([&](const Entry& entry) {
       return !seen.insert(entry.analysis.get()).second && !entry.factors;
     });
   }
 
-  // Whether that gave back enough memory to be worth another try.
+  // Drops the factors that are not in use. Returns whether that freed enough to try again.
   bool DropFactors() {
     std::lock_guard lock(mutex_);
     double bytes = 0;
@@ -59,7 +60,8 @@ class Cache {
     return bytes > kLeastDropped;
   }
 
-  // The factors that it `replaces` go. Their analysis stays, since new values will start with it.
+  // Adds an entry, and drops the factors `replaces`. Their analysis stays, since new values will
+  // start with it.
   void Add(Entry entry, const void* replaces) {
     std::lock_guard lock(mutex_);
     for (Entry& old : entries_)

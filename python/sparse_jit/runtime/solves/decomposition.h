@@ -1,4 +1,5 @@
-// What a library must provide to factor matrices for us. `eigen_factors.h` and `pardiso/` do.
+// The interface through which a library factors matrices. `eigen_factors.h` and `pardiso/`
+// implement it.
 #pragma once
 
 #include <Eigen/SparseCore>
@@ -17,27 +18,30 @@ struct Decomposition {
 
   virtual ~Decomposition() = default;
 
-  // The solution with the matrix or its transpose, as it comes. Threads may ask at the same time.
+  // Solves with the matrix or its transpose, without refinement. Threads may call this at once.
   virtual Dense Substituted(const Dense& right, bool transposed) const = 0;
 
   double entries = 0;
-  bool is_perturbed = false;  // some pivots were too small, and were replaced
+  bool is_perturbed = false;  // Some pivots were too small, and were replaced.
 };
 
-// One whose factors can be read: L with a diagonal of ones, and U, of the permuted matrix.
+// A decomposition whose factors can be read. They are L, with a diagonal of ones, and U, of the
+// permuted matrix.
 template <typename Scalar>
 struct Triangles : Decomposition<Scalar> {
   using Entries = std::vector<std::pair<int32_t, Scalar>>;
 
-  // Where a row and a column of the matrix have gone.
+  // These return where a row and a column of the matrix are after the permutation.
   virtual int32_t Row(int32_t row) const { return row; }
   virtual int32_t Column(int32_t column) const { return column; }
 
-  // The rows and numbers, in no order, of L below the diagonal and of U from there up.
+  // Lists the rows and numbers of one column, in no order: L below the diagonal, and U from the
+  // diagonal up.
   virtual void ReadColumn(int32_t column, Entries& entries) const = 0;
 
   typename Decomposition<Scalar>::Vector pivots;
-  bool is_hermitian = false;  // U is the pivots times the adjoint of L, and need not be listed
+  // If set, U is the pivots times the adjoint of L, and need not be listed.
+  bool is_hermitian = false;
 };
 
 }  // namespace sparse_jit

@@ -9,14 +9,14 @@
 
 namespace sparse_jit {
 
-// Without pivoting, and without supernodes.
+// An LDL factorisation without pivoting, and without supernodes.
 template <typename Scalar>
 class EigenLdl : public Triangles<Scalar> {
   using Base = Triangles<Scalar>;
   using typename Base::Dense, typename Base::Entries, typename Base::Sparse;
 
  public:
-  // Null after a pivot of zero.
+  // Returns null after a pivot of zero.
   static std::unique_ptr<Base> Of(const Sparse& matrix, const Fill& fill) {
     Budget().Take(Base::kEntryBytes * (fill.entries + 4.0 * matrix.rows()));
     auto made = std::make_unique<EigenLdl>();
@@ -38,7 +38,7 @@ class EigenLdl : public Triangles<Scalar> {
 
  private:
   struct : Eigen::SimplicialLDLT<Sparse, Eigen::Upper> {
-    // `compute` would copy the matrix three times, to put it in the order that it has.
+    // `compute` would copy the matrix three times, to put it in the order that it already has.
     bool Factor(const Sparse& matrix) {
       this->analyzePattern_preordered(matrix, true);
       this->template factorize_preordered<true>(matrix);
@@ -56,13 +56,14 @@ struct KeepOrder {
 template <typename Sparse>
 struct TunedLu : Eigen::SparseLU<Sparse, KeepOrder> {
   // Wider panels and supernodes than Eigen's own give the BLAS larger blocks: 15% on a 3-D mesh.
-  // `fill_ratio` sizes its first arrays, in entries for each of the matrix's.
+  // `fill_ratio` sizes the LU's first arrays, in entries for each entry of the matrix.
   TunedLu(bool is_wide, double fill_ratio) {
     if (is_wide) this->m_perfv.panel_size = 32, this->m_perfv.maxsuper = 256;
     this->m_perfv.fillfactor = 2 + fill_ratio;
   }
 
-  // What it allocates besides the factors: its panels, some vectors, and a copy of the matrix.
+  // Returns the bytes that the LU allocates besides the factors: its panels, some vectors, and a
+  // copy of the matrix.
   double WorkBytes(const Sparse& matrix) const {
     constexpr double kScalar = sizeof(typename Sparse::Scalar), kIndex = 4, kVectors = 24;
     double per_row = 2 * (kScalar + kIndex) * this->m_perfv.panel_size + kVectors * kIndex;
@@ -79,10 +80,11 @@ class EigenLu : public Triangles<Scalar> {
  public:
   EigenLu(const Sparse& matrix, const Fill& fill) : lu_(fill.HasMuchWork(), fill.entries / matrix.nonZeros()) {}
 
-  // Null after a pivot of zero. The diagonal is the pivot unless it is under `threshold` times the
-  // largest candidate.
+  // Returns null after a pivot of zero. The diagonal is the pivot unless it is under `threshold`
+  // times the largest candidate.
   static std::unique_ptr<Base> Of(const Sparse& matrix, const Fill& fill, double threshold, bool is_hermitian) {
-    if (matrix.nonZeros() < matrix.rows()) return nullptr;  // a row is empty, and Eigen would size nothing
+    // With so few entries a row is empty, and Eigen would give its arrays no room.
+    if (matrix.nonZeros() < matrix.rows()) return nullptr;
     auto made = std::make_unique<EigenLu>(matrix, fill);
     Lu& lu = made->lu_;
     Budget budget;
@@ -121,7 +123,7 @@ class EigenLu : public Triangles<Scalar> {
     for (typename Matrix::InnerIterator it(part, column); it; ++it) entries.emplace_back(it.index(), it.value());
   }
 
-  mutable Lu lu_;  // Eigen's `transpose` is not const, though it changes nothing
+  mutable Lu lu_;  // Eigen's `transpose` is not const, though it changes nothing.
 };
 
 }  // namespace sparse_jit

@@ -29,10 +29,11 @@ class Factors {
   static constexpr double kEntryBytes = Decomposition<Scalar>::kEntryBytes;
 
   const std::shared_ptr<const Analysis> analysis;
-  const std::shared_ptr<const Vector> values;  // as they were given
-  mutable std::atomic<Method> last_tried;  // for this matrix; no later method gave better factors
+  const std::shared_ptr<const Vector> values;  // the values as they were given
+  // This is the last method that was tried for this matrix. No later method gave better factors.
+  mutable std::atomic<Method> last_tried;
 
-  // The `scaling` is asked for only if Cholesky will not do.
+  // `scaling` is called only if Cholesky will not do.
   Factors(std::shared_ptr<const Analysis> pattern, std::shared_ptr<const Vector> given, Symmetry symmetry,
           const std::function<Scales()>& scaling)
       : analysis(std::move(pattern)), values(std::move(given)), last_tried(analysis->method),
@@ -50,14 +51,15 @@ class Factors {
 
   int32_t size() const { return analysis->size(); }
 
-  // After a pivot that is exactly zero, or not positive under Cholesky; or if an entry is NaN.
+  // Factoring fails if a pivot is exactly zero, if one is not positive under Cholesky, or if an
+  // entry is NaN.
   bool HasFailed() const { return !parts_; }
   bool IsPerturbed() const { return parts_ && parts_->is_perturbed; }
 
-  // Only Eigen has them.
+  // Only Eigen's factorisations have triangles.
   const Triangles<Scalar>& triangles() const { return static_cast<const Triangles<Scalar>&>(*parts_); }
 
-  // The sign of the determinant, and the logarithm of its absolute value.
+  // Returns the sign of the determinant, and the logarithm of its absolute value.
   std::pair<Scalar, double> LogDeterminant() const {
     if (values->hasNaN()) return {kNan, kNan};
     if (HasFailed()) return {0, -INFINITY};
@@ -70,8 +72,8 @@ class Factors {
     return {sign / std::abs(sign), pivots.array().abs().log().sum() - exponents * std::log(2.0)};
   }
 
-  // With the matrix or its transpose. It is refined until its backward error is within `tolerance`,
-  // or stops falling. That error, by rows, is returned too.
+  // Solves with the matrix or its transpose. The solution is refined until its backward error is
+  // within `tolerance`, or stops falling. That error, by rows, is returned too.
   std::pair<Dense, double> Solve(const Dense& right, bool transposed, double tolerance) const {
     if (HasFailed()) return {Dense::Constant(size(), right.cols(), kNan), INFINITY};
     if (transposed && is_hermitian_) {
@@ -92,7 +94,8 @@ class Factors {
     return {std::move(b), error};
   }
 
-  // How far the product of the factors is from the matrix. A solve that is not refined shows that.
+  // Estimates how far the product of the factors is from the matrix, by a solve that is not
+  // refined.
   double Error() const {
     if (HasFailed() || is_positive_) return HasFailed() ? INFINITY : 0;
     std::minstd_rand random;
@@ -103,7 +106,8 @@ class Factors {
 
   double Entries() const { return 2 * matrix_.nonZeros() + (parts_ ? parts_->entries : 0); }
 
-  // Where a row and a column of the matrix are in the triangles, and what their entry was multiplied by.
+  // These return where a row and a column of the matrix are in the triangles, and what their entry
+  // was multiplied by.
   int32_t Row(int32_t row) const { return triangles().Row(analysis->row_place[row]); }
   int32_t Column(int32_t column) const { return triangles().Column(analysis->column_place[column]); }
   double ScaleOf(int32_t row, int32_t column) const {
@@ -113,7 +117,8 @@ class Factors {
  private:
   static constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
   static constexpr int kMostRefinements = 6;
-  static constexpr double kEntrySlack = 64;  // good factors leave so much more error by entries
+  // Good factors leave up to this many times more error by entries than by rows.
+  static constexpr double kEntrySlack = 64;
 
   void Arrange() {
     const Numbered& numbered = analysis->reordered;
@@ -160,7 +165,8 @@ class Factors {
   }
 
   const Residuals<Scalar>& ResidualsOf(bool transposed) const {
-    transposed |= is_hermitian_ && !Eigen::NumTraits<Scalar>::IsComplex;  // it is symmetric
+    // A real Hermitian matrix is its own transpose.
+    transposed |= is_hermitian_ && !Eigen::NumTraits<Scalar>::IsComplex;
     std::lock_guard lock(mutex_);
     auto& made = residuals_[transposed];
     return made ? *made : made.emplace(matrix_, transposed ? scales_.rows : scales_.columns, transposed);
@@ -171,7 +177,7 @@ class Factors {
     Dense rest;
     BackwardError error = residuals.Measure(b, x, rest);
     for (int n = 0; n < kMostRefinements && std::isfinite(error.by_rows); ++n) {
-      // Once the error by rows is good, the steps are judged by the finer one.
+      // Once the error by rows is good, the steps are judged by the error by entries.
       bool is_good = error.by_rows <= tolerance;
       if (is_good && error.by_entries <= kEntrySlack * tolerance) break;
       Dense next = x + parts_->Substituted(rest, transposed);
@@ -185,11 +191,12 @@ class Factors {
   }
 
   Sparse matrix_;  // reordered and scaled
-  Scales scales_;  // in that order
-  bool is_hermitian_, is_positive_ = false;  // as it stands here
+  Scales scales_;  // in the order of `matrix_`
+  // These describe `matrix_`, as it is reordered and scaled.
+  bool is_hermitian_, is_positive_ = false;
   std::unique_ptr<const Decomposition<Scalar>> parts_;
   mutable std::mutex mutex_;
-  mutable std::optional<Residuals<Scalar>> residuals_[2];  // the second is of the transpose
+  mutable std::optional<Residuals<Scalar>> residuals_[2];  // The second is for the transpose.
 };
 
 }  // namespace sparse_jit

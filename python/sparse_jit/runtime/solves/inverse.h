@@ -13,7 +13,9 @@ namespace sparse_jit {
 // A supernode K is a run of pivots whose columns in L share their rows R, and whose rows in U share
 // their columns C. With L' = L[R,K] inv(L[K,K]) and U' = inv(U[K,K]) U[K,C]:
 //
-//     Z[C,K] = -Z[C,R] L'      Z[K,R] = -U' Z[C,R]      Z[K,K] = inv(U[K,K]) inv(L[K,K]) - U' Z[C,K]
+//     Z[C,K] = -Z[C,R] L'
+//     Z[K,R] = -U' Z[C,R]
+//     Z[K,K] = inv(U[K,K]) inv(L[K,K]) - U' Z[C,K]
 template <typename Scalar>
 class SelectedInverse {
  public:
@@ -41,8 +43,8 @@ class SelectedInverse {
 
   static constexpr int32_t kWidest = 128;
 
-  // A dense panel for each supernode. Those of L have the rows K and R, and become the transpose of
-  // Z. Those of the transpose of U have the rows K and C, and become Z.
+  // A dense panel for each supernode. The panels of L have the rows K and R, and become the
+  // transpose of Z. The panels of the transpose of U have the rows K and C, and become Z.
   struct Side {
     std::vector<int64_t> index_starts{0}, value_starts{0};
     Ints indices;
@@ -87,7 +89,8 @@ class SelectedInverse {
   }
 
   void CopyFactors(const Triangles<Scalar>& factors) {
-    Ints places(supernode_of_.size()), filled(first_.size());  // in the panels of L, and of U
+    // `places` is for the panels of L, and `filled` for the panels of U.
+    Ints places(supernode_of_.size()), filled(first_.size());
     for (int32_t j = 0; j < int32_t(supernode_of_.size()); ++j) {
       factors.ReadColumn(j, column_);
       int32_t k = supernode_of_[j];
@@ -98,9 +101,9 @@ class SelectedInverse {
         std::sort(begin, end);
         for (int32_t* at = begin; at < end; ++at) places[*at] = at - begin;
       }
-      Scalar* own = &Panel(lower_, k)(0, j - first_[k]);
+      Scalar* panel_column = &Panel(lower_, k)(0, j - first_[k]);
       for (const auto& [i, value] : column_) {
-        if (i >= j) own[places[i]] = value;
+        if (i >= j) panel_column[places[i]] = value;
         if (i > j || is_hermitian_) continue;
         int32_t other = supernode_of_[i], *indices = upper_.Indices(other), &count = filled[other];
         if (!count || indices[count - 1] != j) indices[count++] = j;
@@ -177,7 +180,8 @@ class SelectedInverse {
   std::vector<Scalar> scratch_[4];
 };
 
-// An element whose mirror image the factors store costs nothing more. Any other may cost a solve.
+// The elements of the inverse. An element whose mirror image the factors store costs nothing more.
+// Any other element may cost a solve.
 template <typename Scalar>
 class Inverse {
  public:
@@ -197,7 +201,8 @@ class Inverse {
   }
 
  private:
-  static constexpr double kCopies = 2;  // of the factors: the panels, and the largest dense block
+  // The panels and the largest dense block take the memory of this many copies of the factors.
+  static constexpr double kCopies = 2;
 
   const Factors<Scalar>& factors_;
   double tolerance_;

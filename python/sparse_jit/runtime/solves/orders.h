@@ -1,4 +1,4 @@
-// Orders of elimination, each as the place of every column, and the fill that they lead to.
+// Orders of elimination, and the fill-in that they cause. An order lists the place of each column.
 #pragma once
 
 #include <Eigen/OrderingMethods>
@@ -12,15 +12,18 @@
 
 namespace sparse_jit {
 
-using Numbered = Eigen::SparseMatrix<int32_t>;  // entry n holds n + 1, and its mirror image -n - 1
+// In this matrix, entry n holds n + 1, and its mirror image holds -n - 1.
+using Numbered = Eigen::SparseMatrix<int32_t>;
 
 struct Fill {
-  double entries = 0, multiplications = 0, rows = 0;  // of one triangle
+  double entries = 0, multiplications = 0, rows = 0;  // counts for one triangle
 
-  // If so, Eigen's LU is quicker than its Cholesky in spite of twice the work, since it has supernodes.
+  // Tells whether Eigen's LU is quicker than its Cholesky. The LU does twice the work, but has
+  // supernodes.
   bool HasMuchWork() const { return multiplications >= kForEntry * std::max(entries, 1.0) + kForRow * rows; }
 
-  static constexpr double kForEntry = 50, kForRow = 1000;  // the LU's overhead, in multiplications
+  // These are the LU's overhead, in multiplications.
+  static constexpr double kForEntry = 50, kForRow = 1000;
 };
 
 inline Ints Inverted(const Ints& permutation) {
@@ -29,7 +32,7 @@ inline Ints Inverted(const Ints& permutation) {
   return inverse;
 }
 
-// The pattern of the matrix plus its transpose and the identity.
+// Returns the pattern of the matrix plus its transpose and the identity.
 inline Numbered Symmetric(Numbered matrix) {
   Numbered diagonal(matrix.rows(), matrix.cols());
   diagonal.setIdentity();
@@ -37,7 +40,8 @@ inline Numbered Symmetric(Numbered matrix) {
   return matrix + Numbered(matrix.transpose()) + diagonal;
 }
 
-// Of the Cholesky factor of a symmetric pattern in that order. It stops counting beyond `most`.
+// Counts the Cholesky factor of a symmetric pattern in the order `place`. The count stops once it
+// exceeds `most` entries.
 inline Fill CountFill(const Numbered& symmetric, const Ints& place, double most) {
   int32_t size = place.size();
   Ints at = Inverted(place), parent(size, -1), visitor(size), counts(size, 1);
@@ -53,8 +57,9 @@ inline Fill CountFill(const Numbered& symmetric, const Ints& place, double most)
   return fill;
 }
 
-// No choice of pivots fills more than the Cholesky factor of `matrix.T @ matrix` (George and Ng).
-// Linking each row's columns to the first of them gives the same factor as that product does.
+// Bounds the fill-in of an LU. No choice of pivots fills more than the Cholesky factor of `matrix.T
+// @ matrix` (George and Ng). Linking each row's columns to the first of them gives the same factor
+// as that product does.
 inline Fill BoundFill(const Numbered& matrix, const Ints& place, double most) {
   Ints first(place.size(), -1);
   std::vector<Eigen::Triplet<int32_t>> links;
@@ -87,8 +92,9 @@ inline Ints ByColumnDegree(const Numbered& matrix) {
   return Ints(order.indices().begin(), order.indices().end());
 }
 
-// Breadth first, from the longest column. Entries grow in a column that waits through many steps of
-// elimination, as the last ones of a periodic matrix do. In this order, none waits for long.
+// Orders the columns breadth first, from the longest. Entries grow in a column that waits through
+// many steps of elimination, as the last columns of a periodic matrix do. In this order, no column
+// waits for long.
 inline Ints ByDistance(const Numbered& matrix) {
   Numbered transposed = matrix.transpose();
   Ints starts(matrix.cols()), order;
@@ -112,8 +118,9 @@ inline Ints ByDistance(const Numbered& matrix) {
   return Inverted(order);
 }
 
-// The same order, but an unknown whose diagonal is zero waits until elimination has filled that in:
-// for a neighbour that no other has waited for, or else for all of them.
+// Returns the same order, except that an unknown whose diagonal is zero waits until elimination has
+// filled that in. It waits for a neighbour that no other unknown has waited for, or else for all of
+// its neighbours.
 inline Ints WithZerosDelayed(const Numbered& symmetric, const Ints& place, const std::vector<bool>& is_zero) {
   enum State : char { kAhead, kWaiting, kFree, kTaken };
   std::vector<State> states(place.size(), kAhead);
@@ -141,11 +148,11 @@ inline Ints WithZerosDelayed(const Numbered& symmetric, const Ints& place, const
   return Inverted(order);
 }
 
-// Columns with one entry left once the rows of earlier such columns are gone. Eliminating them
-// changes no other entry, so a triangular matrix is factored exactly and without fill.
+// The columns that have one entry left once the rows of earlier such columns are gone. Eliminating
+// them changes no other entry, so a triangular matrix is factored exactly and without fill-in.
 class Singletons {
  public:
-  // It takes their rows and columns out of `matrix`.
+  // Finds the singletons, and takes their rows and columns out of `matrix`.
   Singletons(Numbered& matrix, bool on_diagonal) : has_column_(matrix.cols()) {
     Ints counts(matrix.cols()), waiting;
     for (int32_t column = 0; column < matrix.cols(); ++column)
@@ -166,7 +173,7 @@ class Singletons {
 
   size_t count() const { return columns_.size(); }
 
-  // The same order for the other columns, after these.
+  // Returns an order with the singletons first, and then the other columns as in `place`.
   Ints Before(const Ints& place) const {
     Ints order = columns_;
     for (int32_t column : Inverted(place))

@@ -10,21 +10,21 @@ namespace sparse_jit {
 
 struct BackwardError {
   double by_rows = 0;  // relative to the size of each row
-  double by_entries = 0;  // relative to each entry, in the rows where that means anything
+  double by_entries = 0;  // relative to each entry, in the rows where that is meaningful
 };
 
-// It is within a factor of 1.5 of the absolute value, and needs no root.
+// `Size` is within a factor of 1.5 of the absolute value, and needs no square root.
 inline double Size(double x) { return std::abs(x); }
 inline double Size(std::complex<double> x) { return std::abs(x.real()) + std::abs(x.imag()); }
 
-// Of systems with one matrix, or with its transpose.
+// Measures the residuals of systems with one matrix, or with its transpose.
 template <typename Scalar>
 class Residuals {
  public:
   using Sparse = Eigen::SparseMatrix<Scalar>;
   using Dense = Eigen::Matrix<Scalar, Eigen::Dynamic, Eigen::Dynamic>;
 
-  // An unknown of the scaled system, times its unit, is one of the caller's.
+  // An unknown of the scaled system, times its unit, is the caller's unknown.
   Residuals(const Sparse& matrix, const Eigen::ArrayXd& units, bool transposed)
       : copy_(transposed ? Sparse() : Sparse(matrix.transpose())), rows_(transposed ? matrix : copy_),
         units_(units), sums_(Eigen::ArrayXd::Zero(units.size())), unscaled_sums_(sums_) {
@@ -33,7 +33,8 @@ class Residuals {
         sums_[row] += Size(it.value()), unscaled_sums_[row] += Size(it.value()) / units[it.index()];
   }
 
-  // It sets `rest` to `b - matrix @ x`. A right side that is not finite is not judged.
+  // Sets `rest` to `b - matrix @ x`, and returns the backward error. A right side that is not
+  // finite is not judged.
   BackwardError Measure(const Dense& b, const Dense& x, Dense& rest) const {
     BackwardError error;
     rest.resize(b.rows(), b.cols());
@@ -46,7 +47,8 @@ class Residuals {
   }
 
  private:
-  static constexpr double kLongRow = 256;  // terms, whose sum errs as much as a good solution does
+  // A sum of this many terms errs as much as a good solution does.
+  static constexpr double kLongRow = 256;
   static constexpr double kNoise = 1e-11;
   static constexpr double kUnderflow = std::numeric_limits<double>::min() * 0x1p60;
 
@@ -76,7 +78,7 @@ class Residuals {
   }
 
   const Sparse copy_;
-  const Sparse& rows_;  // the system's, as its columns
+  const Sparse& rows_;  // the system's rows, stored as columns
   const Eigen::ArrayXd& units_;
   Eigen::ArrayXd sums_, unscaled_sums_;
 };

@@ -9,7 +9,7 @@ namespace sparse_jit {
 
 using Ints = std::vector<int32_t>;
 
-// One square in compressed rows, each of them sorted. Its positions need not start at zero.
+// One square matrix in compressed rows, each of them sorted. Its positions need not start at zero.
 struct Rows {
   const int32_t *positions, *columns;
   int32_t size;
@@ -25,17 +25,18 @@ struct Rows {
   }
 };
 
-// A real symmetric matrix counts as Hermitian. One may be positive definite if each of its
-// principal submatrices of two rows is.
+// A real symmetric matrix counts as Hermitian. A Hermitian matrix may be positive definite if each
+// of its principal submatrices of two rows is.
 enum class Symmetry { kNone, kComplex, kHermitian, kMayBePositive };
 
-// A stored zero needs its mirror image too.
+// Finds the symmetry of a matrix. Even a stored zero needs its mirror image.
 template <typename Scalar>
 Symmetry SymmetryOf(const Rows& rows, const Scalar* values) {
   using Eigen::numext::abs2, Eigen::numext::conj, Eigen::numext::real;
   Ints mirrors(rows.size);  // each row's first entry that no entry above the diagonal has matched
   for (int32_t row = 0; row < rows.size; ++row) mirrors[row] = rows.Start(row);
-  std::vector<double> diagonal(rows.size), least(rows.size);  // that a positive pivot exceeds
+  // `least` is what each diagonal must exceed for the matrix to be positive definite.
+  std::vector<double> diagonal(rows.size), least(rows.size);
   bool is_symmetric = true, is_hermitian = true, may_be_positive = true;
   for (int32_t row = 0; row < rows.size; ++row) {
     for (int32_t e = mirrors[row], end = rows.Start(row + 1); e < end; ++e) {
@@ -52,10 +53,10 @@ Symmetry SymmetryOf(const Rows& rows, const Scalar* values) {
   return !is_hermitian ? Symmetry::kComplex : may_be_positive ? Symmetry::kMayBePositive : Symmetry::kHermitian;
 }
 
-// The most vertices at one distance from a far corner of a symmetric pattern. They separate its
-// graph, so their number hints at the cost of a factorisation, long before an order is found.
+// Returns the most vertices at one distance from a far corner of a symmetric pattern. They separate
+// its graph, so their number hints at the cost of a factorisation, long before an order is found.
 inline int32_t WidestLevel(const Rows& rows) {
-  Ints sweeps(rows.size), queue;  // how many have reached each vertex
+  Ints sweeps(rows.size), queue;  // `sweeps` counts the sweeps that have reached each vertex.
   int32_t widest = 0;
   for (int32_t root = 0; root < rows.size; ++root)
     for (int32_t sweep = 0; sweep < 2 && sweeps[root] == sweep; ++sweep) {

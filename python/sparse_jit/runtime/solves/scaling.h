@@ -15,9 +15,10 @@ class Exponents {
   Exponents(const Rows& rows, const Eigen::ArrayXd& sizes)
       : rows_(rows), of_entries_(sizes.unaryExpr([](double size) { return float(std::logb(size)); })) {}
 
-  // Scaling the rows first is blind to their units, and scaling the columns first to theirs. Means
-  // cope with both, but tiny entries mislead them. All three leave no entry above one, so the best
-  // is that which leaves the largest determinant.
+  // Returns the best of three scalings. Scaling the rows first is blind to the rows' units, and
+  // scaling the columns first is blind to the columns' units. Means cope with both, but tiny
+  // entries mislead them. All three leave no entry above one, so the best is the one that leaves
+  // the largest determinant.
   Array ForColumns() const {
     Array none = Array::Zero(rows_.size), best;
     double most = -INFINITY;
@@ -84,12 +85,13 @@ struct Scales {
     });
     if (largest.minCoeff() >= kSmallColumn) return;
     Exponents::Array exponents = Exponents(matrix, sizes).ForColumns();
-    // None is above one, so that no entry overflows before its row is scaled.
+    // No column's scale is above one, so that no entry overflows before its row is scaled.
     columns = (exponents - exponents.maxCoeff()).unaryExpr(&PowerOfTwo);
     FitRows(matrix, sizes);
   }
 
-  // For a matrix that is to stay symmetric. Each of the `squares` is a row's scale times its column's.
+  // Returns scales that keep a matrix symmetric. Each of the `squares` is a row's scale times its
+  // column's.
   static Scales Symmetric(const Eigen::ArrayXd& squares) {
     Scales scales(squares.size());
     scales.columns = scales.rows = squares.unaryExpr([](double x) { return PowerOfTwo(std::floor(std::logb(x) / 2)); });
@@ -101,7 +103,8 @@ struct Scales {
 
   static double PowerOfTwo(float exponent) { return std::ldexp(1.0, std::clamp<float>(exponent, -1000, 1000)); }
 
-  // By sums and not by maxima, so that a long row, which would cause much fill, is a late pivot.
+  // Scales the rows by their sums and not by their maxima. A long row, which would cause much
+  // fill-in, is then a late pivot.
   void FitRows(const Rows& matrix, const Eigen::ArrayXd& sizes) {
     rows.setZero();
     matrix.ForEach([&](int32_t row, int32_t column, int32_t e) { rows[row] += sizes[e] * columns[column]; });

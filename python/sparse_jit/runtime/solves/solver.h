@@ -15,14 +15,14 @@ struct Unstable {
 
 inline std::atomic<int64_t> analyses{0}, factorizations{0};
 
-// What the factors are for. Those that serve one purpose serve the earlier ones too.
+// What the factors are for. Factors that serve one purpose serve the earlier purposes too.
 enum class Purpose { kSolvingByPardiso, kReading, kReadingInGivenOrder };
 
 struct Request {
   Purpose purpose;
-  bool is_hermitian;  // and positive definite. Only the lower triangle is given.
-  double epsilon;     // of the caller's numbers
-  const void* owner;  // as for the cache
+  bool is_hermitian;  // The matrix is also positive definite. Only its lower triangle is given.
+  double epsilon;     // the machine epsilon of the caller's type
+  const void* owner;  // as in `Cache::Entry`
   bool keeps_factors;
 };
 
@@ -60,7 +60,8 @@ class Solver {
     return Best(solve, kPoorSolution * tolerance);
   }
 
-  // For determinants and the inverse, which no refinement improves.
+  // Returns factors that are accurate enough for determinants and the inverse, which no refinement
+  // improves.
   const Factors<Scalar>& AccurateFactors() {
     auto judge = [](const Factors<Scalar>& factors) { return std::pair(nullptr, factors.Error()); };
     Best(judge, kPoorFactors * tolerance);
@@ -71,9 +72,11 @@ class Solver {
   using Shared = std::shared_ptr<const Factors<Scalar>>;
 
   static constexpr bool kIsComplex = Eigen::NumTraits<Scalar>::IsComplex;
-  static constexpr double kPoorByPardiso = 2, kPoorSolution = 8, kPoorFactors = 64;  // times the tolerance
-  static constexpr double kUnusable = 1e-7;  // a backward error that is reported, and not returned
-  static constexpr double kAnalysisBytes = 96;  // for each entry of the matrix
+  // These are multiples of the tolerance.
+  static constexpr double kPoorByPardiso = 2, kPoorSolution = 8, kPoorFactors = 64;
+  // A larger backward error is reported, and the result is not returned.
+  static constexpr double kUnusable = 1e-7;
+  static constexpr double kAnalysisBytes = 96;  // bytes for each entry of the matrix
 
   static Shared FactorsIn(const Cache::Entry& entry) {
     return std::static_pointer_cast<const Factors<Scalar>>(entry.factors);
@@ -95,13 +98,15 @@ class Solver {
     return true;
   }
 
+  // Tries slower methods while the backward error exceeds `poor`, and returns the best result.
   // `attempt` gives a result and its backward error.
   template <typename Attempt>
   auto Best(Attempt attempt, double poor) -> decltype(attempt(*Shared()).first) {
     auto best = attempt(*factors_);
     Method method = factors_->last_tried;
     if (best.second <= poor || request_.is_hermitian || values_->hasNaN()) return std::move(best.first);
-    // Its pivots may be so small that its factors are no evidence against a later pivot of zero.
+    // A saddle point's pivots may be so small that its factors are no evidence against a later
+    // pivot of zero.
     if (method == Method::kSaddle) return Keep(Factor(Method::kPartial)), Best(attempt, poor);
     std::optional<TooMuchFill> refusal;
     while (best.second > poor && method != Method::kBanded) {
@@ -118,7 +123,8 @@ class Solver {
     }
     bool is_unusable = best.second > std::max(kUnusable, poor) && !factors_->HasFailed();
     if (is_unusable && refusal) throw *refusal;
-    if (is_unusable && std::isfinite(best.second)) throw Unstable{best.second};  // else it overflows
+    // An error that is not finite means that the solution overflows.
+    if (is_unusable && std::isfinite(best.second)) throw Unstable{best.second};
     factors_->last_tried = method;
     return std::move(best.first);
   }
@@ -145,11 +151,13 @@ class Solver {
     return Scales::Symmetric(diagonal.inverse());
   }
 
-  // Pivots come from the diagonal if they can, since an order for both axes gives far less fill.
+  // Chooses the first of Eigen's methods to try. Pivots come from the diagonal if they can, since
+  // one order for both axes gives far less fill-in.
   Method FirstOfEigen() {
     if (request_.is_hermitian)
       return request_.purpose == Purpose::kReadingInGivenOrder ? Method::kGivenCholesky : Method::kCholesky;
-    if (!values_->allFinite()) return Method::kPartial;  // no backward error could be measured
+    // With values that are not finite, no backward error could be measured.
+    if (!values_->allFinite()) return Method::kPartial;
     if (symmetry() == Symmetry::kMayBePositive) return Method::kDiagonal;
     const Eigen::ArrayXd& scales = Balanced().columns;
     Eigen::ArrayXd largest = Eigen::ArrayXd::Zero(rows_.size), diagonal = largest;
@@ -184,7 +192,7 @@ class Solver {
     double most = budget.Available(pair_bytes * rows_.size * rows_.size) / pair_bytes;
     auto analysis = std::make_shared<Analysis>(rows_, method, most, is_zero_);
     ++analyses;
-    // The count of a larger fill was cut short, so it cannot size any factors.
+    // A count beyond `most` was cut short, so it cannot be used to size any factors.
     if (analysis->fill.entries > most) budget.Require(pair_bytes * analysis->fill.entries);
     cache_.Add({analysis, nullptr, kIsComplex, 0, request_.owner}, nullptr);
     return analysis;
@@ -215,7 +223,7 @@ class Solver {
   std::shared_ptr<const Vector> values_;
   std::optional<Symmetry> symmetry_;
   std::optional<Scales> scales_;
-  std::vector<bool> is_zero_;  // of each row's diagonal, for a saddle point
+  std::vector<bool> is_zero_;  // for a saddle point, whether each row's diagonal is zero
   Shared factors_;
 };
 

@@ -16,7 +16,8 @@ using Any = ffi::AnyBuffer;
 using Out = ffi::Result<Any>;
 using IntsOut = ffi::Result<In>;
 
-Cache& cache = *new Cache;  // never destroyed, since XLA's threads may outlive static destructors
+// The cache is never destroyed, since XLA's threads may outlive static destructors.
+Cache& cache = *new Cache;
 
 constexpr int64_t kColumnsAtOnce = 16;
 constexpr const char* kIterate = "Solve by iteration, as in jax.scipy.sparse.linalg.gmres(lambda v: A @ v, b).";
@@ -87,7 +88,8 @@ struct Stack {
 // Small matrices, which the BLAS would not share among threads, are taken several at a time.
 template <typename Body>
 ffi::Error ForEachSolver(ffi::ThreadPool pool, Stack stack, Any values, Purpose purpose, bool is_hermitian, Body body) {
-  constexpr int64_t kLeastShared = 1 << 14, kMostSmall = 1 << 17;  // entries, of all and of each
+  // These bound the entries of all matrices together, and of each matrix.
+  constexpr int64_t kLeastShared = 1 << 14, kMostSmall = 1 << 17;
   static const int64_t cores = UsableCores();
   int64_t members = stack.Count(), entries = stack.positions.typed_data()[members * stack.size];
   bool is_shared = entries >= kLeastShared && entries <= kMostSmall * members && purpose != Purpose::kSolvingByPardiso;
@@ -103,9 +105,9 @@ ffi::Error ForEachSolver(ffi::ThreadPool pool, Stack stack, Any values, Purpose 
       try {
         if (has_failed) return;
         Rows rows = stack[member];
-        auto own = Eigen::Map<Eigen::Vector<Given, Eigen::Dynamic>>(
+        auto numbers = Eigen::Map<Eigen::Vector<Given, Eigen::Dynamic>>(
             static_cast<Given*>(values.untyped_data()) + rows.positions[0], rows.count());
-        Solver<Scalar> solver(cache, rows, own.template cast<Scalar>(), request);
+        Solver<Scalar> solver(cache, rows, numbers.template cast<Scalar>(), request);
         body(member, solver, given);
       } catch (...) {
         if (!has_failed.exchange(true)) failure = std::current_exception();
@@ -163,15 +165,17 @@ ffi::Error WidestLevelCall(In positions, In columns, IntsOut widths, int64_t siz
 }
 
 ffi::Error CountFactorCall(In positions, In columns, IntsOut lengths, int64_t size) {
-  constexpr double kBytes = 48;  // for an entry: in the library's factors, in the result, and in its layouts
+  // An entry takes this many bytes in the library's factors, the result and its layouts together.
+  constexpr double kBytes = 48;
   Stack stack{positions, columns, size};
   std::memset(lengths->typed_data(), 0, lengths->size_bytes());
   return Reported(kReorder, [&] {
     Budget budget;
     double entries = 0;
     for (int64_t member = 0; member < stack.Count(); ++member)
-      ForEachInFactor(stack[member], [&, own = lengths->typed_data() + member * size](int32_t row, int32_t column) {
-        ++own[column], ++entries;
+      ForEachInFactor(stack[member], [&, counts = lengths->typed_data() + member * size](
+                                         int32_t row, int32_t column) {
+        ++counts[column], ++entries;
         if (row == column) budget.Require(kBytes * entries);
       });
   });
@@ -182,10 +186,10 @@ ffi::Error ListFactorCall(In positions, In columns, In starts, IntsOut rows, int
   std::memset(rows->typed_data(), 0, rows->size_bytes());
   return Reported(kReorder, [&] {
     for (int64_t member = 0; member < stack.Count(); ++member) {
-      const int32_t* own = starts.typed_data() + member * size;
-      Ints next(own, own + size);
+      const int32_t* bounds = starts.typed_data() + member * size;
+      Ints next(bounds, bounds + size);
       ForEachInFactor(stack[member], [&](int32_t row, int32_t column) {
-        if (next[column] < own[column + 1]) rows->typed_data()[next[column]++] = row;
+        if (next[column] < bounds[column + 1]) rows->typed_data()[next[column]++] = row;
       });
     }
   });

@@ -21,9 +21,10 @@ class Spares {
     int64_t capacity;
   };
 
-  Spares() { pieces_.reserve(kMostBytes / kLeastBytes + 1); }  // so that `Give` cannot throw
+  // The reservation ensures that `Give` cannot throw.
+  Spares() { pieces_.reserve(kMostBytes / kLeastBytes + 1); }
 
-  // Its data is null if the memory is not to be had.
+  // The piece's data is null if the memory cannot be allocated.
   Piece Take(int64_t bytes) {
     if (bytes >= kLeastBytes) {
       std::lock_guard lock(mutex_);
@@ -33,7 +34,7 @@ class Spares {
           pieces_.erase(piece), bytes_ -= found.capacity;
           return found;
         }
-      bytes += bytes / 16;  // so that it will also serve a count that has grown a little
+      bytes += bytes / 16;  // The margin lets the piece serve a count that has grown a little.
     }
     int64_t capacity = (bytes / kLine + 1) * kLine;
     Piece piece{static_cast<char*>(std::aligned_alloc(kLine, capacity)), capacity};
@@ -67,14 +68,14 @@ class Spares {
   int64_t bytes_ = 0;
 };
 
-// It is never destroyed, since XLA's threads may outlive static destructors.
+// The spares are never destroyed, since XLA's threads may outlive static destructors.
 inline Spares& spares = *new Spares;
 inline std::atomic<int64_t> held_bytes{0}, held_peak_bytes{0};
 
 // One array. It is complete before a second owner sees it, and then never changes.
 class Block {
  public:
-  // Null if the memory is not to be had.
+  // Returns null if the memory cannot be allocated.
   static std::shared_ptr<Block> Of(int64_t bytes) {
     auto block = std::make_shared<Block>();
     if (!(block->piece_ = spares.Take(bytes)).data) return nullptr;

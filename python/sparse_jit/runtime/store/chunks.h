@@ -18,7 +18,7 @@ inline void WriteChunk(char* array, int64_t bytes, int64_t start, const char* ch
   if (start >= 0 && start < bytes) std::memcpy(array + start, chunk, std::min(size, bytes - start));
 }
 
-// Each of the `rows` of `width` numbers goes to its place, unless that is out of range.
+// Combines each of the `rows` of `width` numbers into its place, unless that is out of range.
 template <typename Number, typename Combine>
 void PutRows(Number* array, int64_t length, const int32_t* places, const Number* rows,
              int64_t count, int64_t width, Combine combine) {

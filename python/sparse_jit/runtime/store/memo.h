@@ -18,9 +18,9 @@ class Memo {
 
   struct Entry {
     uint64_t sketch;
-    int64_t work;  // names the computation that made `results` from `sources`
-    int64_t serial;  // no other entry has it, so it stands for all of the sources
-    const void* owner;  // if not null, the buffer of values that it lasts as long as
+    int64_t work;  // the key of the computation that made `results` from `sources`
+    int64_t serial;  // a unique number, which can therefore stand for all of the sources
+    const void* owner;  // If not null, the entry lasts only as long as this buffer of values.
     Blocks sources, results;
 
     int64_t Bytes() const {
@@ -31,7 +31,7 @@ class Memo {
     }
   };
 
-  // A hash of a few words. It only says which entry is worth comparing in full.
+  // Hashes a few sampled words. The hash only says which entry is worth comparing in full.
   static uint64_t Sketch(int64_t work, const Contents& contents) {
     uint64_t hash = work;
     for (std::string_view content : contents) {
@@ -45,7 +45,8 @@ class Memo {
     return hash;
   }
 
-  // `equal` compares the bytes at a pointer with a content. It runs outside the lock.
+  // Returns the entry with exactly these sources, or null. `equal` compares the bytes at a pointer
+  // with one of the contents, and runs outside the lock.
   template <typename Equal>
   std::shared_ptr<const Entry> Find(int64_t work, const Contents& contents, Equal equal) {
     auto entry = Latest(Sketch(work, contents));
@@ -58,8 +59,8 @@ class Memo {
     return entry;
   }
 
-  // The first sources of some work are kept at once. Later ones must come a second time, so a
-  // stream of new patterns costs no more memory.
+  // May keep an entry. The first sources of a computation are kept at once. Later sources must be
+  // offered a second time, so a sequence of new patterns costs no more memory.
   void Offer(Entry offered, const Contents& contents) {
     int64_t most_bytes = most_bytes_;
     if (!most_bytes) return;
@@ -83,7 +84,7 @@ class Memo {
     });
   }
 
-  // With zero it neither finds nor keeps anything.
+  // With a limit of zero, the memo neither finds nor keeps anything.
   void Limit(int64_t bytes) { most_bytes_ = bytes; }
 
   int64_t NewSerial() { return ++last_serial_; }

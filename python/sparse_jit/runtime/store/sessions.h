@@ -10,10 +10,10 @@
 
 namespace sparse_jit {
 
-// The arrays of one call, by the numbers that the compiler gave them. Its steps follow each other,
-// so they need no lock.
+// The arrays of one call, by the numbers that the compiler gave them. The call's steps run one
+// after another, so they need no lock.
 struct Session {
-  int64_t run;  // of the XLA program that it is part of
+  int64_t run;  // the run id of the XLA program that the session is part of
   Blocks slots;
 
   std::shared_ptr<Block>& operator[](size_t slot) {
@@ -31,7 +31,7 @@ class Sessions {
     return last_;
   }
 
-  // Null once it is closed.
+  // Returns null once the session is closed.
   std::shared_ptr<Session> Find(uint32_t number) {
     std::lock_guard lock(mutex_);
     auto found = open_.find(number);
@@ -39,7 +39,8 @@ class Sessions {
   }
 
   void Close(uint32_t number) {
-    auto last_owner = Find(number);  // so that its memory is freed outside the lock
+    // This reference ensures that the session's memory is freed outside the lock.
+    auto last_owner = Find(number);
     std::lock_guard lock(mutex_);
     open_.erase(number);
   }
@@ -57,7 +58,7 @@ class Sessions {
   uint32_t last_ = 0;
 };
 
-// It is never destroyed, since XLA's threads may outlive static destructors.
+// The sessions are never destroyed, since XLA's threads may outlive static destructors.
 inline Sessions& sessions = *new Sessions;
 
 }  // namespace sparse_jit

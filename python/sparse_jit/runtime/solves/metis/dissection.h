@@ -17,7 +17,8 @@ extern "C" char** environ;
 
 namespace sparse_jit {
 
-// `../__init__.py` sets it. It is never destroyed, since XLA's threads may outlive static destructors.
+// `../__init__.py` sets this command. It is never destroyed, since XLA's threads may outlive static
+// destructors.
 inline std::vector<std::string>& dissection_command = *new std::vector<std::string>;
 
 class Dissection {
@@ -40,7 +41,8 @@ class Dissection {
     posix_spawn_file_actions_addopen(&files, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);  // Ctrl-C is not meant for it
+    // The child gets a separate process group, since Ctrl-C is not meant for it.
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
     int error = posix_spawn(&child_, words[0], &files, &attributes, words.data(), environ);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
@@ -56,7 +58,7 @@ class Dissection {
     while (waitpid(child_, nullptr, 0) < 0 && errno == EINTR) {}
   }
 
-  // The place of each vertex. The graph is in compressed rows, symmetric, and has no loops.
+  // Returns the place of each vertex. The graph is in compressed rows, symmetric, and has no loops.
   std::vector<int32_t> Places(int32_t size, int32_t* starts, int32_t* neighbours) {
     auto write = [&](char* at, size_t bytes) { return send(socket_, at, bytes, MSG_NOSIGNAL); };
     auto read = [&](char* at, size_t bytes) { return recv(socket_, at, bytes, 0); };

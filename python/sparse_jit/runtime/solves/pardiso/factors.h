@@ -1,4 +1,4 @@
-// PARDISO's factorisations. It does not give its factors out.
+// PARDISO's factorisations. PARDISO does not expose its factors.
 #pragma once
 
 #include <memory>
@@ -14,7 +14,7 @@ class PardisoFactors : public Decomposition<Scalar> {
   using typename Base::Dense, typename Base::Sparse;
 
  public:
-  // Null if it fails for any reason.
+  // Returns null if the factorisation fails for any reason.
   static std::unique_ptr<Base> Of(const Sparse& matrix, const Analysis& analysis, Symmetry symmetry) {
     if (analysis.is_nearly_triangular) return nullptr;
     auto made = std::make_unique<PardisoFactors>();
@@ -43,7 +43,7 @@ class PardisoFactors : public Decomposition<Scalar> {
   std::shared_ptr<Pardiso> handle_;
   std::vector<Scalar> values_;
   int slot_ = -1;
-  bool is_conjugated_ = false;  // the handle has the transpose of a Hermitian matrix
+  bool is_conjugated_ = false;  // The handle has the transpose of a Hermitian matrix.
 };
 
 }  // namespace sparse_jit

@@ -12,7 +12,7 @@
 
 namespace sparse_jit {
 
-// `__init__.py` sets them, in this order.
+// `__init__.py` sets these routines, in this order.
 inline struct PardisoRoutines {
   void (*run)(void*, const int*, const int*, const int*, const int*, const int*, const void*, const int*,
               const int*, int*, const int*, int*, const int*, void*, void*, int*);
@@ -21,13 +21,13 @@ inline struct PardisoRoutines {
   void (*set_spin_milliseconds)(int);
 } pardiso_routines;
 
-// It reads compressed columns as rows, so its matrix is the transpose of the one that it is given.
+// PARDISO reads our compressed columns as rows, so it works on the transpose of the given matrix.
 class Pardiso {
  public:
   template <typename Scalar>
   Pardiso(const Eigen::SparseMatrix<Scalar>& matrix, Symmetry symmetry, bool is_ordered)
       : size_(matrix.rows()), is_triangle_(symmetry != Symmetry::kNone), starts_(1) {
-    // Its numbers for the kinds of matrices, in the order of `Symmetry`.
+    // These are PARDISO's numbers for the kinds of matrices, in the order of `Symmetry`.
     constexpr int kReal[] = {11, 0, -2, 2}, kComplex[] = {13, 6, -4, 4};
     kind_ = (Eigen::NumTraits<Scalar>::IsComplex ? kComplex : kReal)[int(symmetry)];
     const int32_t *starts = matrix.outerIndexPtr(), *rows = matrix.innerIndexPtr();
@@ -46,7 +46,7 @@ class Pardiso {
   Pardiso(const Pardiso&) = delete;
   ~Pardiso() { Run(kReleaseAll, 0, nullptr); }
 
-  // In the order in which it takes them.
+  // Returns the matrix's values in the order in which PARDISO takes them.
   template <typename Scalar>
   std::vector<Scalar> ValuesOf(const Eigen::SparseMatrix<Scalar>& matrix) const {
     std::vector<Scalar> values(sources_.size());
@@ -55,12 +55,12 @@ class Pardiso {
   }
 
   struct Factored {
-    int slot = -1;  // which is none if it has failed
+    int slot = -1;  // -1 if the factorisation failed
     double entries = 0;
     bool is_perturbed = false;
   };
 
-  // The first values serve the analysis too.
+  // Factors the values into a free slot. The first call also runs the analysis on its values.
   Factored Factor(const void* values) {
     std::lock_guard lock(mutex_);
     if (!is_analysed_ && !(is_analysed_ = Run(kAnalyse, 0, values))) return {};
@@ -90,12 +90,12 @@ class Pardiso {
 
  private:
   enum Phase { kReleaseAll = -1, kRelease = 0, kAnalyse = 11, kFactor = 22, kSolve = 33 };
-  // Places in its array `iparm`.
+  // Indices into PARDISO's array `iparm`.
   enum Option {
     kNoDefaults = 0, kOrder = 1, kIsOrdered = 4, kPerturbation = 9, kTransposed = 11, kMatching = 12, kPerturbed = 13,
     kKeptKilobytes = 15, kFactorKilobytes = 16, kEntries = 17, kTwoByTwoPivots = 20, kZeroBased = 34,
   };
-  static constexpr int kSlots = 24;  // more than the cache keeps
+  static constexpr int kSlots = 24;  // more factorisations than the cache keeps
   static constexpr int kMetis = 2;
   // A pivot is at least 1e-10. That leaves a singular matrix a backward error that is noticed.
   static constexpr int kPerturbationDigits = 10;
@@ -104,7 +104,8 @@ class Pardiso {
     static const int cores = UsableCores();
     const PardisoRoutines& mkl = pardiso_routines;
     int before = mkl.set_threads(std::min(cores, mkl.get_threads()));
-    mkl.set_spin_milliseconds(1);  // or its threads would take the cores from XLA's for 200
+    // Otherwise MKL's threads would spin for 200 ms, and take the cores from XLA's threads.
+    mkl.set_spin_milliseconds(1);
     int slots = kSlots, number = slot + 1, messages = 0, error = 0;
     mkl.run(handle_, &slots, &number, &kind_, &phase, &size_, values, starts_.data(), columns_.data(), order_.data(),
             &count, options_, &messages, right, solution, &error);
@@ -114,7 +115,8 @@ class Pardiso {
 
   int size_, kind_;
   bool is_triangle_, is_analysed_ = false;
-  Ints starts_, columns_, sources_;  // a triangle needs its whole diagonal, and a new entry has no source
+  // A triangle needs its whole diagonal. An entry that is added for that has the source -1.
+  Ints starts_, columns_, sources_;
   Ints order_;
   void* handle_[64] = {};
   int options_[64] = {};
