@@ -1,7 +1,8 @@
-"""Bounds on a fill that is no polynomial, such as the masked scores of a softmax.
+"""Bounds on a fill that is not a polynomial, such as the masked scores of a softmax.
 
-They are found by interval arithmetic in the program's own precision, and vary only from line to
+The bounds come from interval arithmetic in the program's own precision, and vary only from line to
 line. Rounding is monotone, so where a line's two bounds are equal, each of its gaps has that value.
+Such a line is *settled*, and any other line is *open*.
 """
 
 from __future__ import annotations
@@ -33,14 +34,14 @@ class Bounds(NamedTuple):
 
 
 class StandIn(NamedTuple):
-    """A thin value that equals a fill, except in some lines."""
+    """A thin value that equals a fill, except in the open lines."""
 
     value: Value
-    is_open: Value | None = None  # a broadcast, which marks those lines
+    is_open: Value | None = None  # a broadcast that marks the open lines
 
 
 def _parts(value: Value) -> tuple[str, list[Value], Callable[[Sequence[Value]], Value]]:
-    """Its operation, the operands, and the same operation on others."""
+    """Return the name of a value's operation, its operands, and a function that reapplies it."""
     if isinstance(value, Renamed) and value.renaming.is_reshape:
         return "reshape", [value.operand], lambda operands: value.renaming(operands[0])
     operation, operands = terms.parts_of(value) or (None, [])
@@ -48,7 +49,7 @@ def _parts(value: Value) -> tuple[str, list[Value], Callable[[Sequence[Value]], 
 
 
 def is_very_low(value: Value) -> bool:
-    """Whether a masking score was added to it. That is a sign that bounds will be of use."""
+    """Tell whether a masking score was added to `value`, which suggests that bounds will help."""
 
     def judged() -> bool:
         if (constant := value.constant()) is not None:
@@ -66,7 +67,7 @@ def is_very_low(value: Value) -> bool:
 
 
 def is_masked_out(fill: Value) -> bool:
-    """As the fill of a masked softmax is: it is zero in every line that the mask lets be."""
+    """Tell whether `fill` is like that of a masked softmax: zero unless a line is all hidden."""
 
     def judged() -> bool:
         name, operands, _ = _parts(fill)
@@ -78,12 +79,15 @@ def is_masked_out(fill: Value) -> bool:
         is_linear = name in ("mul", "neg", "convert_element_type", "reshape")
         return any(map(is_masked_out, operands if is_linear else operands[: name == "div"]))
 
-    is_so: bool = planner().memo.once(("masked out", terms.identity(fill)), judged)
-    return is_so
+    result: bool = planner().memo.once(("masked out", terms.identity(fill)), judged)
+    return result
 
 
 def stand_in(fill: Value) -> StandIn | None:
-    """None unless a mask gives reason to hope that few lines are open."""
+    """Return a thin stand-in for `fill`, or None if too many lines are likely to be open.
+
+    A fill that is not thin itself has a stand-in only if it comes from a mask.
+    """
 
     def found() -> StandIn | None:
         if is_thin(fill):
@@ -107,7 +111,10 @@ def stand_in(fill: Value) -> StandIn | None:
 
 
 def _of_weighted(fill: Value, name: str, operands: Sequence[StandIn | None]) -> StandIn | None:
-    """A masked softmax times anything, such as a dropout mask, is zero where the softmax is."""
+    """Return a stand-in for a masked softmax times anything, such as a dropout mask.
+
+    The product is zero wherever the softmax is.
+    """
     if name not in ("mul", "select_n") or not is_masked_out(fill):
         return None
     suited = [x for x in operands if x and x.value.is_broadcast and is_masked_out(x.value)]
@@ -121,7 +128,10 @@ def _of_weighted(fill: Value, name: str, operands: Sequence[StandIn | None]) -> 
 
 
 def between(value: Value, lines: frozenset[int] | None = None) -> Bounds | None:
-    """They vary along `lines` at most. By default, those are the axes of its last broadcast."""
+    """Return bounds on `value` that vary along the axes `lines` at most, or None.
+
+    By default, `lines` holds the axes along which the last broadcast operand varies.
+    """
     if not value.varies or (value.is_broadcast and lines is not None and value.varies <= lines):
         return Bounds(value, value)
     if (factors := value.factors()) is not None and not value.is_broadcast:
@@ -156,6 +166,7 @@ def between(value: Value, lines: frozenset[int] | None = None) -> Bounds | None:
 
 
 def _number(like: Value, build: Callable[[], Array]) -> Value:
+    """Return a lazy scalar, broadcast to the shape of `like`."""
     return broadcast(Lazy((), like.dtype, [like], build=build), [], like.shape)
 
 
@@ -169,14 +180,14 @@ def _extremes(value: Value) -> Bounds:
 
 
 def longest_line(factors: Factors) -> Array:
-    """The length of the left factor's longest line along the summed axes."""
+    """Return the largest Euclidean norm among the left factor's lines along the summed axes."""
     summed = [n for n, label in enumerate(factors.left_labels) if label not in factors.labels]
     array = factors.left.dense().astype(indices.arithmetic_dtype(factors.left.dtype))
     return jnp.sqrt(jnp.square(array).sum(summed).max())
 
 
 def _of_product(value: Value, factors: Factors) -> Bounds | None:
-    """By the inequality of Cauchy and Schwarz, with a margin for rounding."""
+    """Bound a product by the Cauchy-Schwarz inequality, with a margin for rounding."""
     sides, dtype = (factors, factors.swapped()), indices.arithmetic_dtype(value.dtype)
     if dtype.kind != "f" or any(x.left.is_sparse or not x.left.fits for x in sides):
         return None

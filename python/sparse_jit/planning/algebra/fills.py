@@ -1,8 +1,9 @@
 """The rule for gaps: a linear function of a sparse value is that of its entries plus its fill's.
 
 The fill is a polynomial in thin factors, so it is taken everywhere and subtracted again at the
-entries. Large terms which the dense program never adds could then wipe the others out. A check at
-run time finds where they might, and the fill is summed over the gaps alone instead.
+entries. Large terms that the dense program never adds could then wipe the others out. A term of the
+fill is *hidden* if it lies at an entry that is far smaller. A check at run time finds where the
+hidden terms might do harm, and the fill is then summed over the gaps alone.
 """
 
 from __future__ import annotations
@@ -31,26 +32,30 @@ from .regrouping import in_cheapest_order
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """The `einsum` of a sparse value, perhaps with a partner, into `labels`."""
+    """The `einsum` of a sparse value, perhaps with a second operand `partner`, into `labels`."""
 
     value: Value
-    own: Labels
-    extents: Shape  # of those. The value may lack some, along which it would only repeat.
+    value_labels: Labels
+    # The extent of each of `value_labels`. The value may lack an axis along which it only repeats.
+    extents: Shape
     partner: Factor | None
     labels: Labels
     shape: Shape
-    of_entries: Callable[[Value], Value]  # the same function, of a value whose fill is zero
-    terms: Sequence[Term]  # that stand for its fill, under the labels `own`
+    of_entries: Callable[[Value], Value]  # the same `einsum`, for a value whose fill is zero
+    terms: Sequence[Term]  # the terms of the value's fill, labelled by `value_labels`
 
     def result(self) -> Value:
         stored, is_inexact = self.value.stored(), self.value.dtype.kind in "fc"
-        if is_inexact and self._had_better_widen():
+        if is_inexact and self._should_widen():
             return self._in_twice_the_precision(stored)
-        below, of_fill = self.value.fill.at(stored.pattern), self._of_fill(self.terms, self.partner)
-        if not is_inexact:  # integers wrap, and so are exact
-            return maps.add(self._at_entries(stored.values - below), of_fill)
-        is_safe = self._is_safe(stored, below, of_fill)
-        entries = self._at_entries(stored.values - jnp.where(is_safe, below, 0))
+        fill_at_entries, of_fill = (
+            self.value.fill.at(stored.pattern),
+            self._of_fill(self.terms, self.partner),
+        )
+        if not is_inexact:  # Integers wrap, and so are exact.
+            return maps.add(self._at_entries(stored.values - fill_at_entries), of_fill)
+        is_safe = self._is_safe(stored, fill_at_entries, of_fill)
+        entries = self._at_entries(stored.values - jnp.where(is_safe, fill_at_entries, 0))
         return maps.add(entries, self._or_exactly(is_safe, of_fill.compact()))
 
     def _sparse(self, values: Array) -> Value:
@@ -60,11 +65,16 @@ class Linear:
         return self.of_entries(self._sparse(values))
 
     def _ones(self) -> Factor:
-        """A summed label that no other factor has still counts its terms."""
-        summed = {n: x for n, x in zip(self.own, self.extents, strict=True) if n not in self.labels}
+        """Return ones along the summed labels, so that a label in no factor is still summed."""
+        summed = {
+            n: x
+            for n, x in zip(self.value_labels, self.extents, strict=True)
+            if n not in self.labels
+        }
         return Factor(Constant(1, list(summed.values()), self.value.dtype), tuple(summed))
 
     def _of_fill(self, terms: Sequence[Term], partner: Factor | None) -> Value:
+        """Return the `einsum` of the sum of `terms` with `partner`, taken at every position."""
         others = [self._ones(), *filter(None, [partner])]
         each = (
             in_cheapest_order([*x.factors, *others], self.labels, self.shape, x.dtype)
@@ -73,11 +83,15 @@ class Linear:
         return _added(each) or zeros(self.shape, self.value.dtype)
 
     def _sampled(self, terms: Sequence[Term]) -> Array:
-        """At the entries. The atoms of a term are multiplied there, each with its own sum."""
+        """Return the sum of `terms` at the entries.
+
+        Each atom of a term does its own sum, and the atoms are then multiplied at the entries.
+        """
 
         def whole(term: Term) -> Value:
             atoms = (
-                in_cheapest_order(x, self.own, self.value.shape, term.dtype) for x in term.atoms
+                in_cheapest_order(x, self.value_labels, self.value.shape, term.dtype)
+                for x in term.atoms
             )
             return functools.reduce(maps.multiply, atoms)
 
@@ -85,13 +99,15 @@ class Linear:
         return total.at(self.value.stored().pattern)
 
     def _or_exactly(self, is_safe: Array, quick: Array) -> Value:
+        """Return `quick` if `is_safe` holds, and otherwise the fill summed over the gaps alone."""
+
         def exactly() -> Array:
             pattern, others = self.value.stored().pattern, list(filter(None, [self.partner]))
             if pattern.shape != self.extents:
                 others.append(self._ones())
             each = (
                 gaps.sum_over_gaps(
-                    pattern, self.own, [*x.factors, *others], self.labels, self.shape
+                    pattern, self.value_labels, [*x.factors, *others], self.labels, self.shape
                 )
                 for x in self.terms
             )
@@ -101,27 +117,29 @@ class Linear:
             return lax.cond(is_safe, lambda: jnp.broadcast_to(quick, self.shape), branch(exactly))
 
         rest = Lazy(self.shape, self.value.dtype, [], build=build)
-        rest.is_given = True  # the result is dense anyway, so this is no sparse array's partner
+        rest.is_given = True  # The result is dense anyway, so this is no sparse array's partner.
         return rest
 
-    def _is_safe(self, stored: Stored, below: Array, of_fill: Value) -> Array:
+    def _is_safe(self, stored: Stored, fill_at_entries: Array, of_fill: Value) -> Array:
+        """Tell, at run time, whether the fill can be subtracted at the entries accurately."""
+
         def everywhere(test: Array) -> Array:
             return (test | ~stored.pattern.mask()).all()
 
         if is_masked_out(self.value.fill):
-            return everywhere(below == 0)
-        # The terms of a product may cancel, so it counts with their absolute values.
+            return everywhere(fill_at_entries == 0)
+        # The terms of a product may cancel, so its size is taken from their absolute values.
         sizes = [term.mapped(maps.absolute) for term in self.terms]
-        size = abs(below) if self.value.fill.is_broadcast else self._sampled(sizes)
+        size = abs(fill_at_entries) if self.value.fill.is_broadcast else self._sampled(sizes)
         hidden = jnp.where(thresholds.MOST_HIDDEN * abs(stored.values) < size, size, 0)
         other = self.partner and self.partner.value
         can_judge = other is None or not other.is_sparse or other.fill.is_broadcast
         is_safe = self._outweighs(sizes, hidden) if can_judge else everywhere(hidden == 0)
-        is_safe &= everywhere(jnp.isfinite(stored.values - below))
+        is_safe &= everywhere(jnp.isfinite(stored.values - fill_at_entries))
         return is_safe & jnp.isfinite(of_fill.compact()).all()
 
     def _outweighs(self, sizes: Sequence[Term], hidden: Array) -> Array:
-        """Whether all of the fill's terms outweigh the hidden ones, in each element."""
+        """Tell whether the fill's terms together outweigh the hidden ones, in each element."""
 
         def placed(part: Value, labels: Labels) -> Array:
             kept = [label for label in labels if label in self.labels]
@@ -130,7 +148,9 @@ class Linear:
         def summed(labels: Labels) -> list[int]:
             return [axis for axis, label in enumerate(labels) if label not in self.labels]
 
-        at_most = placed(monoids.sum_over(self._sparse(hidden), summed(self.own)), self.own)
+        at_most = placed(
+            monoids.sum_over(self._sparse(hidden), summed(self.value_labels)), self.value_labels
+        )
         least = None
         if self.partner is not None:
             entries, largest = _magnitudes(self.partner.value, summed(self.partner.labels))
@@ -144,15 +164,22 @@ class Linear:
 
         @branch
         def term_by_term() -> Array:
-            """The bound fails where the partner's rows differ in scale, as after standardising."""
-            factors = [Factor(self._sparse(hidden), self.own), least]
+            """Sum the hidden terms exactly, since their bound was too loose.
+
+            That happens where the partner's rows differ in scale, as after standardising.
+            """
+            factors = [Factor(self._sparse(hidden), self.value_labels), least]
             sums = in_cheapest_order(factors, self.labels, self.shape, hidden.dtype)
             return (sums.compact() <= allowed).all()
 
         return lax.cond(is_clear, lambda: is_clear, term_by_term)
 
-    def _had_better_widen(self) -> bool:
-        """A sum of squares of a close fit would often fail the check, and its gaps take long."""
+    def _should_widen(self) -> bool:
+        """Tell whether to sum the fill in float64.
+
+        In float32, a sum of squares of a close fit would often fail the check, and summing over its
+        gaps is slow.
+        """
         has_powers = any(term.degree > 1 or term.may_cancel for term in self.terms)
         is_sum = self.partner is None and not is_masked_out(self.value.fill)
         return is_sum and has_powers and self.value.dtype == np.float32
@@ -163,8 +190,8 @@ class Linear:
         with jax.enable_x64(True):
             wide = {value: Dense(array.astype(np.float64)) for value, array in arrays.items()}
             terms = [term.mapped(wide.__getitem__) for term in self.terms]
-            below = self._at_entries(self._sampled(terms)).dense()
-            rest = (self._of_fill(terms, None).dense() - below).astype(np.float32)
+            fill_at_entries = self._at_entries(self._sampled(terms)).dense()
+            rest = (self._of_fill(terms, None).dense() - fill_at_entries).astype(np.float32)
         added = abs(rest) + self._at_entries(abs(stored.values)).dense()
         is_safe = (whole / thresholds.MOST_HIDDEN_IN_F64 <= added).all()
         return maps.add(self._at_entries(stored.values), self._or_exactly(is_safe, rest))
@@ -175,7 +202,7 @@ def _added(values: Iterable[Value]) -> Value | None:
 
 
 def _magnitudes(value: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """No more than its absolute values, and no less than their maximum over `axes`."""
+    """Return a lower bound on `abs(value)`, and an upper bound on its maximum over `axes`."""
     size = maps.absolute(value)
     if not value.is_sparse:
         return size, monoids.lazily(MAX, size, tuple(axes))

@@ -1,8 +1,8 @@
 """The normal form: a coefficient times a sum of a product of factors over labelled axes.
 
-Matmuls, sums, products, whole powers and scalars all become that. Transposes, broadcasts, diagonal
-matrices and reshapes become labels. A factor is an atom or an addition. That stays nested, since
-whether to distribute over it is a question of cost.
+Matmuls, sums, products, whole powers and scalars all become that form. Transposes, broadcasts,
+diagonal matrices and reshapes become labels. A factor is an atom or an addition. An addition stays
+nested, since whether to distribute over it is a question of cost.
 """
 
 from __future__ import annotations
@@ -25,19 +25,20 @@ from ..values.rearrange import reshape
 from .structure import Monomial, Reshape, addition_in, reading, without_repeats
 
 Labels = tuple[int, ...]
-_Runs = list[Labels]  # for each axis, the labels that it is the merged axis of
+# For each axis, the labels that are merged into that axis by a reshape.
+_Runs = list[Labels]
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """Each label that is not among `labels` is summed over."""
+    """A normal form. Each label that is not among `labels` is summed over."""
 
     factors: tuple[Factor, ...]
-    labels: Labels  # of the result, which is then reshaped to `shape`
+    labels: Labels  # the labels of the result, before it is reshaped to `shape`
     extents: dict[int, int]
     shape: Shape
     coefficient: Any = 1
-    opened: tuple[Value, ...] = ()  # the values that it does without
+    opened: tuple[Value, ...] = ()  # the values that were replaced by their parts
 
     def verify(self) -> None:
         for value, labels in self.factors:
@@ -51,31 +52,38 @@ class Form:
 
 
 def normal_form(factors: Iterable[Factor], labels: Labels, shape: Sequence[int]) -> Form:
-    """Of their `einsum` into `labels`, which may also name axes that no factor has."""
+    """Return the normal form of the `einsum` of `factors` into `labels`.
+
+    `labels` may also name axes that no factor has.
+    """
     factors, builder = list(factors), _Builder()
     extents = dict(zip(labels, shape, strict=True))
-    for value, own in factors:
-        extents |= {n: size for n, size in zip(own, value.shape, strict=True) if size != 1}
+    for value, factor_labels in factors:
+        extents |= {
+            n: size for n, size in zip(factor_labels, value.shape, strict=True) if size != 1
+        }
     runs = collections.defaultdict(tuple, {n: builder.fresh(size) for n, size in extents.items()})
-    for value, own in reversed(factors):
-        builder.wait(value, [runs[label] for label in own])
+    for value, factor_labels in reversed(factors):
+        builder.wait(value, [runs[label] for label in factor_labels])
     form = builder.finished([runs[label] for label in labels], tuple(shape))
     form.verify()
     return form
 
 
 class _Builder:
+    """The state of `normal_form` as it opens values, one at a time, down to their atoms."""
+
     def __init__(self) -> None:
         self._extents: list[int] = []
-        self._parts: dict[
-            int, Labels
-        ] = {}  # what a label was split into, or the one that it equals
+        # Each label here has been split into others, or found equal to another.
+        self._parts: dict[int, Labels] = {}
         self._waiting: list[tuple[Value, _Runs]] = []
         self._atoms: list[tuple[Value, _Runs]] = []
         self._opened: dict[Value, None] = {}
         self._coefficient: Any = 1
 
     def fresh(self, extent: int) -> Labels:
+        """Return a new label in a tuple, or no label for an axis of length one."""
         self._extents.append(extent)
         return (len(self._extents) - 1,) * (extent != 1)
 
@@ -98,10 +106,10 @@ class _Builder:
         if isinstance(structure, Monomial):
             self._coefficient *= structure.coefficient
             names: dict[int | None, Labels] = {None: (), **dict(enumerate(runs))}
-            for part, own in reversed(structure.factors):
-                for label, extent in zip(own, part.shape, strict=True):
+            for part, part_labels in reversed(structure.factors):
+                for label, extent in zip(part_labels, part.shape, strict=True):
                     names[label] = names[label] if label in names else self.fresh(extent)
-                self.wait(part, [names[label] for label in own])
+                self.wait(part, [names[label] for label in part_labels])
         elif isinstance(structure, Reshape) and (cut := self._cut(runs, structure.operand.shape)):
             self.wait(structure.operand, cut)
         else:
@@ -111,7 +119,10 @@ class _Builder:
         self._opened[value] = None
 
     def _cut(self, runs: _Runs, shape: Shape) -> _Runs | None:
-        """The same labels for other axes. None if an axis would end inside of a label."""
+        """Share the labels of `runs` out among the axes of `shape`, splitting labels as needed.
+
+        Return None if an axis would end inside a label that cannot be split evenly.
+        """
         labels, found = list(self._resolved(itertools.chain(*runs))), []
         if len(set(labels)) < len(labels):
             return None
@@ -131,7 +142,7 @@ class _Builder:
         return found
 
     def _without_diagonals(self, free: _Runs) -> Iterator[tuple[Value, _Runs]]:
-        """A diagonal matrix is a vector, and says that two labels are one."""
+        """Yield the atoms, with each diagonal matrix as a vector and its two labels made one."""
         for value, runs in self._atoms:
             line = _line_of(value)
             one, other = map(self._resolved, runs) if line else ((), ())
@@ -152,14 +163,16 @@ class _Builder:
         extents = {n: x for n, x in enumerate(self._extents) if x != 1 and n not in self._parts}
         for label in extents.keys() - {n for runs in lists for run in runs for n in run}:
             self._coefficient *= extents.pop(label)
-        result, *own = _merged(lists, extents)
-        factors = [_factor(x, labels, extents) for (x, _), labels in zip(atoms, own, strict=True)]
+        result, *atom_labels = _merged(lists, extents)
+        factors = [
+            _factor(x, labels, extents) for (x, _), labels in zip(atoms, atom_labels, strict=True)
+        ]
         masked = tuple(_with_masks_applied(factors))
         return Form(masked, result, extents, shape, self._coefficient, tuple(self._opened))
 
 
 def _line_of(value: Value) -> Value | None:
-    """The diagonal of a square that is known to have nothing else."""
+    """Return the diagonal of a square matrix that is known to be diagonal, or else None."""
     if value.ndim != 2 or value.shape[0] != value.shape[1]:
         return None
     if value.has_zero_fill and is_diagonal(value):
@@ -176,7 +189,7 @@ def _line_of(value: Value) -> Value | None:
 
 
 def _merged(lists: list[_Runs], extents: dict[int, int]) -> list[Labels]:
-    """Labels that always follow each other within an axis become one, in `extents` too."""
+    """Merge labels that always follow each other within an axis, and update `extents` to match."""
     after, before = collections.defaultdict(set), collections.defaultdict(set)
     for run in itertools.chain(*lists):
         for one, other in itertools.pairwise((None, *run, None)):
@@ -193,15 +206,20 @@ def _merged(lists: list[_Runs], extents: dict[int, int]) -> list[Labels]:
 
 
 def _with_masks_applied(factors: list[Factor]) -> list[Factor]:
-    """What a mask leaves out may not be finite, so it selects from a factor where it can."""
+    """Turn each boolean mask into a `where` on another factor, if one is suitable.
+
+    The elements that a mask leaves out may not be finite, so multiplying by zero is not enough.
+    """
     numbers, masks = ([x for x in factors if (x.value.dtype == bool) == n] for n in (False, True))
-    for mask, own in masks:
-        suited = [x for x in numbers if set(own) <= set(x.labels) and not x.value.work_per_column]
+    for mask, mask_labels in masks:
+        suited = [
+            x for x in numbers if set(mask_labels) <= set(x.labels) and not x.value.work_per_column
+        ]
         if not (suited := [x for x in suited if not addition_in(x.value)]):
-            numbers.append(Factor(mask, own))
+            numbers.append(Factor(mask, mask_labels))
             continue
         value, labels = host = min(suited, key=lambda x: (x.value.is_sparse, x.value.size))
-        test = broadcast(mask, [labels.index(label) for label in own], value.shape)
+        test = broadcast(mask, [labels.index(label) for label in mask_labels], value.shape)
         numbers[numbers.index(host)] = Factor(
             maps.where(test, value, zeros((), value.dtype)), labels
         )
@@ -209,18 +227,18 @@ def _with_masks_applied(factors: list[Factor]) -> list[Factor]:
 
 
 def _factor(value: Value, labels: Labels, extents: dict[int, int]) -> Factor:
-    """With one axis for each label."""
+    """Return `value` with one axis for each distinct label. A repeated label takes a diagonal."""
     shape, distinct = indices.pick(extents, labels), tuple(dict.fromkeys(labels))
     shaped = planner().memo.once(("shaped", value, shape), lambda: reshape(value, shape))
     if distinct == labels:
         return Factor(shaped, labels)
-    own = indices.pick(extents, distinct)
+    distinct_shape = indices.pick(extents, distinct)
 
     def build() -> Array:
-        grid = Pattern.full(own)
+        grid = Pattern.full(distinct_shape)
         with grid.deriving(shape=shape):
             coords = [grid.coords[distinct.index(label)] for label in labels]
             diagonal = grid.renamed(coords, shape, unique=True)
-        return shaped.at(diagonal).reshape(own)
+        return shaped.at(diagonal).reshape(distinct_shape)
 
-    return Factor(Lazy(own, value.dtype, [shaped], build=build), distinct)
+    return Factor(Lazy(distinct_shape, value.dtype, [shaped], build=build), distinct)

@@ -1,6 +1,6 @@
-"""Computing in full the few lines of a sparse value whose gaps no bound could settle.
+"""Computing in full the few *open* lines of a sparse value, whose gaps no bound could settle.
 
-A row of added masks without entries is one: its softmax is that of all its scores.
+An example is a row that an added mask hides altogether: its softmax is that of all its scores.
 """
 
 from __future__ import annotations
@@ -23,20 +23,26 @@ from . import bounds
 
 
 class _Block(NamedTuple):
-    lines: Array  # their numbers. Padding is out of range.
-    pattern: Pattern  # with an entry for each of them
+    """A few open lines that are computed together."""
+
+    lines: Array  # the numbers of the lines, out of range for padding
+    pattern: Pattern  # one entry for each line
     fill: Array  # [lines, elements]
-    places: tuple[Array, Array]  # in that, of the value's entries. Most are out of range.
+    # Where the value's entries lie in `fill`. Those of other lines are out of range.
+    places: tuple[Array, Array]
 
 
 def with_fill(value: Value, fill: Value) -> Value:
-    """Its entries, among other gaps."""
+    """Return a value with the entries of `value` and the given `fill`."""
     return like(value, [value], entries=value.stored, support=value.sparsity.but(fill=fill))
 
 
 def _over_blocks(value: Value, across: Axes, is_open: Array, step: Any, start: Any) -> Any:
-    """`step(state, block)` for the open lines, a few at a time. Lines run along the other axes."""
-    vector_axes, own, is_open = (
+    """Fold `step(state, block)` over the open lines, a few at a time.
+
+    The axes `across` number the lines, and each line runs along the other axes.
+    """
+    vector_axes, stored_pattern, is_open = (
         indices.others(value.ndim, across),
         value.stored().pattern,
         is_open.ravel(),
@@ -54,16 +60,18 @@ def _over_blocks(value: Value, across: Axes, is_open: Array, step: Any, start: A
     most = min(max(thresholds.MOST_IN_OPEN_LINES // length, 1), total)
     count = is_open.sum(dtype=np.int32)
     count = count if most == total else checks.at_most(count, most, message)
-    line, place = own.key(across), own.key(vector_axes)
+    line, place = stored_pattern.key(across), stored_pattern.key(vector_axes)
 
     @branch
     def visit() -> Any:
         ranks = jnp.where(is_open, jnp.cumsum(is_open, dtype=np.int32) - 1, total + at_once)
         listed = indices.place(indices.count_up(total), ranks, total + at_once, total)
-        of_entries = indices.masked(indices.take(ranks, line), own.valid, total + at_once)
+        of_entries = indices.masked(
+            indices.take(ranks, line), stored_pattern.valid, total + at_once
+        )
 
         @loop_body
-        def turn(number: Array, state: Any) -> Any:
+        def visit_block(number: Array, state: Any) -> Any:
             first = number * at_once
             lines = lax.dynamic_slice_in_dim(listed, first, at_once)
             facts = {"unique": True, "ordered": True, "packed": True}
@@ -74,13 +82,13 @@ def _over_blocks(value: Value, across: Axes, is_open: Array, step: Any, start: A
             rows = jnp.where(of_entries < first, at_once, of_entries - first)
             return step(state, _Block(lines, pattern, fill, (rows, place)))
 
-        return lax.fori_loop(0, -(-jnp.minimum(count, most) // at_once), turn, start)
+        return lax.fori_loop(0, -(-jnp.minimum(count, most) // at_once), visit_block, start)
 
     return lax.cond(count > 0, visit, lambda: start)
 
 
 def linear(value: Value, function: Callable[[Value], Value]) -> Value | None:
-    """`function(value)`, for a linear one, if bounds are likely to settle most of its fill."""
+    """Return `function(value)` for a linear `function`, if bounds may settle most of the fill."""
     found = bounds.stand_in(value.fill)
     if found is None or (is_open := found.is_open) is None:
         return None
@@ -105,10 +113,11 @@ def by_extremes(
     sparsely: Callable[[Value], tuple[Value, Sequence[Value]]],
     densely: Callable[[Array], Sequence[Array]],
 ) -> list[Value] | None:
-    """An operation that looks only at the largest elements of each line, for masked scores.
+    """Apply to masked scores an operation that reads only the largest elements of each line.
 
-    `sparsely` gives the least element that counts in each line, and the results. `densely` gives
-    those for whole lines in rows. The results have the `types`, with any axis in place of `axis`.
+    `sparsely` returns the least element that counts in each line, and the results. `densely`
+    returns the results for a matrix whose rows are whole lines. The results have the given `types`,
+    in which `axis` may have any length or be absent.
     """
     across = indices.others(value.ndim, [axis])
     is_suited = value.is_sparse and axis in value.fill.varies and bounds.is_very_low(value.fill)

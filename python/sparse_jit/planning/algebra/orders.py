@@ -18,24 +18,23 @@ from .structure import Monomial, addition_in, has_a_varying_fill, parts_of, read
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """A factor, or what is made of one or two earlier steps."""
+    """A node in an order of multiplication: a factor, or the result of one or two earlier steps."""
 
     labels: frozenset[int]
     size: float
-    entries: float  # as many as `size`, unless it is sparse
+    entries: float  # equal to `size`, unless the result is sparse
     is_sparse: bool
-    cost: float = 0  # of this step alone
+    cost: float = 0  # the cost of this step alone
     inputs: tuple[Step, ...] = ()
-    factor: int = -1  # its place in the form, if it has no inputs
-    weight: float = (
-        0  # if it is an addition or an operator, which a product can do without building
-    )
+    factor: int = -1  # the place of a leaf among the form's factors
+    # An addition or an operator need not be built for a product, and has a `Reading.weight`.
+    weight: float = 0
     is_addition: bool = False
-    has_fill: bool = False  # that varies
-    distributes: bool = False  # over its first input
+    has_fill: bool = False  # The result is sparse, and its fill varies.
+    distributes: bool = False  # The product is distributed over the first input.
 
     def steps(self) -> list[Step]:
-        """All of them, each after its inputs."""
+        """Return this step and all that lead to it, each after its inputs."""
         found = [self]
         for step in found:
             found += step.inputs
@@ -43,7 +42,10 @@ class Step:
 
 
 def total_cost(last: Step, *, is_read_whole: bool) -> float:
-    """A result that is far larger than its factors is likely to be read at a few places only."""
+    """Return the cost of all steps, without that of `last` unless its result is read whole.
+
+    A result that is far larger than its factors is likely to be read at a few places only.
+    """
     return sum(step.cost for step in last.steps()[: None if is_read_whole else -1])
 
 
@@ -58,14 +60,14 @@ def leaf(value: Value, labels: Iterable[int], place: int = -1) -> Step:
 
 
 def as_built(step: Step) -> Step:
-    """For a product that takes it as an array."""
+    """Return `step` as it is seen by a product that needs the step's result built."""
     is_dense = step.has_fill and step.weight
-    own = dataclasses.replace(step, entries=step.size, is_sparse=False) if is_dense else step
-    return dataclasses.replace(own, weight=0)
+    built = dataclasses.replace(step, entries=step.size, is_sparse=False) if is_dense else step
+    return dataclasses.replace(built, weight=0)
 
 
 def joined(inputs: Sequence[Step], kept: Collection[int], extents: dict[int, int]) -> Step:
-    """Their product, summed over the labels that are not `kept`."""
+    """Return the cheapest step that multiplies `inputs` and sums all labels but the `kept`."""
 
     def extent(labels: Iterable[int]) -> float:
         return math.prod(float(extents[label]) for label in labels)
@@ -97,11 +99,12 @@ def joined(inputs: Sequence[Step], kept: Collection[int], extents: dict[int, int
 
 
 def _building(step: Step) -> float:
+    """Return the cost of building an addition or an operator, and zero for any other step."""
     return step.weight + cycles.contraction(step.size, step.size, 1) if step.weight else 0
 
 
 def cost_as_written(operands: Sequence[Value]) -> float:
-    """Of making them, and whatever they are made of, down to the atoms."""
+    """Return the cost of making `operands` from their atoms, in the order that was written."""
     seen, waiting, cost = set(), list(operands), 0.0
     while waiting:
         if (value := waiting.pop()) in seen or not (structure := reading(value).structure):
@@ -111,8 +114,10 @@ def cost_as_written(operands: Sequence[Value]) -> float:
         if isinstance(value, Broadcast):
             continue
         if isinstance(structure, Monomial) and value.factors():
-            pairs = [(x, [n for n in own if n is not None]) for x, own in structure.factors]
-            extents = {n: size for x, own in pairs for n, size in zip(own, x.shape, strict=True)}
+            pairs = [(x, [n for n in labels if n is not None]) for x, labels in structure.factors]
+            extents = {
+                n: size for x, labels in pairs for n, size in zip(labels, x.shape, strict=True)
+            }
             inputs = [as_built(leaf(*pair)) for pair in pairs]
             cost += joined(inputs, range(value.ndim), extents).cost
         else:
@@ -121,17 +126,21 @@ def cost_as_written(operands: Sequence[Value]) -> float:
 
 
 def makes_a_pattern(last: Step | None) -> bool:
+    """Tell whether some step multiplies two sparse inputs."""
     steps = last.steps() if last else []
     return any(x.inputs[1:] and all(y.is_sparse for y in x.inputs) for x in steps)
 
 
 def is_all_sparse(form: Form) -> bool:
-    """Then its entries are likely to be listed, however large it is."""
+    """Tell whether all factors are sparse with a zero fill.
+
+    The entries of such a form are likely to be listed, however large the form is.
+    """
     return all(value.is_sparse and value.has_zero_fill for value, _ in form.factors)
 
 
 def cheapest(form: Form, *, is_read_whole: bool) -> Step:
-    """The better of two greedy searches, or the first alone if there are many factors."""
+    """Return the better order of two greedy searches. With many factors, run only the first."""
     leaves = [leaf(value, labels, n) for n, (value, labels) in enumerate(form.factors)]
     keys = [_by_dense_operands, _by_size][: 1 + (len(leaves) <= thresholds.MOST_SEARCHED)]
     found = (_greedy(leaves, form, key) for key in keys)
@@ -143,7 +152,10 @@ def cheapest(form: Form, *, is_read_whole: bool) -> Step:
 
 
 def _by_dense_operands(step: Step) -> Any:
-    """A thin operand goes through a chain, even where a product within that would be smaller."""
+    """Rank steps so that a thin operand passes through a chain of factors, one by one.
+
+    This holds even where a product of two factors within the chain would be smaller.
+    """
     largest = max(x.weight or x.entries for x in step.inputs)
     grows = step.entries > thresholds.REASSOCIATION_GAIN * largest and not step.is_sparse
     return grows, all(x.is_sparse or x.weight for x in step.inputs), step.cost
@@ -154,6 +166,7 @@ def _by_size(step: Step) -> Any:
 
 
 def _greedy(leaves: Sequence[Step], form: Form, key: Callable[[Step], Any]) -> Step:
+    """Join the pair of steps with the least `key`, again and again, and return the last step."""
     having: dict[int, dict[Step, None]] = collections.defaultdict(dict)
     alive, heap, serials = dict[Step, None](), list[tuple[Any, int, Step]](), itertools.count()
 
@@ -189,8 +202,8 @@ def _greedy(leaves: Sequence[Step], form: Form, key: Callable[[Step], Any]) -> S
     while heap:
         inputs = heapq.heappop(heap)[-1].inputs
         if all(x in alive for x in inputs):
-            enter(step := join(*inputs))  # more of its labels may be free to go by now
+            enter(step := join(*inputs))  # By now, more of its labels may be ready to be summed.
             offer(step)
-    while len(alive) > 1:  # they have no label in common
+    while len(alive) > 1:  # The remaining steps have no label in common.
         enter(join(*sorted(alive, key=lambda x: x.entries)[:2]))
     return next(iter(alive))

@@ -23,19 +23,19 @@ from .structure import power_of
 class _Atom:
     key: Hashable
     value: Value = dataclasses.field(compare=False)
-    is_sign: bool = False  # it is the sign of `value`, taken as 1 at zero
+    is_sign: bool = False  # The atom is the sign of `value`, taken as 1 at zero.
 
 
-# From each product of atoms, with their powers, to its coefficient.
+# A polynomial maps each product of atoms, with their powers, to its coefficient.
 _Polynomial = dict[frozenset[tuple[_Atom, int]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """A product of atoms. Each is a sum of a product of thin factors, over labels of its own."""
+    """A product of atoms. Each atom is a sum of a product of thin factors, over private labels."""
 
-    atoms: Sequence[Sequence[Factor]]  # the first is its coefficient
-    may_cancel: bool = False  # it comes from multiplying sums out
+    atoms: Sequence[Sequence[Factor]]  # The first atom is the coefficient.
+    may_cancel: bool = False  # The term comes from multiplying sums out.
 
     @property
     def factors(self) -> list[Factor]:
@@ -52,14 +52,15 @@ class Term:
     def mapped(self, function: Callable[[Value], Value]) -> Term:
         once = functools.cache(function)
         return Term(
-            [[Factor(once(x), own) for x, own in atom] for atom in self.atoms], self.may_cancel
+            [[Factor(once(x), labels) for x, labels in atom] for atom in self.atoms],
+            self.may_cancel,
         )
 
-    def relabelled(self, own: Labels, fresh: int) -> Term:
-        """With `own` for the value's axes, and the labels from `fresh` on for its sums."""
+    def relabelled(self, axis_labels: Labels, fresh: int) -> Term:
+        """Relabel the value's axes as `axis_labels`, and the summed labels from `fresh` on."""
 
         def renamed(labels: Labels) -> Labels:
-            return tuple(own[n] if n < len(own) else fresh + n for n in labels)
+            return tuple(axis_labels[n] if n < len(axis_labels) else fresh + n for n in labels)
 
         atoms = [[Factor(x, renamed(labels)) for x, labels in atom] for atom in self.atoms]
         return Term(atoms, self.may_cancel)
@@ -71,11 +72,15 @@ class _NotThin(Exception):
 
 
 def is_thin(value: Value) -> bool:
+    """Tell whether `value` is a polynomial in thin factors."""
     return obstacle_in(value) is None
 
 
 def is_worth_taking_apart(value: Value, *, is_optional: bool) -> bool:
-    """Into its entries and its fill. A broadcast fill is, unless that `is_optional`."""
+    """Tell whether it pays to treat the entries and the fill of `value` separately.
+
+    A broadcast fill is reason enough, unless taking the value apart `is_optional`.
+    """
     has_few_entries = thresholds.SPARSE_ENOUGH * value.sparsity.likely <= value.size
     is_cheap = value.fill.is_broadcast and not is_optional
     return not value.fits or is_cheap or (value.is_large and has_few_entries)
@@ -86,7 +91,7 @@ def terms_of(value: Value) -> list[Term] | None:
 
 
 def of_fill(value: Value) -> list[Term] | None:
-    """The terms of its fill, if they are thin enough to pay."""
+    """Return the terms of the fill of `value`, if they are thin enough to pay."""
     if (found := terms_of(value.fill)) is None:
         return None
     if value.fits and any(term.may_cancel for term in found):
@@ -96,7 +101,7 @@ def of_fill(value: Value) -> list[Term] | None:
 
 
 def note_obstacle(value: Value) -> None:
-    """Tells `explain` why it is built."""
+    """Record, for `explain`, why `value` is made dense."""
     part = obstacle_in(value.fill)
     why = "its fill has too many terms in its sums to gain by them"
     if part is not None:
@@ -105,13 +110,18 @@ def note_obstacle(value: Value) -> None:
 
 
 def obstacle_in(value: Value) -> Value | None:
-    """The part that keeps it from being a polynomial in thin factors."""
+    """Return the part that keeps `value` from being a polynomial in thin factors, if any."""
     return found if isinstance(found := _terms_or_obstacle(value), Value) else None
 
 
 def _work(term: Term, value: Value) -> float:
-    """For each position along the longest axis, it has a number for each term of its sums."""
-    extents = {n: size for x, own in term.factors for n, size in zip(own, x.shape, strict=True)}
+    """Estimate the cost of summing `term`, for comparison with the size of `value`.
+
+    The longest axis of `value` is replaced by the terms of the inner sums.
+    """
+    extents = {
+        n: size for x, labels in term.factors for n, size in zip(labels, x.shape, strict=True)
+    }
     inner = math.prod(size for label, size in extents.items() if label >= value.ndim)
     return inner ** (1 / max(term.degree, 1)) * value.size / max(value.shape)
 
@@ -132,11 +142,12 @@ def _terms_or_obstacle(value: Value) -> list[Term] | Value:
 def _atoms(
     whole: Value, powers: Iterable[tuple[_Atom, int]], coefficient: Any
 ) -> list[list[Factor]]:
+    """Return the atoms of one term as lists of thin factors, or raise `_NotThin`."""
     axes = [axis for axis, size in enumerate(whole.shape) if size != 1]
     atoms, fresh = [], whole.ndim
     for atom, power in sorted(powers, key=lambda each: _serial(each[0].value)):
-        own = tuple(range(whole.ndim))
-        form = normal_form([Factor(atom.value, own)], own, whole.shape)
+        all_axes = tuple(range(whole.ndim))
+        form = normal_form([Factor(atom.value, all_axes)], all_axes, whole.shape)
         is_split = len(form.labels) != len(axes)
         is_full = any(set(form.labels) <= set(x.labels) for x in form.factors)
         if (
@@ -162,6 +173,8 @@ def _serial(value: Value) -> int:
 
 
 class _Expansion:
+    """The multiplying out of an elementwise expression into a polynomial."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, _Polynomial] = {}
         self.has_multiplied_sums = False
@@ -211,7 +224,7 @@ class _Expansion:
         return _atom(value)
 
     def _indicators(self, test: Value) -> Sequence[_Polynomial]:
-        """Of where it fails, and of where it holds."""
+        """Return two polynomials: one is 1 where `test` fails, and the other where it holds."""
         if (constant := test.constant()) is not None:
             return _constant(int(not constant)), _constant(int(constant))
         operation, operands = terms.parts_of(test) or (None, [])
@@ -221,7 +234,7 @@ class _Expansion:
             and operands[1].is_zero
             and not test.is_broadcast
         ):
-            sign = _atom(operands[0], is_sign=True)  # as in the derivative of `abs`
+            sign = _atom(operands[0], is_sign=True)  # The derivative of `abs` has this test.
             return [_sum(_constant(0.5), _product(_constant(x), sign)) for x in (-0.5, 0.5)]
         return _atom(maps.apply(maps.Op(lax.not_p), [test], test.dtype)), _atom(test)
 

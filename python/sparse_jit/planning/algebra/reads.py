@@ -1,4 +1,7 @@
-"""What is read of a virtual product is one more factor of it, and so takes part in its order."""
+"""Slices and diagonals of a virtual product.
+
+Such a read becomes part of the product's normal form, and so takes part in the choice of order.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ from .structure import is_virtual, parts_of, reading
 
 
 def _is_costly_to_pick_from(value: Value) -> bool:
-    """A product of two dense arrays is not: any of its elements can be had from those."""
+    """Tell whether `value` is a virtual product whose single elements are expensive to compute.
+
+    Any element of a product of two dense arrays is cheap to compute from those arrays.
+    """
     if not is_virtual(value) or value.is_sparse_by_contract:
         return False
     parts = parts_of(reading(value).structure)
@@ -25,12 +31,12 @@ def _is_costly_to_pick_from(value: Value) -> bool:
 
 
 def window(value: Value, starts: Sequence[Value], shape: Shape) -> Value | None:
-    """A few of its lines, as a product with the matrix that selects them."""
+    """Return a few lines of `value`, as a product with the matrix that selects them."""
     cut = [axis for axis, size in enumerate(shape) if size < value.shape[axis]]
     is_few = all(thresholds.SPARSE_ENOUGH * shape[axis] <= value.shape[axis] for axis in cut)
     if not cut or not is_few or not _is_costly_to_pick_from(value):
         return None
-    own = tuple(range(value.ndim))
+    all_axes = tuple(range(value.ndim))
     for axis in cut:
         size, whole = shape[axis], value.shape[axis]
         with inspecting(starts[axis].scope, whole):
@@ -39,13 +45,16 @@ def window(value: Value, starts: Sequence[Value], shape: Shape) -> Value | None:
             picks = Pattern.listing(coords, (size, whole), None, unique=True, ordered=True)
         with planner().within(picks.scope):
             ones = Sparse(Stored.ones(picks, value.dtype))
-        labels = tuple(indices.replaced(own, axis, value.ndim))
-        value = contract(Factors(ones, (value.ndim, axis), value, own, labels), value.dtype)
+        labels = tuple(indices.replaced(all_axes, axis, value.ndim))
+        value = contract(Factors(ones, (value.ndim, axis), value, all_axes, labels), value.dtype)
     return as_product(value)
 
 
 def diagonal(value: Value, labels: Sequence[int], shape: Shape) -> Value | None:
-    """`labels` has the result's axis for each of its own, and so has one of those twice."""
+    """Return a diagonal of a virtual product, or None if regrouping does not pay.
+
+    `labels` gives the result's axis for each axis of `value`, and so names one axis twice.
+    """
     if not _is_costly_to_pick_from(value):
         return None
     result = regrouped([Factor(value, tuple(labels))], tuple(range(len(shape))), shape, value.dtype)

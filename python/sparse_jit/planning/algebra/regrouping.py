@@ -24,7 +24,7 @@ from .structure import addition_in, has_a_varying_fill, is_virtual, reading
 
 
 class Decision(NamedTuple):
-    """For `explain`, and for the stage that prints the algebra."""
+    """A record of whether a form was regrouped, for `explain` and for the stage `algebra`."""
 
     site: Site
     form: Form
@@ -39,21 +39,23 @@ class _TooManySteps(Exception):
 
 
 def regrouped(factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: Any) -> Value | None:
-    """Their `einsum`. None if it is best computed as it is written."""
+    """Return the `einsum` of `factors` in a cheaper order, or None if it is best as written."""
     operands = [value for value, _ in factors]
     # Neither a diagonal matrix nor the copies of a broadcast are ever worth multiplying.
     is_wasteful = any(x.is_sparse for x in operands) and any(map(_is_wasteful, operands))
     if not is_wasteful and not any(is_virtual(x) or _is_flattened(x) for x in operands):
         return _without_signs(factors, labels, shape, dtype)
     if dtype.kind == "b" or any(x.dtype != dtype for x in operands):
-        # A conversion makes each an atom, so its own rounding or wrapping stays.
+        # A cast makes an operand an atom, so the operand keeps its rounding or wrapping.
         work = indices.arithmetic_dtype(jnp.result_type(dtype, *(x.dtype for x in operands)))
-        factors = [Factor(maps.convert(value, work), own) for value, own in factors]
+        factors = [
+            Factor(maps.convert(value, work), factor_labels) for value, factor_labels in factors
+        ]
         result = regrouped(factors, labels, shape, work)
         return result and maps.convert(result, dtype)
     is_inner = len(factors) == 2 and set(factors[0].labels) == set(factors[1].labels)
     if is_inner and all(x.fits and not x.is_sparse and addition_in(x) for x in operands):
-        return None  # multiplied out, a difference's square would lose what it cancels
+        return None  # Multiplying out the square of a difference would cause cancellation.
     form = normal_form(factors, labels, shape)
     if is_wasteful and form.coefficient == 0:
         return zeros(shape, dtype)
@@ -89,20 +91,25 @@ def in_cheapest_order(factors: Sequence[Factor], labels: Labels, shape: Shape, d
 def _without_signs(
     factors: Sequence[Factor], labels: Labels, shape: Shape, dtype: Any
 ) -> Value | None:
-    """Of an array that is too large to build, and is one product once signs have cancelled."""
+    """Return the `einsum` if an operand that is too large is one product once its signs cancel."""
     fresh = 1 + max((label for factor in factors for label in factor.labels), default=0)
-    for n, (value, own) in enumerate(factors):
+    for n, (value, value_labels) in enumerate(factors):
         if value.fits or value.is_sparse or value.is_broadcast or value.dtype != dtype:
             continue
         # Several terms might cancel, as those of a squared distance do.
         if len(terms := polynomials.terms_of(value) or []) == 1:
-            others = [*factors[:n], *factors[n + 1 :], Factor(Constant(1, value.shape, dtype), own)]
-            every = [*terms[0].relabelled(own, fresh).factors, *others]
+            others = [
+                *factors[:n],
+                *factors[n + 1 :],
+                Factor(Constant(1, value.shape, dtype), value_labels),
+            ]
+            every = [*terms[0].relabelled(value_labels, fresh).factors, *others]
             return maps.convert(in_cheapest_order(every, labels, shape, dtype), dtype)
     return None
 
 
 def _is_wasteful(value: Value) -> bool:
+    """Tell whether `value` is a broadcast or a large diagonal matrix."""
     is_repeated = value.is_broadcast and (isinstance(value, Broadcast) or not value.is_sparse)
     return is_repeated or (value.is_large and value.has_zero_fill and is_diagonal(value))
 
@@ -112,18 +119,23 @@ def _is_flattened(value: Value) -> bool:
 
 
 def _last_cost(factors: Sequence[Factor], labels: Labels) -> float:
-    extents = {n: size for x, own in factors for n, size in zip(own, x.shape, strict=True)}
+    """Return the cost of the final product as written, once its operands are built."""
+    extents = {
+        n: size for x, x_labels in factors for n, size in zip(x_labels, x.shape, strict=True)
+    }
     leaves = [orders.as_built(orders.leaf(*factor)) for factor in factors]
     return orders.joined(leaves, labels, extents).cost
 
 
 class _Builder:
+    """A maker of the lazy values that compute a form in some order, in at most `room` steps."""
+
     def __init__(self, dtype: Any, room: float = thresholds.MOST_STEPS) -> None:
         # A partial result may be out of a narrow float's range.
         self._dtype, self._room = indices.arithmetic_dtype(dtype), room
 
     def _once(self, key: Any, make: Any) -> Value:
-        """Equal steps are one value, within a form and from one to the next."""
+        """Memoize `make`, so that equal steps are one value, within a form and across forms."""
         value: Value = planner().memo.once((key, self._dtype, planner().scope), make)
         return value
 
@@ -139,11 +151,13 @@ class _Builder:
         made: dict[Step, Factor] = {}
         for step in order.steps() if order else ():
             made[step] = self._step(step, [made[x] for x in step.inputs], form)
-        value, own = made[order] if order else Factor(Constant(1, (), self._dtype), ())
+        value, value_labels = made[order] if order else Factor(Constant(1, (), self._dtype), ())
         value = maps.convert(value, self._dtype)
         if form.coefficient != 1:
             value = maps.multiply(value, Constant.wrapping(form.coefficient, self._dtype))
-        whole = broadcast(value, axes_of(form.labels, own), indices.pick(form.extents, form.labels))
+        whole = broadcast(
+            value, axes_of(form.labels, value_labels), indices.pick(form.extents, form.labels)
+        )
         return reshape(whole, form.shape)
 
     def _step(self, step: Step, inputs: Sequence[Factor], form: Form) -> Factor:
@@ -159,9 +173,9 @@ class _Builder:
         def make() -> Value:
             if addition is None:
                 return self._multiplied(inputs, labels, shape)
-            (_, own), *rest = inputs
+            (_, sum_labels), *rest = inputs
             terms = (
-                (sign, self.product_of([Factor(term, own), *rest], labels, shape))
+                (sign, self.product_of([Factor(term, sum_labels), *rest], labels, shape))
                 for sign, term in addition.terms
             )
             return functools.reduce(maps.add, (x if n > 0 else maps.negative(x) for n, x in terms))
@@ -172,8 +186,8 @@ class _Builder:
         return self._once(("typed", value), lambda: maps.convert(value, self._dtype))
 
     def _multiplied(self, inputs: Sequence[Factor], labels: Labels, shape: Shape) -> Value:
-        first, *rest = (Factor(self._typed(value), own) for value, own in inputs)
-        if not rest and first.value.work_per_column:  # an operator sums a line by a product
+        first, *rest = (Factor(self._typed(value), input_labels) for value, input_labels in inputs)
+        if not rest and first.value.work_per_column:  # An operator is summed by a product.
             label = next(label for label in first.labels[::-1] if label not in labels)
             ones = Constant(1, first.value.shape[-1:], self._dtype)
             left = tuple(n for n in first.labels if n != label)
@@ -187,13 +201,20 @@ class _Builder:
             )
         spans = [set(first.labels), set(rest[0].labels)]
         if set(labels) in spans and all(span <= set(labels) for span in spans):
-            wide = (broadcast(x, axes_of(labels, own), shape) for x, own in (first, *rest))
+            wide = (
+                broadcast(x, axes_of(labels, input_labels), shape)
+                for x, input_labels in (first, *rest)
+            )
             return maps.multiply(*wide)
         return contract(Factors(*first, *rest[0], labels), self._dtype, is_ordered=True)
 
 
 def _axes_in_order(step: Step, inputs: Sequence[Factor], form: Form) -> Labels:
-    """Those of the result where it has them all, and otherwise so that no array is transposed."""
+    """Order the labels of a step's result.
+
+    They follow the form's result if that has them all, and otherwise so that no array is
+    transposed.
+    """
     if step.labels <= set(form.labels):
         return tuple(label for label in form.labels if label in step.labels)
     *others, (_, main) = sorted(inputs, key=lambda x: (not x.value.is_sparse, x.value.size))
@@ -203,9 +224,9 @@ def _axes_in_order(step: Step, inputs: Sequence[Factor], form: Form) -> Labels:
 
 
 def _renumbered(factors: Sequence[Factor], labels: Labels) -> Any:
-    """The same for any choice of labels, and for either order of two factors."""
+    """Return a key that is the same for any choice of labels, and any order of the factors."""
     names: dict[int, int] = {}
     ordered = sorted(factors, key=lambda factor: factor.value.serial)
-    lists = [*(own for _, own in ordered), labels]
-    numbers = tuple(tuple(names.setdefault(n, len(names)) for n in own) for own in lists)
+    lists = [*(each for _, each in ordered), labels]
+    numbers = tuple(tuple(names.setdefault(n, len(names)) for n in each) for each in lists)
     return tuple(value for value, _ in ordered), numbers

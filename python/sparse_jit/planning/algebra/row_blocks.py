@@ -28,9 +28,10 @@ def in_blocks(
     types: Sequence[Any],
     least: int,
 ) -> list[Value] | None:
-    """`function(value, types)`, which works `along` those axes, if it would list `least` entries.
+    """Return `function(value, types)`, computed a block of rows at a time.
 
-    In the `types` of its results, those axes are either shorter or absent.
+    `function` works `along` the given axes, which are shorter or absent in the `types` of its
+    results. Return None unless `value` is expected to list at least `least` entries and can be cut.
     """
     expected, across = value.sparsity.expected, indices.others(value.ndim, along)
     if expected < least or not across or not checks.can_count():
@@ -44,8 +45,8 @@ def in_blocks(
     of_block = [x.update(shape=tuple(indices.replaced(x.shape, place, size))) for x in types]
 
     @loop_body
-    def turn(number: Array, results: list[Array]) -> list[Array]:
-        start = jnp.minimum(number * size, whole - size)  # the last block overlaps
+    def compute_block(number: Array, results: list[Array]) -> list[Array]:
+        start = jnp.minimum(number * size, whole - size)  # The last block overlaps.
         parts = function(_rows(value, axis, Dense(start), size), of_block)
         return [
             lax.dynamic_update_slice_in_dim(result, part.dense(), start, place)
@@ -55,7 +56,7 @@ def in_blocks(
     @functools.cache
     def arrays() -> list[Array]:
         blank = [jnp.zeros(x.shape, x.dtype) for x in types]
-        found: list[Array] = lax.fori_loop(0, math.ceil(whole / size), turn, blank)
+        found: list[Array] = lax.fori_loop(0, math.ceil(whole / size), compute_block, blank)
         return found
 
     def result(n: int, aval: Any) -> Value:
@@ -65,7 +66,7 @@ def in_blocks(
 
 
 def _can_be_cut(value: Value, axis: int) -> bool:
-    """Whether each product in it has the axis from a factor that is at hand."""
+    """Tell whether each product in `value` has factors that can be listed without a product."""
     if not value.sparsity.expected:
         return True
     if isinstance(value, maps.Map):
@@ -76,7 +77,7 @@ def _can_be_cut(value: Value, axis: int) -> bool:
 
 
 def _rows(value: Value, axis: int, start: Value, size: int) -> Value:
-    """The window goes through elementwise operations and products, and cuts their operands."""
+    """Return `size` rows of `value` from `start`, by slicing the operands of maps and products."""
     shape = indices.replaced(value.shape, axis, size)
     if isinstance(value, maps.Map):
         return value.on([_rows(operand, axis, start, size) for operand in value.operands])
@@ -88,8 +89,8 @@ def _rows(value: Value, axis: int, start: Value, size: int) -> Value:
         label = factors.labels[axis]
         for _ in range(2):
             if label in factors.left_labels:
-                own = factors.left_labels.index(label)
-                factors = factors.but(left=_rows(factors.left, own, start, size))
+                left_axis = factors.left_labels.index(label)
+                factors = factors.but(left=_rows(factors.left, left_axis, start, size))
             factors = factors.swapped()
         return contract(factors, value.dtype, is_ordered=True)
     zero = Constant(0, (), np.dtype(start.dtype))

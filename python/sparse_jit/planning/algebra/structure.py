@@ -1,6 +1,7 @@
 """What one value is in terms of others: a product over labelled axes, a sum, or a reshape.
 
-This reads only how values were made, and never which of their forms have been emitted.
+To *open* a value is to replace it by those parts. This module reads only how values were made, and
+never which of their forms have been emitted.
 """
 
 from __future__ import annotations
@@ -21,14 +22,14 @@ from ..values.rearrange import Renamed, reshape
 
 
 class Monomial(NamedTuple):
-    """Labels below the value's rank are its own axes. Any others are summed over."""
+    """A product of factors. Labels below the value's rank are its axes, and the rest are summed."""
 
     factors: Sequence[tuple[Value, Sequence[int | None]]]
     coefficient: Any = 1
 
 
 class Addition(NamedTuple):
-    terms: Sequence[tuple[int, Value]]  # each with its sign
+    terms: Sequence[tuple[int, Value]]  # each term with its sign
 
 
 class Reshape(NamedTuple):
@@ -40,27 +41,30 @@ Structure = Monomial | Addition | Reshape
 
 class Reading(NamedTuple):
     structure: Structure | None  # None for an atom, which is best used as it is
-    weight: float  # how many numbers a product with it reads, for each column of its partner
-    is_sparse_chain: bool = False  # it is made of products of sparse arrays, however full it is
+    weight: float  # the numbers that a product with the value reads, for each column of its partner
+    is_sparse_chain: bool = False  # The value is made of sparse products, however full it is.
 
 
 def stored(value: Value) -> float:
-    """How many numbers it takes to hold it."""
+    """Return how many numbers it takes to hold `value`."""
     is_listable = value.support is not None and value.sparsity.likely < value.size
     compact = math.prod(indices.pick(value.shape, sorted(value.varies)))
     return min(value.sparsity.likely, compact) if is_listable else compact
 
 
 def reading(value: Value) -> Reading:
-    """A value is worth opening if its parts are smaller than it is."""
+    """Return the structure of `value` if it is worth opening, and otherwise read it as an atom.
+
+    A value is worth opening if its parts are smaller than it is.
+    """
     known: dict[Value, Reading] = planner().memo.once("readings", dict)
     waiting = [(value, _structure(value))] if value not in known else []
-    while waiting:  # a chain may be deeper than Python's stack
-        own, structure = waiting[-1]
+    while waiting:  # A chain may be deeper than Python's stack.
+        current, structure = waiting[-1]
         if unread := [part for part in parts_of(structure) if part not in known]:
             waiting += [(part, _structure(part)) for part in dict.fromkeys(unread)]
         else:
-            known.setdefault(own, _judged(own, structure, known))
+            known.setdefault(current, _judged(current, structure, known))
             waiting.pop()
     return known[value]
 
@@ -74,7 +78,10 @@ def parts_of(structure: Structure | None) -> list[Value]:
 
 
 def is_virtual(value: Value) -> bool:
-    """Whether it is large, and a product of sparse or far smaller parts, or a sum with one."""
+    """Tell whether `value` is large, and is a product of sparse or far smaller parts.
+
+    A sum with such a term is virtual too.
+    """
     if not value.is_large or not is_expansion(value):
         return False
     addition = addition_in(value)
@@ -84,12 +91,12 @@ def is_virtual(value: Value) -> bool:
 
 
 def is_expansion(value: Value) -> bool:
-    """Whether it is worth opening, other than for the axes that it moves or repeats."""
+    """Tell whether `value` is worth opening, other than for the axes that it moves or repeats."""
     return reading(value.operand if isinstance(value, Broadcast) else value).structure is not None
 
 
 def addition_in(value: Value) -> Addition | None:
-    """Its terms, if it is a sum that is worth opening, in whatever shape."""
+    """Return the terms of a sum that is worth opening, even if it was reshaped or transposed."""
     structure = reading(value).structure
     if isinstance(structure, Reshape) and (inner := addition_in(structure.operand)):
         return Addition([(sign, reshape(term, value.shape)) for sign, term in inner.terms])
@@ -105,13 +112,13 @@ def addition_in(value: Value) -> Addition | None:
 
 
 def as_outer_product(value: Value) -> list[Factor] | None:
-    """Its two factors, if it is worth opening and each of them repeats along some of its axes."""
+    """Return the two factors of a large product of broadcasts that is worth opening, or None."""
     structure = reading(value).structure if value.is_large and not value.is_broadcast else None
     parts = parts_of(structure) if isinstance(structure, Monomial) else []
     if len(parts) != 2 or not all(x.shape == value.shape and x.is_broadcast for x in parts):
         return None
     sides = [Factor(*without_repeats(part)) for part in parts]
-    is_narrow = all(x.dtype == value.dtype and len(own) < value.ndim for x, own in sides)
+    is_narrow = all(x.dtype == value.dtype and len(axes) < value.ndim for x, axes in sides)
     return sides if is_narrow else None
 
 
@@ -120,7 +127,7 @@ def has_a_varying_fill(value: Value) -> bool:
 
 
 def power_of(operation: Map, operands: Sequence[Value]) -> int | None:
-    """Its exponent, if it raises its first operand to a small whole power."""
+    """Return the exponent, if `operation` raises its first operand to a small whole power."""
     name = operation.op.name
     exponent = {"square": 2, "integer_pow": dict(operation.op.params).get("y")}.get(name)
     exponent = operands[1].constant() if name == "pow" else exponent
@@ -138,7 +145,9 @@ def _structure(value: Value) -> Structure | None:
             return None
         names = {label: axis for axis, label in enumerate(factors.labels)}
         sides = (factors.left, factors.left_labels), (factors.right, factors.right_labels)
-        return Monomial([(x, [names.get(n, value.ndim + n) for n in own]) for x, own in sides])
+        return Monomial(
+            [(x, [names.get(n, value.ndim + n) for n in labels]) for x, labels in sides]
+        )
     if isinstance(value, View):
         return Monomial([(value.inner, range(value.ndim))])
     if isinstance(value, Renamed) and value.renaming.is_reshape:
@@ -147,31 +156,32 @@ def _structure(value: Value) -> Structure | None:
 
 
 def _elementwise(value: Map) -> Structure | None:
-    name, operands, own = value.op.name, value.operands, range(value.ndim)
+    name, operands, axes = value.op.name, value.operands, range(value.ndim)
     if name in ("add", "sub"):
         signs = 1, 1 if name == "add" else -1
         return Addition([each for each in zip(signs, operands, strict=True) if not each[1].is_zero])
     if name == "neg":
-        return Monomial([(operands[0], own)], -1)
+        return Monomial([(operands[0], axes)], -1)
     if name == "mul":
-        return Monomial([(x, own) for x in operands])
+        return Monomial([(x, axes) for x in operands])
     if exponent := power_of(value, operands):
-        return Monomial([(operands[0], own)] * exponent)
+        return Monomial([(operands[0], axes)] * exponent)
     is_scaled = name == "div" and operands[1].is_broadcast and operands[0].constant() is None
     if is_scaled and jnp.issubdtype(value.dtype, jnp.inexact):
         one = Constant(1, value.shape, value.dtype)
-        return Monomial([(operands[0], own), (value.on([one, operands[1]]), own)])
+        return Monomial([(operands[0], axes), (value.on([one, operands[1]]), axes)])
     if name == "select_n" and len(operands[1:]) == 2 and operands[0].dtype == bool:
         test, if_false, if_true = operands
         if if_false.is_zero:
-            return Monomial([(test, own), (if_true, own)])
+            return Monomial([(test, axes), (if_true, axes)])
         if if_true.is_zero and test.is_broadcast:
             negated = maps.apply(maps.Op(lax.not_p), [test], test.dtype)
-            return Monomial([(negated, own), (if_false, own)])
+            return Monomial([(negated, axes), (if_false, axes)])
     return None
 
 
 def _judged(value: Value, structure: Structure | None, known: dict[Value, Reading]) -> Reading:
+    """Decide whether `value` is worth opening, given the `known` readings of its parts."""
     atom, parts = Reading(None, value.work_per_column or stored(value)), parts_of(structure)
     weights = [known[part].weight for part in parts]
     opened = [part for part in parts if is_expansion(part)]
@@ -203,16 +213,21 @@ def _judged(value: Value, structure: Structure | None, known: dict[Value, Readin
     return Reading(structure, weight, is_chain) if is_worth_it else atom
 
 
-def _is_far_larger(value: Value, own: Reading) -> bool:
-    """Than its parts, even without its repeats."""
+def _is_far_larger(value: Value, value_reading: Reading) -> bool:
+    """Tell whether `value`, even without its repeats, is far larger than its parts."""
     size = math.prod(indices.pick(value.shape, sorted(value.varies)))
-    return own.is_sparse_chain or thresholds.REASSOCIATION_GAIN * own.weight < size
+    return (
+        value_reading.is_sparse_chain or thresholds.REASSOCIATION_GAIN * value_reading.weight < size
+    )
 
 
 def _is_worth_factoring(value: Value, parts: Sequence[Value], opened: Sequence[Value]) -> bool:
-    """Of an elementwise product. One with a sparse mask is computed at its entries instead."""
+    """Tell whether to open an elementwise product.
+
+    A product with a sparse mask is computed at the mask's entries instead.
+    """
     if value.fits and sum(addition_in(part) is not None for part in parts) > 1:
-        return False  # multiplied out, a difference's square would lose what it cancels
+        return False  # Multiplying out the square of a difference would cause cancellation.
     spans = [part.varies for part in parts]
     is_outer = all(span < value.varies for span in spans)
     sparse = [part for part in parts if part.is_sparse and not _is_diagonal(part)]
@@ -230,7 +245,7 @@ def _is_diagonal(value: Value) -> bool:
 
 
 def without_repeats(value: Value) -> tuple[Value, tuple[int, ...]]:
-    """With only the axes that it varies along, if it can be had so; and which axes those are."""
+    """Return `value` with only the axes that it varies along, if possible, and the axes kept."""
     kept = tuple(sorted(value.varies))
     shape = indices.pick(value.shape, kept)
     if not value.is_broadcast:

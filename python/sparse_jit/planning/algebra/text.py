@@ -16,7 +16,7 @@ _LETTERS = "ijklmnpqrstuvw"
 
 
 class Described(NamedTuple):
-    """A decision in words. Unlike that, it keeps no tracer alive."""
+    """A `Decision` in words. Unlike a `Decision`, this keeps no tracer alive."""
 
     site: str
     form: str
@@ -37,7 +37,7 @@ def described(decision: Decision) -> Described:
 
     def indexed(labels: Iterable[int]) -> str:
         places = (divmod(numbers[label], len(_LETTERS)) for label in labels)
-        return f"[{','.join(f'{_LETTERS[n]}{turn or str()}' for turn, n in places)}]"
+        return f"[{','.join(f'{_LETTERS[n]}{suffix or str()}' for suffix, n in places)}]"
 
     result = indexed(form.labels)
     factors = [f"{names[value]}{indexed(labels)}" for value, labels in form.factors]

@@ -23,7 +23,10 @@ from .dataflow import Dataflow, keeps_every_byte
 
 
 def fused(program: Any) -> Any:
-    """A jaxpr, closed or not, and those of its control flow. What is replaced is left dead."""
+    """Fuse epilogues in a jaxpr, closed or not, and in the bodies of its control flow.
+
+    The equations that are replaced are left as dead code.
+    """
     if (jaxpr := getattr(program, "jaxpr", program)) is not program:
         inner = fused(jaxpr)
         return program if inner is jaxpr else ClosedJaxpr(inner, program.consts)
@@ -39,7 +42,10 @@ def fused(program: Any) -> Any:
 
 
 def _without_reshapes(flow: Dataflow, kernel: Any) -> Any:
-    """It reads flat buffers. The memory check would take a reshaped one for another array."""
+    """Make `kernel` read its operands from before any reshapes.
+
+    A kernel reads flat buffers, and the memory check would count a reshaped one as another array.
+    """
     return kernel.replace(invars=list(map(flow.before_reshapes, kernel.invars)))
 
 
@@ -49,7 +55,8 @@ def _fused_within(equation: Any) -> Any:
         parts = old if isinstance(old, tuple) else (old,)
         if parts and all(isinstance(part, (Jaxpr, ClosedJaxpr)) for part in parts):
             new = tuple(map(fused, parts))
-            if name == "body_jaxpr":  # JAX leaves dead code in a `while`, and a token would keep it
+            # JAX leaves dead code in a `while`, and a token would keep that code alive.
+            if name == "body_jaxpr":
                 new = tuple(map(without_dead_code, new))
             if any(a is not b for a, b in zip(new, parts, strict=True)):
                 changed[name] = new if isinstance(old, tuple) else new[0]
@@ -57,13 +64,16 @@ def _fused_within(equation: Any) -> Any:
 
 
 def _takes_epilogue(equation: Any) -> bool:
-    """A product; or a choice among products, as on a pattern that is checked at run time."""
+    """Tell whether `equation` is a kernel that takes an epilogue, or a `cond` among such kernels.
+
+    Such a `cond` arises where a pattern is checked at run time.
+    """
     if equation.primitive is kernel_p:
         return bool(equation.params["kernel"].takes_epilogue)
     if equation.primitive.name != "cond" or len(equation.outvars) != 1:
         return False
     if equation.effects:
-        return False  # it could be neither moved nor left dead
+        return False  # A `cond` with effects could be neither moved nor left dead.
     return all(
         x.eqns and x.eqns[-1].outvars == list(x.outvars) and _takes_epilogue(x.eqns[-1])
         for x in (branch.jaxpr for branch in equation.params["branches"])
@@ -71,7 +81,7 @@ def _takes_epilogue(equation: Any) -> bool:
 
 
 class _Chain:
-    """The equations that follow from the kernel at `start`, and that it could take over."""
+    """The equations that follow from the kernel at `start`, and that the kernel could take over."""
 
     def __init__(self, flow: Dataflow, start: int, taken: set[int]) -> None:
         self.flow, self.kernel, self.taken = flow, flow.equations[start], taken
@@ -105,7 +115,10 @@ class _Chain:
         )
 
     def _can_read(self, atom: Any, shape: tuple[int, ...]) -> bool:
-        """Along a row of the result, it must stay the same or go on element by element."""
+        """Tell whether an epilogue can read `atom`.
+
+        Along a row of the result, the operand must stay the same or advance element by element.
+        """
         source, reach = _reach(self.flow, atom, shape)
         if reach is None or atom.aval.dtype != self.product.aval.dtype:
             return False
@@ -134,7 +147,10 @@ class _Chain:
         return not is_fused or self._is_needed_whole(atom)
 
     def _is_needed_whole(self, variable: Any) -> bool:
-        """Otherwise XLA computes it within its readers, in a pass that it makes anyway."""
+        """Tell whether `variable` is an output, or has a reader that is not elementwise.
+
+        Otherwise XLA computes the variable within its readers, in a pass that XLA makes anyway.
+        """
         for at in self.flow.readers[variable]:
             reader = self.flow.equations[at] if at < self.flow.end else None
             if reader is not None and keeps_every_byte(reader):
@@ -150,7 +166,10 @@ def _is_elementwise(equation: Any) -> bool:
 
 
 def _reach(flow: Dataflow, atom: Any, shape: tuple[int, ...]) -> tuple[Any, Reach | None]:
-    """What an operand repeats, and how. None unless that runs along neighbouring axes."""
+    """Return the array that `atom` repeats, and the `Reach` that says how.
+
+    The reach is None unless the array runs along neighbouring axes.
+    """
     source, axes = flow.before_broadcasts(atom)
     if not axes:
         return source, Reach(1, 1)
@@ -161,20 +180,20 @@ def _reach(flow: Dataflow, atom: Any, shape: tuple[int, ...]) -> tuple[Any, Reac
 
 
 def _operands(flow: Dataflow, product: Any, equations: list[Any]) -> list[tuple[Any, Any]]:
-    """The variables that `equations` read from outside, with their reach."""
-    own = {product, *(each.outvars[0] for each in equations)}
+    """Return the variables that `equations` read from outside, each with its reach."""
+    internal = {product, *(each.outvars[0] for each in equations)}
     found = (
         _reach(flow, x, each.outvars[0].aval.shape)
         for each in equations
         if not keeps_every_byte(each)
         for x in variables(each.invars)
-        if x not in own
+        if x not in internal
     )
     return list(dict.fromkeys(x for x in found if not isinstance(x[0], Literal)))
 
 
 def _joined(flow: Dataflow, start: int, chain: list[int]) -> Any:
-    """The kernel, giving what the last of `chain` does."""
+    """Return the kernel at `start` with `chain` as its epilogue, giving the chain's last result."""
     kernel, equations = flow.equations[start], [flow.equations[at] for at in chain]
     (product,), (result,) = kernel.outvars, equations[-1].outvars
     operands, places = _operands(flow, product, equations), {product: 0}
@@ -204,9 +223,9 @@ def _joined(flow: Dataflow, start: int, chain: list[int]) -> Any:
 def _with_epilogue(equation: Any, epilogue: Epilogue, operands: list[Any], result: Any) -> Any:
     def in_branch(branch: Any) -> Any:
         *others, last = branch.jaxpr.eqns
-        *own, made = (Var(x.aval) for x in (*operands, result))
-        equations = [*others, _with_epilogue(last, epilogue, own, made)]
-        inputs = [*branch.jaxpr.invars, *own]
+        *extra_inputs, made = (Var(x.aval) for x in (*operands, result))
+        equations = [*others, _with_epilogue(last, epilogue, extra_inputs, made)]
+        inputs = [*branch.jaxpr.invars, *extra_inputs]
         jaxpr = branch.jaxpr.replace(invars=inputs, eqns=equations, outvars=[made])
         return ClosedJaxpr(jaxpr, branch.consts)
 

@@ -21,20 +21,26 @@ Program = Callable[..., list[Any]]
 
 
 def _reporting(program: ClosedJaxpr, operands: Sequence[Any]) -> tuple[jax.Array, list[Any]]:
-    """Whether a check failed, and the results. It must be planned so as not to raise errors."""
+    """Run `program`, and return whether a check failed, and the results.
+
+    The program must have been planned so as not to raise errors.
+    """
     error, results = checkify.checkify(jaxpr_as_fun(program))(*operands)
     return jnp.stack([x.any() for x in jax.tree.leaves(error) if x.dtype == bool]).any(), results
 
 
 def or_else(program: ClosedJaxpr, other: ClosedJaxpr) -> Program:
-    """Where a check fails, the `other` program gives the results. Any counts after those stay."""
+    """Return a program that runs `program`, and takes the results of `other` if a check fails.
+
+    Any counts that `program` returns after its results are passed on in either case.
+    """
 
     def either(*operands: Any) -> list[Any]:
         failed, results = _reporting(program, operands)
         text = "If a check at run time fails, the results come from a plan with dense arrays."
-        own, counts = results[: len(other.out_avals)], results[len(other.out_avals) :]
+        checked, counts = results[: len(other.out_avals)], results[len(other.out_avals) :]
         found = lax.cond(
-            remarks.note(failed, text), lambda: jaxpr_as_fun(other)(*operands), lambda: own
+            remarks.note(failed, text), lambda: jaxpr_as_fun(other)(*operands), lambda: checked
         )
         return [*found, *counts]
 
@@ -42,7 +48,7 @@ def or_else(program: ClosedJaxpr, other: ClosedJaxpr) -> Program:
 
 
 def or_nan(program: ClosedJaxpr) -> Program:
-    """An exported program cannot raise an error. So a failed check makes its results NaN."""
+    """Return a program whose results are NaN if a check fails, since an export cannot raise."""
 
     def spoiled(*operands: Any) -> list[Any]:
         failed, results = _reporting(program, operands)
@@ -52,10 +58,12 @@ def or_nan(program: ClosedJaxpr) -> Program:
 
 
 def refuse_silent_failures(program: ClosedJaxpr, outputs: Sequence[Output]) -> None:
-    """For an export. Each result that a check guards must be able to show a failure."""
+    """Refuse to export a program in which a check guards a result that cannot be NaN."""
     is_data = [n == 0 for output in outputs for n in range(output.buffer_count)]
     avals = program.out_avals
-    silent = [own and not _can_be_nan(x) for own, x in zip(is_data, avals, strict=True)]
+    silent = [
+        holds_data and not _can_be_nan(x) for holds_data, x in zip(is_data, avals, strict=True)
+    ]
     if found := remarks.texts_on(Topic.CHECK, partial_eval.dce_jaxpr(program.jaxpr, silent)[0]):
         raise CapacityError(
             f"{found[0]} is checked as it runs. An exported program can report a failure only "

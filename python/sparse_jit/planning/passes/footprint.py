@@ -15,11 +15,11 @@ from ..state import counts, remarks
 from ..state.jaxprs import INLINED
 from ..state.sites import Site
 
-# XLA computes these where they are read, so by themselves they build no array.
+# XLA computes these primitives where they are read, so by themselves they build no array.
 FUSED = {"broadcast_in_dim", "iota", "squeeze", "transpose", "rev", "pad"}
 FUSED |= {"slice", "dynamic_slice", "gather", "concatenate", remarks.remark_p.name}
 FUSED |= primitives_of(Family.ELEMENTWISE)
-# These may compute an operand as they read it, or may overwrite it.
+# These primitives may compute an operand as they read it, or may overwrite it.
 _SPARING = ("reduce", "arg", "scatter", "dynamic_update_slice", "while", "scan", "cond", "sort")
 
 
@@ -27,7 +27,7 @@ _SPARING = ("reduce", "arg", "scatter", "dynamic_update_slice", "while", "scan",
 class Buffer:
     aval: Any
     site: Site
-    first: int | None = None  # the step from which it must exist, if it ever must
+    first: int | None = None  # the step from which the array must exist, if it ever must
     last: int = 0
 
     @property
@@ -36,38 +36,41 @@ class Buffer:
 
 
 class Peak(NamedTuple):
-    nbytes: int = 0  # of all the arrays that exist at that time
-    largest: Buffer | None = None  # of those
+    nbytes: int = 0  # the size of all the arrays that exist at the peak
+    largest: Buffer | None = None  # the largest of those arrays
 
 
 class _Step(NamedTuple):
     equation: Any
     site: Site
-    operands: Sequence[Buffer | None]  # None was not made here
+    operands: Sequence[Buffer | None]  # None for an array that this jaxpr did not make
     results: Sequence[Buffer]
 
 
 def nbytes(aval: Any) -> int:
-    """The runtime judges an array of counted length when it knows the count."""
+    """Return an array's size in bytes, or 0 if its length is counted.
+
+    The runtime checks an array of counted length when it knows the count.
+    """
     is_static = isinstance(aval, jax.core.ShapedArray) and not counts.has_counted_axis(aval)
     return int(aval.size * aval.dtype.itemsize) if is_static else 0
 
 
 class Footprint:
-    """When each array that a jaxpr makes must exist."""
+    """The lifetime of each array that a jaxpr makes."""
 
     def __init__(self, jaxpr: Any, caller: Site | None = None) -> None:
         steps: list[_Step] = []
         results = _inline(jaxpr, [None] * len(jaxpr.invars), caller, steps)
         self._bodies: dict[int, list[Footprint]] = {}
-        for n, (equation, site, operands, own) in enumerate(steps):
+        for n, (equation, site, operands, outputs) in enumerate(steps):
             name = equation.primitive.name
             is_fused = name in FUSED or name == "reshape"
             needs_operands = not is_fused and not name.startswith(_SPARING)
             for buffer in filter(None, operands):
                 buffer.last = n if needs_operands else max(buffer.last, n - 1)
                 buffer.first = n if needs_operands and buffer.first is None else buffer.first
-            for buffer in own:
+            for buffer in outputs:
                 buffer.first, buffer.last = None if is_fused else n, n
             if bodies := [Footprint(body, site) for body in jaxprs_in_params(equation.params)]:
                 self._bodies[n] = bodies
@@ -75,29 +78,29 @@ class Footprint:
             buffer.last = len(steps)
             buffer.first = buffer.last if buffer.first is None else buffer.first
         made = (buffer for step in steps for buffer in step.results)
-        self._own = [buffer for buffer in made if buffer.first is not None and buffer.nbytes]
+        self._buffers = [buffer for buffer in made if buffer.first is not None and buffer.nbytes]
 
-    def largest(self, counts: Callable[[Any], bool] = lambda aval: True) -> int:
-        """In bytes, among the arrays whose type `counts`."""
-        inner = (body.largest(counts) for bodies in self._bodies.values() for body in bodies)
-        return max([*inner, *(x.nbytes for x in self._own if counts(x.aval))], default=0)
+    def largest(self, includes: Callable[[Any], bool] = lambda aval: True) -> int:
+        """Return the bytes of the largest array among those whose type `includes` accepts."""
+        inner = (body.largest(includes) for bodies in self._bodies.values() for body in bodies)
+        return max([*inner, *(x.nbytes for x in self._buffers if includes(x.aval))], default=0)
 
-    def peak(self, counts: Callable[[Any], bool] = lambda aval: True) -> Peak:
-        """Among the arrays whose type `counts`."""
-        counted = [buffer for buffer in self._own if counts(buffer.aval)]
+    def peak(self, includes: Callable[[Any], bool] = lambda aval: True) -> Peak:
+        """Return the peak memory of the arrays whose type `includes` accepts."""
+        included = [buffer for buffer in self._buffers if includes(buffer.aval)]
         made, freed = collections.Counter[int | None](), collections.Counter[int]()
-        for buffer in counted:
+        for buffer in included:
             made[buffer.first] += buffer.nbytes
             freed[buffer.last] += buffer.nbytes
         alive, most, when, inside = 0, 0, 0, Peak()
         for n in range(max([*freed, *self._bodies], default=0) + 1):
-            peaks = (body.peak(counts) for body in self._bodies.get(n, ()))
+            peaks = (body.peak(includes) for body in self._bodies.get(n, ()))
             inner = max(peaks, key=lambda peak: peak.nbytes, default=Peak())
-            # A body writes its results where the step's own are.
+            # A body writes its results into the step's results, so they are counted once.
             if (total := alive + max(made[n], inner.nbytes)) > most:
                 most, when, inside = total, n, inner
             alive += made[n] - freed[n]
-        then = [x for x in counted if x.first is not None and x.first <= when <= x.last]
+        then = [x for x in included if x.first is not None and x.first <= when <= x.last]
         arrays = filter(None, [inside.largest, *then])
         return Peak(most, max(arrays, key=lambda buffer: buffer.nbytes, default=None))
 
@@ -105,7 +108,7 @@ class Footprint:
 def _inline(
     jaxpr: Any, arguments: Sequence[Buffer | None], caller: Site | None, steps: list[_Step]
 ) -> list[Buffer | None]:
-    """Adds its steps, with calls inlined as XLA inlines them, and returns its results."""
+    """Append a jaxpr's steps to `steps`, inlining calls as XLA does, and return its results."""
     known = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Buffer | None]:
@@ -117,7 +120,7 @@ def _inline(
         if equation.primitive.name in INLINED:
             results = _inline(next(jaxprs_in_params(equation.params)), operands, site, steps)
         else:
-            results = own = [Buffer(variable.aval, site) for variable in equation.outvars]
-            steps.append(_Step(equation, site, operands, own))
+            results = buffers = [Buffer(variable.aval, site) for variable in equation.outvars]
+            steps.append(_Step(equation, site, operands, buffers))
         known.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)

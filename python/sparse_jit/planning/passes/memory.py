@@ -22,7 +22,7 @@ from ..state.signature import Call
 from ..state.sites import Site
 from .footprint import FUSED, Footprint, Peak, nbytes
 
-# These treat each line alone, so a slice of the other axes gives that slice of the result.
+# These functions treat each line alone, so they can be applied to a slice of the other axes.
 _BY_LINES = {"fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "dct", "idct", "sort", "argsort"}
 _BY_LINES |= {"partition", "argpartition", "cumsum", "cumprod", "cumlogsumexp"}
 _FOR_A_RESULT = {
@@ -46,14 +46,14 @@ _SPARSE_USES = {
 @dataclasses.dataclass(frozen=True)
 class DenseArray:
     text: str
-    size: int  # in elements
+    size: int  # elements
     nbytes: int
     limit: int
-    remedy: str = ""  # besides a higher limit
+    remedy: str = ""  # advice besides raising the limit
 
     @property
     def refusal(self) -> str:
-        """Empty if it may be built."""
+        """Return the error message, or an empty string if the array may be built."""
         if self.nbytes <= self.limit:
             return ""
         return (
@@ -65,7 +65,7 @@ class DenseArray:
 def dense_arrays(
     program: ClosedJaxpr, call: Call, sparse_shapes: Collection[Shape]
 ) -> list[DenseArray]:
-    """First those that a remark explains, and then any other of a sparse array's full size."""
+    """List the arrays that a remark explains, and then any other of a sparse array's full size."""
     jaxpr = program.jaxpr
     explained = [
         _explained(each.params["remark"], each.outvars[0].aval)
@@ -85,8 +85,8 @@ def dense_arrays(
         if not indices.is_full_size(aval.shape, sparse_shapes, or_merged=may_be_merged):
             continue
         text = f"{site.call} builds an array of a sparse argument's full size, {_described(aval)}"
-        own_limit = max(limit, nbytes(aval)) if aval.size <= expected else limit
-        found = DenseArray(text, aval.size, nbytes(aval), own_limit)
+        array_limit = max(limit, nbytes(aval)) if aval.size <= expected else limit
+        found = DenseArray(text, aval.size, nbytes(aval), array_limit)
         if not any(x.size == found.size and (x.refusal or not found.refusal) for x in explained):
             key = site.line, aval.shape
             others[key] = max(others.get(key, found), found, key=lambda x: x.nbytes)
@@ -94,15 +94,18 @@ def dense_arrays(
 
 
 def too_many_entries(footprint: Footprint, program: ClosedJaxpr, call: Call) -> str:
-    """The refusal, if the arrays that the user's program does not have take too much at once."""
+    """Return an error message if the arrays that the plan adds take too much memory at once.
 
-    def kind(aval: Any) -> tuple[int, bool]:  # a plan may reshape an array, and widen it
+    Those are the arrays that the user's program does not have. If they fit, the message is empty.
+    """
+
+    def kind(aval: Any) -> tuple[int, bool]:  # A plan may reshape an array, and widen it.
         return aval.size, bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
     made = (x.aval for each in equations(call.program.jaxpr) for x in each.outvars)
     written = {kind(aval) for aval in (*call.program.in_avals, *made) if nbytes(aval)}
     peak = footprint.peak(lambda aval: kind(aval) not in written)
-    # It may copy or pad a dense array of the user's.
+    # A plan may copy or pad a dense array of the user's.
     largest = footprint.largest(lambda aval: kind(aval) in written)
     constants = (x.aval for x in program.jaxpr.constvars)
     ends = sum(map(nbytes, (*constants, *program.in_avals, *program.out_avals)))
@@ -117,13 +120,13 @@ def too_many_entries(footprint: Footprint, program: ClosedJaxpr, call: Call) -> 
 
 
 def available(call: Call) -> int | None:
-    """The bytes that it can have, unless it runs on another device or on several machines."""
+    """Return the bytes that `call` can use, or None on another device or on several machines."""
     is_here = jax.default_backend() == "cpu" and jax.process_count() == 1 and runtime.is_built()
     return runtime.memory_limit() if is_here and call.target != Target.EXPORTED else None
 
 
 def too_large_for_the_machine(peak: Peak, call: Call) -> str:
-    """The refusal, if it is."""
+    """Return an error message if `peak` exceeds the available memory, or else an empty string."""
     if peak.nbytes <= thresholds.LEAST_ROOM or peak.nbytes <= (
         limit := available(call) or math.inf
     ):
@@ -137,14 +140,14 @@ def too_large_for_the_machine(peak: Peak, call: Call) -> str:
 def _at_its_peak(peak: Peak, subject: str) -> str:
     assert peak.largest is not None
     aval, site = peak.largest.aval, peak.largest.site
-    own = f"{remarks.type_text(aval)} ({remarks.size_text(nbytes(aval))})"
+    what = f"{remarks.type_text(aval)} ({remarks.size_text(nbytes(aval))})"
     return (
-        f"{site.call} builds a {own}. With it, {subject} {remarks.size_text(peak.nbytes)} at once"
+        f"{site.call} builds a {what}. With it, {subject} {remarks.size_text(peak.nbytes)} at once"
     )
 
 
 def _built(jaxpr: Any, caller: Site | None) -> Iterator[tuple[Any, Site]]:
-    """Each array that is a result, or that an operation which XLA cannot fuse reads or makes."""
+    """Yield each array that is a result, or that an operation XLA cannot fuse reads or makes."""
     unfused = [each for each in jaxpr.eqns if each.primitive.name not in FUSED]
     read = set(variables([*jaxpr.outvars, *(x for each in unfused for x in each.invars)]))
     for equation in jaxpr.eqns:

@@ -71,7 +71,7 @@ def _count_in_64_bits(value: Map) -> Value | None:
     if counts is None or value.dtype not in (counts.dtype, bool):
         return None
     divisor = value.operands[-1].constant() if value.op.name == "div" else None
-    if divisor and counts.total % int(divisor):  # the stride of `nonzero` has itself wrapped
+    if divisor and counts.total % int(divisor):  # The stride of `nonzero` has itself wrapped.
         raise ArgumentError(
             f"{value.site.call} counts {counts.total:,} positions, which {counts.dtype} cannot "
             "number. Set jax_enable_x64."
@@ -131,7 +131,7 @@ def _rejoin_complex(value: Map) -> Value | None:
 
 
 def _argument_of(name: str, value: Value) -> Value | None:
-    """Of that elementwise function, whose result may have been broadcast."""
+    """Return `x` if `value` is the elementwise function `name` of `x`, perhaps broadcast."""
     if isinstance(value, Broadcast) and (inner := _argument_of(name, value.operand)):
         return broadcast(inner, value.axes, value.shape)
     return value.operands[0] if isinstance(value, Map) and value.op.name == name else None
@@ -158,7 +158,7 @@ def _list_diagonal(test: Map) -> Value | None:
     exact = one.dtype.kind in "iu" and largest < np.iinfo(one.dtype).max
     if one.axis == other.axis or end <= begin or not exact:
         return None
-    if shape[one.axis] == shape[other.axis] == 1:  # as in the gradient of a scalar, it has no gaps
+    if shape[one.axis] == shape[other.axis] == 1:  # There are no gaps, as in a scalar's gradient.
         return Constant(True, shape, test.dtype)
     count = math.prod(shape) // (shape[one.axis] * shape[other.axis]) * (end - begin)
 

@@ -1,6 +1,6 @@
 """Rewrites of a product, in the order in which they are tried.
 
-Each is offered the product both ways round, so it need only look for its shape on the left.
+Each rewrite is offered the product both ways round, so it need only match the left operand.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def _reassociate(product: Product) -> Value | None:
 
 
 def _times_diagonal(product: Product, line: Value, other: Value) -> Value:
-    """With `line` on the diagonal of the left operand, and `other` as the right one."""
+    """Return `product` for a diagonal left operand with the diagonal `line`, times `other`."""
     (free,) = axes_of(product.labels, product.left_free)
     axes = [product.labels.index(n) if n in product.labels else free for n in product.right_labels]
     scale = broadcast(line, [free], product.shape)
@@ -92,7 +92,7 @@ def _multiply_vectors(product: Product) -> Value | None:
 
 
 def _terms_of(value: Value) -> tuple[maps.Map, list[Value]] | None:
-    """Of a sum or a difference."""
+    """Return the operation and the terms of a sum or a difference, or else None."""
     if isinstance(value, Broadcast) and value.repeats == 1 and (inner := _terms_of(value.operand)):
         return inner[0], [broadcast(term, value.axes, value.shape) for term in inner[1]]
     if isinstance(value, maps.Map) and value.op.name in ("add", "sub"):
@@ -121,7 +121,9 @@ def _split_diagonal(product: Product) -> Value | None:
     apart = contract(product.but(left=without_diagonal(rest[0])), dtype)
     along = _times_diagonal(product, whole.on(list(map(diagonal_of, terms))), other)
     is_negated = whole.op.name == "sub" and rest[0] is terms[1]
-    return _still(product, whole.on([along, apart]) if is_negated else maps.add(apart, along))
+    return _with_factors_of(
+        product, whole.on([along, apart]) if is_negated else maps.add(apart, along)
+    )
 
 
 @rewrite(
@@ -137,7 +139,7 @@ def _split_fill(product: Product) -> Value | None:
     is_within_right = other.is_sparse and not product.left_free
     is_within_right &= other.has_zero_fill or not product.right_free
     if product.extent(product.summed) == 1 or is_within_right:
-        return _still(product, as_product(product.elementwise()))
+        return _with_factors_of(product, as_product(product.elementwise()))
     left, right = (maps.convert(x, dtype) for x in (value, other))
 
     def times_right(part: Value) -> Value:
@@ -146,20 +148,22 @@ def _split_fill(product: Product) -> Value | None:
     is_worth_it = polynomials.is_worth_taking_apart(left, is_optional=False)
     if not is_worth_it or (terms := polynomials.of_fill(left)) is None:
         if is_worth_it and (result := open_lines.linear(left, times_right)):
-            return _still(product, maps.convert(result, product.dtype))
+            return _with_factors_of(product, maps.convert(result, product.dtype))
         if is_worth_it:
             polynomials.note_obstacle(left)
         whole = like(value, [value], build=value.dense)
         whole.is_given = True
-        return _still(product, contract(product.but(left=whole), product.dtype, is_ordered=True))
-    own, partner = product.left_labels, Factor(right, product.right_labels)
+        return _with_factors_of(
+            product, contract(product.but(left=whole), product.dtype, is_ordered=True)
+        )
+    left_labels, partner = product.left_labels, Factor(right, product.right_labels)
     linear = fills.Linear(
-        left, own, left.shape, partner, product.labels, product.shape, times_right,
-        [term.relabelled(own, product.fresh_label) for term in terms],
+        left, left_labels, left.shape, partner, product.labels, product.shape, times_right,
+        [term.relabelled(left_labels, product.fresh_label) for term in terms],
     )  # fmt: skip
 
     def vectors_at(pattern: Pattern, vector_axes: Axes) -> Array | None:
-        """As in the gradient of the features on edges, where the other operand is a weight."""
+        """Compute a few vectors of a product with a weight, as in the gradient of edge features."""
         is_weight = not other.is_sparse and not product.batch and product.left_free[1:]
         has_vectors = set(axes_of(product.labels, product.right_free)) <= set(vector_axes)
         is_few = (
@@ -181,7 +185,11 @@ def _split_fill(product: Product) -> Value | None:
         return whole
 
     def sample(pattern: Pattern) -> Array:
-        """As in the gradient of a function of `A @ B`. No gap is summed, so none can cancel."""
+        """Sample the product, as in the gradient of a function of `A @ B`.
+
+        Only the elements that are read get summed, and no fill is subtracted, so nothing can
+        cancel.
+        """
         met = _met_by(product, pattern)
         part = Sparse(Stored.here(met, left.at(met)))
         return maps.convert(times_right(part), product.dtype).at(pattern)
@@ -190,7 +198,7 @@ def _split_fill(product: Product) -> Value | None:
 
 
 def _met_by(product: Product, pattern: Pattern) -> Pattern:
-    """Where the elements at `pattern` read the left operand. The right one is sparse."""
+    """Return where the elements at `pattern` read the left operand. The right one is sparse."""
     marks = [Sparse(Stored.ones(x, np.int32)) for x in (pattern, product.right.summands().pattern)]
     back = Product(
         marks[0], product.labels, marks[1], product.right_labels, product.left_labels,
@@ -207,9 +215,9 @@ def _met_by(product: Product, pattern: Pattern) -> Pattern:
 )  # fmt: skip
 def _move_scale(product: Product) -> Value | None:
     result = scaling.moved_out(product)
-    return result and _still(product, result)
+    return result and _with_factors_of(product, result)
 
 
-def _still(product: Product, result: Value) -> Value:
-    """With the factors that it had, so that a chain may still be reordered."""
+def _with_factors_of(product: Product, result: Value) -> Value:
+    """Return `result` with the factors of `product`, so that a chain may still be reordered."""
     return View(result, result.support, product)

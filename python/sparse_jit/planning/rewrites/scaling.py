@@ -18,7 +18,7 @@ from ..values import Broadcast, Constant, Lazy, Value, broadcast, maps, slices
 
 
 def _taken_apart(value: Value) -> tuple[maps.Map, Value, Value] | None:
-    """The operation, the sparse operand and the scale."""
+    """Return the operation, the sparse operand and the scale of a scaled sparse value, or None."""
     if isinstance(value, Broadcast) and value.repeats == 1:
         if (inner := _taken_apart(value.operand)) is None:
             return None
@@ -38,7 +38,7 @@ def _taken_apart(value: Value) -> tuple[maps.Map, Value, Value] | None:
 
 
 def _lines_in_use(sparse: Value, axes: Axes, dtype: Any) -> Value:
-    """For each position along `axes`, whether it has an entry."""
+    """Mark each position along `axes` at which `sparse` has an entry."""
     shape, layer = indices.pick(sparse.shape, axes), slices.as_layer(sparse, dtype)
 
     def marked(pattern: Pattern, along: Axes) -> Array:
@@ -77,13 +77,13 @@ def _is_quantized(sparse: Value) -> bool:
 
 
 def _entries(sparse: Value, dtype: Any) -> Stored:
-    """Its own, or those of the stack that it is a layer of."""
+    """Return the entries of `sparse`, or those of the stack that it is a layer of."""
     layer = slices.as_layer(sparse, dtype)
     return layer.stack if layer else sparse.summands()
 
 
 def moved_out(product: Product) -> Value | None:
-    """With the result or the dense factor scaled instead, if that has few elements."""
+    """Return `product` with its result or its dense factor scaled instead, if that is small."""
     value, dense, dtype = product.left, product.right, product.dtype
     is_plain = product.has_one_dtype and dtype in (np.float32, np.float64)
     if not is_plain or value.scope.is_outside_loop or dense.support or not product.summed:

@@ -43,7 +43,8 @@ def _is_matrix(value: Value) -> bool:
 def _list_mask(value: Map) -> Value | None:
     shape = indices.pick(value.shape, sorted(value.varies))
     is_new = value.support is None or (value.positional and value.dtype == bool)
-    is_large = math.prod(shape) * thresholds.SHORT_AXIS >= thresholds.LEAST_STRUCTURED  # with heads
+    # The mask may yet be repeated along a short axis, such as the heads of attention.
+    is_large = math.prod(shape) * thresholds.SHORT_AXIS >= thresholds.LEAST_STRUCTURED
     is_large |= not value.fits
     if not (value.op.name in _MASKING and is_new and is_large and _is_matrix(value)):
         return None
@@ -62,11 +63,11 @@ def _list_mask(value: Map) -> Value | None:
         return Stored.here(pattern, sample(pattern))
 
     def sample(pattern: Pattern) -> Array:
-        own = pattern.project(places)
+        projected = pattern.project(places)
         if value.is_broadcast:
-            with own.deriving(shape=value.shape):
-                own = own.renamed(own.coords, value.shape, unique=pattern.unique)
-        return value.at(own)
+            with projected.deriving(shape=value.shape):
+                projected = projected.renamed(projected.coords, value.shape, unique=pattern.unique)
+        return value.at(projected)
 
     axes = sorted(value.varies)
     places = indices.find(axes, range(value.ndim))
@@ -96,9 +97,12 @@ def _list_one_hot(test: Map) -> Value | None:
     def entries() -> Stored:
         grid = Pattern.full(indices.replaced(shape, axis, 1))
         with grid.deriving(labels.scope, shape=shape):
-            own = labels.at(grid.renamed(grid.coords, shape))
-            coords = [own if n == axis else coord for n, coord in enumerate(grid.coords)]
-            keep, is_last = (own >= 0) & (own <= shape[axis] - 1), axis == test.ndim - 1
+            hot_places = labels.at(grid.renamed(grid.coords, shape))
+            coords = [hot_places if n == axis else coord for n, coord in enumerate(grid.coords)]
+            keep, is_last = (
+                (hot_places >= 0) & (hot_places <= shape[axis] - 1),
+                axis == test.ndim - 1,
+            )
             pattern = grid.renamed(coords, shape, keep, unique=True, ordered=is_last, cached=False)
         return Stored.ones(pattern, bool)
 
@@ -160,7 +164,7 @@ def _keep_vectors(value: Map) -> Value | None:
 
 
 def _marks(value: Value) -> tuple[Value, tuple[int, ...]]:
-    """One at each entry, with only the axes that it varies along; and those axes."""
+    """Return ones at the entries of `value`, without its repeats, and the axes that remain."""
     axes, dtype = tuple(sorted(value.varies)), np.dtype(np.int32)
     narrow = terms.narrowed(value, indices.others(value.ndim, axes))
     fill = zeros(indices.pick(value.shape, axes), dtype)
@@ -172,6 +176,8 @@ def _marks(value: Value) -> tuple[Value, tuple[int, ...]]:
 
 
 def _every_pair(product: Product) -> Value:
+    """Return the outer product of two patterns, with a one for each pair of entries."""
+
     def entries() -> Stored:
         left, right = (x.stored().pattern for x in operands)
         indices.check_count(left.nse * right.nse, planner().site.call)

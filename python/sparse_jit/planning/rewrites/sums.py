@@ -31,7 +31,7 @@ def _sum_over_factors(operation: Sum) -> Value | None:
     is_flat = isinstance(value, Renamed) and value.renaming.is_reshape and not kept
     if is_flat and not value.fits and not value.is_sparse:
         return total(value.inputs[0], range(value.inputs[0].ndim))
-    if sides := as_outer_product(value):  # it is a matmul, spelled by broadcasting
+    if sides := as_outer_product(value):  # This is a matmul, spelled by broadcasting.
         labels = tuple(axis for axis in kept if axis in value.varies)
         product = contract(Factors(*sides[0], *sides[1], labels), value.dtype)
         return as_product(broadcast(product, axes_of(kept, labels), shape))
@@ -58,7 +58,7 @@ def _sum_fill_apart(operation: Sum) -> Value | None:
         if result is None:
             polynomials.note_obstacle(value)
         return result and maps.convert(result, dtype)
-    # In steps, of which the first leaves a dense array.
+    # The sum is taken in two steps, of which the first leaves a dense array.
     first = [n for n in axes if n not in value.fill.varies and value.shape[n] > 1]
     if first and weights is value:
         partial = total(value, first, is_ordered=True)
@@ -77,9 +77,10 @@ def _sum_fill_apart(operation: Sum) -> Value | None:
 
 
 def _taken_apart(value: Value) -> tuple[Value, Callable[[Value], Value]]:
-    """A masked softmax that it is linear in, with that function; or else itself.
+    """Return a masked softmax and a linear function that makes `value` from it.
 
-    The other factor may have a vector for each entry, which then need not be listed.
+    If there is no such softmax, return `value` and the identity. The softmax's other factor may
+    have a vector for each entry, which then need not be listed.
     """
     name, operands = (value.op.name, value.operands) if isinstance(value, maps.Map) else ("", [])
     if name == "neg" and (inner := _taken_apart(operands[0]))[0] is not operands[0]:

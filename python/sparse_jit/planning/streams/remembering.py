@@ -1,7 +1,8 @@
 """Under an outer `jit`, finding the conversions that the runtime should remember.
 
-A conversion is a pure function of some arrays of indices, its *sources*. Those that have the same
-sources form one step, which is skipped if the runtime has its results for equal sources.
+A conversion is a pure function of some arrays of indices, its *sources*. Conversions with the same
+sources form a *group*. A group becomes one step, which is skipped if the runtime has its results
+for equal sources.
 """
 
 from __future__ import annotations
@@ -27,15 +28,15 @@ from ..state.jaxprs import variables
 from .rules import PLAIN
 from .stream import can_be_held
 
-# Its operands are those that it compares, and then the rest. Its last result is a serial number,
-# which a later step compares in place of the same sources.
+# The operands of this primitive are the arrays that are compared, and then the rest. Its last
+# result is a serial number, which a later step compares in place of the same sources.
 remembered_p = Primitive("sparse_remembered")
-# These take far longer for an entry than comparing its indices does.
-_DEAR = {"rank", "transpose", "group_rows", "sort_rows", "pack_bits", "take"}
-_DEAR |= {"widest_level", "list_factor"}
+# These operations on indices take far longer for an entry than comparing its indices does.
+_EXPENSIVE = {"rank", "transpose", "group_rows", "sort_rows", "pack_bits", "take"}
+_EXPENSIVE |= {"widest_level", "list_factor"}
 _REPEATABLE = PLAIN | {"jit", "cond", "while", "scan", counts.AS_NUMBER}
 _REPEATABLE |= {each.name for each in (kernel_p, index_op_p, count_p, counts.recount_p)}
-_FOR_PEOPLE = {"where", "reason", "remark"}
+_FOR_PEOPLE = {"where", "reason", "remark"}  # parameters that serve only for messages
 
 Sources = frozenset[Any]
 
@@ -44,8 +45,8 @@ Sources = frozenset[Any]
 class Conversion:
     equations: Sequence[Any]
     constants: Mapping[Any, Any]
-    compared: int  # operands
-    work: int  # a hash of all of the above, which names it in any process
+    compared: int  # the number of operands that are compared
+    work: int  # a hash of all of the above, which names the conversion in any process
 
 
 class _Cut(NamedTuple):
@@ -56,7 +57,7 @@ class _Cut(NamedTuple):
 
 
 class _Program:
-    """Its equations, with the sources of each variable that only conversions lead to."""
+    """A plan's equations, with the sources of each variable that only conversions lead to."""
 
     def __init__(
         self, equations: Sequence[Any], constants: Mapping[Any, Any], with_values: bool
@@ -65,19 +66,23 @@ class _Program:
         self.places = {x: at for at, each in enumerate(equations) for x in each.outvars}
         self.counts = {x.params["name"]: x for x in equations if x.primitive is count_p}
         self.sources: dict[Any, Sources] = dict.fromkeys(constants, frozenset())
-        self.free: set[Any] = set()  # they read no array, and are computed wherever they are needed
+        # Free variables read no array, and are computed wherever they are needed.
+        self.free: set[Any] = set()
         for equation in equations:
             parts = [self.sources.get(x, self._as_source(x)) for x in self.needs(equation)]
             is_free = self.free.issuperset(variables(equation.invars))
             is_free &= equation.primitive not in (count_p, kernel_p, index_op_p)
             is_conversion = is_free or INSPECT in str(equation.source_info.name_stack)
             if is_conversion and None not in parts and _can_be_remembered(equation):
-                own = frozenset().union(*filter(None, parts))
-                self.sources |= dict.fromkeys(equation.outvars, own)
+                sources = frozenset().union(*filter(None, parts))
+                self.sources |= dict.fromkeys(equation.outvars, sources)
                 self.free.update(equation.outvars if is_free else ())
 
     def _as_source(self, variable: Any) -> Sources | None:
-        """None unless it may well come again: XLA's array of indices, or an argument."""
+        """Return `variable` as a set of sources, or None unless its contents are likely to recur.
+
+        XLA's arrays of indices are likely to recur, and so are arguments if `with_values` is set.
+        """
         aval = variable.aval
         if not can_be_held(aval) or counts.has_counted_axis(aval):
             return None
@@ -85,7 +90,7 @@ class _Program:
         return frozenset([variable]) if is_likely else None
 
     def needs(self, equation: Any) -> list[Any]:
-        """Its operands, and the counts in its shapes."""
+        """Return the operands of `equation`, and the variables of the counts in its shapes."""
         makers = (self.counts.get(name) for name in sorted(counts.names_of(equation)))
         numbers = (maker.outvars[0] for maker in makers if maker and maker is not equation)
         return [*variables(equation.invars), *numbers]
@@ -95,12 +100,13 @@ class _Program:
         return self.sources.get(variable) if is_made else None
 
     def in_order(self, made: Iterable[Any]) -> list[Any]:
-        """That in which they are made, which is the same in every process."""
+        """Sort variables in the order in which they are made, the same in every process."""
         return sorted(
             made, key=lambda x: (at := self.places[x], self.equations[at].outvars.index(x))
         )
 
     def cut(self, wanted: Iterable[Any], is_given: Callable[[Any], bool]) -> _Cut:
+        """Return the part of the program that computes `wanted` from inputs and given variables."""
         found, inputs, pending = set[int](), dict[Any, None](), list(wanted)
         while pending:
             variable = pending.pop()
@@ -112,11 +118,11 @@ class _Program:
         return _Cut(sorted(found), list(inputs))
 
     def worthwhile(self, outputs: Sequence[Any]) -> set[Sources]:
-        """The groups that take much longer than comparing their sources does."""
+        """Return the groups that take much longer than comparing their sources does."""
         likely = {name: equation.params["likely"] for name, equation in self.counts.items()}
         read = set(variables([*outputs, *(x for each in self.equations for x in each.invars)]))
         work = collections.Counter[Sources]()
-        for equation in (x for x in self.equations if x.outvars and _is_dear(x, read)):
+        for equation in (x for x in self.equations if x.outvars and _is_expensive(x, read)):
             if (group := self.group_of(equation.outvars[0])) is not None:
                 sizes = (atom.aval.size for atom in (*equation.invars, *equation.outvars))
                 work[group] += max(int(counts.evaluated(size, likely)) for size in sizes)
@@ -128,12 +134,12 @@ class _Program:
         }
 
     def step(self, group: Sources, results: list[Any], serials: Mapping[Sources, Any]) -> Any:
-        """The equation that stands for a group. It reads the results of the others in `serials`."""
+        """Return the equation that replaces `group`. It may read other groups in `serials`."""
         smaller = set(serials) - {group}
         whole = self.cut(results, group.__contains__)
-        own = self.cut(results, lambda x: x in group or self.group_of(x) in smaller)
+        remainder = self.cut(results, lambda x: x in group or self.group_of(x) in smaller)
         read = dict.fromkeys(
-            x for x in map(self.group_of, own.inputs) if x is not None and x in smaller
+            x for x in map(self.group_of, remainder.inputs) if x is not None and x in smaller
         )
         sources = [x for x in whole.inputs if x in group]
         compared = [x for x in sources if not any(x in other for other in read)]
@@ -141,8 +147,8 @@ class _Program:
         fingerprint = _Fingerprint(self.constants, seed=list(serials).index(group))
         fingerprint.add(sources, indices.pick(self.equations, whole.places), results + compared)
         compared += (serials[other] for other in read)
-        others = [x for x in own.inputs if x not in compared and x not in self.constants]
-        equations = indices.pick(self.equations, own.places)
+        others = [x for x in remainder.inputs if x not in compared and x not in self.constants]
+        equations = indices.pick(self.equations, remainder.places)
         conversion = Conversion(equations, self.constants, len(compared), fingerprint.number)
         return equations[-1].replace(
             primitive=remembered_p, invars=compared + others, outvars=[*results, serials[group]],
@@ -156,7 +162,7 @@ def with_remembered(
     constants: Mapping[Any, Any],
     with_values: bool,
 ) -> list[Any]:
-    """The same program, with one equation in place of each group that is worth it.
+    """Return the same program, with one equation in place of each group worth remembering.
 
     `with_values` lets the numbers of an argument be a source too.
     """
@@ -167,12 +173,12 @@ def with_remembered(
     serials = {x: Var(serial) for x in map(program.group_of, program.places) if x in chosen}
     with_effects = [at for at, equation in enumerate(equations) if equation.effects]
     needed = variables(outputs) + [x for at in with_effects for x in program.needs(equations[at])]
-    # The sources of a step may come from the rest of the program, and that from earlier steps.
+    # The sources of a step may come from the rest of the program, which may read earlier steps.
     needed += (source for group in serials for source in group)
     rest = program.cut(needed, lambda x: program.group_of(x) in chosen)
     timed = [((at, 0), equations[at]) for at in {*rest.places, *with_effects}]
     wanted = set(rest.inputs)
-    # A group may read those that have some of its sources, so it says first what it wants.
+    # A group may read groups with fewer sources, so larger groups say first what they need.
     for group in sorted(serials, key=len, reverse=True):
         if results := [x for x in wanted if program.group_of(x) == group]:
             step = program.step(group, program.in_order(results), serials)
@@ -183,21 +189,24 @@ def with_remembered(
 
 
 def _can_be_remembered(equation: Any) -> bool:
-    """A callback or a draw of random numbers cannot: its result is a source instead."""
+    """Tell whether the results of `equation` can be remembered.
+
+    Those of a callback or of a random draw cannot, and become sources instead.
+    """
     inner = (x for body in jaxprs_in_params(equation.params) for x in all_equations(body))
     is_plain = all(each.primitive.name in _REPEATABLE for each in (equation, *inner))
     return is_plain and not equation.effects and all(can_be_held(x.aval) for x in equation.outvars)
 
 
-def _is_dear(equation: Any, read: set[Any]) -> bool:
+def _is_expensive(equation: Any, read: set[Any]) -> bool:
     if equation.primitive is not index_op_p:
         return equation.primitive is kernel_p
     is_sort = equation.params["name"] == "compress" and equation.outvars[-1] in read
-    return is_sort or equation.params["name"] in _DEAR
+    return is_sort or equation.params["name"] in _EXPENSIVE
 
 
 class _Fingerprint:
-    """Of what some equations compute. Nothing in it depends on the process."""
+    """A hash of what some equations compute. Nothing in the hash depends on the process."""
 
     def __init__(self, constants: Mapping[Any, Any], seed: int) -> None:
         self._hash, self._constants = hashlib.sha256(str(seed).encode()), constants

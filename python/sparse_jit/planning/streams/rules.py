@@ -22,23 +22,23 @@ from ..state.jaxprs import bind
 from .stream import Chunk, Frame, Stream, can_be_held, has_rows, streams_in
 
 Rule = Callable[..., Any]  # (frame, equation, *operands), with one result or a list of them
-# From a way to take rows of the operands, and places in the result, to the rows at those.
+# A remap gets `take(operand, places)` and places in the result, and returns the result's rows.
 Remap = Callable[[Callable[[Any, Array], Array], Array], Array]
 
 _ELEMENTWISE = primitives_of(Family.ELEMENTWISE) | {"threefry2x32", remarks.remark_p.name}
-# These leave rows alone if the result has as many as the operands, and `_mixes_rows` is false.
+# These primitives work row by row if they keep the number of rows, and `_mixes_rows` is false.
 _ALONG_AXES = {"broadcast_in_dim", "iota", "reshape", "squeeze", "transpose", "slice", "split"}
 _ALONG_AXES |= {"concatenate", "stack", "unstack", "tile", "pad", "rev", "sort", "dynamic_slice"}
 _ALONG_AXES |= {"dynamic_update_slice", "dot_general", "argmax", "argmin", "gather", *MONOIDS}
 _ALONG_AXES |= {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
-# What these give follows from their operands and from parameters that can be printed in full.
+# The results of these primitives depend only on operands and on parameters that print in full.
 PLAIN = _ELEMENTWISE | _ALONG_AXES | {"scatter", "scatter-add", "scatter-max", "scatter-min"}
 _IN_RANGE = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
 _DROPPING = lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
 
 
 def rule_for(equation: Any) -> Rule | None:
-    """None if it cannot work on streams."""
+    """Return the rule that runs `equation` on streams, or None if there is none."""
     name, params = equation.primitive.name, equation.params
     avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     shapes = [aval.shape for aval in avals if counts.has_counted_axis(aval)]
@@ -58,13 +58,16 @@ def rule_for(equation: Any) -> Rule | None:
 
 
 def _is_static(params: dict[str, Any]) -> bool:
-    """Whether a custom call is compiled without its counts."""
+    """Tell whether a custom call can be compiled without knowing its counts."""
     shapes = [x.shape for x in params["kernel"].operands] if "kernel" in params else []
     return not any(map(counts.is_counted, jax.tree.leaves([shapes, params.get("settings")])))
 
 
 def _has_counted_rows(equation: Any) -> bool:
-    """Whether it is a kernel that gives a number for each row of one matrix, and no more."""
+    """Tell whether `equation` is a kernel whose only operand has a counted number of rows.
+
+    Such a kernel gives one number for each row.
+    """
     operands = equation.params["kernel"].operands if "kernel" in equation.params else []
     if len(operands) != 1 or not has_rows(operands[0].shape):
         return False
@@ -113,7 +116,7 @@ def _along_first_axis(equation: Any) -> Rule | None:
         takes_rows &= equation.invars[1].aval.ndim == 2 and 0 not in numbers.offset_dims
         is_plain = params["mode"] in _IN_RANGE and first.shape[1:] == result.shape[1:]
         is_window = not numbers.collapsed_slice_dims and numbers.start_index_map == (0,)
-        if is_window and is_plain and equation.invars[1].aval.ndim == 1:  # as JAX spells `x[1:]`
+        if is_window and is_plain and equation.invars[1].aval.ndim == 1:  # JAX spells `x[1:]` so.
             return _dynamic_slice
         return _gather if takes_rows and is_plain else None
     is_plain = first.shape[1:] == result.shape[1:]
@@ -141,8 +144,8 @@ def _scatter_rule(equation: Any) -> Rule | None:
 def custom_call(frame: Frame, equation: Any, *operands: Any) -> list[Any]:
     frame.hold(streams_in(operands))
     made = [
-        Stream(x.aval) if x in frame.to_hold or counts.has_counted_axis(x.aval) else own
-        for x, own in zip(equation.outvars, equation.params["results"], strict=True)
+        Stream(x.aval) if x in frame.to_hold or counts.has_counted_axis(x.aval) else declared
+        for x, declared in zip(equation.outvars, equation.params["results"], strict=True)
     ]
     frame.allocate(streams_in(made))
     buffers, results = ([_as_held(frame, x) for x in each] for each in (operands, made))
@@ -151,17 +154,19 @@ def custom_call(frame: Frame, equation: Any, *operands: Any) -> list[Any]:
 
 
 def _kernel_by_rows(frame: Frame, equation: Any, *operands: Any) -> Stream:
-    """Each chunk is a matrix of its own, with a stretch of the positions."""
+    """Run a kernel on each chunk of rows as a separate matrix, with a stretch of the positions."""
     frame.hold(streams_in(operands))
     kernel, aval = equation.params["kernel"], equation.outvars[0].aval
 
     def compute(chunk: Chunk) -> Array:
         positions, *rest = (_as_held(chunk.frame, operand) for operand in operands)
-        own = frame.session.take(positions, chunk.start + indices.count_up(chunk.size + 1))
+        stretch = frame.session.take(positions, chunk.start + indices.count_up(chunk.size + 1))
         (matrix,) = kernel.operands
         short = dataclasses.replace(matrix, shape=(chunk.size, *matrix.shape[1:]))
         params = equation.params | {"kernel": dataclasses.replace(kernel, operands=(short,))}
-        return frame.session.call(kernel_p, params, [own, *rest], [((chunk.size,), aval.dtype)])[0]
+        return frame.session.call(
+            kernel_p, params, [stretch, *rest], [((chunk.size,), aval.dtype)]
+        )[0]
 
     return Stream(aval, compute, streams_in(operands))
 
@@ -171,6 +176,8 @@ def _as_held(frame: Frame, value: Any) -> Any:
 
 
 def _on_chunk(equation: Any, size: int, operands: Sequence[Any], **changes: Any) -> list[Array]:
+    """Apply `equation` to chunks, with `size` in place of the counted length in its shapes."""
+
     def resized(param: Any) -> Any:
         is_shape = type(param) is tuple and param and counts.is_counted(param[0])
         return (size, *param[1:]) if is_shape else param
@@ -191,7 +198,7 @@ def _by_rows(frame: Frame, equation: Any, *operands: Any) -> list[Any]:
 
 
 def _remapped(frame: Frame, aval: Any, operands: Sequence[Any], remap: Remap) -> Any:
-    """A stream, or one of XLA's arrays if its length is static."""
+    """Return the rows that `remap` gives: a stream, or XLA's array if the length is static."""
     frame.hold(streams_in(operands))
 
     def taken(frame: Frame, value: Any, places: Array) -> Array:
@@ -263,11 +270,11 @@ def _tile(frame: Frame, equation: Any, operand: Any) -> Any:
 def _gather(frame: Frame, equation: Any, operand: Stream, places: Any) -> Any:
     (held,), last = frame.hold([operand]), frame.value_of(operand.length - 1)
 
-    def rows(own: Array) -> Array:
+    def rows(numbers: Array) -> Array:
         # The runtime clamps a place on one side only.
-        is_plain = own.dtype == np.uint32
-        own = own if is_plain else jnp.clip(own.astype(np.int64), 0, last)
-        return frame.session.take(held, own.astype(np.int32).reshape(-1))
+        is_plain = numbers.dtype == np.uint32
+        numbers = numbers if is_plain else jnp.clip(numbers.astype(np.int64), 0, last)
+        return frame.session.take(held, numbers.astype(np.int32).reshape(-1))
 
     if not isinstance(places, Stream):
         return rows(jnp.asarray(places))
@@ -275,7 +282,7 @@ def _gather(frame: Frame, equation: Any, operand: Stream, places: Any) -> Any:
 
 
 def _coordinates(frame: Frame, shape: Shape) -> Callable[[Array], list[Array]]:
-    """From places in a flat array."""
+    """Return a function from places in a flat array to coordinates in `shape`."""
     extents = list(map(frame.value_of, shape))
 
     def of(places: Array) -> list[Array]:
@@ -296,21 +303,21 @@ def _reshaped(frame: Frame, stream: Stream, shape: Shape) -> Stream:
 
 
 def _spread(frame: Frame, operand: Any, axes: Sequence[int], shape: Shape) -> Stream:
-    """A broadcast or a transpose, in which axis n of the operand becomes `axes[n]`."""
-    own = operand.aval if isinstance(operand, Stream) else jax.typeof(operand)
+    """Broadcast or transpose `operand`, so that its axis n becomes `axes[n]`."""
+    operand_aval = operand.aval if isinstance(operand, Stream) else jax.typeof(operand)
     is_stream, coordinates = isinstance(operand, Stream), _coordinates(frame, shape)
-    source = _reshaped(frame, operand, (own.size,)) if is_stream else jnp.ravel(operand)
+    source = _reshaped(frame, operand, (operand_aval.size,)) if is_stream else jnp.ravel(operand)
     strides = {
-        axis: frame.value_of(math.prod(own.shape[n + 1 :]))
+        axis: frame.value_of(math.prod(operand_aval.shape[n + 1 :]))
         for n, axis in enumerate(axes)
-        if own.shape[n] != 1
+        if operand_aval.shape[n] != 1
     }
 
     def remap(take: Any, at: Array) -> Array:
         coords = coordinates(at)
         return take(source, sum((coords[n] * x for n, x in strides.items()), jnp.zeros_like(at)))
 
-    flat = jax.core.ShapedArray((math.prod(shape),), own.dtype)
+    flat = jax.core.ShapedArray((math.prod(shape),), operand_aval.dtype)
     return _reshaped(frame, _remapped(frame, flat, [source], remap), shape)
 
 
@@ -330,7 +337,7 @@ def _reshape(frame: Frame, equation: Any, operand: Stream) -> Stream:
 
 
 def _flat(frame: Frame, equation: Any, *operands: Any) -> list[Any]:
-    """An elementwise operation on arrays that have no rows."""
+    """Run an elementwise operation on arrays that have no rows."""
     shape = equation.outvars[0].aval.shape
     whole = [
         x if atom.aval.shape in ((), shape) else _spread(frame, x, range(len(shape)), shape)
@@ -383,22 +390,26 @@ def _running_sum(frame: Frame, equation: Any, operand: Stream) -> Stream:
 
 
 def _scatter(frame: Frame, equation: Any, operand: Array, places: Stream, updates: Stream) -> Array:
+    """Scatter a stream of updates into one of XLA's arrays."""
     unordered = {"indices_are_sorted": False, "unique_indices": False, "mode": _DROPPING[0]}
 
     def step(chunk: Chunk, total: Array) -> Array:
-        own = chunk.inside(places, np.iinfo(places.aval.dtype).max)
-        return _on_chunk(equation, chunk.size, [total, own, chunk.of(updates)], **unordered)[0]
+        targets = chunk.inside(places, np.iinfo(places.aval.dtype).max)
+        return _on_chunk(equation, chunk.size, [total, targets, chunk.of(updates)], **unordered)[0]
 
     return frame.fold([places, updates], step, jnp.asarray(operand))
 
 
 def _put(frame: Frame, equation: Any, operand: Stream, places: Any, updates: Any) -> Stream:
+    """Scatter rows into a copy of a stream."""
     (result,), length = frame.copies([operand]), frame.value_of(operand.length)
 
-    def put(own: Array, rows: Array) -> None:
-        own = own if own.dtype == np.int32 else jnp.clip(own.astype(np.int64), -1, length)
+    def put(targets: Array, rows: Array) -> None:
+        targets = (
+            targets if targets.dtype == np.int32 else jnp.clip(targets.astype(np.int64), -1, length)
+        )
         adds = equation.primitive.name == "scatter-add"
-        frame.session.put(frame.held[result], own.astype(np.int32).reshape(-1), rows, adds=adds)
+        frame.session.put(frame.held[result], targets.astype(np.int32).reshape(-1), rows, adds=adds)
 
     def step(chunk: Chunk, _: None) -> None:
         put(chunk.inside(places, np.iinfo(places.aval.dtype).max), chunk.of(updates))

@@ -24,7 +24,10 @@ from .stream import Frame, Stream, streams_in
 
 
 def unsupported(equations: Iterable[Any], known: Iterable[str] = ()) -> Any:
-    """The first equation that cannot work on streams, or None. `known` counts come from outside."""
+    """Return the first equation that cannot work on streams, or None.
+
+    `known` names the counts that come from outside.
+    """
     known = set(known)
     for equation in filter(counts.names_of, equations):
         name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
@@ -43,7 +46,10 @@ def unsupported(equations: Iterable[Any], known: Iterable[str] = ()) -> Any:
 
 
 def _can_loop(equation: Any) -> bool:
-    """A `scan` must have static sequences, and a `while` a scalar test."""
+    """Tell whether control flow can run on streams.
+
+    A `scan` must have static sequences, and a `while` a scalar test.
+    """
     if equation.primitive.name == "while":
         return not equation.params["cond_jaxpr"].out_avals[0].shape
     if equation.primitive.name != "scan":
@@ -58,12 +64,13 @@ def needs_session(equation: Any) -> bool:
 
 
 def _is_held(frame: Frame, equation: Any) -> bool:
+    """Tell whether `equation` is a custom call that must make a result in held memory."""
     is_call = equation.primitive in (kernel_p, index_op_p)
     return is_call and not frame.to_hold.isdisjoint(equation.outvars)
 
 
 def in_session(run: Callable[[Frame], list[Any]]) -> list[Any]:
-    with jax.enable_x64(True):  # for sizes, whose products may overflow 32 bits
+    with jax.enable_x64(True):  # Products of sizes may overflow 32 bits.
         frame = Frame(session := Session())
         try:
             return session.close([_unless_static(frame, result) for result in run(frame)])
@@ -80,7 +87,7 @@ def evaluate(
     *,
     releases: bool = True,
 ) -> list[Any]:
-    """The `outputs`, from what is `known`. Without a frame, nothing may be counted or held."""
+    """Compute `outputs` from what is `known`. Without a frame, nothing may be counted or held."""
     known = dict(known)
     last_use = {x: at for at, each in enumerate(equations) for x in variables(each.invars)}
     last_use |= dict.fromkeys(variables(outputs), len(equations))
@@ -124,7 +131,7 @@ def _step(frame: Any, equation: Any, operands: list[Any]) -> list[Any]:
         return [frame.renamed(operands[0], equation.outvars[0].aval)]
     if name == counts.AS_NUMBER:
         return [frame.value_of(params["dim"], equation.outvars[0].aval.dtype)]
-    if name in INLINED:  # only its caller knows what is still needed
+    if name in INLINED:  # Only the caller knows which streams are still needed.
         return _run(frame, body_of(equation), operands, releases=False)
     if name in _CONTROL and _can_loop(equation):
         return _CONTROL[name](frame, equation, operands)
@@ -143,7 +150,7 @@ def _step(frame: Any, equation: Any, operands: list[Any]) -> list[Any]:
 
 
 class _Crossing:
-    """Values that leave a body of control flow. Streams do so in slots of the outer frame."""
+    """Values that leave a body of control flow. Streams leave in slots of the outer frame."""
 
     def __init__(self, frame: Frame, atoms: Sequence[Any]) -> None:
         self._session = frame.session
@@ -151,12 +158,13 @@ class _Crossing:
         self._slots: list[Held] = list(map(frame.adopt, streams_in(self._streams)))
 
     def pack(self, frame: Frame, values: Sequence[Any]) -> list[Any]:
+        """Move the streams among `values` into the slots, and return the other arrays."""
         pairs = list(zip(values, self._streams, strict=True))
         self._session.assign(self._slots, frame.hold([x for x, stream in pairs if stream]))
         return [_unless_static(frame, x) for x, stream in pairs if not stream]
 
     def leaving(self, frame: Frame, values: Sequence[Any]) -> tuple[Array, list[Any]]:
-        """With the token, at the end of that frame."""
+        """Pack `values`, release the arrays of `frame`, and return the token and the rest."""
         arrays = self.pack(frame, values)
         frame.keep_only(())
         return self._session.token, arrays
@@ -167,25 +175,29 @@ class _Crossing:
 
 
 def _unless_static(frame: Frame, value: Any) -> Any:
-    """A remembered array of static size is copied out for XLA."""
+    """Copy a remembered array of static size out for XLA, and return any other value as it is."""
     is_static = isinstance(value, Stream) and not counts.has_counted_axis(value.aval)
     return frame.whole(value) if is_static else value
 
 
-def _for_loop(frame: Frame, body: Any, constants: Sequence[Any]) -> list[Any]:
-    """So that no turn computes or copies any of them again."""
+def _loop_constants(frame: Frame, body: Any, constants: Sequence[Any]) -> list[Any]:
+    """Prepare a loop's constants, so that no iteration computes or copies any of them again."""
     frame.hold(streams_in(constants))
     pairs = zip(constants, body.jaxpr.invars, strict=False)
-    return [x if _only_called(own, body.jaxpr) else _unless_static(frame, x) for x, own in pairs]
+    return [
+        x if _only_called(variable, body.jaxpr) else _unless_static(frame, x)
+        for x, variable in pairs
+    ]
 
 
 def _only_called(variable: Any, jaxpr: Any) -> bool:
+    """Tell whether only custom calls read `variable` in `jaxpr`."""
     readers = (x for x in jaxpr.eqns if variable in variables(x.invars))
     return all(_passes_to_calls(variable, reader) for reader in readers)
 
 
 def _passes_to_calls(variable: Any, equation: Any) -> bool:
-    """Whether it is a custom call, or an inner loop in which only such calls read the variable."""
+    """Tell whether `equation` is a custom call, or a loop where only such calls read `variable`."""
     if equation.primitive.name != "while" or not _can_loop(equation):
         return equation.primitive in (kernel_p, index_op_p)
     params, body = equation.params, equation.params["body_jaxpr"].jaxpr
@@ -196,7 +208,7 @@ def _passes_to_calls(variable: Any, equation: Any) -> bool:
 
 
 def _remembered(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:
-    """All of its results are held, but for the scalars."""
+    """Recall a conversion's results, or compute and remember them. All but scalars are held."""
     conversion, session = equation.params["conversion"], frame.session
     sources = [_unless_static(frame, operand) for operand in operands[: conversion.compared]]
     results = equation.outvars[:-1]
@@ -242,12 +254,15 @@ def _cond(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:
 
 
 def _while(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:
-    """A test cannot pass the token on, so it runs before the loop and at the end of each turn."""
+    """Run a `while` on streams.
+
+    Its test cannot pass the token on, so the test runs before the loop and after each iteration.
+    """
     params, session = equation.params, frame.session
     sizes = params["cond_nconsts"], params["body_nconsts"], len(equation.outvars)
     for_test, for_body, initial = split(operands, sizes)
-    for_test = _for_loop(frame, params["cond_jaxpr"], for_test)
-    for_body = _for_loop(frame, params["body_jaxpr"], for_body)
+    for_test = _loop_constants(frame, params["cond_jaxpr"], for_test)
+    for_body = _loop_constants(frame, params["body_jaxpr"], for_body)
     carries = _Crossing(frame, equation.outvars)
 
     def tested(token: Array, arrays: list[Any]) -> tuple[Array, Array, list[Any]]:
@@ -256,23 +271,25 @@ def _while(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:
         inner.keep_only(())
         return goes_on, session.token, arrays
 
-    def turn(state: tuple[Array, Array, list[Any]]) -> tuple[Array, Array, list[Any]]:
+    def iteration(state: tuple[Array, Array, list[Any]]) -> tuple[Array, Array, list[Any]]:
         inner = frame.inner(state[1])
         results = _run(inner, params["body_jaxpr"], [*for_body, *carries.unpack(state[2])])
         return tested(*carries.leaving(inner, results))
 
     arrays = carries.pack(frame, initial)
-    _, session.token, arrays = lax.while_loop(lambda x: x[0], turn, tested(session.token, arrays))
+    _, session.token, arrays = lax.while_loop(
+        lambda x: x[0], iteration, tested(session.token, arrays)
+    )
     return carries.unpack(arrays)
 
 
 def _scan(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:
     params, session = equation.params, frame.session
     constants, initial, sequences = split(operands, scan_counts(params, len(operands)))
-    constants = _for_loop(frame, params["jaxpr"], constants)
+    constants = _loop_constants(frame, params["jaxpr"], constants)
     carries = _Crossing(frame, equation.outvars[: len(initial)])
 
-    def turn(state: tuple[Array, list[Any]], rows: list[Array]) -> tuple[Any, list[Array]]:
+    def iteration(state: tuple[Array, list[Any]], rows: list[Array]) -> tuple[Any, list[Array]]:
         inner = frame.inner(state[0])
         results = _run(inner, params["jaxpr"], [*constants, *carries.unpack(state[1]), *rows])
         stacked = [_unless_static(inner, x) for x in results[len(initial) :]]
@@ -280,7 +297,9 @@ def _scan(frame: Frame, equation: Any, operands: list[Any]) -> list[Any]:
 
     arrays, scanned = carries.pack(frame, initial), [_unless_static(frame, x) for x in sequences]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    (session.token, arrays), stacked = lax.scan(turn, (session.token, arrays), scanned, **options)
+    (session.token, arrays), stacked = lax.scan(
+        iteration, (session.token, arrays), scanned, **options
+    )
     return [*carries.unpack(arrays), *stacked]
 
 

@@ -1,7 +1,7 @@
 """Bounds on the scores that masks hide, row by row, by interval arithmetic.
 
-They use the program's own operations, and rounding is monotone. So where the two bounds of a row
-are equal, each of its hidden scores has just that value, and no skipped tile need be looked at.
+The bounds use the program's own operations, and rounding is monotone. So where the two bounds of a
+row are equal, each of its hidden scores has just that value, and no skipped tile need be looked at.
 """
 
 from __future__ import annotations
@@ -32,7 +32,10 @@ class Range(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        """While compiling. Its bounds may still turn out equal."""
+        """Tell whether the bounds are known to be equal while compiling.
+
+        Other bounds may still turn out equal at run time.
+        """
         return self.low is self.high
 
     def map(self, function: Callable[[Array], Array]) -> Range:
@@ -45,6 +48,7 @@ def _hull(ends: Sequence[Array]) -> Range:
 
 
 def _widened(bounds: Range) -> Range:
+    """Move the bounds apart by a margin for rounding."""
     margin = thresholds.ROUNDING_MARGIN * float(jnp.finfo(bounds.low.dtype).eps)
     low, high = ([end * (1 - margin), end * (1 + margin)] for end in bounds)
     return Range(jnp.minimum(*low), jnp.maximum(*high))
@@ -62,7 +66,7 @@ class Hidden:
         return _hull([end for each in ranges for end in each]) if ranges[1:] else ranges[0]
 
     def _under(self, mask: Mask, value: Value, roles: Roles) -> Range:
-        """Where that one mask hides it."""
+        """Return the range of `value` at the positions that `mask` hides."""
         key = mask, value, self._column.cut(roles)
         found: Range = self._memo.once(key, lambda: self._derived(mask, value, roles))
         return found
@@ -96,7 +100,10 @@ class Hidden:
         return operand.map(lambda end: end.reshape(shape))
 
     def _may_round_otherwise(self, value: Map, roles: Roles) -> bool:
-        """XLA may fold a scale here and not in a tile. Before an exponential, one bit is much."""
+        """Tell whether a scaling may round differently here than in a tile, where that matters.
+
+        XLA may fold a scale here and not in a tile. Before an exponential, one bit matters.
+        """
         if value.op.name not in ("mul", "div") or not jnp.issubdtype(value.dtype, jnp.floating):
             return False
         steps = (x for x, _ in walk(value, roles, self._frame) if isinstance(x, Map))
@@ -138,7 +145,7 @@ class Hidden:
         return found.map(lambda end: jnp.where(is_zero, 0, end))
 
     def _of_term(self, mask: Mask, value: Value, roles: Roles) -> Range:
-        """Of a term of a sum. A bias has no other bounds than its least and largest element."""
+        """Return the range of a term of a sum. A bias is bounded by its extremes in each row."""
         is_bias = scores_in(value) is None and self._frame.columns in axes_in(value, roles)
         is_bias &= jnp.issubdtype(value.dtype, jnp.floating)
         if not is_bias or self._is_mask(mask, *_before_broadcasts(value, roles)):
@@ -150,7 +157,7 @@ class Hidden:
         return Range(rows.min(axis, keepdims=True), rows.max(axis, keepdims=True))
 
     def _of_product(self, value: DenseProduct, roles: Roles) -> Range:
-        """By Cauchy and Schwarz: each row's own length, times that of the longest column."""
+        """Bound a product by Cauchy-Schwarz: each row's norm times the largest column norm."""
         product, dtype = value.product, indices.arithmetic_dtype(value.dtype)
         label = product.labels[roles.index(self._frame.columns)]
         side = product.swapped() if label in product.left_labels else product
@@ -172,5 +179,5 @@ class Hidden:
 
 
 def _before_broadcasts(value: Value, roles: Roles) -> tuple[Value, Roles]:
-    own = Mask(value, roles, None).without_broadcasts()
-    return own.value, own.roles
+    narrow = Mask(value, roles, None).without_broadcasts()
+    return narrow.value, narrow.roles

@@ -1,4 +1,7 @@
-"""Reductions of masked scores, as lazy values. The first that is read is emitted with its kin."""
+"""Reductions of masked scores, as lazy values.
+
+When the first one is read, it is emitted in one sweep with the other reductions of the same scores.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,8 @@ from .sweeps import Reduction, Sweep
 
 
 class _Total(Lazy):
+    """The result of a `Reduction`. Building it emits the sweeps that are waiting on its frame."""
+
     def __init__(self, shape: Sequence[int], dtype: object, operands: Sequence[Value]) -> None:
         super().__init__(shape, dtype, operands, build=self._swept)
         self.scope = planner().scope
@@ -33,7 +38,10 @@ class _Total(Lazy):
 
 
 def reduced(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value | None:
-    """None unless these are masked scores, of which at most one side stays."""
+    """Return a sum or a maximum of masked scores that runs in tiles, or None.
+
+    At most one side of the scores may remain in the result.
+    """
     if monoid not in (SUM, MAX) or not jnp.issubdtype(value.dtype, jnp.floating):
         return None
     labels, kept = tuple(range(value.ndim)), indices.others(value.ndim, axes)
@@ -46,7 +54,7 @@ def reduced(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value | None:
 
 
 def _over_both_sides(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value | None:
-    """As in the gradient of a temperature: along the rows, and then over those."""
+    """Reduce each row, and then the totals of the rows, as in the gradient of a temperature."""
     scores = scores_in(value)
     if scores is None or not scores.masks:
         return None
@@ -57,40 +65,49 @@ def _over_both_sides(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value
 
 
 def is_found_again(value: Value) -> bool:
-    """Whether it is a maximum that a gradient looks for by its bits, and so must compute itself."""
-    own = value.reduction if isinstance(value, _Total) else None
-    return own is not None and own.monoid is MAX and own.scores.frame.has_ties
+    """Tell whether `value` is a tiled maximum that a gradient compares with the scores.
+
+    The comparison is exact, so the gradient must compute that maximum itself.
+    """
+    reduction = value.reduction if isinstance(value, _Total) else None
+    return reduction is not None and reduction.monoid is MAX and reduction.scores.frame.has_ties
 
 
 def contracted(product: Product) -> Value | None:
-    """As `reduced`, for a product of such scores with values."""
-    for own in (product, product.swapped()):
-        if own.right.is_sparse or not jnp.issubdtype(own.work_dtype, jnp.floating):
+    """Return a product of masked scores with a dense operand that runs in tiles, or None."""
+    for oriented in (product, product.swapped()):
+        if oriented.right.is_sparse or not jnp.issubdtype(oriented.work_dtype, jnp.floating):
             continue
-        if (scores := _masked_scores(own.left, own.left_labels, own.labels)) is None:
+        if (scores := _masked_scores(oriented.left, oriented.left_labels, oriented.labels)) is None:
             continue
-        sides = [own.left_labels[scores.roles.index(side)] for side in scores.frame.sides]
-        if sum(label in own.right_labels for label in sides) == 1:
-            return _with_scale_outside(own, scores) or _product(own, scores)
+        sides = [oriented.left_labels[scores.roles.index(side)] for side in scores.frame.sides]
+        if sum(label in oriented.right_labels for label in sides) == 1:
+            return _with_scale_outside(oriented, scores) or _product(oriented, scores)
     return None
 
 
 def _product(product: Product, scores: Scores) -> Value:
-    """Its tiles are added up with the axes in the order that a matmul gives."""
-    own = product.but(labels=product.batch + product.left_free + product.right_free)
-    result = _Total(own.shape, own.dtype, [own.left, own.right])
-    _noted(Reduction(result, own.left, scores, own.left_labels, own.labels, SUM, own))
-    return broadcast(result, axes_of(product.labels, own.labels), product.shape)
+    """Return the tiled product. Its tiles are added up with the axes in a matmul's order."""
+    ordered = product.but(labels=product.batch + product.left_free + product.right_free)
+    result = _Total(ordered.shape, ordered.dtype, [ordered.left, ordered.right])
+    _noted(
+        Reduction(result, ordered.left, scores, ordered.left_labels, ordered.labels, SUM, ordered)
+    )
+    return broadcast(result, axes_of(product.labels, ordered.labels), product.shape)
 
 
 def _with_scale_outside(product: Product, scores: Scores) -> Value | None:
-    """The weights of a softmax are divided by their sum afterwards, which saves a pass."""
+    """Divide by the sum of a softmax's weights after the product, which saves a pass."""
     parts = terms.parts_of(product.left)
     if parts is None or parts[0].op.name != "div" or product.dtype != product.left.dtype:
         return None
     (weights, total), summed = parts[1], axes_of(product.left_labels, product.summed)
-    own = scores_in(weights)
-    if own is None or own.frame is not scores.frame or not total.varies.isdisjoint(summed):
+    weight_scores = scores_in(weights)
+    if (
+        weight_scores is None
+        or weight_scores.frame is not scores.frame
+        or not total.varies.isdisjoint(summed)
+    ):
         return None
     if product.dtype != product.work_dtype or not _is_exponential(weights):
         return None
@@ -99,17 +116,24 @@ def _with_scale_outside(product: Product, scores: Scores) -> Value | None:
         total = broadcast(terms.narrowed(total, summed), places, product.shape)
     except terms.Unsuitable:
         return None
-    return parts[0].on([_product(product.but(left=weights), own), total])
+    return parts[0].on([_product(product.but(left=weights), weight_scores), total])
 
 
 def _is_exponential(value: Value) -> bool:
-    """Of scores less something, such as their maximum. Other weights may be too large to add up."""
+    """Tell whether `value` is the exponential of a difference, such as scores less their maximum.
+
+    Other weights may be too large to add up before they are divided.
+    """
     parts = terms.parts_of(value)
     inner = parts and parts[0].op.name == "exp" and terms.parts_of(parts[1][0])
     return bool(inner and inner[0].op.name == "sub")
 
 
 def _masked_scores(value: Value, labels: Labels, kept: Labels) -> Scores | None:
+    """Return the scores in `value`, if they are masked and exactly one side is `kept`.
+
+    That side becomes the frame's rows, unless the frame has rows already.
+    """
     if (scores := scores_in(value)) is None or not scores.masks:
         return None
     staying = [side for side in scores.frame.sides if labels[scores.roles.index(side)] in kept]
@@ -121,6 +145,7 @@ def _masked_scores(value: Value, labels: Labels, kept: Labels) -> Scores | None:
 
 
 def _noted(reduction: Reduction) -> Value:
+    """Add `reduction` to those that wait on its frame, and return its result."""
     assert isinstance(reduction.result, _Total)
     reduction.result.reduction = reduction
     reduction.scores.frame.reductions.append(reduction)
@@ -132,9 +157,9 @@ def _noted(reduction: Reduction) -> Value:
 class _Needs:
     """What a reduction reads."""
 
-    totals: list[Reduction] = dataclasses.field(default_factory=list)  # of the same rows
-    arrays: list[Value] = dataclasses.field(default_factory=list)  # that must exist beforehand
-    whole_axes: set[int | None] = dataclasses.field(default_factory=set)  # that cannot be cut
+    totals: list[Reduction] = dataclasses.field(default_factory=list)  # totals of the same rows
+    arrays: list[Value] = dataclasses.field(default_factory=list)  # values to build beforehand
+    whole_axes: set[int | None] = dataclasses.field(default_factory=set)  # axes not to cut
 
 
 def _needs(reduction: Reduction, group: Sequence[Reduction]) -> _Needs:
@@ -160,7 +185,7 @@ def _agree_on_sides(one: Roles, other: Roles, frame: Frame) -> bool:
 
 
 def _waiting_among(values: Iterable[Value]) -> Iterator[_Total]:
-    """The totals that are not yet emitted, and that those values follow from."""
+    """Yield the totals that `values` depend on and that are not yet emitted."""
     seen, waiting = set(), list(values)
     while waiting:
         if (value := waiting.pop()) in seen or value.is_built:
@@ -173,19 +198,22 @@ def _waiting_among(values: Iterable[Value]) -> Iterator[_Total]:
 
 
 def _emit(waiting: Sequence[Reduction]) -> list[tuple[Value, Array]]:
-    """The first of them, and with it those that need nothing from outside its rows."""
+    """Emit the first waiting reduction, and any others that can join its sweep.
+
+    Another reduction joins if it shares a mask, and needs no total from outside its own rows.
+    """
     first = waiting[0]
     for total in list(_waiting_among(_needs(first, []).arrays)):
         total.dense()
     masks, needs = first.scores.masks, dict[Reduction, _Needs]()
     for reduction in waiting:
-        own, shared = (
+        need, shared = (
             _needs(reduction, list(needs)),
             [x for x in masks if x in reduction.scores.masks],
         )
-        if shared and not any(_waiting_among(own.arrays)):
-            masks, needs[reduction] = tuple(shared), own
-    frame, whole = first.scores.frame, set().union(*(own.whole_axes for own in needs.values()))
+        if shared and not any(_waiting_among(need.arrays)):
+            masks, needs[reduction] = tuple(shared), need
+    frame, whole = first.scores.frame, set().union(*(need.whole_axes for need in needs.values()))
     batch = [n for n in indices.others(len(frame.shape), frame.sides) if n not in whole]
     for reduction in needs:
         frame.reductions.remove(reduction)
@@ -195,10 +223,13 @@ def _emit(waiting: Sequence[Reduction]) -> list[tuple[Value, Array]]:
 
 
 def _passes(needs: dict[Reduction, _Needs]) -> list[list[Reduction]]:
-    """One that no other reads goes into the last pass, where it shares the most."""
+    """Sort reductions into passes, each after the totals that it reads.
+
+    A reduction that no other reads goes into the last pass, where it shares the most work.
+    """
     levels: dict[Reduction, int] = {}
-    for reduction, own in needs.items():
-        levels[reduction] = max((levels[other] + 1 for other in own.totals), default=0)
-    read, last = {other for own in needs.values() for other in own.totals}, max(levels.values())
+    for reduction, need in needs.items():
+        levels[reduction] = max((levels[other] + 1 for other in need.totals), default=0)
+    read, last = {other for need in needs.values() for other in need.totals}, max(levels.values())
     levels |= {reduction: last for reduction in levels if reduction not in read}
     return [[x for x, level in levels.items() if level == n] for n in range(last + 1)]

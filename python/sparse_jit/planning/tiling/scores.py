@@ -1,7 +1,10 @@
 """Recognising scores: elementwise functions of a thin product, with the masks that they have met.
 
 Nothing here knows attention. Any sum, maximum or product along either side of masked scores can be
-computed in tiles. A mask tells which tiles may be skipped, and `hidden.py` what these hold.
+computed in tiles. A mask tells which tiles may be skipped, and `hidden.py` what those tiles hold.
+
+The *frame* of some scores is the axes of their product. Its two *sides* are the long axes that come
+from the two factors. The *role* of a value's axis is the axis of the frame that it runs along.
 """
 
 from __future__ import annotations
@@ -33,10 +36,10 @@ class Frame:
 
     product: Value
     sides: tuple[int, int]
-    is_swept: bool = False  # some reduction of it has been emitted
-    has_ties: bool = False  # its scores are compared for equality, as a maximum's gradient does
+    is_swept: bool = False  # Some reduction of the scores has been emitted.
+    has_ties: bool = False  # The scores are compared for equality, as in a maximum's gradient.
     rows: int | None = None  # the side along which a softmax has one total for each position
-    reductions: list[Any] = dataclasses.field(default_factory=list)  # that are not yet emitted
+    reductions: list[Any] = dataclasses.field(default_factory=list)  # reductions not yet emitted
 
     @property
     def shape(self) -> Shape:
@@ -48,7 +51,11 @@ class Frame:
 
 
 class Mask(NamedTuple):
-    """It hides a score where it equals `hides`. With None it is added, and hides where low."""
+    """A value that hides some scores.
+
+    A boolean mask hides a score where it equals `hides`. If `hides` is None, the mask is added or
+    subtracted, and hides the scores that it makes very low.
+    """
 
     value: Value
     roles: Roles
@@ -57,7 +64,7 @@ class Mask(NamedTuple):
 
     @property
     def hiding_range(self) -> tuple[float, float]:
-        """Of one that is added or subtracted."""
+        """Return the range in which an added or subtracted mask hides a score."""
         low = thresholds.MASKING_SCORE
         return (-low, np.inf) if self.is_subtracted else (-np.inf, low)
 
@@ -74,7 +81,7 @@ class Mask(NamedTuple):
         )
 
     def without_broadcasts(self) -> Mask:
-        """In that form it is recognised wherever else it is used."""
+        """Strip the mask's broadcasts, so that it is recognised wherever else it is used."""
         if not isinstance(value := unwrapped(self.value), Broadcast):
             return self._replace(value=value)
         inner = self._replace(value=value.operand, roles=roles_before(value, self.roles))
@@ -82,7 +89,7 @@ class Mask(NamedTuple):
 
     @property
     def axes(self) -> set[int]:
-        """Of the frame, along which it varies."""
+        """Return the axes of the frame along which the mask varies."""
         return axes_in(self.value, self.roles)
 
 
@@ -93,11 +100,12 @@ class Scores(NamedTuple):
 
 
 def axes_in(value: Value, roles: Roles) -> set[int]:
+    """Return the axes of the frame along which `value` varies."""
     return {role for n in value.varies if (role := roles[n]) is not None}
 
 
 def unwrapped(value: Value) -> Value:
-    """Without the claims that other rules have made about it."""
+    """Return the formula of `value`, without the views and masks that rules have wrapped it in."""
     return unwrapped(value.inner) if isinstance(value, View) else cells.formula_of(value)
 
 
@@ -106,7 +114,7 @@ def is_reshape(value: Value) -> bool:
 
 
 def reshaped(roles: Roles, old: Shape, new: Shape) -> Roles:
-    """An axis that is merged or split loses its role."""
+    """Return the roles after a reshape. An axis that is merged or split loses its role."""
     kept = {(math.prod(old[:n]), old[n]): role for n, role in enumerate(roles) if old[n] > 1}
     return tuple(kept.get((math.prod(new[:n]), size)) for n, size in enumerate(new))
 
@@ -124,9 +132,10 @@ def scores_in(value: Value) -> Scores | None:
 
 
 def are_computed_twice() -> bool:
-    """Whether scores that run in tiles are also needed whole, or at entries.
+    """Tell whether scores that run in tiles are also needed whole, or at entries.
 
-    Tiles then spare nothing, and a maximum from them would not be found among the others' bits.
+    Tiles then save nothing, and a maximum from the tiles might equal none of the other scores
+    exactly.
     """
     frames = planner().memo.get("frames", ())
     return any(x.is_swept and (x.product.is_built or x.product.is_sampled) for x in frames)
@@ -183,7 +192,7 @@ def _of_map(value: Map) -> Scores | None:
 
 
 def _mask_of(value: Map, others: Sequence[Value], scores: Scores) -> Mask | None:
-    """Among the operands that are no scores."""
+    """Return the mask that `value` applies, if any, among the operands `others` (not scores)."""
     name, roles = value.op.name, scores.roles
     if name == "select_n" and len(others) == 2 and others[0].dtype == bool:
         test, filler = others
@@ -209,13 +218,13 @@ def _mask_of(value: Map, others: Sequence[Value], scores: Scores) -> Mask | None
 
 
 def _may_be_huge(value: Value) -> bool:
-    """By the look of its formula."""
+    """Guess from its formula whether `value` may be huge enough to hide a score."""
 
     def found() -> bool:
         if (constant := value.constant()) is not None:
             return bool(abs(constant) >= -thresholds.MASKING_SCORE)
         parts = terms.parts_of(unwrapped(value))
-        if parts and parts[0].op.name == "log":  # of a mask of zeros and ones
+        if parts and parts[0].op.name == "log":  # It may be the logarithm of a mask of 0 and 1.
             return True
         return parts is not None and any(map(_may_be_huge, parts[1]))
 
@@ -224,7 +233,7 @@ def _may_be_huge(value: Value) -> bool:
 
 
 def _has_a_shape(mask: Mask, frame: Frame) -> bool:
-    """Whether it compares positions or labels, as a band does and dropout does not."""
+    """Tell whether `mask` compares positions or labels, as a band does and dropout does not."""
 
     def compares(value: Value) -> bool:
         if not axes_in(value, mask.roles) >= set(frame.sides):
@@ -237,7 +246,7 @@ def _has_a_shape(mask: Mask, frame: Frame) -> bool:
 
 
 def _is_scattered(mask: Mask, frame: Frame) -> bool:
-    """Whether its entries are known to be so few in each tile that they are better listed."""
+    """Tell whether `mask` is known to have so few entries in each tile that listing is better."""
     value = mask.value
     if not value.is_sparse or (fill := value.fill.constant()) is None:
         return False
@@ -252,7 +261,10 @@ def _is_scattered(mask: Mask, frame: Frame) -> bool:
 def visible_tiles(
     masks: Sequence[Mask], shape: Shape, sides: tuple[int, int], size: int
 ) -> cells.Numbers | None:
-    """Those that no mask is known to hide while compiling. None if they are too many to look at."""
+    """Mark the tiles that no mask is known to hide while compiling.
+
+    Return None if there are too many tiles to look at.
+    """
     counts = [math.ceil(shape[side] / size) for side in sides]
     if math.prod(counts) > thresholds.MOST_TILES:
         return None

@@ -1,7 +1,8 @@
 """The loop that computes several reductions of the same scores, a block of rows at a time.
 
 A reduction may read the totals of earlier ones, as a softmax does. Each *pass* over the tiles of a
-block computes those that are ready. No array has more than a few tiles' worth of scores.
+block computes the reductions that are ready. No array has more than a few tiles' worth of scores.
+Here a *strip* is a fixed number of neighbouring tiles that covers all visible tiles of a block.
 """
 
 from __future__ import annotations
@@ -30,19 +31,22 @@ from .visibility import visible_in
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reduction:
-    """Of `operand` along one side of its frame. With a `product`, it is the left factor of that."""
+    """A reduction of `operand` along one side of its frame.
+
+    If there is a `product`, `operand` is its left factor, and its right factor is the *partner*.
+    """
 
     result: Value
     operand: Value
     scores: Scores
-    labels: Labels  # of the operand
+    labels: Labels  # the labels of the operand
     kept: Labels
     monoid: Monoid = SUM
     product: Product | None = None
 
     @property
     def roles(self) -> Roles:
-        """Of the result."""
+        """Return the roles of the result's axes."""
         return roles_of(self.kept, self.labels, self.scores.roles)
 
     @property
@@ -52,7 +56,7 @@ class Reduction:
 
     @property
     def is_by_rows(self) -> bool:
-        """Whether it has a total for each row. Otherwise it has one for each column."""
+        """Tell whether the result has a total for each row, as opposed to each column."""
         return self.scores.frame.rows in self.roles
 
     @property
@@ -60,7 +64,7 @@ class Reduction:
         return indices.arithmetic_dtype(self.result.dtype)
 
     def of(self, operand: Value, partner: Value | None) -> Array:
-        """The same reduction of other operands."""
+        """Apply the same reduction to other operands."""
         if self.product is None or partner is None:
             axes = indices.others(len(self.labels), axes_of(self.labels, self.kept))
             # Fused with broadcasts, XLA's reduction takes several times as long.
@@ -70,9 +74,9 @@ class Reduction:
 
 
 class _Schedule(NamedTuple):
-    size: int  # of a tile's sides
+    size: int  # the length of a tile's sides
     visible: np.ndarray[Any, Any] | None  # the tiles that are not known to be hidden
-    width: int = 0  # so many neighbouring tiles hold all of those in a block, and make one strip
+    width: int = 0  # the number of tiles in a strip, or 0 if there are no strips
 
 
 def _schedule(frame: Frame, masks: Sequence[Mask]) -> _Schedule:
@@ -95,38 +99,42 @@ class Sweep:
     def __init__(
         self, passes: Sequence[Sequence[Reduction]], masks: Sequence[Mask], batch: Sequence[int]
     ) -> None:
-        """The axes in `batch` may be cut too."""
+        """Plan the loop. It cuts the rows into blocks, and may cut the axes in `batch` too."""
         self.passes, self.masks = passes, masks
-        self.reductions = [each for own in passes for each in own]
+        self.reductions = [each for one_pass in passes for each in one_pass]
         self.frame = frame = self.reductions[0].scores.frame
         assert frame.rows is not None
         self.rows, self.columns = frame.rows, frame.columns
         self.size, self.visible, self.width = _schedule(frame, masks)
         self.length = frame.shape[self.columns]
-        self.count = math.ceil(self.length / self.size)  # of the tiles in a block
+        self.count = math.ceil(self.length / self.size)  # the number of tiles in a block
         self.sizes = self._batch_sizes(batch) | {self.rows: self.size}
 
     def _batch_sizes(self, batch: Sequence[int]) -> dict[int, int]:
-        """A member with a mask of its own goes alone, and a tile is to stay in the caches."""
-        if not targets.current().runs_whole_kernels:  # a batch may be sharded, or fill a GPU
+        """Return the size of a block along each batch axis that is cut.
+
+        A tile should stay in the caches. Without strips, a batch element with its own mask goes
+        alone.
+        """
+        if not targets.current().runs_whole_kernels:  # A batch may be sharded, or fill a GPU.
             return {}
         shape = self.frame.shape
-        own = set() if self.width else set().union(*(mask.axes for mask in self.masks))
-        members = math.prod(shape) // shape[self.rows] // self.length
-        elements, sizes = members * self.size**2 * max(self.width, 1), {}
-        for axis in sorted(batch, key=lambda axis: (axis not in own, axis)):
-            most = 1 if axis in own else max(thresholds.IN_TILE * shape[axis] // elements, 1)
+        mask_axes = set() if self.width else set().union(*(mask.axes for mask in self.masks))
+        batch_size = math.prod(shape) // shape[self.rows] // self.length
+        elements, sizes = batch_size * self.size**2 * max(self.width, 1), {}
+        for axis in sorted(batch, key=lambda axis: (axis not in mask_axes, axis)):
+            most = 1 if axis in mask_axes else max(thresholds.IN_TILE * shape[axis] // elements, 1)
             if most < shape[axis]:
                 sizes[axis] = max(n for n in range(1, most + 1) if not shape[axis] % n)
                 elements = elements // shape[axis] * sizes[axis]
         return sizes
 
     def results(self) -> list[Array]:
-        """In the order of the passes."""
+        """Emit the loop, and return the result of each reduction in the order of the passes."""
         grid = [math.ceil(self.frame.shape[axis] / size) for axis, size in self.sizes.items()]
 
         @loop_body
-        def turn(number: Array, totals: list[Any]) -> list[Any]:
+        def run_block(number: Array, totals: list[Any]) -> list[Any]:
             places = dict(zip(self.sizes, indices.delinearize(number, grid), strict=True))
             block = _Block(self, places, dict(zip(self.reductions, totals, strict=True)))
             for reductions in self.passes:
@@ -134,11 +142,14 @@ class Sweep:
             return [block.totals[each] for each in self.reductions]
 
         blank = list(map(self._blank, self.reductions))
-        totals = lax.fori_loop(np.int32(0), np.int32(math.prod(grid)), turn, blank)
+        totals = lax.fori_loop(np.int32(0), np.int32(math.prod(grid)), run_block, blank)
         return list(map(self._finished, self.reductions, totals))
 
     def _blank(self, reduction: Reduction) -> Any:
-        """A total for each column has a second part: what is added to all columns of a tile."""
+        """Return the initial total of `reduction`.
+
+        A total for each column has a second part, which is added to all columns of a tile.
+        """
         shape = reduction.result.shape
         if reduction.is_by_rows:
             return jnp.zeros(shape, reduction.result.dtype)
@@ -162,7 +173,7 @@ def _along(vector: Array, axis: int, shape: Shape) -> Array:
 
 
 class _Block:
-    """One turn of a sweep. Its tiles are ranked: first the visible ones, and then the hidden."""
+    """One iteration of a sweep. Its tiles are ranked: first the visible, and then the hidden."""
 
     def __init__(
         self,
@@ -179,7 +190,7 @@ class _Block:
         }
         self.rows = Tile(sweep.frame, stretches, self.row_totals)
         self.hidden, numbers = Hidden(self.rows, sweep.masks), indices.count_up(sweep.count)
-        self.visible: Any  # how many tiles are
+        self.visible: Any  # the number of visible tiles
         if sweep.width:
             assert sweep.visible is not None
             firsts = np.minimum(sweep.visible.argmax(1), sweep.count - sweep.width).astype(np.int32)
@@ -208,7 +219,7 @@ class _Block:
         return self.rows.along(self.sweep.columns, start, width)
 
     def run(self, reductions: Sequence[Reduction]) -> None:
-        """One pass. It goes on to the hidden tiles for as long as bounds do not settle them."""
+        """Run one pass. It goes on to the hidden tiles for as long as bounds do not settle them."""
         sweep = self.sweep
         ranges = [self.hidden.range_of(x.operand, x.scores.roles) for x in reductions]
         sums = [self._start(each) for each in reductions]
@@ -249,7 +260,7 @@ class _Block:
     def _is_new(
         self, tile: Tile, axis: int, first: Array, array: Array, roles: Roles
     ) -> Array | None:
-        """Which elements are not from the overlap with an earlier tile. None if all are."""
+        """Mark the elements outside the overlap with an earlier tile, or return None if all are."""
         if not self.sweep.frame.shape[axis] % self.sweep.size:
             return None
         start, size = tile.stretches[axis]
@@ -283,13 +294,16 @@ class _Block:
     def _finish_rows(
         self, reduction: Reduction, total: Array, hidden: Array, is_skipped: Array
     ) -> None:
-        """Every score in a skipped tile equals its row's `hidden` one."""
+        """Add the skipped tiles to the totals of the rows, and store those totals.
+
+        Every score in a skipped tile equals its row's element of `hidden`.
+        """
         sweep, hidden = self.sweep, hidden.astype(reduction.dtype)
         is_skipped = jnp.repeat(is_skipped, sweep.size)[: sweep.length].astype(reduction.dtype)
 
         @branch
         def with_partner() -> Array:
-            """It is added up along the skipped columns, as a mean since a sum might overflow."""
+            """Add up the partner along the skipped columns, as a mean since a sum may overflow."""
             partner = self._partner(
                 reduction, self.rows.along(sweep.columns, np.int32(0), sweep.length)
             )
@@ -299,7 +313,7 @@ class _Block:
             mean = Dense(weighted.sum(axis, keepdims=True))
             return total + reduction.of(Dense(hidden * sweep.length), mean)
 
-        if reduction.product:  # only a row that is hidden altogether gives them any weight
+        if reduction.product:  # Only a row that is hidden altogether gives skipped tiles weight.
             total = lax.cond((hidden != 0).any(), with_partner, lambda: total)
         else:
             copies = hidden * is_skipped.sum() if reduction.monoid is SUM else hidden
@@ -329,7 +343,7 @@ def _added_within(total: Array, part: Array, tile: Tile, roles: Roles) -> Array:
 
 
 def _is_open(reduction: Reduction, hidden: Range, total: Array) -> Array:
-    """Whether some row's hidden scores may differ from each other, and matter."""
+    """Tell whether some row's hidden scores may differ from each other, and affect the total."""
     if hidden.is_exact:
         return jnp.asarray(False)
     is_settled = hidden.low == hidden.high

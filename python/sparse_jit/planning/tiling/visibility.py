@@ -18,13 +18,13 @@ from ..values.maps import Map
 from .scores import Mask, Roles, axes_in, unwrapped
 from .tiles import Tile
 
-# For each tile: whether a truth may be false there, and whether it may be true.
+# For each tile: whether a boolean may be false there, and whether it may be true.
 Truths = tuple[Array, Array]
 _OPPOSITE = {"lt": lax.ge, "le": lax.gt, "gt": lax.le, "ge": lax.lt}
 
 
 class _Outlook:
-    """A first look at a mask that compares vectors, such as labels, by their extremes in a tile."""
+    """A quick test of a mask that compares vectors, such as labels, by their extremes in a tile."""
 
     def __init__(self, rows: Tile, size: int) -> None:
         frame = rows.frame
@@ -37,7 +37,7 @@ class _Outlook:
         return found
 
     def _is_vector(self, value: Value, roles: Roles) -> bool:
-        is_ordered = not jnp.issubdtype(value.dtype, jnp.inexact)  # there may be a NaN
+        is_ordered = not jnp.issubdtype(value.dtype, jnp.inexact)  # A float may be NaN.
         return is_ordered and not axes_in(value, roles) >= set(self._rows.frame.sides)
 
     def _extremes(self, value: Value, roles: Roles) -> tuple[Array, Array]:
@@ -84,15 +84,17 @@ class _Outlook:
 
 
 def _compact(value: Value, roles: Roles, tile: Tile) -> tuple[Array, Roles]:
-    """Its part in the tile, without repeats, and the roles that remain."""
+    """Return the part of `value` in `tile`, without repeats, and the roles that remain."""
     with contextlib.suppress(terms.Unsuitable):
         value = terms.narrowed(value, indices.others(value.ndim, value.varies))
-    own = tuple(role if size > 1 else None for role, size in zip(roles, value.shape, strict=True))
-    return tile.of(value, own).dense(), own
+    kept_roles = tuple(
+        role if size > 1 else None for role, size in zip(roles, value.shape, strict=True)
+    )
+    return tile.of(value, kept_roles).dense(), kept_roles
 
 
 def visible_in(rows: Tile, masks: Sequence[Mask], size: int, candidates: Array) -> Array:
-    """Those of the `candidates` in which some score is hidden by no mask."""
+    """Mark the tiles among `candidates` in which every mask leaves some score visible."""
     columns = rows.frame.columns
     length = rows.frame.shape[columns]
     for mask in masks:
@@ -103,7 +105,7 @@ def visible_in(rows: Tile, masks: Sequence[Mask], size: int, candidates: Array) 
     def look(rank: Array, visible: Array) -> Array:
         number = jnp.argmax(ranks > rank).astype(np.int32)
         tile = rows.along(columns, jnp.minimum(number * size, length - size), size)
-        # XLA reduces floats many times as quickly as it does truths.
+        # XLA reduces floats many times as quickly as it does booleans.
         hidden = (_compact(mask.is_hidden, mask.roles, tile)[0] for mask in masks)
         shown = math.prod(jnp.where(x, np.float32(0), np.float32(1)).max() for x in hidden)
         return visible.at[number].set(shown > 0)
