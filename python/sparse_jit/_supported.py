@@ -1,4 +1,4 @@
-"""Refuses a jax that is too old, before any other module fails on it less clearly."""
+"""Refuse a jax that is too old, before another module fails on it with a less clear error."""
 
 import re
 

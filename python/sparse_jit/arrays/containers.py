@@ -1,4 +1,4 @@
-"""Taking sparse arguments apart, checking them, and putting sparse results together."""
+"""Take sparse arguments apart, check them, and put sparse results together."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def is_sparse(leaf: Any) -> bool:
 
 
 def take_apart(array: Any) -> foreign.Parts:
-    """What tells its storage from others with the same buffers; its data; its index buffers."""
+    """Return a sparse array's kind, data and index buffers.
+
+    The kind is a hashable value that says how to read the buffers: a `Storage` for a `SparseArray`,
+    and otherwise the name of the class and the shape.
+    """
     if isinstance(array, BCOO):
         return ("BCOO", tuple(array.shape)), array.data, (array.indices,)
     if isinstance(array, BCSR):
@@ -35,7 +39,11 @@ def take_apart(array: Any) -> foreign.Parts:
 
 
 def storage_of(kind: Any, data: Any, index: Sequence[Any]) -> Storage:
-    """From the avals of the buffers, which must agree with the shape and with each other."""
+    """Return the storage of an array, given its kind and the avals of its buffers.
+
+    Raise a ValueError if the buffers disagree with the shape or with each other. The caller puts
+    the argument's name before the message.
+    """
     if isinstance(kind, Storage):
         storage = kind
     else:
@@ -55,6 +63,7 @@ def storage_of(kind: Any, data: Any, index: Sequence[Any]) -> Storage:
 
 
 def _contradiction(storage: Storage, data: Any, index: Sequence[Any]) -> str:
+    """Describe how the buffers contradict `storage`, or return "" if they do not."""
     if any(buffer.dtype.kind not in "iu" for buffer in index):
         return f"its indices are {index[-1].dtype}, not integers"
     if storage.n_batch < 0 or storage.n_dense < 0 or min(storage.shape, default=0) < 0:
@@ -69,14 +78,17 @@ def _contradiction(storage: Storage, data: Any, index: Sequence[Any]) -> str:
         if [buffer.dtype for buffer in index] != dtypes or nse < STRIP_ROWS or 0 in shapes[-2]:
             return f"its indices are {', '.join(x.str_short() for x in index)}"
     wanted = [(nse, *storage.entry_shape), *shapes]
-    for what, buffer, own in zip(
+    for what, buffer, expected in zip(
         ["data", *["index buffer"] * len(index)], [data, *index], wanted, strict=True
     ):
         batch = buffer.shape[: storage.n_batch]
-        if buffer.shape[storage.n_batch :] != own or any(
+        if buffer.shape[storage.n_batch :] != expected or any(
             n not in (1, m) for n, m in zip(batch, storage.batch_shape, strict=True)
         ):
-            return f"its {what} has shape {buffer.shape}, where {storage.batch_shape + own} belongs"
+            return (
+                f"its {what} has shape {buffer.shape}, "
+                f"where {storage.batch_shape + expected} belongs"
+            )
     return ""
 
 

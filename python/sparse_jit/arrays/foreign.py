@@ -1,7 +1,7 @@
-"""The sparse arrays of SciPy, torch and pydata/sparse, as the buffers of a BCOO or a BCSR.
+"""Read the sparse arrays of SciPy, torch and pydata/sparse as the buffers of a BCOO or a BCSR.
 
-They are copies, since the originals may change while a call is still running. Neither torch nor
-pydata/sparse is imported here: whoever has such an array has done that.
+The buffers are copies, since the originals may change while a call is still running. Neither torch
+nor pydata/sparse is imported here: a caller who has such an array has imported its library.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from .. import settings
 from ..errors import ArgumentError
 
-Parts = tuple[Any, Any, tuple[Any, ...]]  # as `containers.take_apart` gives them
+Parts = tuple[Any, Any, tuple[Any, ...]]  # a kind, data and index buffers: see `take_apart`
 
 
 def _listed(shape: Sequence[int], values: Any, coords: Any) -> Parts:
@@ -41,7 +41,10 @@ def _check_extents(shape: Sequence[int]) -> None:
 
 
 def without_wrapping(index: np.ndarray[Any, Any], shape: Sequence[int]) -> np.ndarray[Any, Any]:
-    """JAX cuts NumPy's 64 bits to 32. What is out of range must stay so, and not wrap into it."""
+    """Clip 64-bit indices to the range of the integers that JAX will convert them to.
+
+    JAX may cut them to 32 bits, and an index that is out of range must not wrap into range.
+    """
     if index.size and index.dtype in (np.int64, np.uint64):
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(index.dtype))
         if index.max() > limits.max or index.min() < limits.min:
@@ -59,7 +62,7 @@ def _of_scipy(array: Any) -> Parts:
 
 
 def _of_torch(tensor: Any) -> Parts:
-    def numbers(values: Any) -> Any:  # NumPy has no bf16
+    def numbers(values: Any) -> Any:  # NumPy has no bf16.
         values = values.resolve_conj().clone()
         return jnp.from_dlpack(values) if "bfloat" in str(values.dtype) else values.numpy()
 
@@ -96,5 +99,6 @@ def _reader_of_class(kind: type) -> Callable[[Any], Parts] | None:
 
 
 def reader(array: Any) -> Callable[[Any], Parts] | None:
+    """Return the function that takes `array` apart, or None if it is no foreign sparse array."""
     found = _reader_of_class(type(array))  # type: ignore[arg-type]
     return None if found is _of_torch and "sparse" not in str(array.layout) else found

@@ -1,4 +1,4 @@
-"""`flax.serialization` must be told of our class. That is done once it is imported."""
+"""Register `SparseArray` with `flax.serialization`, as soon as that module is imported."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _from_state(template: SparseArray, state: Any) -> SparseArray:
 
 
 def _is_consistent(array: SparseArray) -> bool:
-    """Whether its buffers can be those of its format and shape."""
+    """Tell whether the array's buffers are possible for its format and shape."""
     storage = array._storage
     try:
         containers.storage_of(

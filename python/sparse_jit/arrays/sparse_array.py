@@ -48,16 +48,21 @@ class _StaticIndices:
 
 @dataclasses.dataclass(frozen=True)
 class _Layout:
+    """The static part of a `SparseArray`, which is the auxiliary data of its pytree."""
+
     format: str
-    shape: tuple[int, ...]  # without the batch axes, which the buffers tell
+    shape: tuple[int, ...]  # the shape without the batch axes, which follow from the buffers
     block: tuple[int, int] | None
     static: _StaticIndices | None
-    by_columns: bool = False  # it is prepared, as its transpose
-    n_dense: int = 0  # trailing axes, along which each entry holds a whole array
+    by_columns: bool = False  # The array is prepared, and stored as its transpose.
+    n_dense: int = 0  # the number of vector axes, which come last
 
     @property
     def data_key(self) -> str:
-        """A checkpoint stores no static pattern. By this name it refuses another one's values."""
+        """Return the name of the data leaf, which includes a hash of any static pattern.
+
+        A checkpoint stores no static pattern. The hash makes it refuse another pattern's values.
+        """
         side = "_by_columns" * self.by_columns
         if self.static is None:
             return f"data{side}"
@@ -70,16 +75,42 @@ class _Layout:
         return f"_with_{self.n_dense}_dense" if self.n_dense else ""
 
     def index_key(self, level: int) -> str:
-        """By this name a checkpoint refuses indices that stand for another matrix."""
+        """Return the name of an index leaf, which includes the format and the shape.
+
+        The name makes a checkpoint refuse indices that stand for another matrix.
+        """
         sizes = ("x".join(map(str, each)) for each in (self.shape, self.block) if each)
         return "_".join([f"indices_{level}_of_{self.format}{self._vectors}", *sizes])
 
 
 class SparseArray:
-    """A sparse array in one of the formats of `asarray` and `prepare`, which make them.
+    """A sparse array. Make one with `asarray` or `prepare`, and not by calling this class.
 
-    It is a pytree. Leading batch axes follow its buffers, so `vmap`, `scan` and `shard_map` can
-    slice it. With `static=True`, `data` is its only leaf.
+    The array is a pytree. Its leading batch axes are also those of its buffers, so `vmap`, `scan`
+    and `shard_map` can slice it, unless its pattern is static. With `static=True`, `data` is its
+    only leaf.
+
+    It has an array's arithmetic, comparisons, `@` and indexing, and the properties `T`, `mT`,
+    `real` and `imag`, also under `jit` and `grad`. `*` is elementwise. NumPy's ufuncs, such as
+    `np.sin`, work too. Put another library's sparse array on the right of an operator, since on the
+    left it follows its own rules.
+
+    These methods take the arguments that those of `jax.Array` take: `all`, `any`, `argmax`,
+    `argmin`, `astype`, `clip`, `conj`, `conjugate`, `copy`, `cumsum`, `diagonal`, `dot`, `flatten`,
+    `max`, `mean`, `min`, `prod`, `ravel`, `reshape`, `round`, `squeeze`, `std`, `sum`, `swapaxes`,
+    `trace`, `transpose` and `var`.
+
+    Each operator or method is `sparse_jit` of that one operation. The result is a `SparseArray` if
+    the operation only rearranges elements, is elementwise and keeps zeros, or is the product of two
+    sparse arrays. Other results are dense. Each operation is compiled and run by itself: to fuse
+    several, or to call `jax.numpy`, write a `sparse_jit` function.
+
+    `matvec(x)` and `rmatvec(x)` multiply `x` by the matrix and by its conjugate transpose. They
+    return NumPy arrays, so SciPy's solvers and `aslinearoperator` accept a `SparseArray`.
+
+    Attributes:
+      data: The stored values, padding included. After any batch axes, the shape is `[nse]` followed
+        by any dense axes. For BSR it is `[blocks, rows, columns]`.
     """
 
     __slots__ = ("__weakref__", "_indices", "_layout", "data")
@@ -132,7 +163,10 @@ class SparseArray:
 
     @property
     def _index_buffers(self) -> tuple[Any, ...]:
-        """With as many batch axes as the data: a batch of values may share one pattern."""
+        """Return the index buffers, with as many batch axes as the data has.
+
+        The missing axes get length one, since a batch of values may share one pattern.
+        """
         if self._indices[0].dtype == jax.dtypes.float0:
             raise ArgumentError(
                 "this SparseArray is a gradient, and has no pattern since its indices were leaves. "
@@ -151,18 +185,26 @@ class SparseArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the dense array that this array stands for, batch axes included."""
         return (*self.data.shape[: self._n_batch], *self._layout.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes, which is `len(shape)`."""
         return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of the values."""
         return self.data.dtype
 
     @property
     def format(self) -> str:
+        """The name of the format in which the entries are stored.
+
+        `asarray` makes `"csr"`, `"csc"`, `"dcsr"`, `"bsr"`, `"coo"` and `"csf"`. `prepare` makes
+        `"groups"` and `"bitmap"`.
+        """
         return self._layout.format
 
     @property
@@ -172,31 +214,36 @@ class SparseArray:
 
     @property
     def size(self) -> int:
-        """Of the dense array that it stands for."""
+        """The number of elements of the dense array, whether they are stored or not."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Of its buffers, a static pattern's included."""
+        """The total size of the buffers in bytes, including those of a static pattern."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in (self.data, *self._indices))
 
     @property
     def nnz(self) -> Any:
-        """The stored elements, without padding. It is traced if the pattern is."""
+        """The number of stored elements in the whole batch, without padding.
+
+        Stored zeros count, and so does each element of a block or of an entry's vector. The number
+        is an int, unless the pattern is traced.
+        """
         storage, buffers = self._storage, self._index_buffers
         if self.format == "coo" or storage.is_prepared:
             counts = (self.coords[0] < storage.sparse_shape[0]).sum(-1)
         else:
             counts = buffers[-2][..., -1]
-        own = jnp if is_traced(counts) else np
-        count = own.broadcast_to(counts, storage.batch_shape).sum() * math.prod(storage.entry_shape)
-        return count if own is jnp else int(count)
+        xp = jnp if is_traced(counts) else np
+        count = xp.broadcast_to(counts, storage.batch_shape).sum() * math.prod(storage.entry_shape)
+        return count if xp is jnp else int(count)
 
     @property
     def coords(self) -> tuple[jax.Array, ...]:
-        """One array for each sparse axis after the batch, in the order of `data`.
+        """The coordinates of the entries, in the order of `data`.
 
-        BSR counts in blocks. Padding has the extent of the axis as its coordinate.
+        The tuple has one array for each sparse axis after the batch axes. BSR counts in blocks.
+        Padding has the length of the axis as its coordinate.
         """
         storage, buffers = self._storage, self._index_buffers
         if self.format == "coo":
@@ -209,8 +256,8 @@ class SparseArray:
             if self.format in ("dcsr", "csf")
             else [jnp.arange(buffers[0].shape[-1] - 1, dtype=np.int32)]
         )
-        for positions, own in zip(buffers[::2], buffers[1::2], strict=True):
-            parents = expand(positions, own.shape[-1])
+        for positions, level_coords in zip(buffers[::2], buffers[1::2], strict=True):
+            parents = expand(positions, level_coords.shape[-1])
             coords = [
                 jnp.take_along_axis(
                     jnp.broadcast_to(c, (*parents.shape[:-1], c.shape[-1])),
@@ -220,7 +267,7 @@ class SparseArray:
                 )
                 for c in coords
             ]
-            coords.append(own)
+            coords.append(level_coords)
         is_stored = jnp.arange(self.nse) < buffers[-2][..., -1:]
         coords = coords[::-1] if self.format == "csc" else coords
         return tuple(
@@ -228,25 +275,39 @@ class SparseArray:
         )
 
     def with_data(self, values: Any) -> SparseArray:
-        """The same pattern with other values."""
+        """Return an array with the same pattern and other values.
+
+        Args:
+          values: The new `data`, in the same order. Its shape must be that of `data`, apart from
+            the leading batch axes. Its dtype may differ.
+        """
         values = jnp.asarray(values)
-        own = self.data.shape[self._n_batch :]
-        if values.shape[-len(own) :] != own:
+        unbatched = self.data.shape[self._n_batch :]
+        if values.shape[-len(unbatched) :] != unbatched:
             raise ArgumentError(
                 f"with_data needs values of shape {self.data.shape}, not {values.shape}"
             )
         return self._holding(values)
 
     def _holding(self, data: Any) -> SparseArray:
-        """Unchecked, so its leaves may stand for arrays."""
+        """Return the same pattern with `data`, which is unchecked and may be a placeholder."""
         return self._assemble(self._layout, [data, *self._indices])
 
     def todense(self) -> jax.Array:
-        """Inside `sparse_jit` this is free, and gives the dense-looking array."""
+        """Return the dense `jax.Array` that this array stands for.
+
+        Inside `sparse_jit` this is free: the result only looks dense, as the function's arguments
+        do.
+        """
         key = self._storage, self._storage.typed_like(jax.typeof(self.data), self.shape)
         return transforms.bind(_densify(*key), [self.data, *self._index_buffers])[0]
 
     def to_bcoo(self) -> BCOO:
+        """Return this array as a `jax.experimental.sparse.BCOO`.
+
+        Padding is kept, with indices that are out of range. Each element of a BSR block becomes an
+        entry.
+        """
         coords, data, block = self.coords, self.data, self._layout.block
         if block:
             within, count = jnp.indices(block, np.int32), self.nse * block[0] * block[1]
@@ -264,19 +325,26 @@ class SparseArray:
         )
 
     def to_scipy(self) -> Any:
-        """In the same format where SciPy has it, and else as COO. Padding is left out."""
+        """Return this array as a SciPy sparse array, without padding.
+
+        A CSR, CSC or BSR matrix keeps its format, unless it has batch axes or its entries hold
+        vectors. Any other array becomes a `coo_array`.
+        """
         if self.format in ("csr", "csc", "bsr") and not self._n_batch and not self._layout.n_dense:
             positions, stored = map(np.array, self._indices)
             buffers = np.array(self.data)[: positions[-1]], stored[: positions[-1]], positions
             return getattr(scipy.sparse, f"{self.format}_array")(buffers, shape=self.shape)
         flat = self.to_bcoo()
         flat = flat.update_layout(n_dense=0) if flat.n_dense else flat
-        own = np.moveaxis(np.broadcast_to(flat.indices, (*flat.data.shape, flat.n_sparse)), -1, 0)
-        is_stored = own[0] < self._layout.shape[0]
-        coords = (*np.nonzero(is_stored)[:-1], *(coord[is_stored] for coord in own))
+        by_axis = np.moveaxis(
+            np.broadcast_to(flat.indices, (*flat.data.shape, flat.n_sparse)), -1, 0
+        )
+        is_stored = by_axis[0] < self._layout.shape[0]
+        coords = (*np.nonzero(is_stored)[:-1], *(coord[is_stored] for coord in by_axis))
         return scipy.sparse.coo_array((np.asarray(flat.data)[is_stored], coords), shape=self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        """Return a dense copy for `np.asarray`. Above 1 GiB, raise a `SparseJitError` instead."""
         if copy is False:
             raise ValueError("a SparseArray cannot become a NumPy array without a copy")
         if (nbytes := self.size * self.dtype.itemsize) > thresholds.HUGE_BYTES:
@@ -287,13 +355,16 @@ class SparseArray:
         return np.array(self.todense(), dtype)
 
     def block_until_ready(self) -> SparseArray:
+        """Wait until all buffers have been computed, and return this array."""
         jax.block_until_ready((self.data, self._indices))
         return self
 
     def __len__(self) -> int:
+        """Return the length of the first axis."""
         return self.shape[0]
 
     def __bool__(self) -> bool:
+        """Raise an error, since the truth of an array is ambiguous. Use `any()` or `all()`."""
         raise ArgumentError("the truth of a SparseArray is ambiguous. Use its any() or all().")
 
     def __repr__(self) -> str:
@@ -309,7 +380,7 @@ class SparseArray:
             facts[2:] = f"{count:,} entries", f"density {100 * count / max(self.size, 1):.3g}%"
         return f"SparseArray({', '.join(facts + ['static'] * bool(self._layout.static))})"
 
-    if TYPE_CHECKING:  # frontend/operators.py adds the operators and the methods of an array
+    if TYPE_CHECKING:  # frontend/operators.py adds the operators and the methods of an array.
 
         def __getattr__(self, name: str) -> Any: ...
 

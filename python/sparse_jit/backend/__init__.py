@@ -1,1 +1,1 @@
-"""From the description of a kernel to a custom call that runs its machine code."""
+"""The backend, which turns a kernel's description into a custom call of its machine code."""

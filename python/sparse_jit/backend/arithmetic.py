@@ -1,4 +1,4 @@
-"""Arithmetic on scalars that a kernel takes in: a term to reduce, or an epilogue."""
+"""Scalar arithmetic inside a kernel: the term that it reduces, or its epilogue."""
 
 from __future__ import annotations
 
@@ -13,27 +13,32 @@ from jax.extend.core import Primitive
 
 from .functions import FUNCTIONS
 
-# Each is one instruction, with the answer that XLA's has. Functions such as `exp` are neither.
+# Each of these is one instruction and gives XLA's answer. Neither holds for a function like `exp`.
 CHEAP = frozenset("abs add and div eq ge gt le lt max min mul ne neg or select_n sub".split())  # noqa: SIM905
 
 
 class Reach(NamedTuple):
-    """Element `n` of the flat result meets element `n // repeats % period` of an operand."""
+    """The way in which an operand of an epilogue is broadcast to the result.
+
+    Element `n` of the flat result reads element `n // repeats % period` of the operand.
+    """
 
     repeats: int
-    period: int  # 0 if the operand is not gone through again
+    period: int  # 0 if the operand is traversed only once
 
 
 class Operation(NamedTuple):
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
-    # Places among the arguments and then the operations; or constants, as `float.hex` has them,
-    # so that -0.0 differs from 0.0.
+    # An int is a place among the arguments, followed by the operations. A string is a constant in
+    # the form of `float.hex`, so that -0.0 differs from 0.0.
     inputs: tuple[int | str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
+    """A list of elementwise operations, the last of which gives the result."""
+
     dtype: np.dtype[Any]
     operations: tuple[Operation, ...]
 
@@ -41,7 +46,7 @@ class Arithmetic:
         return self._run(scalars, FUNCTIONS)
 
     def by_xla(self, *arrays: jax.Array) -> jax.Array:
-        """On arrays of one shape, with XLA's own functions."""
+        """Apply the operations to arrays of one shape, with XLA's functions in place of ours."""
         return self._run(arrays, {})
 
     def _run(self, given: Sequence[jax.Array], functions: Mapping[str, Any]) -> jax.Array:
@@ -53,8 +58,8 @@ class Arithmetic:
                 else lax.full(given[0].shape, float.fromhex(x), self.dtype)
                 for x in inputs
             ]
-            own = functions.get(primitive.name)
-            known.append(own(*arguments) if own else primitive.bind(*arguments, **dict(params)))
+            ours = functions.get(primitive.name)
+            known.append(ours(*arguments) if ours else primitive.bind(*arguments, **dict(params)))
         return known[-1]
 
     @property
@@ -67,6 +72,9 @@ class Arithmetic:
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue(Arithmetic):
-    """Done on each element of a dense result before it is stored. That is its first argument."""
+    """Arithmetic that a kernel applies to each element of a dense result before storing it.
+
+    That element is the first argument. `operands` describes the other arguments.
+    """
 
     operands: tuple[Reach, ...]

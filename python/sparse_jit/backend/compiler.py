@@ -1,4 +1,4 @@
-"""Compiling each kernel once, and showing it at any stage."""
+"""Compile each kernel once, and show its IR at any stage."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _waits = contextvars.ContextVar("waits", default=True)
 
 
 def prepare() -> None:
-    """Call when kernels are likely to be needed soon."""
+    """Start the worker early if it may be needed. Call this when kernels are expected soon."""
     if not _registered and disk_cache.folder() is None:
         worker.start()
 
@@ -37,7 +37,10 @@ def _passes(stage: Stage) -> tuple[str, ...]:
 
 
 def compile_kernel(kernel: Kernel, where: str) -> int:
-    """The key under which the runtime now knows it."""
+    """Compile the kernel if it is new, and return the key under which the runtime finds it.
+
+    Inside `waiting_at_the_end`, only compute the key.
+    """
     request = Request(export(kernel), _passes(Stage.LLVM), make_object=True)
     content = repr((request.text, request.passes)).encode()
     key = int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
@@ -58,22 +61,26 @@ def compile_kernel(kernel: Kernel, where: str) -> int:
 
 
 def compile_ahead(kernels: Mapping[Kernel, str]) -> None:
-    """Have the worker start on them, while XLA compiles what comes first."""
+    """Start to compile `kernels` in the background, while XLA compiles the earlier stages."""
 
     waiting = iter(list(kernels.items()))
 
     def compile_each() -> None:
-        with contextlib.suppress(Exception):  # it recurs, and is raised, where the kernel is needed
+        # Any error happens again where the kernel is needed, and is raised there.
+        with contextlib.suppress(Exception):
             for kernel, where in waiting:
                 compile_kernel(kernel, where)
 
-    for _ in range(2):  # one exports its kernel while the worker compiles the other's
+    for _ in range(2):  # One thread exports a kernel while the worker compiles the other's.
         settings.start_thread(compile_each)
 
 
 @contextlib.contextmanager
 def waiting_at_the_end(kernels: Mapping[Kernel, str]) -> Iterator[None]:
-    """XLA needs only their keys to compile a program, so it can do so beside the worker."""
+    """Wait for `kernels` at the end of the block, and not as each is lowered.
+
+    XLA needs only their keys to compile a program, so it can work at the same time as the worker.
+    """
     token = _waits.set(False)
     try:
         yield
@@ -98,6 +105,7 @@ def _run(request: Request, where: str) -> Reply:
 
 
 def _next_step(request: Request) -> str:
+    """Save the failing kernel in a temporary file, and return advice for the user."""
     try:
         descriptor, reproducer = tempfile.mkstemp(".mlir", "sparse_jit_")
         with open(descriptor, "w") as file:

@@ -20,6 +20,7 @@ Results = Sequence[tuple[Shape, Any]]  # shapes and dtypes
 
 
 def _check_as_asked(results: Sequence[jax.Array], where: str) -> None:
+    """Raise an error for a NaN or an infinity, if `debug_nans` or `debug_infs` asks for that."""
     for name, asked, is_invalid in (
         ("nan", jax.debug_nans.value, np.isnan),
         ("inf", jax.debug_infs.value, np.isinf),
@@ -58,7 +59,11 @@ def _frozen(results: Results) -> Results:
 def call_kernel(
     kernel: Kernel, buffers: Sequence[jax.Array], results: Results, **params: Any
 ) -> list[jax.Array]:
-    """`params` are the most `threads`, and for people `where` it stands and the `reason` for it."""
+    """Bind the primitive that runs `kernel` on `buffers`.
+
+    `params` holds `threads`, the most threads to use, and two texts for messages: `where` the
+    kernel stands in the source, and the `reason` for its schedule.
+    """
     outputs: list[jax.Array] = kernel_p.bind(
         *buffers, kernel=kernel, results=_frozen(results), **params
     )
@@ -75,7 +80,11 @@ def call_index_op(
 
 
 def _lowering(name: str, params: Mapping[str, Any]) -> Any:
-    """XLA must neither merge two sessions of held arrays, nor drop the end of one."""
+    """Return the FFI lowering of the operation `name`.
+
+    `open` and `close` have side effects, so that XLA neither merges two sessions nor drops the end
+    of one.
+    """
     target = "with_held" if params.get("with_held") else name
     return jax.ffi.ffi_lowering(f"sparse_jit_{target}", has_side_effect=name in ("open", "close"))
 

@@ -1,4 +1,4 @@
-"""Compiled kernels, kept beside JAX's own compilation cache. Any fault costs only a recompile."""
+"""Compiled kernels, kept beside JAX's compilation cache. Any fault costs only a recompile."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from sparse_jit_passes.support import machine
 from .. import settings
 from . import loader
 
-# An entry is the SHA-256 of its name and of the rest, then these fields, then the object code.
+# A file holds a SHA-256 of its name and its body. The body is these fields and the object code.
 _LAUNCH = struct.Struct(f"<{len(LAUNCH_FIELDS)}q")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -1,7 +1,7 @@
-"""`exp`, `log` and their kin in float32, as arithmetic that a kernel can do on whole vectors.
+"""`exp`, `log` and related functions in float32, as arithmetic on whole SIMD vectors.
 
-LLVM would call the C library for each lane, and the bindings lack upstream's own approximations.
-They are right to a few units in the last place. As in XLA, what is too small to be normal is zero.
+LLVM would call the C library for each lane, and the bindings lack upstream's approximations. These
+versions are right to a few units in the last place. As in XLA, subnormal numbers count as zero.
 """
 
 from __future__ import annotations
@@ -15,14 +15,15 @@ from jax import lax
 
 _F32, _I32 = np.float32, np.int32
 _MANTISSA_BITS = _I32(23)
-_LN2_HEAD = 355 / 512  # its product with any exponent is exact
+_LN2_HEAD = 355 / 512  # The product of this number and any exponent is exact.
 _LN2_TAIL = math.log(2) - _LN2_HEAD
-_ROUNDER = 3 * 2**22 + 126  # adding it leaves a whole number, plus an exponent's bias less one
+# Adding this rounds a float to a whole number, and adds the exponent's bias less one.
+_ROUNDER = 3 * 2**22 + 126
 _ROOT_OF_HALF = np.array(math.sqrt(0.5), _F32).view(_I32)[()]
 
 
 def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
-    """From the constant term on."""
+    """Evaluate a polynomial whose `coefficients` begin with the constant term."""
     total = lax.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = lax.add(lax.mul(total, x), _F32(coefficient))
@@ -42,13 +43,16 @@ def _where(test: jax.Array, constant: float, otherwise: jax.Array) -> jax.Array:
 
 
 def _clamped(x: jax.Array, least: float, most: float) -> jax.Array:
-    """A NaN stays. `max` would take several instructions to see to that."""
+    """Clamp `x`, and keep a NaN. `max` would need several instructions to keep it."""
     x = _where(lax.lt(x, _F32(least)), least, x)
     return _where(lax.gt(x, _F32(most)), most, x)
 
 
 def _exp_in_parts(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`exp(x) = 2 * half * (1 + rest)`. The whole power of two could overflow too soon."""
+    """Return `half` and `rest` such that `exp(x) = 2 * half * (1 + rest)`.
+
+    The power of two is halved because the whole power could overflow where `exp(x)` does not.
+    """
     x = _clamped(x, -87.5, 89)
     rounded = _plus(_times(x, 1 / math.log(2)), _ROUNDER)
     exponent = _plus(rounded, -_ROUNDER)

@@ -39,7 +39,7 @@ def parsed(text: str) -> Iterator[ir.Module]:
 
 
 def inlined(module: ir.Module) -> ir.Module:
-    """Without the private functions that JAX makes of its `jit`s. jaxlib's inliner skips those."""
+    """Inline the private functions that JAX makes of its `jit`s. jaxlib's inliner skips them."""
     private = {
         op.attributes["sym_name"].value: op
         for op in _ops(module)
@@ -54,7 +54,8 @@ def inlined(module: ir.Module) -> ir.Module:
         return [(op, name) for op, name in found if name in private]
 
     called = {name for _, name in calls()}
-    for _ in range(len(private).bit_length()):  # a round doubles the depth. Recursion has no end.
+    # Each round doubles the inlined depth. The rounds are limited, since recursion would never end.
+    for _ in range(len(private).bit_length()):
         for call, name in calls():
             _inline(call, private[name])
     for name in called - {name for _, name in calls()}:
@@ -63,7 +64,7 @@ def inlined(module: ir.Module) -> ir.Module:
 
 
 def without_chlo(module: ir.Module) -> ir.Module:
-    """JAX leaves the likes of `square` and `erfc` to XLA, as ops that StableHLO can spell out."""
+    """Rewrite CHLO ops as StableHLO. JAX uses them for the likes of `square` and `erfc`."""
     if any(op.name.startswith("chlo.") for op in _ops(module)):
         stablehlo.register_stablehlo_passes()
         pipeline = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
@@ -101,7 +102,7 @@ def _ops(module: ir.Module) -> list[ir.Operation]:
 
 
 def _complex_parts(constant: ir.Operation) -> ir.Attribute:
-    """The bindings cannot read a complex attribute, so it goes as a pair of floats."""
+    """Return a complex constant as two floats, since the bindings cannot read it otherwise."""
     splat = re.search(r"dense<\(([^()]*)\)> : tensor<.*complex<(\w+)>", str(constant))
     if splat is None:
         raise PassError.at(constant.location, "a complex constant must have one value throughout")
@@ -132,10 +133,10 @@ def for_upstream(module: ir.Module, *, locations: bool = False) -> str:
 
 
 def for_people(text: str) -> str:
-    """What upstream printed, with any StableHLO back in its usual syntax."""
+    """Return text that upstream printed, with any StableHLO back in its usual syntax."""
     if '"stablehlo.' not in text:
         return text
-    with contextlib.suppress(PassError), parsed(text) as module:  # it may mix in other dialects
+    with contextlib.suppress(PassError), parsed(text) as module:  # Other dialects may not parse.
         for op in _stablehlo_ops(module):
             for name in _plain_attributes(op):
                 if HLO_PREFIX + name in op.attributes:

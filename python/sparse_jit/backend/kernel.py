@@ -1,4 +1,4 @@
-"""A kernel: a reduction of a scalar expression over labelled operands. Its export to StableHLO."""
+"""The description of a kernel, and its export to StableHLO."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .. import settings
 from . import interchange
 from .arithmetic import Arithmetic, Epilogue
 
-# The labels, with the names of their loops for `explain`.
+# This table gives the name that `explain` prints for the loop of each label.
 LOOPS = {
     "i": "rows", "j": "their entries", "k": "the sum", "n": "dense columns",
     "a": "a block's rows", "b": "its columns", "t": "strips of rows", "p": "passes",
@@ -34,22 +34,25 @@ class Operand:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     format: Format | None = None
-    values: str | None = None  # see attributes.VALUES
+    values: str | None = None  # See `attributes.VALUES`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """The labels that its result lacks are reduced. Its first operand is sparse."""
+    """A reduction of a scalar expression over labelled operands, the first of which is sparse.
 
-    labels: str  # as for `einsum`
+    The labels that the result lacks are reduced.
+    """
+
+    labels: str  # the subscripts, as in `einsum`
     operands: tuple[Operand, ...]
     monoid: str  # the name of a reduction of `lax`
-    body: Arithmetic | None = None  # with an element of each operand; by default, their product
+    # The body takes one element of each operand. By default it is their product.
+    body: Arithmetic | None = None
     result: Result = Result.DENSE
     options: LoopOptions = LoopOptions()
-    stored_only: bool = (
-        False  # the first operand's gaps are left out, whatever the body gives there
-    )
+    # If this is true, the first operand's gaps are left out, whatever the body gives there.
+    stored_only: bool = False
     strides: Strides | None = None
     epilogue: Epilogue | None = None
 
@@ -67,35 +70,37 @@ class Kernel:
 
     @property
     def loops(self) -> str:
-        """Their order in words: as the first operand is stored, then sums, then the rest."""
-        own, first = self.operand_labels[0], self.operands[0]
+        """Name the loops in order: the first operand's levels, then the sums, then the rest."""
+        labels, first = self.operand_labels[0], self.operands[0]
         stored = (
-            [own[level.axis] for level in first.format.levels(len(own))] if first.format else []
+            [labels[level.axis] for level in first.format.levels(len(labels))]
+            if first.format
+            else []
         )
         others = sorted("".join(self.operand_labels), key=lambda x: x in self.result_labels)
         return ", ".join(LOOPS[label] for label in dict.fromkeys([*stored, *others]))
 
     def scalar(self, *elements: jax.Array, by_xla: bool = False) -> jax.Array:
-        """Its body, on arrays of one shape."""
+        """Apply the kernel's body to arrays of one shape."""
         if self.body is None:
             return functools.reduce(lax.mul, elements)
         return self.body.by_xla(*elements) if by_xla else self.body(*elements)
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
-        """What it means, as dense JAX."""
-        own, kept = self.operand_labels, self.result_labels
-        if self.is_product and (product := _as_matmul(arrays, own, kept)) is not None:
+        """Compute the kernel's result in dense JAX, which defines what the kernel means."""
+        operand_labels, kept = self.operand_labels, self.result_labels
+        if self.is_product and (product := _as_matmul(arrays, operand_labels, kept)) is not None:
             return product
-        pairs = list(zip(arrays, own, strict=True))
+        pairs = list(zip(arrays, operand_labels, strict=True))
         sizes = {n: size for x, labels in pairs for n, size in zip(labels, x.shape, strict=True)}
-        every = "".join(dict.fromkeys(kept + "".join(own)))
+        every = "".join(dict.fromkeys(kept + "".join(operand_labels)))
         terms = self.scalar(*(spread(x, labels, every, sizes) for x, labels in pairs))
         summed = tuple(range(len(kept), len(every)))
         return getattr(lax, self.monoid)(terms, summed) if summed else terms
 
     @property
     def takes_epilogue(self) -> bool:
-        """Whether it is a product with a dense operand that stores each element once, as final."""
+        """Tell whether this is a sparse-dense product that stores each element once, when final."""
         sparse, *others = self.operands
         if len(others) != 1 or others[0].format or sparse.dtype.kind != "f" or not sparse.format:
             return False
@@ -117,17 +122,17 @@ class Kernel:
         return f"{name}<{formats}->{self.result}>"
 
 
-def spread(array: jax.Array, own: str, every: str, sizes: Mapping[str, int]) -> jax.Array:
-    """With an axis for each of `every` label."""
-    axes = [every.index(label) for label in own]
-    turned = lax.transpose(array, np.argsort(axes).tolist())
-    return lax.broadcast_in_dim(turned, [sizes[label] for label in every], sorted(axes))
+def spread(array: jax.Array, labels: str, every: str, sizes: Mapping[str, int]) -> jax.Array:
+    """Transpose and broadcast `array`, whose axes have `labels`, to the labels in `every`."""
+    axes = [every.index(label) for label in labels]
+    transposed = lax.transpose(array, np.argsort(axes).tolist())
+    return lax.broadcast_in_dim(transposed, [sizes[label] for label in every], sorted(axes))
 
 
-def _as_matmul(arrays: Sequence[jax.Array], own: Sequence[str], kept: str) -> jax.Array | None:
-    """None unless it is one `dot_general`, which is how people expect to read it."""
+def _as_matmul(arrays: Sequence[jax.Array], labels: Sequence[str], kept: str) -> jax.Array | None:
+    """Return the product as one `dot_general`, which people read most easily, or else None."""
     for order in ((0, 1), (1, 0)) if len(arrays) == 2 else ():
-        left, right = (own[n] for n in order)
+        left, right = (labels[n] for n in order)
         summed = [label for label in left if label in right]
         if "".join(label for label in left + right if label not in summed) == kept:
             axes = list(map(left.index, summed)), list(map(right.index, summed))
@@ -137,7 +142,10 @@ def _as_matmul(arrays: Sequence[jax.Array], own: Sequence[str], kept: str) -> ja
 
 @functools.cache
 def export(kernel: Kernel) -> str:
-    """The StableHLO, as upstream reads it. It holds no location, so equal kernels are shared."""
+    """Return the kernel's StableHLO in the form that upstream reads.
+
+    The text holds no source locations, so equal kernels are shared.
+    """
     shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in kernel.operands]
     with interchange.parsed(_lower(kernel, shapes)) as module:
         _describe(kernel, module)
@@ -156,9 +164,10 @@ def _lower(function: Callable[..., jax.Array], shapes: list[Any]) -> str:
 
 
 def _append(function: Epilogue, arguments: list[dict[str, Any]], module: ir.Module) -> None:
+    """Add an epilogue to `module` as a function. `arguments` has its arguments' attributes."""
     scalars = [jax.ShapeDtypeStruct((), function.dtype)] * len(arguments)
-    own = ir.Module.parse(_lower(function, scalars))
-    notes = own.body.operations[0].clone(ir.InsertionPoint(module.body)).attributes
+    lowered = ir.Module.parse(_lower(function, scalars))
+    notes = lowered.body.operations[0].clone(ir.InsertionPoint(module.body)).attributes
     del notes["res_attrs"]
     notes["sym_name"] = ir.StringAttr.get("epilogue")
     notes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in arguments])
@@ -172,6 +181,7 @@ def _strings(notes: dict[str, object]) -> ir.Attribute:
 
 
 def _describe(kernel: Kernel, module: ir.Module) -> None:
+    """Attach the kernel's formats, kind of result and loop options to `module` as attributes."""
     for name in ("mhlo.num_partitions", "mhlo.num_replicas", "sym_name"):
         if name in module.operation.attributes:
             del module.operation.attributes[name]

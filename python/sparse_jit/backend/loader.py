@@ -1,4 +1,4 @@
-"""Loading the ExecutionEngine's object code into this process, through LLVM's ORC C API."""
+"""Load the ExecutionEngine's object code into this process, through LLVM's ORC C API."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def toolchain_versions() -> tuple[str, ...]:
 
 
 def bindings_folder() -> str:
-    """The one that holds the package `mlir`."""
+    """Return the folder that holds the package `mlir`."""
     toolchain_versions()
     return str(importlib.metadata.distribution(_BINDINGS).locate_file(""))
 
@@ -60,8 +60,8 @@ def _check(error: _Pointer) -> None:
 
 
 def load(object_code: bytes) -> int:
-    """The address of the kernel. Its code stays for good, since XLA programs may refer to it."""
-    # Every object names its entry alike, so each has a JIT of its own.
+    """Load a kernel and return its address. It is never unloaded, as XLA programs may use it."""
+    # The entry points of all objects have the same name, so each object needs a separate JIT.
     jit, address = _Pointer(), ctypes.c_uint64()
     _check(_call("LLVMOrcCreateLLJIT", ctypes.byref(jit), None))
     size = ctypes.c_size_t(len(object_code))

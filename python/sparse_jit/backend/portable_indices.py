@@ -1,4 +1,4 @@
-"""The operations of `index_ops` in plain XLA. That file says what each gives."""
+"""The operations of `index_ops` in plain XLA. That module documents what each returns."""
 
 from __future__ import annotations
 
@@ -29,8 +29,11 @@ def take(values: Array, order: Array) -> Array:
 
 
 def expand(positions: Array, nse: int) -> Array:
-    def rows(own: Array) -> Array:
-        return jnp.cumsum(jnp.zeros(nse, np.int32).at[own].add(1, mode="drop"), dtype=np.int32) - 1
+    def rows(unbatched: Array) -> Array:
+        return (
+            jnp.cumsum(jnp.zeros(nse, np.int32).at[unbatched].add(1, mode="drop"), dtype=np.int32)
+            - 1
+        )
 
     result: Array = jnp.vectorize(rows, signature="(p)->(e)")(positions)
     return result
@@ -42,7 +45,7 @@ def linearize(table: Array, axes: Sequence[int], extents: Sequence[int]) -> Arra
 
 
 def _steps(keys: Sequence[Array]) -> tuple[Array, Array]:
-    """From each tuple of keys to the next: whether it rises, and whether it stays the same."""
+    """Tell, for each tuple of keys, whether the next tuple is greater and whether it is equal."""
     rises, stays = jnp.zeros(keys[0].size - 1, bool), jnp.ones(keys[0].size - 1, bool)
     for key in keys:
         rises, stays = rises | stays & (key[1:] > key[:-1]), stays & (key[1:] == key[:-1])
@@ -50,7 +53,10 @@ def _steps(keys: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def sorting_order(keys: Sequence[Array]) -> Array:
-    """Stable. Most lists are sorted already, and a look costs far less than a sort."""
+    """Return the order that sorts `keys` stably.
+
+    Most lists are sorted already, and checking that first costs far less than a sort.
+    """
     places = count_up(keys[0].size)
     order: Array = lax.cond(
         lax.bitwise_or(*_steps(keys)).all(),
@@ -103,7 +109,7 @@ def select_rows(
 
 
 def bisect(is_before: Callable[[Array], Array], low: Array, high: Array) -> Array:
-    """The first place in each range for which `is_before` is false."""
+    """Return the first place in each range for which `is_before` is false."""
 
     def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = ends

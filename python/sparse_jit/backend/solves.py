@@ -1,7 +1,8 @@
-"""Direct solves in the runtime, as traceable functions.
+"""The runtime's direct solves, as traceable functions.
 
-Each takes a stack of square matrices in compressed rows, one below the other, and finds or makes
-their factors. Of a Hermitian matrix it takes the lower triangle, which must be positive definite.
+Each function takes a stack of square matrices in compressed rows, one below the other, and finds or
+computes their factors. A Hermitian matrix must be positive definite, and is given by its lower
+triangle.
 """
 
 from __future__ import annotations
@@ -39,24 +40,27 @@ def _call(
 
 
 def solve(a: Squares, right: jax.Array, *, is_transposed: bool, by_pardiso: bool) -> jax.Array:
-    """`right` is `[matrices, vectors, size]`. The answer is NaN for a matrix without factors."""
+    """Solve for `right`, of shape `[matrices, vectors, size]`.
+
+    The answer is NaN for a matrix that cannot be factorised.
+    """
     return _call(
         "solve", a, [right], right.shape, is_transposed=is_transposed, by_pardiso=by_pardiso
     )
 
 
 def determinant(a: Squares) -> jax.Array:
-    """`[matrices, 2]`: the sign of each, and the logarithm of its absolute value."""
+    """Return the sign and the log of the absolute value of each determinant, as `[matrices, 2]`."""
     return _call("determinant", a, [], (a.members, 2))
 
 
 def inverse_at(a: Squares, positions: jax.Array, coordinates: jax.Array) -> jax.Array:
-    """It is quick at the entries of the matrix's transpose."""
+    """Sample the inverse at a pattern. This is fast at the entries of the matrix's transpose."""
     return _call("inverse_at", a, [positions, coordinates], coordinates.shape)
 
 
 def substitute(a: Squares, right: jax.Array, *, is_lower: bool) -> jax.Array:
-    """As `solve`, for a triangle whose rows are sorted and all store their diagonal."""
+    """Solve as `solve` does, for a triangle whose rows are sorted and all store their diagonal."""
     return _call("substitute", a, [right], right.shape, is_lower=is_lower)
 
 
@@ -66,20 +70,26 @@ def _of_patterns(name: str, buffers: Sequence[jax.Array], length: int, size: int
 
 
 def widest_levels(csr: Sequence[jax.Array], size: int) -> jax.Array:
-    """For each symmetric pattern: the most vertices at one distance from a corner of its graph."""
+    """Return the most vertices at one distance from a corner of each symmetric pattern's graph."""
     return _of_patterns("widest_level", csr, (csr[0].size - 1) // size, size)
 
 
 def count_factor(csr: Sequence[jax.Array], size: int) -> jax.Array:
-    """The entries in each column of the Cholesky factors of lower triangles, in their own order."""
+    """Count the entries in each column of the Cholesky factors of lower triangles.
+
+    The matrices are not reordered.
+    """
     return _of_patterns("count_factor", csr, csr[0].size - 1, size)
 
 
 def list_factor(csr: Sequence[jax.Array], size: int, positions: jax.Array, nse: int) -> jax.Array:
-    """Their rows, column by column. A column that has too little room is cut short."""
+    """Return the rows of the Cholesky factors' entries, column by column.
+
+    A column for which `positions` leaves too little room is cut short.
+    """
     return _of_patterns("list_factor", [*csr, positions], nse, size)
 
 
 def factor_at(a: Squares, positions: jax.Array, rows: jax.Array) -> jax.Array:
-    """Their numbers, which are NaN for a matrix that is not positive definite."""
+    """Return the Cholesky factors' values, which are NaN unless a matrix is positive definite."""
     return _call("factor_at", a, [positions, rows], rows.shape)

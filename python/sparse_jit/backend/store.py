@@ -1,4 +1,4 @@
-"""Arrays that the runtime holds, as traceable steps. XLA sees only a token, which orders the steps.
+"""Traceable steps on arrays that the runtime holds. XLA sees only a token that orders the steps.
 
 Each array has a *slot*, a number that is chosen while compiling. Any custom call of ours can take a
 held array in place of a buffer.
@@ -24,7 +24,7 @@ _TOKEN = (), np.dtype(np.uint32)
 
 class Held(NamedTuple):
     slot: int
-    row: tuple[int, ...]  # the shape, but for its first axis
+    row: tuple[int, ...]  # the shape without its first axis
     dtype: np.dtype[Any]
 
 
@@ -43,28 +43,32 @@ class Session:
         (self.token,) = call_index_op(name, [self.token, *buffers], [_TOKEN], **settings)
 
     def close(self, results: Sequence[Any]) -> list[Any]:
-        """The barrier keeps JAX from dropping this step, whose token nothing reads."""
+        """End the session, and return `results`.
+
+        Nothing reads the last token, so a barrier ties it to the results. JAX would otherwise drop
+        this step.
+        """
         self._step("close")
         traced = {n: x for n, x in enumerate(results) if isinstance(x, jax.core.Tracer)}
         _, traced = jax.lax.optimization_barrier((self.token, traced))
         return [traced.get(n, result) for n, result in enumerate(results)]
 
     def abandon(self) -> None:
-        """After an exception in Python, which matters where the steps run one by one."""
+        """End the session after a Python exception. This matters only if the steps run eagerly."""
         if not isinstance(self._first, jax.core.Tracer):
             call_index_op("close", [self._first], [_TOKEN])[0].block_until_ready()
 
     def new(self, row: Sequence[int], dtype: Any) -> Held:
-        """It has no memory until it is allocated, assigned or recalled."""
+        """Return a held array, which has no memory until it is allocated, assigned or recalled."""
         return Held(next(self._slots), tuple(row), np.dtype(dtype))
 
     def allocate(self, arrays: Sequence[Held], length: jax.Array, where: str) -> None:
-        """`length` is an int64. A lack of memory is an error that names `where`."""
+        """Give each array `length` rows, an int64. Lack of memory is an error naming `where`."""
         row_bytes = tuple(math.prod(x.row) * x.dtype.itemsize for x in arrays)
         self._step("allocate", length, slots=_slots(arrays), row_bytes=row_bytes, where=where)
 
     def assign(self, targets: Sequence[Held], sources: Sequence[Held]) -> None:
-        """All at once. The two then share their memory."""
+        """Make each target share the memory of its source. All assignments happen at once."""
         if targets:
             self._step("assign", targets=_slots(targets), sources=_slots(sources))
 
@@ -75,9 +79,10 @@ class Session:
     def recall(
         self, work: int, sources: Sequence[jax.Array], arrays: Sequence[Held]
     ) -> list[jax.Array]:
-        """Whether that `work` was remembered for equal `sources`, and so has filled `arrays`.
+        """Fill `arrays` with the results of `work`, if they are remembered for equal `sources`.
 
-        Then a serial number, which is never given for other sources.
+        Return a flag that tells whether they were, and a serial number that is never given out for
+        other sources.
         """
         results = [_TOKEN, ((), bool), ((), np.int64)]
         self.token, *found = call_index_op(
@@ -88,7 +93,11 @@ class Session:
     def remember(
         self, work: int, serial: jax.Array, sources: Sequence[jax.Array], arrays: Sequence[Held]
     ) -> None:
-        """If one of the sources holds values, they replace those that were last in its buffer."""
+        """Offer `arrays` to the runtime to remember, as the results of `work` on `sources`.
+
+        If a source holds values, these results replace those for the values that were last in the
+        same buffer.
+        """
         values = next(
             (n for n, x in enumerate(sources) if jnp.issubdtype(x.dtype, jnp.inexact)), -1
         )
@@ -101,7 +110,7 @@ class Session:
         buffers: Sequence[Buffer],
         results: Sequence[Result],
     ) -> list[Any]:
-        """A kernel or an operation on indices. Held results must have been allocated."""
+        """Run a kernel or an operation on indices. Held results must have been allocated."""
         key = runtime.handler_key(params.get("name", "kernel"))
         slots = [x.slot if isinstance(x, Held) else -1 for x in (*buffers, *results)]
         with jax.enable_x64(True):
@@ -118,19 +127,19 @@ class Session:
         return self.call(index_op_p, params, buffers, [result])[0]
 
     def read(self, array: Held, start: jax.Array, length: int) -> jax.Array:
-        """So many rows. Those beyond its end are zero."""
+        """Return `length` rows from `start` on. Rows beyond the end of the array are zero."""
         return self._index_op("read", [array, start], ((length, *array.row), array.dtype))
 
     def write(self, array: Held, start: jax.Array, rows: jax.Array) -> None:
-        """Those beyond its end are dropped."""
+        """Write `rows` from `start` on. Rows beyond the end of the array are dropped."""
         self._index_op("write", [rows, start], array)
 
     def take(self, array: Held, places: jax.Array) -> jax.Array:
-        """A place that is out of range reads the last row."""
+        """Return the rows at `places`. A place that is out of range reads the last row."""
         return self._index_op("take", [array, places], ((places.size, *array.row), array.dtype))
 
     def put(self, array: Held, places: jax.Array, rows: jax.Array, *, adds: bool) -> None:
-        """A place that is out of range drops its row."""
+        """Write or add `rows` at `places`. A row whose place is out of range is dropped."""
         self._index_op("put", [rows, places], array, adds=adds)
 
 
@@ -139,4 +148,5 @@ def _slots(arrays: Sequence[Held]) -> tuple[int, ...]:
 
 
 def _stand_in(array: Held) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Return the type of the empty array that XLA sees in place of a held one."""
     return (0, *array.row), array.dtype

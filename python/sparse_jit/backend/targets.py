@@ -1,4 +1,4 @@
-"""What a plan is made of: our kernels and runtime, or plain XLA operations."""
+"""The targets of a plan: our kernels and runtime, or plain XLA operations."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ PORTABLE_VARIABLE = "SPARSE_JIT_PORTABLE"
 
 class Target(enum.Enum):
     KERNELS = enum.auto()
-    # Kernels that each of several CPU devices runs whole. The partitioner refuses the side effects
+    # Each of several CPU devices runs whole kernels. The partitioner refuses the side effects
     # that held arrays need, so nothing is counted or remembered.
     REPLICATED = enum.auto()
     DIVIDED = enum.auto()  # kernels that XLA may divide among several CPU devices
     PORTABLE = enum.auto()
-    EXPORTED = enum.auto()  # portable, and without a callback to report an error
+    EXPORTED = enum.auto()  # plain XLA, without even a callback to report an error
 
     @property
     def is_portable(self) -> bool:
@@ -38,7 +38,10 @@ class Target(enum.Enum):
 
     @classmethod
     def on(cls, platforms: Iterable[str], *, is_divided: bool, is_spread: bool = False) -> Target:
-        """A program `is_spread` if XLA's partitioner will see it, whatever that then divides."""
+        """Return the target for a program on `platforms`.
+
+        A program `is_spread` if XLA's partitioner will see it, whether or not anything is divided.
+        """
         if set(platforms) != {"cpu"} or os.environ.get(PORTABLE_VARIABLE, "0") != "0":
             return cls.PORTABLE
         if is_divided:
@@ -49,7 +52,7 @@ class Target(enum.Enum):
 
     @classmethod
     def for_arrays(cls, operands: Iterable[Any], *, is_placed: bool = False) -> Target:
-        """Where a direct call on them would run. Its program `is_placed` if it names devices."""
+        """Return the target of a direct call. Its program `is_placed` if it names devices."""
         default = jax.default_backend()
         if default == "cpu" and jax.device_count() == 1:
             return cls.on([default], is_divided=False)
@@ -62,7 +65,7 @@ class Target(enum.Enum):
 
 
 def cpu_devices() -> list[Any]:
-    """There are none under `JAX_PLATFORMS=cuda`."""
+    """Return the CPU devices. There are none under `JAX_PLATFORMS=cuda`."""
     return jax.devices("cpu") if "cpu" in backends() else []
 
 
@@ -80,7 +83,10 @@ def planning_for(target: Target) -> Iterator[None]:
 
 
 def portably(twin: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Gives a function its second lowering. Only the target chooses, never a failure."""
+    """Return a decorator that makes a function call `twin` instead, if the target is portable.
+
+    Only the target chooses between the two. A failure never does.
+    """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)

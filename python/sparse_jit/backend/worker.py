@@ -1,4 +1,4 @@
-"""The user's end of the worker process, in which all passes run."""
+"""The parent's side of the worker process, in which all of MLIR's passes run."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from . import loader
 
 TIMEOUT_VARIABLE = "SPARSE_JIT_COMPILE_TIMEOUT"
 _DEFAULT_TIMEOUT_S = 120.0
-_LOG_BYTES = 1 << 16  # that are kept of what the worker prints
+_LOG_BYTES = 1 << 16  # how much of the worker's latest output is kept
 
 _START_UP = """
 import pickle, sys
@@ -36,7 +36,10 @@ main()
 
 
 def _import_path() -> list[str]:
-    """Only what the passes import, after the standard library: no user's module shadows them."""
+    """Return the folders that the worker adds to its path, after the standard library.
+
+    They hold only what the passes import, so no module of the user's can shadow those imports.
+    """
     packages = sparse_jit_passes.__file__, np.__file__
     return [*(str(pathlib.Path(each).parents[1]) for each in packages), loader.bindings_folder()]
 
@@ -46,7 +49,7 @@ class WorkerDied(PassError):
 
 
 class _Process:
-    """Messages go through a socket that stands as its input, so what it prints is only a log."""
+    """One worker process. Messages use a socket as its stdin, so its output is only a log."""
 
     def __init__(self) -> None:
         self.owner, self._log = os.getpid(), b""
@@ -58,12 +61,12 @@ class _Process:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=os.environ | {"PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the user's process to act on
+                start_new_session=True,  # Only the user's process should react to Ctrl-C.
             )
         assert self.popen.stdout is not None
         self._output = self.popen.stdout
         self._socket.settimeout(_DEFAULT_TIMEOUT_S)
-        with contextlib.suppress(ConnectionError):  # the first request tells why it died
+        with contextlib.suppress(ConnectionError):  # The first request reports why it died.
             self._socket.sendall(pickle.dumps(_import_path()))
 
     def ask(self, request: Request) -> Reply | PassError:
@@ -85,7 +88,7 @@ class _Process:
         return answer
 
     def _wait_for(self, event: int, deadline: float) -> None:
-        """Reads the log meanwhile, since a full pipe would stop the worker."""
+        """Wait for `event` on the socket, and drain the log: a full pipe would stop the worker."""
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, event)
             selector.register(self._output, selectors.EVENT_READ)
@@ -113,7 +116,7 @@ class _Process:
 
 
 class Worker:
-    """Starts the process when it is first needed, and again after it has died."""
+    """A handle that starts the worker process when it is first needed, and again if it dies."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -121,7 +124,7 @@ class Worker:
         self.requests = 0
 
     def start(self) -> _Process:
-        """Returns at once, so that the worker's imports overlap the caller's tracing."""
+        """Start the process without waiting, so that its imports overlap the caller's tracing."""
         with self._lock:
             process = self._process
             if process is None or process.owner != os.getpid() or process.popen.poll() is not None:
@@ -139,7 +142,7 @@ class Worker:
             self.requests += 1
             try:
                 answer = self.start().ask(request)
-            except BaseException:  # after Ctrl-C too: its reply would answer the next request
+            except BaseException:  # Even after Ctrl-C, a late reply would answer the next request.
                 self.stop()
                 raise
         if isinstance(answer, PassError):

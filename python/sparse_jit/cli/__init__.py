@@ -1,1 +1,1 @@
-"""`sparse-jit-opt`."""
+"""The command `sparse-jit-opt`."""

@@ -1,4 +1,4 @@
-"""`--verify-diagnostics`: comparing what was reported with the `expected-error` comments."""
+"""Compare reported diagnostics with the `expected-error` comments, for `--verify-diagnostics`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from sparse_jit_passes.support.diagnostics import Diagnostic
 
 _EXPECTED = re.compile(
-    r"expected-(error|warning|remark|note)(-re)?\s*(@\s*[-+]\d+|@above|@below|@unknown)?\s*\{\{(.*)\}\}"
+    r"expected-(error|warning|remark|note)(-re)?\s*(@\s*[-+]\d+|@above|@below|@unknown)?"
+    r"\s*\{\{(.*)\}\}"
 )
 
 
@@ -29,6 +30,7 @@ def _pattern(text: str, is_regex: bool) -> str:
 
 
 def mismatches(source: str, name: str, reported: Sequence[Diagnostic]) -> list[Diagnostic]:
+    """Return an error for each diagnostic that is expected but not reported, or the reverse."""
     lines, unmatched, problems = source.splitlines(), list(reported), []
     for at, line in enumerate(lines):
         if (expected := _EXPECTED.search(line)) is None:

@@ -1,7 +1,7 @@
-"""Reading Matrix Market files as people save them.
+"""Read Matrix Market files, including those that people have edited by hand.
 
-SciPy parses, but it skips what it cannot read and trusts the header. So the text is checked and
-tidied first, a block at a time. Lines keep their numbers.
+SciPy does the parsing, but it skips what it cannot read and trusts the header. So the text is
+checked and tidied first, a block at a time. Tidying does not change the numbers of the lines.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import xopen
 
 from ..errors import ArgumentError
 
-_BLOCK = 1 << 18  # characters; they stay in the cache while they are checked
+_BLOCK = 1 << 18  # A block of this many characters stays in the cache while it is checked.
 _INTEGER = r"[-+]?\d+"
 _REAL = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
 _VALUES = {"pattern": [], "integer": [_INTEGER], "unsigned-integer": [_INTEGER]}
@@ -34,16 +34,16 @@ class _Header(NamedTuple):
     field: str
     symmetry: str
     size: list[int]
-    line: int  # of the size
+    line: int  # the number of the line that gives the size
 
     @property
     def columns(self) -> list[str]:
-        """The pattern of each number in an entry."""
+        """Return a regular expression for each number in an entry."""
         return [_INTEGER] * 2 * (self.form == "coordinate") + _VALUES[self.field]
 
     @property
     def entries(self) -> int:
-        """Of the entries that must follow."""
+        """Return the number of entries that must follow the header."""
         height, width = self.size[:2]
         if self.form == "coordinate" or self.symmetry == "general":
             return self.size[2] if self.form == "coordinate" else height * width
@@ -51,7 +51,7 @@ class _Header(NamedTuple):
 
 
 def read(path: str | pathlib.Path) -> Any:
-    """A SciPy COO array, whether the file is in coordinate or in array form."""
+    """Read a file in coordinate or in array form as a SciPy COO array."""
     try:
         with xopen.xopen(path, "rb", threads=0) as file:
             buffered = io.BufferedReader(file)  # type: ignore[type-var]
@@ -70,18 +70,22 @@ def _parse(text: TextIO) -> Any:
     header = _header(text)
     stream = _Stream(_checked_blocks(text, header))
     try:
-        if not header.entries:  # SciPy would crash on an array without elements
+        if not header.entries:  # SciPy would crash on an array without elements.
             return scipy.sparse.coo_array(tuple(header.size[:2]))
         matrix = scipy.sparse.coo_array(scipy.io.mmread(stream, spmatrix=False))
     finally:
-        stream.finish()  # its error is the cause of any that SciPy has, lack of memory included
+        stream.finish()  # An error here is the cause of any in SciPy, even a lack of memory.
     if header.form == "coordinate" and header.symmetry != "general":
         _check_one_triangle(matrix.row[: header.entries], matrix.col[: header.entries], header)
     return matrix
 
 
 class _Stream:
-    """Blocks as a file. An error ends it, and waits: it must not unwind through SciPy's threads."""
+    """A file that reads from an iterator of blocks.
+
+    An error ends the file and is raised later by `finish`, since it must not unwind through SciPy's
+    threads.
+    """
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
@@ -145,10 +149,10 @@ def _header(text: TextIO) -> _Header:
 
 
 def _count_if_clean(content: bytes, header: _Header) -> int | None:
-    """Its lines, if each is an entry as programs write them.
+    """Return the number of lines if each is an entry as programs write them, or else None.
 
     A regular expression would take ten times as long as SciPy's parsing. So all lines are matched
-    at once, in integers with a bit for each byte. `at` has a cursor in each line.
+    at once, in integers with a bit for each byte. `at` has one bit set in each line, as a cursor.
     """
     codes = np.frombuffer(content, np.uint8)
 
@@ -161,7 +165,7 @@ def _count_if_clean(content: bytes, header: _Header) -> int | None:
     sign = minus | where(codes == ord("+")) if exponent else 0
 
     def past_digits(at: int) -> int:
-        carried = (at & digit) + digit  # the carry runs to the end of the digits
+        carried = (at & digit) + digit  # The carry runs to the end of the digits.
         return carried ^ carried & digit
 
     def past_any(at: int, marks: int) -> int:
@@ -180,7 +184,7 @@ def _count_if_clean(content: bytes, header: _Header) -> int | None:
 
 
 def _tidied(block: str, header: _Header, first_line: int) -> tuple[bytes, int]:
-    """With an empty line for each comment; and the number of entries."""
+    """Return the block in a form that SciPy reads, with comments blanked, and its entry count."""
     is_entry = re.compile(" ".join(header.columns), re.ASCII).fullmatch
     lines = []
     for number, raw in enumerate(block.removesuffix("\n").split("\n"), first_line):
@@ -196,7 +200,7 @@ def _tidied(block: str, header: _Header, first_line: int) -> tuple[bytes, int]:
 
 
 def _check_one_triangle(rows: Any, columns: Any, header: _Header) -> None:
-    """An entry and its mirror image would each count twice."""
+    """Refuse a file that lists both an entry and its mirror image, as each would count twice."""
     below, above = rows > columns, rows < columns
     if not below.any() or not above.any():
         return

@@ -1,7 +1,7 @@
-"""StableHLO beside dialects that only upstream knows, such as `sparse_tensor`.
+"""Read StableHLO that is mixed with dialects that only upstream knows, such as `sparse_tensor`.
 
-Neither MLIR can parse such text, but both can parse any op in generic form. So wherever jaxlib
-stops at an op that it does not know, upstream respells that one statement.
+Neither jaxlib's MLIR nor upstream's can parse such text, but both can parse any op in generic form.
+So wherever jaxlib stops at an unknown op, upstream prints that one statement in generic form.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _generic(text: str) -> str:
 
 
 def _replaced(source: str, start: int, end: int, text: str) -> str:
-    """On one line, and as many as there were, so that locations stay true."""
+    """Replace a span with `text` on one line, and add newlines so that locations stay true."""
     lines = "\n" * source.count("\n", start, end)
     return source[:start] + text.replace("\n", " ") + lines + source[end:]
 
@@ -66,7 +66,7 @@ def _aliases(source: str) -> str:
 
 
 def _with_plain_encodings(source: str) -> str:
-    """As upstream prints them. To jaxlib, two spellings of one encoding are two types."""
+    """Spell each encoding as upstream prints it, since jaxlib takes two spellings for two types."""
     for found in reversed(list(_ENCODING.finditer(source))):
         end = _end_of_statement(source, found.end(), is_attribute=True)
         printed = _generic(f'"x.y"() {{z = {source[found.start() : end]}}} : () -> ()')
@@ -75,10 +75,11 @@ def _with_plain_encodings(source: str) -> str:
 
 
 def _with_generic_op(source: str, place: Diagnostic) -> str:
+    """Rewrite the op at `place` in generic form."""
     start = len("".join(source.splitlines(keepends=True)[: place.line - 1])) + place.column - 1
     end = _end_of_statement(source, start)
     statement = re.sub(r"\s+loc\(.*\)\s*$", "", source[start:end])
-    types: dict[str, str] = {}  # of the values that it reads, as upstream's complaints reveal them
+    types: dict[str, str] = {}  # the types of the op's operands, learned from upstream's errors
     while True:
         arguments = ", ".join(f"{name}: {type}" for name, type in types.items())
         head = f'{_aliases(source)}"x.y"() ({{ ^bb0({arguments}):\n'
@@ -97,6 +98,7 @@ def _with_generic_op(source: str, place: Diagnostic) -> str:
 
 
 def _learn(types: dict[str, str], complaint: Diagnostic, text: str) -> bool:
+    """Add to `types` what an error reveals about an operand, and tell whether that was new."""
     if "undeclared SSA value" in complaint.message:
         rest = text.splitlines()[complaint.line - 1][complaint.column - 1 :]
         name, type = re.findall(_NAME, rest)[0], "none"

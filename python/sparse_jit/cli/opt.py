@@ -94,13 +94,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
-    """As in `mlir-opt`, a flag may have one dash, and may name any of upstream's passes."""
+    """Parse the flags. As in `mlir-opt`, one dash will do, and a flag may name an upstream pass."""
     parser, spelled = _parser(), []
-    own = re.findall(r"(?<![\w-])--[\w-]+", parser.format_usage() + "--help")
+    known_flags = re.findall(r"(?<![\w-])--[\w-]+", parser.format_usage() + "--help")
     for argument in arguments:
         if flag := re.fullmatch(r"--?([a-z][\w-]+)(?:=(.*))?", argument, re.DOTALL):
             name, value = flag.groups()
-            if f"--{name}" in own:
+            if f"--{name}" in known_flags:
                 argument = f"--{name}" + ("" if value is None else f"={value}")
             else:
                 argument = f"--upstream={name}" + (f"{{{value}}}" if value else "")
@@ -109,7 +109,7 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def split_pipeline(text: str) -> list[str]:
-    """Its top-level elements. Ours are module passes, so they can stand nowhere else."""
+    """Split a pipeline at its top level, the only level at which our module passes can stand."""
     elements, depth, start = [], 0, 0
     for at, character in enumerate(text + ","):
         depth += (character in "({") - (character in ")}")
@@ -138,7 +138,7 @@ def _transform(source: str, passes: Sequence[str], options: argparse.Namespace) 
 
 
 def _parts(source: str) -> list[str]:
-    """Each begins with as many empty lines as came before it, so that locations stay true."""
+    """Split `source` at the separators. Empty lines before each part keep its locations true."""
     parts, lines = [], 0
     for part in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t\r]*$", source):
         parts.append("\n" * lines + part)
@@ -225,7 +225,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(options)
     except PassError as error:
         print(error, file=sys.stderr)
-    except BrokenPipeError:  # whatever read the output has had enough
+    except BrokenPipeError:  # The reader of the output has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (SparseJitError, OSError) as error:
         print(f"sparse-jit-opt: error: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`sparse-jit-opt model.py:layer --arg ...`: the kernels of a Python function."""
+"""Lower a Python function, for `sparse-jit-opt model.py:layer --arg ...`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ FUNCTION = re.compile(r"(.+\.py):([\w.]+)")
 _TYPE = re.compile(r"(?:([^:]+):)?([a-z]+\d*)\[([\d, ]*)\]")
 _FILE = re.compile(r"(?:([a-z]+(?:\(\d+,\d+\))?):)?(.+)")
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "s": "int", "u": "uint", "c": "complex"}
-_DENSITY = 0.05  # of an argument given by its type alone
+_DENSITY = 0.05  # the density assumed for a sparse argument that is given only by its type
 
 
 def _dtype(name: str) -> np.dtype[Any]:
@@ -51,6 +51,7 @@ def _in_format(spelling: str, array: Any, nse: int | None = None) -> Any:
 
 
 def argument(spec: str) -> Any:
+    """Return the value of one `--arg`: an abstract array for a type, or the matrix in a file."""
     try:
         if typed := _TYPE.fullmatch(spec):
             shape = tuple(int(size) for size in typed[3].split(",") if size.strip())
@@ -84,7 +85,7 @@ def lower(path: str, name: str, specs: Sequence[str]) -> Any:
         return (function if isinstance(function, SparseJit) else sparse_jit(function)).lower(
             *arguments
         )
-    except Exception as error:  # the user's own code may raise anything
+    except Exception as error:  # The user's code may raise anything.
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
         line = getattr(error, "lineno", None) or (frames[-1].lineno if frames else 1)
         reason = str(error).partition("\n--------")[0].strip()

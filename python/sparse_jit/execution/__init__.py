@@ -1,1 +1,1 @@
-"""Running a call on concrete arrays."""
+"""The code that runs plans, as a direct call or inside an outer `jit`."""

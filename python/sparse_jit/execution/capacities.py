@@ -15,9 +15,9 @@ from .runner import Runner
 def refitted(
     runner: Runner, counts: Sequence[int | None], *, exact: bool
 ) -> tuple[int, ...] | None:
-    """Return capacities that suit the entries that a run counted, or None if its plan's do.
+    """Return capacities that suit the counts of a run, or None if the plan's capacities do.
 
-    A pattern that comes back gets `exact` capacities. Others are rounded up, to share plans.
+    A pattern that recurs gets `exact` capacities. Other patterns get rounded ones, to share plans.
     """
     plan = runner.plan
     better = list(plan.capacities)

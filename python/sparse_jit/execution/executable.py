@@ -1,8 +1,8 @@
-"""A call on concrete arrays: which plan to run, and which conversions to keep.
+"""Decide which plan a direct call runs, and which conversions it keeps.
 
-JAX arrays are immutable, so conversions are kept by the identity of the arrays that they came
-from, and go when those do. The first pattern is inspected at once. Later ones run a plan that
-converts as it goes, with `nse` rounded up, until they have been seen to come back.
+JAX arrays are immutable, so a conversion is kept by the identity of the arrays that it came from,
+and is freed with those arrays. The first pattern is inspected at once. Until a later pattern has
+been seen to recur, it runs a plan that converts on every call, with `nse` rounded up.
 """
 
 from __future__ import annotations
@@ -34,17 +34,22 @@ Results = tuple[tuple[Output, ...], list[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Repeat:
-    """What is left to do for a call whose conversions are all kept."""
+    """The work that is left for a call whose conversions are all kept."""
 
-    converted: list[int]  # the operands that they came from
+    converted: list[int]  # the places of the operands that the conversions came from
     kept: list[Any]
     stage: CompiledStage
     outputs: tuple[Output, ...]
-    trim: Callable[[Sequence[Any]], list[Any]] | None  # unless the results have no padding
-    is_provisional: bool  # values that stay the same again would have a quicker plan
+    trim: Callable[[Sequence[Any]], list[Any]] | None  # None if the results have no padding
+    is_provisional: bool  # A faster plan would apply if the values stopped changing.
 
 
 class Executable:
+    """One traced call, with its plans and the conversions that it keeps.
+
+    Unless it `resizes`, capacities are static and operands are never padded.
+    """
+
     def __init__(self, call: Call, options: JitOptions, *, resizes: bool) -> None:
         self.call, self.options, self.resizes = call, options, resizes
         self._first_index = len(call.inputs)
@@ -68,7 +73,7 @@ class Executable:
             return self._run_once(operands)
         for array in patterns:
             if array.is_deleted():
-                array.block_until_ready()  # raises JAX's own error
+                array.block_until_ready()  # This raises JAX's error for a deleted array.
         kept = kept.suited_to(operands, functools.partial(self._converted_patterns, operands))
         runner = kept.runner
         pool = operands + kept.arrays
@@ -83,7 +88,7 @@ class Executable:
         return self._trimmed(runner.plan, operands, results, counts)
 
     def repeat(self, operands: list[Any]) -> Repeat | None:
-        """None unless an earlier call had the same sparse arrays, or as good."""
+        """Return the work that is left, or None unless all conversions of `operands` are kept."""
         kept = self._inspected.get(operands[self._first_index :])
         if kept is None or (ready := kept.ready_for(operands)) is None:
             return None
@@ -105,16 +110,17 @@ class Executable:
         )  # fmt: skip
 
     def prepare(self, operands: list[Any]) -> Runner:
-        """The plan that these operands, which may be abstract, would run."""
+        """Return the runner that these operands would use. They may be abstract."""
         patterns = operands[self._first_index :]
         with settings.allowing_transfers():
             kept = self._inspected.get(patterns) or self._consider(operands, eager=True)
         return kept.runner if kept else self._plans.runner(_avals(operands), CallFacts())
 
     def _consider(self, operands: list[Any], *, eager: bool = False) -> Inspection | None:
+        """Inspect the patterns if they are the first or have recurred. Otherwise return None."""
         patterns = operands[self._first_index :]
         if not all(isinstance(array, jax.Array) for array in patterns):
-            return None  # NumPy buffers may change under us
+            return None  # NumPy buffers are mutable, so their conversions cannot be kept.
         with self._plans.lock:
             if not eager and not self._plans.is_empty and patterns:
                 sightings = (self._sightings.get(patterns) or 0) + 1
@@ -138,6 +144,7 @@ class Executable:
     def _converted_patterns(
         self, operands: list[Any], changing: frozenset[int] = frozenset()
     ) -> Inspection:
+        """Run the pattern stage, and plan again until the capacities fit its counts."""
         known = CallFacts(self._index_facts(operands, cached=True), changing=changing)
         while True:
             runner = self._plans.runner(_avals(operands), known)
@@ -154,12 +161,13 @@ class Executable:
         return inspection
 
     def _run_once(self, operands: list[Any]) -> Results:
+        """Run a plan that keeps no conversions."""
         padded = self._padder.padded(operands) if self.resizes else operands
         avals = _avals(padded)
         runner = self._plans.runner(avals, CallFacts())
         if self._may_be_canonical and runner.is_worth_inspecting:
             index_facts = self._index_facts(padded, cached=False)
-            # Where padding comes and goes, its absence is not worth a plan of its own.
+            # Once some call has had padding, calls without any are not worth a separate plan.
             self._may_be_full &= all(x is None or x.full for x in index_facts)
             if not self._may_be_full:
                 index_facts = tuple(x and dataclasses.replace(x, full=False) for x in index_facts)

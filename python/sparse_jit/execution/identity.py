@@ -1,4 +1,4 @@
-"""A table keyed by the identity of arrays, whose entries go when any of their arrays does."""
+"""A table keyed by the identity of arrays. An item is removed when any of its arrays is freed."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ T = TypeVar("T")
 
 
 class ByIdentity(Generic[T]):
-    """Each change is one operation on a dict, so threads and the collector need no lock."""
+    """The table needs no lock against threads or the collector: a change is one dict operation."""
 
     def __init__(self) -> None:
-        # runtime/shortcut.cc reads it too.
+        # runtime/shortcut.cc reads this dict too.
         self.entries: dict[tuple[int, ...], tuple[T, list[weakref.ref[Any]]]] = {}
 
     def get(self, arrays: Sequence[Any]) -> T | None:
@@ -21,7 +21,7 @@ class ByIdentity(Generic[T]):
         return None if entry is None else entry[0]
 
     def put(self, arrays: Sequence[Any], item: T, most: int | None = None) -> None:
-        """With `most`, only that many of the newest entries stay."""
+        """Store `item` under `arrays`. With `most`, keep only that many of the newest items."""
         key, table = tuple(map(id, arrays)), weakref.ref(self)
 
         def forget(_: object) -> None:

@@ -1,4 +1,4 @@
-"""A call inside an outer `jit`, where nothing is known of its arguments until it runs."""
+"""Plan a call inside an outer `jit`, where nothing is known of the arguments until run time."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from .staging import Phase, Stages
 
 
 def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
-    """The planned program, with constant patterns converted already.
+    """Return the plan as a function, with its constant patterns already converted.
 
-    One that would sort its arguments' indices is planned again for indices that are in order, as
-    most are. A look at them then chooses between the two.
+    If the plan would sort its arguments' indices, a second plan is made for canonical indices,
+    which are the usual case. A check at run time then chooses between the two plans.
     """
     plan = make_plan(call, avals, CallFacts(is_inlined=True))
     general, checked = _staged(call, plan), _worth_checking(call, avals, plan)
@@ -42,9 +42,9 @@ def as_function(call: Call, avals: Sequence[Any]) -> Callable[..., list[Any]]:
 
 
 def _worth_checking(call: Call, avals: Sequence[Any], plan: Plan) -> list[int]:
-    """The patterns of large BCOO and BCSR matrices that the plan may be sorting."""
+    """Return the patterns of the large BCOO and BCSR matrices that the plan may be sorting."""
     if call.program.effects or call.target == Target.DIVIDED:
-        return []  # devices might take different branches, and then wait for each other
+        return []  # Devices might take different branches, and then wait for each other.
     sorts = (x for x in plan.program.jaxpr.eqns if x.primitive is index_op_p)
     sorted_lists: list[Any] = [x.invars[0].aval for x in sorts if x.params["name"] == "rank"]
     sizes = {aval.size for aval in sorted_lists}

@@ -1,4 +1,4 @@
-"""What is kept for patterns that come back, and noticing which of their values do not."""
+"""Keep the conversions of recurring patterns, and notice which of their values keep changing."""
 
 from __future__ import annotations
 
@@ -16,20 +16,23 @@ from .runner import Runner
 
 @dataclasses.dataclass
 class Inspection:
-    """Threads that race here may pick another plan than they would alone, never a wrong one."""
+    """The plan and the kept conversions for one set of patterns.
+
+    Threads that race here may pick another plan than they would alone, but never a wrong one.
+    """
 
     runner: Runner
-    arrays: list[Any]  # what the pattern stage gave
+    arrays: list[Any]  # the outputs of the pattern stage
     counts: list[int | None]
     _for_values: ByIdentity[list[Any]] = dataclasses.field(default_factory=ByIdentity)
     _last_values: dict[int, weakref.ref[Any]] = dataclasses.field(default_factory=dict)
-    _changes: int = 0  # calls in a row whose values were not the last ones
-    _successor: Inspection | None = None  # whose plan does not count on those that changed
+    _changes: int = 0  # the number of consecutive calls with new values
+    _successor: Inspection | None = None  # the inspection to use while values keep changing
 
     def suited_to(
         self, operands: list[Any], replan: Callable[[frozenset[int]], Inspection]
     ) -> Inspection:
-        """Itself, or what `replan` gives for the operands that keep changing."""
+        """Return this inspection, or the one from `replan` if some operands keep changing."""
         if self.runner.values.is_empty:
             return self
         if not (changed := self._changed(operands)):
@@ -50,14 +53,17 @@ class Inspection:
         found = self._for_values.get(data)
         if found is not None and not any(array.is_deleted() for array in data):
             return found
-        self._for_values = ByIdentity()  # first, so that their memory serves the new ones
+        self._for_values = ByIdentity()  # Free the old arrays first, to reuse their memory.
         arrays = self.runner.values(pool)
         if all(isinstance(array, jax.Array) for array in data):
             self._for_values.put(data, arrays)
         return arrays
 
     def ready_for(self, operands: list[Any]) -> tuple[Inspection, list[int], list[Any]] | None:
-        """One with nothing left to convert; the values that it depends on; their conversions."""
+        """Find an inspection that has nothing left to convert for `operands`, or return None.
+
+        Return it with the places of the values that it depends on, and with their conversions.
+        """
         if (values := self._for_values.get(self._data(operands))) is not None:
             return self, self.runner.kept_inputs, values
         if self.runner.values.is_empty:

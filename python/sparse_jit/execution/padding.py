@@ -24,7 +24,7 @@ class Padder:
         self._buckets: list[set[int]] = [set() for _ in call.patterns]
 
     def note_plan(self, avals: Sequence[Any]) -> None:
-        """Operands of these types have a plan now, so they will need no padding."""
+        """Record that operands of these types have a plan, and so need no padding."""
         call = self._call
         for sizes, slot, buffers in zip(
             self._planned_sizes, call.patterns, call.index_buffers(avals), strict=True
@@ -32,7 +32,10 @@ class Padder:
             sizes.update([slot.storage.nse(buffers)] if buffers else [])
 
     def padded(self, operands: list[Any]) -> list[Any]:
-        """The first size of each pattern stays as it is, since it may be the only one."""
+        """Pad the sparse operands whose sizes have no plan.
+
+        The first size of each pattern stays as it is, since it may be the only one.
+        """
         call = self._call
         data = operands[: len(call.inputs)]
         patterns: list[Any] = []
@@ -53,7 +56,7 @@ class Padder:
 
 
 def bucket(count: int, existing: Collection[int] = ()) -> int:
-    """A size for `count`. One that is compiled already is worth some more padding."""
+    """Round `count` up. Prefer an `existing` size, which is compiled, even if it pads more."""
     size = thresholds.SMALL_CAPACITY
     while size < count:
         size *= thresholds.BUCKET_GROWTH
@@ -62,13 +65,16 @@ def bucket(count: int, existing: Collection[int] = ()) -> int:
 
 
 def _can_pad(storage: Storage) -> bool:
-    # Batches and blocks would multiply the padding; without a sparse axis none can be marked.
+    # Batches and blocks would multiply the padding, and marking it needs a sparse axis.
     is_plain = not (storage.n_batch or storage.n_dense or storage.is_prepared)
     return is_plain and bool(storage.sparse_shape)
 
 
 def devices_of(source: Any) -> Any:
-    """Those that it is committed to, or None. Each gets all: another length may not divide."""
+    """Return a replicated sharding on the devices that `source` is committed to, or None.
+
+    The sharding is replicated because an array of another length may not divide among the devices.
+    """
     if not isinstance(source, jax.Array) or not source.committed:
         return None
     if isinstance(sharding := source.sharding, jax.sharding.NamedSharding):
@@ -77,6 +83,7 @@ def devices_of(source: Any) -> Any:
 
 
 def _beside(source: Any, array: np.ndarray[Any, Any]) -> Any:
+    """Put `array` on the devices that `source` is committed to, if there are any."""
     devices = devices_of(source)
     return array if devices is None else jax.device_put(array, devices)
 
@@ -90,9 +97,10 @@ def _padded_indices(storage: Storage, buffers: Sequence[Any], nse: int) -> list[
     arrays = [array.astype(np.int32) if array.itemsize < 4 else array for array in arrays]
     beyond = [np.iinfo(array.dtype).max for array in arrays]
     lengths = storage.index_lengths(nse)
-    for n in range(0, len(arrays) - 1, 2):  # positions
+    for n in range(0, len(arrays) - 1, 2):  # These buffers are the positions.
         children, positions = len(arrays[n + 1]), arrays[n]
-        if positions.dtype.kind == "i" and positions.min() < 0:  # these count from the old end
+        if positions.dtype.kind == "i" and positions.min() < 0:
+            # Negative positions count from the end as it was before padding.
             wrapped = np.where(positions < 0, positions + children, positions)
             arrays[n] = np.where(wrapped < 0, beyond[n], wrapped).astype(positions.dtype)
         beyond[n] = arrays[n][-1]

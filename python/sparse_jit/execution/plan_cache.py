@@ -23,7 +23,10 @@ class PlanCache:
         *,
         resizes: bool,
     ) -> None:
-        """`on_new_plan` gets the operands' types. Capacities are static unless it `resizes`."""
+        """Start an empty cache, which calls `on_new_plan` with the operands' types of each plan.
+
+        Capacities are static unless `resizes` is true.
+        """
         self._call, self._options, self._resizes = call, options, resizes
         self._on_new_plan = on_new_plan
         self._runners: dict[Any, Runner] = {}
@@ -51,7 +54,7 @@ class PlanCache:
             return runner
 
     def refit(self, runner: Runner, counts: Sequence[int | None], *, exact: bool) -> bool:
-        """Tell whether the counts call for other capacities. The next runner then has those."""
+        """Tell whether the counts call for other capacities, which the next runner then gets."""
         better = refitted(runner, counts, exact=exact)
         if better is not None:
             self._capacities[self._situation(runner.avals, runner.facts)] = better

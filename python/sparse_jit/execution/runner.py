@@ -27,7 +27,7 @@ from .staging import Phase, Stage, Stages
 @dataclasses.dataclass(frozen=True)
 class JitOptions:
     name: str = "sparse_call"
-    donated: frozenset[int] = frozenset()  # operands
+    donated: frozenset[int] = frozenset()  # the places of the donated operands
     compiler_options: Mapping[str, Any] | None = None
 
     def with_wide_vectors(self) -> JitOptions:
@@ -36,7 +36,10 @@ class JitOptions:
 
 
 class CompiledStage:
-    """Takes the pool: the operands, followed by the outputs of the stages before it."""
+    """A stage under `jax.jit`.
+
+    It picks its inputs from the *pool*: the operands, followed by the earlier stages' outputs.
+    """
 
     def __init__(self, stage: Stage, pool: Sequence[Any], options: JitOptions) -> None:
         numbers = {variable: at for at, variable in enumerate(pool)}
@@ -48,7 +51,7 @@ class CompiledStage:
 
         function.__name__ = options.name
         donated = [n for n, place in enumerate(self.places) if place in options.donated]
-        self.awaited: Mapping[Kernel, str] = {}  # its kernels, if the worker may still be at them
+        self.awaited: Mapping[Kernel, str] = {}  # kernels that the worker may still be compiling
         self.jitted = jax.jit(
             function, donate_argnums=donated, compiler_options=dict(options.compiler_options or {})
         )
@@ -70,6 +73,8 @@ class CompiledStage:
 
 
 class Runner:
+    """A plan with its compiled stages: `patterns`, `values` and `main`."""
+
     def __init__(
         self, call: Call, avals: Sequence[Any], facts: CallFacts, options: JitOptions
     ) -> None:
@@ -102,8 +107,10 @@ class Runner:
         for phase in (Phase.PATTERN, Phase.VALUES, Phase.CALL):
             # A run that finds too small a capacity is repeated, so its operands must survive.
             may_donate = phase == Phase.CALL and not self.has_late_counts
-            own = options if may_donate else dataclasses.replace(options, donated=frozenset())
-            compiled[phase] = CompiledStage(stages.stages[phase], pool, own)
+            stage_options = (
+                options if may_donate else dataclasses.replace(options, donated=frozenset())
+            )
+            compiled[phase] = CompiledStage(stages.stages[phase], pool, stage_options)
             pool += [x for x in stages.stages[phase].outputs if phase != Phase.CALL]
         self.patterns, self.values, self.main = compiled.values()
         self.main.awaited = ahead
@@ -115,12 +122,15 @@ class Runner:
 
     @functools.cached_property
     def factors(self) -> bool:
-        """Whether it leaves the factors of a matrix with the runtime."""
+        """Tell whether the plan leaves the factors of a matrix in the runtime."""
         return self.plan.factors_sparsely
 
     @functools.cached_property
     def is_worth_inspecting(self) -> bool:
-        """Whether it sorts indices, or copies many to check them. A look at them costs less."""
+        """Tell whether the plan sorts indices, or copies many to check them.
+
+        Inspecting the indices first costs less than either.
+        """
         names = collections.Counter(
             name
             for each in equations(self.plan.program.jaxpr)
@@ -132,7 +142,7 @@ class Runner:
         return names["rank"] > 0 or names["tidy"] > names["check_rows"]
 
     def compile(self, operands: Sequence[Any]) -> Any:
-        """Ahead of the first call. Returns JAX's `Compiled` for the last stage."""
+        """Compile ahead of the first call, and return JAX's `Compiled` for the last stage."""
         pool = [*operands, *self.pool_avals[len(operands) :]]
         stages = [
             stage for stage in (self.values, self.main) if stage is self.main or not stage.is_empty
@@ -140,7 +150,7 @@ class Runner:
         return [stage.compile(pool) for stage in stages][-1]
 
     def as_text(self) -> str:
-        """The jaxpr of each stage, under how often it runs."""
+        """Return the jaxpr of each stage, under a heading that says how often the stage runs."""
         stages = {"pattern": self.patterns, "array of values": self.values, "call": self.main}
         return "".join(
             f"// once for each {when}\n{stage.jitted.trace(*stage.pick(self.pool_avals)).jaxpr}\n"
@@ -149,7 +159,7 @@ class Runner:
         )
 
     def counts(self, pool: Sequence[Any], results: Sequence[Any] | None = None) -> list[int | None]:
-        """Without `results`, those that only the last stage finds are None."""
+        """Return the plan's counts. Without `results`, the counts of the last stage are None."""
         late = iter(() if results is None else map(int, results[self.result_count :]))
         return [
             next(late, None) if place is None else int(pool[place]) for place in self._early_places

@@ -1,6 +1,6 @@
-"""Inspect once, run often: cutting a plan into stages by what each part depends on.
+"""Cut a plan into stages by what each part depends on, so that conversions need not run again.
 
-Only conversions move to an earlier stage, never the user's own arithmetic.
+Only conversions move to an earlier stage. The user's arithmetic never does.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from ..planning.streams.stream import Frame
 
 
 class Phase(enum.IntEnum):
-    """The least often that something can be computed."""
+    """How often a value must be computed: once, or for each pattern, array of values or call."""
 
-    NOTHING = -1  # it depends on no array, and is computed wherever it is needed
+    NOTHING = -1  # The value depends on no array, and is computed wherever it is needed.
     COMPILE = 0
     PATTERN = 1
     VALUES = 2
@@ -51,7 +51,7 @@ class Stage:
         return walk.in_session(run) if any(map(walk.needs_session, self.equations)) else run(None)
 
     def remembering(self, owner: object, *, with_values: bool) -> Stage:
-        """With the runtime remembering its dear conversions, while `owner` lives."""
+        """Return a stage whose expensive conversions the runtime remembers while `owner` lives."""
         equations = with_remembered(self.equations, self.outputs, self.constants, with_values)
         for step in (x for x in equations if x.primitive is remembered_p):
             work = step.params["conversion"].work
@@ -60,12 +60,18 @@ class Stage:
 
 
 class Stages:
-    """The stage of a phase takes operands and earlier stages' outputs, in its `inputs` order."""
+    """The stages of one plan, by phase.
+
+    A stage takes operands and the outputs of earlier stages, in the order of its `inputs`.
+    """
 
     def __init__(
         self, program: ClosedJaxpr, operand_phases: Sequence[Phase], result_count: int
     ) -> None:
-        """Outputs beyond `result_count` are counts, which come from the earliest stage that can."""
+        """Cut `program` into stages.
+
+        Its outputs beyond `result_count` are counts. Each comes from the earliest possible stage.
+        """
         jaxpr = program.jaxpr
         self.operands, self.counts = list(jaxpr.invars), list(jaxpr.outvars[result_count:])
         self.constants = dict(zip(jaxpr.constvars, program.consts, strict=True))
@@ -98,13 +104,15 @@ class Stages:
         self._fold_constants()
 
     def is_early(self, count: Any) -> bool:
+        """Tell whether the pattern stage can compute `count`."""
         return self.inspects and bool(variables([count])) and self.phases[count] <= Phase.PATTERN
 
     def _place(self, equation: Any) -> Phase:
+        """Return the phase of an equation, and record it for the equation's results."""
         phase = max((self.phases[x] for x in variables(equation.invars)), default=Phase.NOTHING)
         is_conversion = INSPECT in str(equation.source_info.name_stack)
         if phase == Phase.NOTHING and self.inspects and equation.primitive is index_op_p:
-            phase = Phase.PATTERN  # of an array without entries, for one
+            phase = Phase.PATTERN  # This happens for an array without entries, for example.
         if counts.names_of(equation) and (phase != Phase.NOTHING or equation.primitive is count_p):
             phase = Phase.CALL
         if equation.effects or (phase != Phase.NOTHING and not is_conversion):
@@ -113,10 +121,11 @@ class Stages:
         return phase
 
     def _cut(self, phase: Phase, outputs: list[Any]) -> Stage:
+        """Return the stage that computes `outputs` in `phase`."""
         live, equations = dict.fromkeys(variables(outputs)), []
-        for equation, own in reversed(self.equations):
+        for equation, equation_phase in reversed(self.equations):
             is_needed = any(x in live for x in equation.outvars) or equation.effects
-            if own in (phase, Phase.NOTHING) and is_needed:
+            if equation_phase in (phase, Phase.NOTHING) and is_needed:
                 equations.append(equation)
                 live |= dict.fromkeys(variables(equation.invars))
         made = {variable for equation in equations for variable in equation.outvars}
@@ -125,7 +134,7 @@ class Stages:
         return Stage(inputs, equations[::-1], outputs, self.constants)
 
     def _fold_constants(self) -> None:
-        """Patterns that the program closes over are converted now."""
+        """Convert the patterns that the program closes over, and keep the results as constants."""
         first = self.stages.pop(Phase.COMPILE)
         if first.outputs:
             with settings.eagerly():

@@ -39,7 +39,7 @@ def trimmed_results(
 
 
 def _trimmed(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
-    """`buffers` are the data, followed by any index buffers."""
+    """Cut `buffers`, which are the data followed by any index buffers, to `nse` entries."""
     batch = (slice(None),) * storage.n_batch
     lengths = [nse, *storage.index_lengths(nse)]
     views = {
@@ -48,6 +48,6 @@ def _trimmed(storage: Storage, buffers: Sequence[Any], nse: int) -> list[Any]:
         if buffer.shape[storage.n_batch] != length
     }
     if views:
-        with jax.enable_x64(True):  # so that no dtype changes
+        with jax.enable_x64(True):  # Without x64, a 64-bit dtype would change.
             views = jax.device_put(views, {n: devices_of(buffers[n]) for n in views})
     return [views.get(n, buffer) for n, buffer in enumerate(buffers)]

@@ -1,7 +1,7 @@
-"""Having XLA compile the dense rest of a plan for the vectors that our kernels use.
+"""Make XLA compile the dense part of a plan for the vector width that our kernels use.
 
-It stops at 256 bits by itself, to spare a CPU the lower clock of wider ones. Beside our kernels
-that is paid already, and a function such as GELU takes half the time.
+By default XLA stops at 256 bits, since wider vectors lower a CPU's clock. Our kernels have lowered
+the clock already, and with wider vectors a function such as GELU takes half the time.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def compiler_options() -> dict[str, Any]:
 
 @functools.cache
 def _is_known(option: str, bits: int) -> bool:
-    """XLA does not promise to keep its options."""
+    """Tell whether XLA accepts `option`. It does not promise to keep its options."""
     try:
         jax.jit(lambda: (), compiler_options={option: bits}).lower().compile()
     except jax.errors.JaxRuntimeError:

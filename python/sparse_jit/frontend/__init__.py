@@ -1,1 +1,1 @@
-"""What users call: the decorator, its options, tracing, `lower`, `explain` and `asarray`."""
+"""The code that users call: the decorator, tracing, `lower`, `explain`, `asarray` and `prepare`."""

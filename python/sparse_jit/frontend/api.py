@@ -1,4 +1,4 @@
-"""`sparse_jit` itself."""
+"""The decorator `sparse_jit`, and the callable that it returns."""
 
 from __future__ import annotations
 
@@ -40,10 +40,10 @@ _PLACEMENT_OPTIONS = ("in_shardings", "out_shardings", "device", "backend")
 
 @dataclasses.dataclass(frozen=True)
 class _Specialization:
-    """For one structure and dense shapes of the arguments, whatever their numbers of entries."""
+    """A trace for one structure and dense shapes of the arguments, with any number of entries."""
 
-    traced: Traced | None  # None if there is nothing sparse about it
-    options: JitOptions | None = None  # None if it must go through the primitive
+    traced: Traced | None  # None if there is nothing sparse about the call
+    options: JitOptions | None = None  # None if the call must go through the primitive
     executables: dict[Target, Executable] = dataclasses.field(default_factory=dict)
 
     def executable(self, operands: list[Any]) -> Executable:
@@ -55,7 +55,7 @@ class _Specialization:
 
 
 class _Cache:
-    """What one function has traced and recorded under one set of JAX's settings."""
+    """The traces and shortcuts of one function, under one set of JAX's settings."""
 
     def __init__(self) -> None:
         self.by_signature: dict[Any, _Specialization] = {}
@@ -64,7 +64,11 @@ class _Cache:
 
 
 class SparseJit(Generic[P, R]):
-    """What `sparse_jit` returns."""
+    """A function that `sparse_jit` has wrapped. Call it as you would call the original.
+
+    It has the methods `lower`, `trace`, `eval_shape` and `clear_cache` of a jitted function, and
+    `explain`.
+    """
 
     def __init__(self, function: Callable[P, R], options: Options, inlines: bool = True) -> None:
         if not callable(function):
@@ -90,6 +94,7 @@ class SparseJit(Generic[P, R]):
         return self._the_long_way(args, kwargs) if result is MISS else result
 
     def _the_long_way(self, args: Any, kwargs: Any) -> Any:
+        """Make a call for which there is no shortcut."""
         is_direct = is_top_level()
         if not is_direct and tracing.nesting.depth and self._inlines:
             return self._inlined(args, kwargs)
@@ -113,6 +118,7 @@ class SparseJit(Generic[P, R]):
         return under_transforms.apply(found.traced, arguments.operands, arguments.leaves)
 
     def _inlined(self, args: Any, kwargs: Any) -> Any:
+        """Call the function directly, as part of the `sparse_jit` function that is being traced."""
         arguments = Arguments(args, kwargs, self._static)
         leaves = [
             x if hasattr(x, "aval") or containers.is_sparse(x) else jax.numpy.asarray(x)
@@ -178,7 +184,12 @@ class SparseJit(Generic[P, R]):
         )
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
-        """As `jax.jit(f).lower`, abstract arguments included. Shapes are static from here on."""
+        """Lower the function for these arguments, which may be abstract, as `jax.jit` does.
+
+        Sizes are static from here on. On the result, `compile()` gives a callable for arguments of
+        the same shapes and `nse`. `as_text()` shows the outer module, and `as_text(stage=...)`
+        shows one stage of the compiler.
+        """
         arguments = Arguments(args, kwargs, self._static)
         found = self._specialize(arguments, is_direct=False)
         whole = functools.cache(
@@ -191,7 +202,11 @@ class SparseJit(Generic[P, R]):
         return Lowered(arguments, found.traced, executable, whole)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
-        """Each kernel, each conversion, and everything that is made dense."""
+        """Return a report of what a direct call on these arguments would run.
+
+        The report is text. It lists the rewrites, the kernels, the conversions, and every array
+        that is made dense. An array that is too large is marked there, and raises no error.
+        """
         arguments = Arguments(args, kwargs, self._static)
         traced = self._specialize(arguments, is_direct=False).traced
         return report(getattr(self._function, "__name__", "function"), arguments, traced)
@@ -205,9 +220,11 @@ class SparseJit(Generic[P, R]):
         self._staged.clear_cache()
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
+        """Trace the function for these arguments, as `jax.jit(f).trace` does."""
         return self._staged.trace(*args, **kwargs)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the shapes and dtypes of the results, as `jax.jit(f).eval_shape` does."""
         return self._staged.eval_shape(*args, **kwargs)
 
     @overload
@@ -220,7 +237,7 @@ class SparseJit(Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts with nothing compiled."""
+        """Pickle only the function and its options, so a copy starts with nothing compiled."""
         return SparseJit, (self._function, self._options, self._inlines)
 
     def __repr__(self) -> str:
@@ -228,14 +245,21 @@ class SparseJit(Generic[P, R]):
 
 
 def _may_gain(jaxpr: Any, options: Options) -> bool:
-    """By structure that it makes, or by regrouping a product that is too large to build."""
+    """Tell whether an all-dense function may be worth planning.
+
+    It may be if it makes structure, or has an array too large to build, which regrouping may avoid.
+    """
     limit = max(options.max_dense_bytes, thresholds.LEAST_ROOM)
     sizes = (nbytes(x.aval) for each in equations(jaxpr) for x in each.outvars)
     return may_make_structure(jaxpr) or max(sizes, default=0) > limit
 
 
 def _gains_by_structure(traced: Traced, arguments: Arguments) -> bool:
-    """Of a function without sparse arrays. One that is beyond the machine gets our refusal."""
+    """Plan an all-dense function, and tell whether to use the plan in place of `jax.jit`.
+
+    The answer is also true for a function that is too large for the machine, so that the user gets
+    our error.
+    """
     operands = [*traced.closure, *arguments.operands]
     if any(isinstance(x, jax.Ref) for x in operands):
         return False
@@ -286,15 +310,45 @@ def sparse_jit(
 ) -> Any:
     """Compile `fun` as `jax.jit` does, at the cost of its sparse arguments' stored entries.
 
-    `sparse_jit(f)(A, x)` equals `f(A.todense(), x)`. Inside `f`, every argument looks dense.
+    `sparse_jit(f)(A, x)` has the values, shapes and dtypes of `f(A.todense(), x)`. Inside `f`,
+    every argument looks dense. A sparse argument is a `SparseArray`, a BCOO or a BCSR, anywhere in
+    a pytree. A direct call also takes the sparse arrays of SciPy, torch and pydata/sparse.
+
+    There are two exceptions to that equality. A zero that is not stored may be left out of a
+    product, so `0 * inf` may give 0. Sums and products may be regrouped, which changes rounding.
+
+    Use `sparse_jit` wherever you would use `jax.jit`: as a decorator with or without options, on
+    methods and partials, and inside or around JAX's transforms. A call with no sparse argument, and
+    no structure that the function makes itself, is handed to `jax.jit`. Inside another `sparse_jit`
+    the function is inlined, and the outer options apply.
 
     Args:
-      fun: Ordinary `jax.numpy` code. Without it, the result is a decorator.
-      output_format: `"dense"`, `"sparse"`, or a pytree prefix of these. With None, a result is
-        sparse if it comes from sparse arrays by rearranging and by operations that keep zeros.
-      nse: The capacity of each sparse result with a new pattern, or a pytree prefix of them.
-      max_dense_bytes: The largest dense array that may be built in place of a sparse one.
-      **jit_options: Those of `jax.jit`, such as `static_argnums`.
+      fun: A function in ordinary `jax.numpy`. Without it, `sparse_jit` returns a decorator.
+      output_format: None, `"dense"`, `"sparse"`, or a pytree prefix of the results with these as
+        leaves. With None, a result is sparse if it comes from sparse arrays by rearranging and by
+        elementwise operations that keep zeros. Reductions and matrix products are then dense.
+      nse: The capacity of each sparse result with a new pattern, or a pytree prefix of the results
+        with capacities as leaves. A result that exceeds its capacity raises an error. By default,
+        a result of a direct call has exactly the entries that it needs. Under a transform, it is
+        padded to the most entries that it could have.
+      max_dense_bytes: The size of the largest dense array that may be built in place of a sparse
+        one, or at its full size. It is also the room for lists of entries. The default is 1 GiB.
+      **jit_options: The options of `jax.jit`, such as `static_argnums` and `donate_argnums`. A
+        sharding applies to each buffer of a sparse array.
+
+    Returns:
+      The wrapped function. It has the methods `lower`, `trace`, `eval_shape` and `clear_cache`, as
+      in JAX. Its method `explain` reports the rewrites, kernels, conversions and dense arrays.
+
+    Raises:
+      SparseJitError: An option is invalid. A call raises this too, if an argument is invalid or
+        a dense array would be too large. An error that is found only while the program runs, such
+        as too small an `nse`, arrives as `jax.errors.JaxRuntimeError`.
+
+    Example:
+      >>> A = asarray(np.array([[3.0, 0, -4], [0, 0, 0]]))
+      >>> sparse_jit(lambda A: jnp.sqrt((A**2).sum(1)))(A).tolist()
+      [5.0, 0.0]
     """
     options = Options(output_format, nse, max_dense_bytes, jit_options)
     return functools.partial(SparseJit, options=options) if fun is None else SparseJit(fun, options)

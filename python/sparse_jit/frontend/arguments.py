@@ -1,4 +1,4 @@
-"""The arguments of one call, flattened. This is on the path of every call, so it is kept lean."""
+"""The flattened arguments of one call. Calls pass through this code often, so it is kept lean."""
 
 from __future__ import annotations
 
@@ -13,7 +13,12 @@ from .options import Selection
 
 
 class Arguments:
-    """`operands` has one array for each leaf (a sparse one's data), and then all index buffers."""
+    """The arguments of a call, split into static values, leaves and buffers.
+
+    `operands` has one array for each leaf (the data, for a sparse one), and then all index buffers.
+    `kinds` has None for a dense leaf. For a sparse leaf, it has the kind from
+    `containers.take_apart` and the number of index buffers.
+    """
 
     __slots__ = ("key", "kinds", "leaves", "operands", "static", "tree")
 
@@ -63,6 +68,7 @@ class Arguments:
     def _set_aside(
         self, static: Selection, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Any]:
+        """Move the static arguments into `self.static`, and return the other arguments."""
         positions = static.among(len(args))
         fixed = [(n, args[n]) for n in sorted(positions)] + [
             (k, kwargs[k]) for k in static.names if k in kwargs
@@ -77,6 +83,7 @@ class Arguments:
         }
 
     def name(self, leaf: int) -> str:
+        """Name a leaf for messages, as in "argument 0['w']"."""
         paths = jax.tree_util.tree_flatten_with_path(self.tree.unflatten(range(len(self.leaves))))[
             0
         ]
@@ -87,7 +94,7 @@ class Arguments:
         return f"argument {place}{jax.tree_util.keystr(tuple(rest))}"
 
     def positions(self) -> list[int]:
-        """Where the positional arguments that are not static stood."""
+        """Return the original positions of the positional arguments that are not static."""
         fixed = [place for place, _, _ in self.static if isinstance(place, int)]
         return [
             n for n in range(len(self.tree.children()[0].children()) + len(fixed)) if n not in fixed
@@ -97,7 +104,7 @@ class Arguments:
 def restore(
     tree: Any, static: Sequence[Any], leaves: Sequence[Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments again, with other leaves."""
+    """Rebuild `args` and `kwargs` from the static arguments and `leaves`."""
     dynamic, kwargs = tree.unflatten(leaves)
     args = list(dynamic)
     for place, _, value in static:

@@ -1,4 +1,4 @@
-"""`asarray`."""
+"""`asarray`, which converts any array to a `SparseArray`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from .options import Options, check_count
 
 @dataclasses.dataclass(frozen=True)
 class _Target:
+    """The format that `asarray` was asked for. Calling it gives the storage for a shape."""
+
     format: str
     block: tuple[int, int] | None
     n_dense: int = 0
@@ -49,6 +51,8 @@ class _Target:
 
 @functools.lru_cache(maxsize=256)
 def _converter(target: _Target, nse: int | None) -> SparseJit[[Any], Any]:
+    """Return the identity function under `sparse_jit`, with `target` as its output format."""
+
     def asarray(array: Any) -> Any:
         return array
 
@@ -72,7 +76,8 @@ def _target(format: str, block: Any, n_dense: int) -> _Target:
 
 
 def _from_triplets(values: Any, coords: Any, shape: tuple[int, ...]) -> BCOO:
-    def as_array(x: Any) -> Any:  # NumPy where possible: each new size would have XLA compile
+    def as_array(x: Any) -> Any:
+        # NumPy is used where possible, since XLA would compile for each new size.
         return jnp.asarray(x) if is_traced(x) else np.asarray(x)
 
     def in_range(x: Any) -> Any:
@@ -118,23 +123,36 @@ def asarray(
     nse: int | None = None,
     static: bool = False,
 ) -> SparseArray:
-    """Make a `SparseArray`, sorted and free of duplicates.
+    """Make a `SparseArray` that is sorted and free of duplicates.
 
-    It is traceable, and differentiable in the values.
+    This function can be traced, and differentiated in the values.
 
     Args:
-      x: A dense array, or a sparse one of JAX, SciPy, torch or pydata/sparse; or
-        `(values, coords)` with one array of coordinates for each axis. Duplicates add up.
+      x: A dense array; a `SparseArray`, or a sparse array of JAX, SciPy, torch or pydata/sparse; or
+        `(values, coords)`, with one array of coordinates for each axis. Duplicates add up.
         A list of sparse arrays is stacked along a new batch axis, each padded to the same `nse`.
-      format: `"coo"`, `"csr"`, `"csc"`, `"dcsr"`, `"csf"` or `"bsr"`. For the matrix formats, any
-        leading axes are a batch.
-      shape: Needed with `(values, coords)`.
-      block: For `"bsr"`.
-      n_dense: So many trailing axes are dense: each entry holds a vector, or a larger array. By
-        default that follows from the shape of `values`, or is that of a `SparseArray`, or else 0.
+      format: `"csr"`, `"csc"`, `"dcsr"` or `"bsr"` for matrices, where any leading axes are a
+        batch; or `"coo"` or `"csf"` for any rank.
+      shape: The shape of the array. It is needed with `(values, coords)`.
+      block: The `(rows, columns)` of a block, for `"bsr"` only. They must divide the shape.
+      n_dense: The number of trailing axes that are dense, so that each entry holds a vector or a
+        larger array. These axes have no coordinates. By default the number follows from the shape
+        of `values`, such as `[entries, features]`, or is that of a `SparseArray`, or else is 0.
       nse: A capacity to pad to. For `"bsr"` it counts blocks.
-      static: Keep the pattern out of the pytree's leaves, so that `jax.grad` and optimisers see
-        `data` alone. A new pattern then recompiles.
+      static: Whether to keep the pattern out of the pytree's leaves. `data` is then the only leaf,
+        so `jax.grad` and optimisers keep the pattern. The pattern must not be traced, and a
+        function recompiles for each new one.
+
+    Returns:
+      A `SparseArray` in the given format.
+
+    Raises:
+      SparseJitError: The arguments contradict each other, or the format cannot hold the array.
+
+    Example:
+      >>> B = asarray((jnp.array([1.0, 2, 4]), ([1, 0, 1], [2, 0, 2])), shape=(2, 3))
+      >>> B.data.tolist(), B.coords[1].tolist()
+      ([2.0, 5.0], [0, 2])
     """
     for name, count in (("nse", nse), ("n_dense", n_dense)):
         check_count(name, 0 if count is None else count)

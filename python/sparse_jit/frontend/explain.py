@@ -1,4 +1,4 @@
-"""`.explain()`: a plan in words."""
+"""The report of `.explain()`, which describes a plan in words."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .tracing import Traced
 
 
 class Report(str):
-    """Text that shows as such in a notebook or a shell."""
+    """A string that a notebook or a shell shows as plain text, without quotes or escapes."""
 
     __slots__ = ()
 
@@ -32,7 +32,7 @@ class Report(str):
 
 
 _PORTABLE = "Kernels: none. This is the portable lowering, to XLA's gathers, scatters and sorts."
-_LANES = {
+_MEMBERS = {
     Layout.GROUPS: "rows",
     Layout.BANDS: "rows",
     Layout.RUNS: "rows of runs",
@@ -42,8 +42,8 @@ _LANES = {
 
 def _operand(operand: Operand) -> str:
     if operand.format is not None and operand.format.has_groups:
-        lanes = f"{operand.shape[3]} {_LANES[operand.format.layout]}"
-        return f"groups of {lanes}, {operand.dtype}[...,{operand.shape[4]}]"
+        members = f"{operand.shape[3]} {_MEMBERS[operand.format.layout]}"
+        return f"groups of {members}, {operand.dtype}[...,{operand.shape[4]}]"
     if operand.format is not None and operand.format.layout == Layout.STRIPS:
         return (
             f"dense in strips of {operand.shape[2]} rows, {operand.dtype}[...,{operand.shape[1]}]"
@@ -77,16 +77,16 @@ def _section(title: str, lines: list[str]) -> list[str]:
 
 
 def report(name: str, arguments: Arguments, traced: Traced | None) -> Report:
-    """Of the plan for a direct call. An array that is too large is marked, not raised."""
+    """Describe the plan of a direct call. An array that is too large is marked, and not refused."""
     if traced is None:
         return Report(f"{name}: nothing is sparse, so this is jax.jit")
     operands = [*traced.closure, *arguments.operands]
     call = traced.call.for_arrays(operands)
     index_facts = tuple(
-        inspect_indices(slot.storage, own)
-        if all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in own)
+        inspect_indices(slot.storage, buffers)
+        if all(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in buffers)
         else None
-        for slot, own in zip(call.patterns, call.index_buffers(operands), strict=True)
+        for slot, buffers in zip(call.patterns, call.index_buffers(operands), strict=True)
     )
     plan = make_plan(call, list(map(jax.typeof, operands)), CallFacts(index_facts, ()))
 

@@ -1,4 +1,4 @@
-"""Finding the results that are static weights after a gradient step.
+"""Find the results that are static weights after a gradient step.
 
 Inside `sparse_jit` a gradient has every position, so such a step would undo the pruning. Any other
 sum of a static array and a dense one is meant to be dense, and stays allowed.
@@ -14,7 +14,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from ..planning.state.signature import Kind, Output
 
-# What a weight passes through on its way to the next step: decay, projections, casts and skips.
+# A weight passes through these primitives in an update: decay, projections, casts and skips.
 _UPDATES = {"add", "sub", "mul", "div", "max", "min", "clamp", "select_n", "convert_element_type"}
 _UPDATES |= {"copy", "stop_gradient", "reshard", "sharding_constraint"}
 _REFUSAL = (
@@ -26,12 +26,15 @@ _REFUSAL = (
 
 
 class _Lineage(NamedTuple):
-    weight: str = ""  # the name of the one that it is an update of
+    weight: str = ""  # the name of the static weight that this value is an update of, if any
     has_gradient: bool = False
 
 
 def guarded(outputs: Sequence[Output], jaxpr: Any, static: Mapping[int, str]) -> tuple[Output, ...]:
-    """`static` names the inputs that have a static pattern, by their places."""
+    """Mark the outputs that are static weights after a gradient step, so that none becomes dense.
+
+    `static` maps the place of each input with a static pattern to its name.
+    """
     if not static:
         return tuple(outputs)
     lineages = _follow(jaxpr, [_Lineage(static.get(n, "")) for n in range(len(jaxpr.invars))], "")
@@ -44,7 +47,8 @@ def guarded(outputs: Sequence[Output], jaxpr: Any, static: Mapping[int, str]) ->
 
 
 def _follow(jaxpr: Any, given: Sequence[_Lineage], outer_transforms: str) -> list[_Lineage]:
-    # Calls, branches and loops all pass their last operands on.
+    """Return the lineage of each result of `jaxpr`, given those of its inputs."""
+    # Calls, branches and loops all pass their last operands to their bodies.
     known = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
 
     def read(atom: Any) -> _Lineage:

@@ -1,4 +1,4 @@
-"""The value graph as text: what the walk made of a program, before any result is asked for."""
+"""Print the value graph that the interpreter makes of a program, before any result is asked for."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..planning.values.slices import Slice
 
 
 def graph_text(call: Call, avals: Sequence[Any], facts: CallFacts, approach: Approach) -> str:
-    """A loop or a branch is one node. The plan shows its body."""
+    """Return the value graph as text. A loop or a branch is one node, whose body the plan shows."""
     lines: list[str] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
@@ -44,7 +44,7 @@ class _Printer:
         self.numbers = {value: n for n, value in enumerate([*arguments, *later])}
         self._arguments, self._fired = set(arguments), planner.fired
         self._patterns: dict[Any, str] = collections.defaultdict(lambda: f"p{len(self._patterns)}")
-        self._own: dict[Value, str] = {}
+        self._pattern_of: dict[Value, str] = {}
 
     def names(self, values: Sequence[Value]) -> str:
         names = (f"%{self.numbers[x]}" if x in self.numbers else str(x.constant()) for x in values)
@@ -56,8 +56,10 @@ class _Printer:
         if value.support is None:
             text += "dense" if isinstance(value, Dense) else "lazy"
         else:
-            self._own[value] = self._pattern(value)
-            text += f"sparse {{pattern = {self._own[value]}, fill = {self.names([value.fill])}, "
+            self._pattern_of[value] = self._pattern(value)
+            text += (
+                f"sparse {{pattern = {self._pattern_of[value]}, fill = {self.names([value.fill])}, "
+            )
             text += f"bound = {value.support.bound}}}"
         rewrites = [name for name, _, result in self._fired if result is value]
         return text + f"  // by {', '.join(rewrites)}" * bool(rewrites)
@@ -72,12 +74,12 @@ class _Printer:
         return value.op.name if isinstance(value, Map) else value.site.operation
 
     def _pattern(self, value: Value) -> str:
-        """Values of the same name have their entries at the same coordinates."""
+        """Name the pattern of `value`. Values with the same name have the same coordinates."""
         if isinstance(value, Sparse):
             return self._patterns[value.summands().pattern]
         sources = value.drivers if isinstance(value, Map) and not value.keep else []
         sources = [value.inner] if isinstance(value, View) else sources
-        names = list(dict.fromkeys(self._own.get(x, "").partition(" ")[0] for x in sources))
+        names = list(dict.fromkeys(self._pattern_of.get(x, "").partition(" ")[0] for x in sources))
         if len(names) < 2:
             return "".join(names) or self._patterns[value]
         joined = (" & " if isinstance(value, Map) and value.intersects else " | ").join(names)

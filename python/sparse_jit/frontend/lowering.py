@@ -1,4 +1,4 @@
-"""`.lower()` and `.compile()`."""
+"""The objects that `.lower()` and `.compile()` return."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .tracing import Traced
 
 
 class PlannerStage(enum.StrEnum):
-    """Those of a whole function, which come before its kernels'."""
+    """The stages of a whole function, which come before the stages of its kernels."""
 
     ALGEBRA = "algebra"
     GRAPH = "graph"
@@ -34,7 +34,10 @@ STAGE_NAMES = [str(stage) for stage in (*PlannerStage, *Stage)]
 
 
 class Lowered:
-    """What it does not define, such as `cost_analysis`, is that of JAX's own `Lowered`."""
+    """A lowered `sparse_jit` function.
+
+    Any attribute that is not defined here, such as `cost_analysis`, comes from JAX's `Lowered`.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,12 @@ class Lowered:
     def as_text(
         self, dialect: str | None = None, *, stage: str | None = None, **options: Any
     ) -> str:
-        """The outer module; or a stage of the planner; or the kernels, between `// -----`."""
+        """Return the outer module with its custom calls, or the program at one `stage`.
+
+        The planner's stages are `"algebra"` for the normal forms and their orders, `"graph"` for
+        the values, and `"plan"`. The stages `"stablehlo"`, `"annotated"`, `"linalg"`,
+        `"sparsified"` and `"llvm"` show the kernels, separated by `// -----`.
+        """
         if stage is None:
             return str(self._whole().as_text(dialect, **options))
         if stage not in STAGE_NAMES:
@@ -75,6 +83,7 @@ class Lowered:
         return "// -----\n".join(texts)
 
     def compile(self, compiler_options: Any = None) -> Any:
+        """Return a callable for arguments of the same shapes and `nse`."""
         if (
             self._traced is None
             or self._executable is None
@@ -89,7 +98,10 @@ class Lowered:
 
 
 class Compiled:
-    """Takes the arguments that are not static. Its other attributes are JAX's `Compiled`'s."""
+    """A compiled `sparse_jit` function, which takes the arguments that are not static.
+
+    Any attribute that is not defined here comes from JAX's `Compiled`.
+    """
 
     def __init__(
         self, arguments: Arguments, traced: Traced, executable: Executable, runner: Runner

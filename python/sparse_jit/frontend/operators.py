@@ -41,7 +41,8 @@ _METHODS = (
     "std", "sum", "swapaxes", "trace", "transpose", "var",
 )  # fmt: skip
 _PRODUCTS = jnp.matmul, jnp.dot
-_KEEP_ZEROS = jnp.multiply, jnp.divide  # whatever the number, so a new one need not recompile
+# These keep zeros whatever the number is, so it is an operand, and a new one does not recompile.
+_KEEP_ZEROS = jnp.multiply, jnp.divide
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, numbers.Number
 
@@ -50,7 +51,10 @@ _ARRAYS = jax.Array, np.ndarray, np.generic, numbers.Number
 def _compiled(
     function: Callable[..., Any], tree: Any, fixed: tuple[Any, ...], kind: Kind
 ) -> SparseJit[..., Any]:
-    """`fixed` has the type, value and sign of each static leaf, and None for each operand."""
+    """Return `function` under `sparse_jit`, with its static arguments bound.
+
+    `fixed` has the type, value and sign of each static leaf, and None for each operand.
+    """
 
     def operate(*arrays: Any) -> Any:
         given = iter(arrays)
@@ -61,22 +65,25 @@ def _compiled(
 
 
 def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Numbers are static, since `A > 1` and `A ** 2` are sparse only if those are known."""
+    """Call `function` under `sparse_jit`.
+
+    Numbers are static, since `A > 1` and `A ** 2` are sparse only if the numbers are known.
+    """
     leaves, tree = jax.tree.flatten((args, kwargs), containers.is_sparse)
     if function not in (*_KEEP_ZEROS, _select):
         leaves = list(map(_as_number, leaves))
     kinds = _ARRAYS if function in _KEEP_ZEROS else (jax.Array, np.ndarray)
-    moves = [containers.is_sparse(x) or isinstance(x, kinds) for x in leaves]
+    is_operand = [containers.is_sparse(x) or isinstance(x, kinds) for x in leaves]
     fixed: Any = tuple(
-        None if m else (type(x), x, _sign(x)) for x, m in zip(leaves, moves, strict=True)
+        None if m else (type(x), x, _sign(x)) for x, m in zip(leaves, is_operand, strict=True)
     )
     is_sparse = function in _PRODUCTS and all(map(containers.is_sparse, leaves))
     run = _compiled(function, tree, fixed, Kind.SPARSE if is_sparse else Kind.AUTO)
-    return run(*(x for x, m in zip(leaves, moves, strict=True) if m))
+    return run(*(x for x, m in zip(leaves, is_operand, strict=True) if m))
 
 
 def _sign(x: Any) -> bool:
-    """0.0 and -0.0 are equal as keys."""
+    """Return the sign bit of a float. Without it, 0.0 and -0.0 would be equal as cache keys."""
     return isinstance(x, (float, np.floating)) and bool(np.signbit(x))
 
 
@@ -108,7 +115,10 @@ def _select(array: Any, index: tuple[Any, ...]) -> Any:
 
 
 def _index(self: SparseArray, index: Any) -> Any:
-    """Positions are operands, so that another row does not recompile. Slices are static."""
+    """Return `self[index]`.
+
+    Positions are operands, so that reading another row does not recompile. Slices are static.
+    """
     given = [np.asarray(x) if isinstance(x, (list, range)) else x for x in np.index_exp[index]]
     if any(map(containers.is_sparse, given)):
         raise ArgumentError("a sparse array cannot be an index. To mask, multiply: A * (A > 0).")
@@ -131,7 +141,7 @@ def _is_mask(part: Any) -> bool:
 
 
 def _positions(part: Any, axis: int, sizes: tuple[int, ...]) -> list[Any]:
-    """JAX would clamp those that are out of range."""
+    """Return one part of an index as integer arrays. Check the range, since JAX would clamp."""
     if isinstance(part, jax.core.Tracer) or not sizes:
         return [part]
     part = np.asarray(part, None if np.size(part) else int)
@@ -149,13 +159,13 @@ def _rows(self: SparseArray) -> Iterator[Any]:
 
 
 def _ufunc(self: SparseArray, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    """NumPy's operators come here too, as for `x @ A`."""
+    """Apply a NumPy ufunc. NumPy's operators call this too, as in `x @ A`."""
     function = getattr(jnp, ufunc.__name__, None)
     (target, *others) = kwargs.pop("out", [None])
     if function is None or method != "__call__" or kwargs or others or containers.is_sparse(target):
         return NotImplemented
     result = _apply(function, *inputs)
-    if target is not None:  # as for `x += A`
+    if target is not None:  # NumPy passes `out` for `x += A`.
         np.copyto(target, np.asarray(result))
     return result if target is None else target
 
@@ -168,11 +178,11 @@ def _members() -> Iterator[tuple[str, Any]]:
     yield from ((name, _method(_calling(name))) for name in _METHODS)
     yield from {"dot": _method(jnp.dot), "__getitem__": _index, "__iter__": _rows}.items()
     yield "__array_ufunc__", _ufunc
-    # For `aslinearoperator`. SciPy's solvers write into what these give.
+    # `aslinearoperator` needs these two. They return copies, since SciPy's solvers write into them.
     yield "matvec", lambda self, x: np.array(self @ x)
     yield "rmatvec", lambda self, x: np.array(np.conj(x).T @ self).conj().T
 
 
-# They are added from here, since `sparse_jit` itself needs the class.
+# The members are added here because they need `sparse_jit`, which itself imports the class.
 for _name, _member in _members():
     setattr(SparseArray, _name, _member)

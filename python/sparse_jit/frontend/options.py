@@ -29,7 +29,10 @@ class Selection:
 
     @classmethod
     def of(cls, function: Callable[..., Any], options: Mapping[str, Any], prefix: str) -> Selection:
-        """As in `jax.jit`, either way of listing them implies the other."""
+        """Read the options `{prefix}_argnums` and `{prefix}_argnames`.
+
+        As in `jax.jit`, if only one of the two is given, the other follows from the signature.
+        """
         given = options.get(f"{prefix}_argnums"), options.get(f"{prefix}_argnames")
         positions, names = (
             () if x is None else (x,) if isinstance(x, (int, str)) else tuple(x) for x in given
@@ -53,6 +56,7 @@ class Selection:
         return bool(self.positions or self.names)
 
     def among(self, count: int) -> set[int]:
+        """Return the selected positions among `count` arguments, with negative ones wrapped."""
         return {n % count for n in self.positions if -count <= n < count}
 
 
@@ -98,7 +102,7 @@ class Options:
         return max(map(int, jax.tree.leaves(self.nse)), default=None)
 
     def per_result(self, name: str, results: Any) -> list[Any]:
-        """The option `name`, for each array among `results`."""
+        """Return the value of the option `name` for each array among `results`."""
         prefix, spread = getattr(self, name), []
 
         def spread_over(choice: Any, subtree: Any) -> None:
@@ -116,7 +120,11 @@ class Options:
 
 
 def output_for(format: Any, nse: Any, aval: Any) -> Output:
-    """Operators pass an `Output` as `format`, and `asarray` a function from shape to storage."""
+    """Return the `Output` for one result, from the options that apply to it.
+
+    Besides what a user may pass, `format` may be an `Output`, from the operators, or a function
+    from a shape to a storage, from `asarray`.
+    """
     nse = None if nse is None else int(nse)
     if isinstance(format, Output):
         return format

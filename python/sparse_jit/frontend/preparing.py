@@ -1,4 +1,4 @@
-"""`prepare`."""
+"""`prepare`, which stores weights in the layout that their products read."""
 
 from __future__ import annotations
 
@@ -33,16 +33,39 @@ _BY_COLUMNS = {"x@W": True, "W.T@x": True, "W@x": False, "x@W.T": False}
 
 
 def prepare(weights: T, use: str = "x @ W", *, batch: int = 1, static: bool | None = None) -> T:
-    """Store sparse matrices in the layout that their products read, so that none converts them.
+    """Store sparse matrices in the layout that their products read, so that no call converts them.
 
-    Each becomes a `SparseArray` whose own leaves are that layout. So it is as fast as an argument
-    of an outer `jit` or `scan` as in a direct call. Any other use gives the right answer too.
+    Each matrix becomes a `SparseArray` whose leaves are that layout, and no second copy is kept. It
+    is then as fast as an argument of an outer `jit` or `scan` as it is in a direct call. Any other
+    use than the one named gives the right answer, at the speed of an unsorted BCOO.
+
+    The format is `"groups"` or, if about a quarter or more is stored, `"bitmap"`. `data` and
+    `coords` are in the layout's order, with some padding among them. Values in bf16, f16 and int8
+    keep their dtype. A BSR matrix stays BSR, and a complex or empty one becomes CSR or CSC.
+
+    The layout is tuned for this CPU, and runs on any other. The shapes of the leaves follow from
+    the pattern and the CPU, so restore a checkpoint into the shapes that it was saved with.
 
     Args:
-      weights: A matrix or a stack of them, or a pytree, whose dense leaves then stay as they are.
-      use: `"x @ W"`, `"W @ x"`, `"x @ W.T"` or `"W.T @ x"`.
-      batch: How many vectors `x` usually holds. The layout is tuned for that many.
-      static: As for `asarray`. By default, what was static stays so.
+      weights: A matrix or a stack of matrices, sparse or dense; or a pytree, whose dense leaves
+        stay as they are. The arrays must not be traced.
+      use: The product to prepare for: `"x @ W"`, `"W @ x"`, `"x @ W.T"` or `"W.T @ x"`.
+      batch: How many vectors `x` usually holds. Any other number works too, but may be slower.
+      static: Whether `data` is the only leaf, as in `asarray`. Use this for training. By default,
+        an array that was static stays so.
+
+    Returns:
+      `weights`, with a `SparseArray` in place of each matrix that was prepared.
+
+    Raises:
+      SparseJitError: An option is invalid, an array is traced, a pytree has no sparse array, or
+        JAX has no CPU device.
+
+    Example:
+      >>> W = prepare(np.tril(np.ones((64, 64), "f4")), batch=8)
+      >>> step = jax.jit(sparse_jit(lambda W, x: jnp.tanh(x @ W)))
+      >>> step(W, jnp.ones((8, 64))).shape
+      (8, 64)
     """
     if (by_columns := _BY_COLUMNS.get(str(use).replace(" ", ""))) is None:
         raise ArgumentError(f"use must be 'x @ W', 'W @ x', 'x @ W.T' or 'W.T @ x', not {use!r}")
@@ -67,7 +90,7 @@ def prepare(weights: T, use: str = "x @ W", *, batch: int = 1, static: bool | No
 def _prepared(matrix: Any, by_columns: bool, batch: int, static: bool | None) -> SparseArray:
     is_ours = isinstance(matrix, SparseArray)
     static = is_ours and matrix._storage.is_static if static is None else static
-    if is_ours and matrix.format == "bsr":  # its blocks are the quickest layout already
+    if is_ours and matrix.format == "bsr":  # Blocks are the fastest layout already.
         return asarray(matrix, "bsr", block=matrix._storage.block, static=static)
     plain = asarray(matrix, "csc" if by_columns else "csr")
     storage, dtype = plain._storage, indices.arithmetic_dtype(plain.dtype)
@@ -94,7 +117,7 @@ def _prepared(matrix: Any, by_columns: bool, batch: int, static: bool | None) ->
 
 
 def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
-    """Only the runtime makes these layouts, even if JAX's default device is a GPU."""
+    """Make the CPU the default device, since only the runtime can make these layouts."""
     if not cpu_devices():
         raise ArgumentError(
             "prepare makes layouts for the CPU, which JAX_PLATFORMS leaves out. "
@@ -104,14 +127,17 @@ def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
 
 
 def _in_bitmap(csr: list[Any], width: int) -> Buffers:
-    """The index buffers; and the place of each value in the CSR, or for padding one beyond it."""
+    """Return the index buffers of the `bitmap` layout, followed by the order of the values.
+
+    The order gives the place of each value in `csr`. For padding, it gives one past the last place.
+    """
     starts, words, order = map(np.array, index_ops.pack_bits(csr, width))
     order[csr[0][-1] :] = len(csr[1])
     return [starts, words, order]
 
 
 def _in_groups(csr: list[Any], width: int, grouping: Grouping) -> Buffers:
-    """As `_in_bitmap`."""
+    """Return the index buffers of the `groups` layout, followed by an order as in `_in_bitmap`."""
     height, nse, group_size = len(csr[0]) - 1, len(csr[1]), grouping.group_size
     panels = math.ceil(width / (grouping.panel or width))
     if panels > 1:
@@ -121,7 +147,8 @@ def _in_groups(csr: list[Any], width: int, grouping: Grouping) -> Buffers:
     first_rows, first_groups, steps, targets, columns, order, _ = map(
         np.array,
         index_ops.group_rows(
-            csr, np.uint16 if width <= BAND_WIDTH else np.uint32, grouping.windows, group_size, 0, 1,
+            csr, np.uint16 if width <= BAND_WIDTH else np.uint32,
+            grouping.windows, group_size, 0, 1,
             panels=panels, row_cost=max(grouping.row_cost, math.ceil(nse / height)),
         ),
     )  # fmt: skip
@@ -138,7 +165,7 @@ def _in_groups(csr: list[Any], width: int, grouping: Grouping) -> Buffers:
 
 
 def _stacked(layers: tuple[np.ndarray[Any, Any], ...], batch_shape: tuple[int, ...]) -> jax.Array:
-    """A shorter one repeats its last element, which adds no entries."""
+    """Stack a buffer of each layer. A short one repeats its last element, which adds no entry."""
     length = max(map(len, layers))
     padded = [
         x[np.minimum(np.arange(length), len(x) - 1)] if len(x) < length else x for x in layers

@@ -1,8 +1,12 @@
-"""Repeating a direct call on the same sparse arrays, without Python.
+"""Repeat a direct call on the same sparse arrays, without running Python's checks.
 
-Checking the arguments in Python takes as long as a small product. So a call that went the long way
-is recorded here, as what to read from the arguments and what that must be, for runtime/shortcut.cc
-to follow. That reads the fields of these tuples by their order.
+Checking the arguments in Python takes as long as a small product. So a call that took the slow path
+is recorded here: what to read from the arguments, what those reads must give, and what to run.
+runtime/shortcut.cc follows the record. It reads the fields of the named tuples by position, so
+their order matters.
+
+The *pool* is a list of the positional arguments, the dict of keywords, and everything that is read
+from them. A *place* is an index into the pool.
 """
 
 from __future__ import annotations
@@ -33,7 +37,7 @@ with jax.core.eval_context():
     _TOP_LEVEL = _current_trace()  # the only trace under which a shortcut may be taken
 
 MISS: Any = NotImplemented
-# In the order in which JAX flattens them.
+# The fields are listed in the order in which JAX flattens them.
 _FIELDS: dict[type, tuple[str, ...]] = {
     BCOO: ("data", "indices"),
     BCSR: ("data", "indices", "indptr"),
@@ -43,23 +47,25 @@ _Finish = Callable[..., Any]
 
 
 class _Route(NamedTuple):
-    """How to fill a pool: with the arguments, the dict of keywords, and the reads."""
+    """The instructions for filling a pool from the arguments of a call."""
 
     argument_count: int
     takes_keywords: bool
-    reads: tuple[Any, ...]  # a place, then an attribute or a function that gives a tuple, and so on
-    facts: tuple[int, ...]  # the places of a signature
+    reads: tuple[Any, ...]  # alternately a place, and an attribute or a function that gives a tuple
+    facts: tuple[int, ...]  # the places of the items that must equal a recording's signature
     watched: tuple[int, ...]  # the places of the buffers that were converted
 
 
 class _Recording(NamedTuple):
+    """The work to do for a call whose facts equal `signature`."""
+
     signature: tuple[Any, ...]
     kept: tuple[Any, ...]
-    inputs: tuple[int, ...]  # places in the pool, which `kept` continues
+    inputs: tuple[int, ...]  # the places of the inputs of `run`, in the pool followed by `kept`
     run: Callable[..., list[Any]]
-    finish: _Finish  # from the results' buffers, and then those that are `shared`, to the answer
-    shared: tuple[int, ...]
-    uses: Iterator[Any]  # it serves until this ends
+    finish: _Finish  # a function from the results' buffers and the shared ones to the answer
+    shared: tuple[int, ...]  # the places of the index buffers that results share with arguments
+    uses: Iterator[Any]  # The recording is valid until this iterator ends.
 
 
 def is_top_level() -> bool:
@@ -72,7 +78,7 @@ def _flattened(value: Any) -> tuple[Any, ...]:
 
 
 class _Reader:
-    """Fills a pool from one call, and notes how."""
+    """A reader that fills a pool from one call, and records its reads as a route."""
 
     def __init__(self, arguments: Arguments) -> None:
         args, kwargs = arguments.tree.unflatten(arguments.leaves)
@@ -118,7 +124,10 @@ class _Reader:
 
 
 class Shortcuts:
-    """Each is found by the identity of the buffers that were converted, and goes with them."""
+    """The shortcuts of one function.
+
+    A shortcut is found by the identity of the buffers that were converted, and is freed with them.
+    """
 
     def __init__(self) -> None:
         self.take: Callable[[tuple[Any, ...], dict[str, Any]], Any] = lambda args, kwargs: MISS
@@ -135,7 +144,7 @@ class Shortcuts:
         if constants and any(
             k and n not in repeat.converted for n, k in enumerate(arguments.kinds)
         ):
-            return  # it would hold a static pattern, and only the values could take it away
+            return  # The recording would hold a static pattern, with no watched values to free it.
         converted = [numbers[n] for n in repeat.converted]
         watched = [buffers[n] for n in converted if n < len(buffers)]
         for place in sorted(set(buffers) - set(watched)):
@@ -170,15 +179,19 @@ class Shortcuts:
 
 
 def _finisher(traced: Traced, repeat: Repeat, leaves: Sequence[Any]) -> tuple[_Finish, list[int]]:
-    """And the numbers of the arguments' buffers that it needs: the indices that results share."""
+    """Return a function that makes the answer from the results' buffers.
+
+    Also return the numbers of the arguments' buffers that the function needs, which are the index
+    buffers that results share with arguments.
+    """
     unflatten: Callable[[Any], Any] = traced.result_tree.unflatten
     if all(output is DENSE for output in repeat.outputs):
         is_one = len(repeat.outputs) == 1 and treedef_is_leaf(traced.result_tree)
         return operator.itemgetter(0) if is_one else unflatten, []
     tree: Any
-    own, tree = tree_flatten(list(leaves))
+    buffers_of_leaves, tree = tree_flatten(list(leaves))
     count = sum(output.buffer_count for output in repeat.outputs)
-    numbered = tree.unflatten(range(count, count + len(own)))
+    numbered = tree.unflatten(range(count, count + len(buffers_of_leaves)))
     arrays: Any
     templates = traced.arrays(repeat.outputs, list(range(count)), numbered)
     order, arrays = tree_flatten(templates)
@@ -196,7 +209,10 @@ def _finisher(traced: Traced, repeat: Repeat, leaves: Sequence[Any]) -> tuple[_F
 
 
 def _like(template: Any, order: list[int]) -> _Finish:
-    """Makes one such sparse array. Unflattening it would take three times as long."""
+    """Return a function that makes a sparse array like `template` from buffers.
+
+    Unflattening a pytree would take three times as long.
+    """
     if isinstance(template, SparseArray):
 
         def assemble(results: Sequence[Any], *indices: Any) -> Any:
@@ -209,25 +225,29 @@ def _like(template: Any, order: list[int]) -> _Finish:
 
     def copy(results: Sequence[Any]) -> Any:
         array = object.__new__(kind)
-        array.__dict__ = own = attributes.copy()
+        array.__dict__ = copied = attributes.copy()
         for name, n in fields:
-            own[name] = results[n]
+            copied[name] = results[n]
         return array
 
     return copy
 
 
 def _places(arguments: Arguments, buffer_count: int) -> tuple[list[int], list[Any]]:
-    """Where each operand is among the buffers, or after them, among the static patterns."""
+    """Return the number of each operand's buffer, and the buffers of the static patterns.
+
+    The buffers of the arguments' leaves are numbered first, and those of static patterns after
+    them.
+    """
     firsts, index, constants, start = [], [], [], 0
     remaining = iter(arguments.operands[len(arguments.leaves) :])
     for leaf, kind in zip(arguments.leaves, arguments.kinds, strict=True):
-        own = {id(buffer): start + n for n, buffer in enumerate(tree_leaves(leaf))}
+        number_by_id = {id(buffer): start + n for n, buffer in enumerate(tree_leaves(leaf))}
         for _ in range(kind[1] if kind else 0):
             operand = next(remaining)
-            if id(operand) not in own:
+            if id(operand) not in number_by_id:
                 constants.append(operand)
-            index.append(own.get(id(operand), buffer_count + len(constants) - 1))
+            index.append(number_by_id.get(id(operand), buffer_count + len(constants) - 1))
         firsts.append(start)
         start += len(tree_leaves(leaf))
     return firsts + index, constants

@@ -1,4 +1,4 @@
-"""Tracing the user's function with dense shapes, into a `Call`."""
+"""Trace the user's function with dense shapes, into a `Call`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def inside_sparse_jit() -> Iterator[None]:
 
 
 def densified(leaf: Any) -> Any:
-    """Inside `sparse_jit`, where that is free."""
+    """Return a leaf as a dense array. Call this only inside `sparse_jit`, where that is free."""
     if containers.is_sparse(leaf) and not isinstance(leaf, containers.OURS):
         raise ArgumentError(
             f"a {type(leaf).__name__} can only be passed in a direct call. "
@@ -55,7 +55,7 @@ def densified(leaf: Any) -> Any:
 @dataclasses.dataclass(frozen=True)
 class Traced:
     call: Call
-    closure: list[Any]  # tracers and refs that the function closes over: the first operands
+    closure: list[Any]  # the closed-over tracers and refs, which are the first operands
     result_tree: Any
     sparse_leaves: list[int]  # the leaf that each pattern belongs to
 
@@ -70,20 +70,20 @@ class Traced:
         self, outputs: Sequence[Output], buffers: Sequence[Any], leaves: Sequence[Any]
     ) -> list[Any]:
         arrays = []
-        for output, own in zip(
+        for output, parts in zip(
             outputs, split(buffers, [x.buffer_count for x in outputs]), strict=True
         ):
             if output.pattern is not None:
-                arrays.append(leaves[self.sparse_leaves[output.pattern]]._holding(own[0]))
+                arrays.append(leaves[self.sparse_leaves[output.pattern]]._holding(parts[0]))
             else:
                 arrays.append(
-                    containers.put_together(output.storage, own) if output.storage else own[0]
+                    containers.put_together(output.storage, parts) if output.storage else parts[0]
                 )
         return arrays
 
 
 def patterns_of(arguments: Arguments) -> dict[int, PatternSlot]:
-    """By leaf."""
+    """Return the pattern of each sparse leaf, by the leaf's number."""
     sparse = {n: kind for n, kind in enumerate(arguments.kinds) if kind is not None}
     buffers = split(
         arguments.avals[len(arguments.leaves) :], [count for _, count in sparse.values()]
@@ -98,18 +98,24 @@ def patterns_of(arguments: Arguments) -> dict[int, PatternSlot]:
 
 
 def replaceable(arguments: Arguments, options: Options) -> tuple[tuple[int, Storage], ...]:
-    """The `nse` and storage of each argument that a result may stand for, as after regrowing."""
+    """Return the `nse` and the storage of each argument that a result may replace.
+
+    A step that regrows a pattern returns such a result.
+    """
     asked = jax.tree.leaves(options.nse)
     found = ((x.nse, x._storage) for x in arguments.leaves if asked and isinstance(x, SparseArray))
     return tuple(
-        (nse, own)
-        for nse, own in found
-        if nse in asked and not (own.n_batch or own.is_prepared or own.is_static)
+        (nse, storage)
+        for nse, storage in found
+        if nse in asked and not (storage.n_batch or storage.is_prepared or storage.is_static)
     )
 
 
 def _in_place_of(candidates: Sequence[tuple[int, Storage]], output: Output, aval: Any) -> Output:
-    suited = [own for nse, own in candidates if (nse, own.shape) == (output.nse, aval.shape)]
+    """Give an undecided output the storage of a candidate with the same `nse` and shape, if any."""
+    suited = [
+        storage for nse, storage in candidates if (nse, storage.shape) == (output.nse, aval.shape)
+    ]
     is_undecided = output.kind in (Kind.AUTO, Kind.SPARSE)
     return dataclasses.replace(output, storage=suited[0]) if suited and is_undecided else output
 
@@ -177,7 +183,7 @@ def trace(
 
 
 def _without_tracers(program: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
-    """Closed-over tracers must be operands, for JAX to transform them."""
+    """Turn closed-over tracers and refs into the first inputs, so that JAX can transform them."""
     moving = [n for n, x in enumerate(program.consts) if isinstance(x, (jax.core.Tracer, jax.Ref))]
     if not moving:
         return program, []

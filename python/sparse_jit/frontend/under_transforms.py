@@ -1,4 +1,4 @@
-"""A call under an outer transform: sizes become static, and the primitive is bound."""
+"""Make a call under an outer transform: sizes become static, and the primitive is bound."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from .tracing import Traced
 
 
 def normalized(leaf: Any) -> Any:
-    """With the types that the primitive needs, by operations that JAX can differentiate."""
+    """Give a sparse leaf the types that the primitive needs, by differentiable operations."""
     if not isinstance(leaf, containers.OURS):
         return leaf
-    # The dense array that it stands for has no axis of entries to shard.
+    # The dense array that the leaf stands for has no axis of entries to shard.
     buffers, tree = jax.tree.flatten(leaf)
     n_batch = leaf._n_batch if isinstance(leaf, SparseArray) else leaf.n_batch
     data, *index = (sharding.replicated(buffer, but_leading=n_batch) for buffer in buffers)
@@ -46,14 +46,15 @@ def _with_static_sizes(call: Call, operands: Sequence[Any]) -> Call:
 
 
 def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
-    """What an outer `jit` closes over goes into the call, to be converted once."""
+    """Move sparse arrays that an outer `jit` closes over into the call, to be converted once."""
     buffers = call.index_buffers(operands)
-    known = [not is_traced(own) for own in buffers]
-    if not any(known) or not is_traced(lax.iota(jnp.int32, 1)):  # or nothing is being staged
+    known = [not is_traced(group) for group in buffers]
+    # A new iota is a tracer only if an outer `jit` is staging this call.
+    if not any(known) or not is_traced(lax.iota(jnp.int32, 1)):
         return call, list(operands)
     patterns = tuple(
-        PatternSlot(slot.storage, tuple(own)) if is_known else slot
-        for slot, own, is_known in zip(call.patterns, buffers, known, strict=True)
+        PatternSlot(slot.storage, tuple(group)) if is_known else slot
+        for slot, group, is_known in zip(call.patterns, buffers, known, strict=True)
     )
     inputs = tuple(
         Input(each.pattern, x)
@@ -63,9 +64,9 @@ def _with_constants(call: Call, operands: Sequence[Any]) -> tuple[Call, list[Any
     )
     index = [
         buffer
-        for own, is_known in zip(buffers, known, strict=True)
+        for group, is_known in zip(buffers, known, strict=True)
         if not is_known
-        for buffer in own
+        for buffer in group
     ]
     return dataclasses.replace(call, patterns=patterns, inputs=inputs), [
         *operands[: len(inputs)],
@@ -80,5 +81,5 @@ def apply(traced: Traced, operands: Sequence[Any], leaves: Sequence[Any]) -> Any
         storage = None if each.pattern is None else call.patterns[each.pattern].storage
         if storage is not None and operands[n].shape[: storage.n_batch] != storage.batch_shape:
             shape = storage.data_shape(operands[n].shape[storage.n_batch])
-            operands[n] = jnp.broadcast_to(operands[n], shape)  # its gradient is then a sum
+            operands[n] = jnp.broadcast_to(operands[n], shape)  # The gradient is then a sum.
     return traced.results(call.outputs, transforms.bind(*_with_constants(call, operands)), leaves)

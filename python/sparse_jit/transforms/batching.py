@@ -1,4 +1,7 @@
-"""`vmap`. JAX batches the dense program, so a matrix-vector product becomes a matrix-matrix one."""
+"""The rule for `vmap`.
+
+JAX batches the dense program, so a matrix-vector product becomes a matrix-matrix one.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,11 @@ from .primitive import bind, call_p
 
 @dataclasses.dataclass(frozen=True)
 class _Batched:
+    """A batched call. `inputs` and `outputs` tell which of its arrays have the batch axis."""
+
     call: Call
-    sources: list[
-        tuple[int, bool]
-    ]  # of each of its patterns: the old one, and whether it is batched
+    # Each pattern of `call` has the number of its original here, and whether it is batched.
+    sources: list[tuple[int, bool]]
     inputs: list[bool]
     outputs: list[bool]
 
@@ -109,7 +113,7 @@ def _batch(
         return results, [None] * len(results)
     mapped_data = tuple(axis is not None for axis in axes[: len(call.inputs)])
     mapped_patterns = tuple(
-        any(axis is not None for axis in own) for own in call.index_buffers(axes)
+        any(axis is not None for axis in buffer_axes) for buffer_axes in call.index_buffers(axes)
     )
     key = "vmap", axis_data.size, name, axis_data.explicit_mesh_axis, mapped_data, mapped_patterns
     batched = call.memo.once(key, lambda: _batched(call, *key[1:]))
@@ -126,7 +130,7 @@ def _batch(
         for operand, axis, mapped in zip(operands, axes, batched.inputs, strict=False)
     ]
     buffers = call.index_buffers(list(zip(operands, axes, strict=True)))
-    for n, mapped in batched.sources:  # a shared pattern gets a batch axis of length one
+    for n, mapped in batched.sources:  # A shared pattern gets a batch axis of length one.
         arguments += [leading(buffer, axis, 1) if mapped else buffer for buffer, axis in buffers[n]]
     pairs = zip(call.outputs, batched.outputs, strict=True)
     return bind(batched.call, arguments), [

@@ -1,4 +1,4 @@
-"""Dead-code elimination: results that nothing reads, and then the inputs that only they need."""
+"""Remove the results that nothing reads, and then the inputs that only those results need."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _pruned(call: Call, wanted: tuple[bool, ...]) -> tuple[Call, list[bool]]:
 
 
 def _eliminate(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation = rest[-1]  # later versions of JAX first say which refs are live
+    equation = rest[-1]  # Later versions of JAX pass the live refs before the equation.
     if not any(used) and not has_effects(equation):
         return [False] * len(equation.invars), None
     call: Call = equation.params["call"]
@@ -38,7 +38,7 @@ def _eliminate(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     results = itertools.compress(call.by_output(equation.outvars), wanted)
     return needed, equation.replace(
         invars=list(itertools.compress(equation.invars, needed)),
-        outvars=[variable for own in results for variable in own],
+        outvars=[variable for buffers in results for variable in buffers],
         params=parameters(pruned),
         effects=pruned.program.effects,
     )

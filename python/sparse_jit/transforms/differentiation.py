@@ -33,6 +33,8 @@ def _as_function(program: ClosedJaxpr) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Linearized:
+    """The two calls that make up a JVP."""
+
     forward: Call
     linear: Call
     needed_inputs: list[int]
@@ -58,7 +60,7 @@ def _linearize(call: Call, avals: Sequence[Any], active: tuple[int, ...]) -> _Li
         program.in_avals, [program.in_avals[n].to_tangent_aval() for n in active]
     )
     flat = jax.make_jaxpr(functools.partial(residuals.without_jit, nested))(*nested.in_avals)
-    # Custom derivatives have brought in solves of their own.
+    # Custom derivatives may have added solves, so recognition runs again.
     halves = residuals.cut(call, avals, for_differentiation(flat, *facts))
     saved = len(halves.forward.out_avals) - len(call.outputs)
     moving = [inexact[n] for n in halves.moving_outputs]

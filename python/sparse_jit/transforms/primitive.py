@@ -1,4 +1,7 @@
-"""The primitive `sample . f . scatter`. Only its lowering knows about sparsity."""
+"""The primitive that scatters entries, runs a dense program, and samples the results.
+
+Only its lowering knows about sparsity.
+"""
 
 from __future__ import annotations
 
@@ -32,14 +35,17 @@ vars(call_p)["is_high"] = lambda *_, **__: False
 
 def bind(call: Call, operands: Sequence[Any]) -> list[Any]:
     if any(isinstance(aval, jax.ref.AbstractRef) for aval in call.program.in_avals):
-        # JAX lets no outside primitive take a ref, so the plan itself stands in the trace.
+        # JAX lets no third-party primitive take a ref, so the plan itself goes into the trace.
         planned = jax.jit(as_function(call.for_arrays(operands), list(map(jax.typeof, operands))))
         return list(planned(*operands))
     return list(call_p.bind(*operands, **parameters(call)))
 
 
 def parameters(call: Call) -> dict[str, Any]:
-    """An outer `jit` looks into jaxprs among these, for its meshes and for what needs devices."""
+    """Return the primitive's parameters for `call`.
+
+    An outer `jit` searches the jaxprs among them for meshes, and for operations that need devices.
+    """
     placed = {"placed": call.program} if call.is_placed else {}
     divided = {"divided": _asking_for_devices()} if len(cpu_devices()) > 1 else {}
     return {"call": call} | placed | divided
@@ -47,7 +53,10 @@ def parameters(call: Call) -> dict[str, Any]:
 
 @functools.cache
 def _asking_for_devices() -> ClosedJaxpr:
-    """JAX tells a lowering its devices only if it has seen a `custom_partitioning`."""
+    """Return a jaxpr with a `custom_partitioning`.
+
+    JAX tells a lowering its devices only if the program has such an operation.
+    """
     wrapped: Any = custom_partitioning(lambda: ())
     wrapped.def_partition(None, sharding_rule="->")
     return settings.isolated(jax.make_jaxpr(lambda: wrapped()))
@@ -100,7 +109,7 @@ def _run(*operands: Any, call: Call, **_: Any) -> list[Any]:
 def _target(module: Any) -> Target:
     if module.lowering_parameters.for_export:
         return Target.EXPORTED
-    devices = getattr(module.axis_context, "device_assignment", None)  # a `shard_map` has none
+    devices = getattr(module.axis_context, "device_assignment", None)  # A `shard_map` has none.
     return Target.on(module.platforms, is_divided=len(devices or ()) > 1)
 
 

@@ -1,6 +1,7 @@
-"""Cutting a linearized program in two: what the forward pass saves, and what is recomputed.
+"""Cut a linearized program in two, and decide which values the forward pass saves.
 
-Dense buffers are saved. Sparse and lazy values, which are huge on paper, are recomputed from them.
+Dense buffers are saved. Sparse and lazy values have huge dense shapes, and are recomputed from the
+saved buffers.
 """
 
 from __future__ import annotations
@@ -24,19 +25,25 @@ from ..planning.rules.control import Resampled
 from ..planning.state.context import Planner
 from ..planning.state.jaxprs import bind, has_effects, variables
 from ..planning.state.signature import Call
-from ..planning.tiling import is_found_again
+from ..planning.tiling import is_compared_maximum
 
 
 @dataclasses.dataclass(frozen=True)
 class Halves:
-    forward: ClosedJaxpr  # the inputs, to the outputs and then the residuals
-    linear: ClosedJaxpr  # some inputs, the residuals and the tangents, to some output tangents
-    needed_inputs: list[int]
-    moving_outputs: list[int]  # of the output tangents, those that are not zero
+    """The forward and the linear part of a linearized program.
+
+    `forward` maps the inputs to the outputs, followed by the residuals. `linear` maps the needed
+    inputs, the residuals and the tangents to the output tangents that are not zero.
+    """
+
+    forward: ClosedJaxpr
+    linear: ClosedJaxpr
+    needed_inputs: list[int]  # the places of the inputs that `linear` takes
+    moving_outputs: list[int]  # the places of the output tangents that are not zero
 
 
 def without_jit(program: ClosedJaxpr, *arguments: Any) -> list[Any]:
-    """Run it with each `jit` inlined, so that the values inside can be told apart."""
+    """Run `program` with each `jit` inlined, so that the values inside can be told apart."""
     jaxpr = program.jaxpr
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True))
 
@@ -68,7 +75,7 @@ def _program(
 
 
 def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> list[bool]:
-    """For each extra output of `forward`, whether the call builds it as a dense array anyway."""
+    """Tell, for each extra output of `forward`, whether the call builds a dense array anyway."""
     found: list[bool] = []
 
     def finish(planner: Planner, interface: Interface) -> list[Any]:
@@ -78,7 +85,7 @@ def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> li
             interface.give(output, value, aval)
         for value in values[len(call.outputs) :]:
             exists = value.is_built or (isinstance(value, Resampled) and value.fits)
-            found.append(exists and not value.is_sparse and not is_found_again(value))
+            found.append(exists and not value.is_sparse and not is_compared_maximum(value))
         return []
 
     try:
@@ -91,7 +98,10 @@ def _dense_buffers(call: Call, avals: Sequence[Any], forward: ClosedJaxpr) -> li
 
 
 def _constant_indices(inputs: Sequence[Any], equations: Sequence[Any]) -> list[Any]:
-    """The integers that follow from constants. Saved, they would hide the structure they make."""
+    """Return the integer arrays that follow from constants alone.
+
+    Saving them as residuals would hide the structure that they make.
+    """
     varying, found = set(inputs), []
     for equation in equations:
         if has_effects(equation) or not varying.isdisjoint(variables(equation.invars)):
@@ -103,7 +113,7 @@ def _constant_indices(inputs: Sequence[Any], equations: Sequence[Any]) -> list[A
 
 
 def cut(call: Call, avals: Sequence[Any], joint: ClosedJaxpr) -> Halves:
-    """`joint` takes the inputs and then tangents, to the outputs and then tangents."""
+    """Cut `joint`, which maps the inputs and their tangents to the outputs and their tangents."""
     jaxpr, count = joint.jaxpr, len(call.inputs)
     inputs, tangents = list(jaxpr.invars[:count]), list(jaxpr.invars[count:])
     outputs, output_tangents = (
