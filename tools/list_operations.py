@@ -13,10 +13,13 @@ _OPERATIONS = """\
 
 <!-- Made by tools/list_operations.py from the rule tables. -->
 
-These are the JAX primitives that have a rule. Any `jax.numpy`, flax or optax code that comes down
-to them costs what the sparse operands store. `jax.make_jaxpr` shows what a function comes down to.
-Any other primitive, such as `fft` or `eig`, gets its operand dense, and
-[`explain`](explain.md) says so. Some names exist in later versions of JAX only.
+JAX traces your function into primitives, which `jax.make_jaxpr` shows. This page lists the
+primitives that can work on the stored entries alone. Any other primitive, such as `fft` or `eig`,
+gets a dense copy of its operand. Some of the names exist only in later versions of JAX.
+
+A program that uses only these primitives may still need a dense array. For example, `jnp.exp(A + U
+@ V.T)` differs at every position. [Limits](limits.md#operations) lists the usual cases, and
+[`explain`](explain.md) tells you for your program.
 """
 
 _REWRITES = """\
@@ -24,32 +27,39 @@ _REWRITES = """\
 
 <!-- Made by tools/list_operations.py from the table of rewrites. -->
 
-This is the algebra that the planner applies. For each operation it takes the first rewrite
-that is legal and pays, and [`explain`](explain.md) lists those that it took.
-[The contract](contract.md#what-may-be-regrouped) says what that means for rounding.
-`S` and `A` are sparse. A value's fill is what it holds where nothing is stored.
+A rewrite replaces one operation by cheaper ones that give the same answer. For each operation, the
+compiler takes the first rewrite in this table that is legal and pays. [`explain`](explain.md) lists
+the ones that it took. [The contract](contract.md#what-may-be-regrouped) says how they affect
+rounding.
+
+Below, `S` and `A` are sparse. The *fill* of an array is what it holds where nothing is stored.
+[The glossary](glossary.md) has the other terms.
 """
 
 _FAMILIES = {
-    Family.ELEMENTWISE: "With sparse, dense or scalar operands, broadcast from either side. They "
-    "need not keep zeros: `exp(A)` and `A == 0` are carried as entries and one value for the rest.",
-    Family.REDUCTIONS: "Over any axes, with unstored zeros counted. `mean`, `var`, "
-    "`count_nonzero`, the norms and `softmax` are made of these. Pooling too.",
-    Family.ORDER: "The result is dense, but a few of its elements cost only what is stored: "
-    "`sort(A)[:, -1]`, `median`, `quantile` and their NaN forms, and `nonzero` with a size.",
-    Family.PRODUCTS: "`matmul`, `einsum`, `outer` and convolution, with either or both operands "
-    "sparse. Under a sparse mask a product is computed at the mask's entries alone.",
-    Family.SOLVES: "Only some uses of these are sparse: see [direct solves](solves.md) and "
+    Family.ELEMENTWISE: "The operands may be sparse, dense or scalar, and may be broadcast. The "
+    "operation need not keep zeros: `exp(A)` is stored as its entries and one value for the rest.",
+    Family.REDUCTIONS: "These reduce over any axes, and count the zeros that are not stored. "
+    "`mean`, `var`, `count_nonzero`, the norms, `softmax` and pooling are made of them.",
+    Family.ORDER: "The whole result of these is dense, but reading a few of its elements costs "
+    "only what is stored. Examples are `sort(A)[:, -1]`, `median`, `quantile`, their NaN forms, "
+    "and `nonzero` with a size.",
+    Family.PRODUCTS: "These are `matmul`, `einsum`, `outer` and convolution. Either operand may "
+    "be sparse, or both. A product under a sparse mask is computed only at the mask's entries.",
+    Family.SOLVES: "Only some uses of these are sparse. See [direct solves](solves.md) and "
     "[eigenpairs, least squares and exponentials](spectra.md).",
-    Family.STRUCTURE: "`tril`, `triu`, `eye`, `diag` and iteration come down to these.",
-    Family.INDEXING: "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, "
-    "`.at[]`, the `segment_` functions, `bincount` and `histogram`.",
-    Family.RANDOM: "`bernoulli`, `uniform` and `normal` with the default generator draw the "
-    "dense program's numbers at a sparse array's entries alone, as for dropout.",
-    Family.CONTROL: "With sparse operands, carries and results. `fori_loop` and `switch` too.",
-    Family.CALLS: "Inlined. `cg`, `gmres` and `bicgstab` are a `custom_linear_solve`.",
-    Family.DEVICES: "`pmap` is a `shard_map`. Other collectives take dense operands.",
-    Family.OBJECTS: "Bound by one that the function closes over or builds.",
+    Family.STRUCTURE: "These move elements. `tril`, `triu`, `eye`, `diag` and iterating over an "
+    "array are made of them.",
+    Family.INDEXING: "`A[i, j]`, `A[rows]`, `A[ix_(r, c)]`, `take`, `diagonal`, `.at[]`, the "
+    "`segment_` functions, `bincount` and `histogram` are made of these.",
+    Family.RANDOM: "With JAX's default generator, `bernoulli`, `uniform` and `normal` can be drawn "
+    "only at a sparse array's entries, as dropout needs. The numbers are the dense program's.",
+    Family.CONTROL: "Operands, carries and results may be sparse. `fori_loop` and `switch` are "
+    "made of these.",
+    Family.CALLS: "These calls are inlined. `cg`, `gmres` and `bicgstab` trace to a "
+    "`custom_linear_solve`.",
+    Family.DEVICES: "`pmap` traces to a `shard_map`. Other collectives take dense operands.",
+    Family.OBJECTS: "A BCOO or BCSR that the function closes over or builds traces to these.",
 }
 
 

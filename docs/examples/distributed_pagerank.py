@@ -48,10 +48,10 @@ def work(options):
         initialization_timeout=options.timeout,
     )
     mesh, height = jax.sharding.Mesh(jax.devices(), "rows"), options.nodes // options.processes
-    own = rows_of_links(options.process * height, (options.process + 1) * height, options.nodes)
+    links = rows_of_links(options.process * height, (options.process + 1) * height, options.nodes)
     by_rows = jax.NamedSharding(mesh, jax.P("rows"))
     links = jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(by_rows, np.asarray(x)[None]), own
+        lambda x: jax.make_array_from_process_local_data(by_rows, np.asarray(x)[None]), links
     )
 
     @jax.jit

@@ -26,7 +26,9 @@ def run(code):
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
-def test_python(page, capsys):
+def test_python(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     run([block for block in blocks(page, "python") if NNX not in block])
     printed = capsys.readouterr().out
     for line in "".join(blocks(page, "text")).splitlines():
@@ -58,6 +60,17 @@ check(pool, bcsr(pruned(40, 50)), max_dense_bytes=1000)
 """
     without_ours = "from sparse_jit.planning.rules import RULES; del RULES['reduce_window_sum']\n"
     in_new_process(without_ours + code + use)
+
+
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_the_manuals_new_kernel_works(portable):
+    (code,) = blocks(ROOT / "docs" / "architecture.md", "python kernel")
+    use = """
+a, x = pruned(40, 50), normal(50, 20)
+want = np.minimum(abs(a)[:, :, None], abs(x)).sum(1)
+assert_close(sparse_jit(overlap_p.bind)(bcoo(a), x), want)
+"""
+    in_new_process(code + use, os.environ | {"SPARSE_JIT_PORTABLE": portable})
 
 
 def test_commands(tmp_path):

@@ -68,7 +68,7 @@ def graphs() -> dict[str, Any]:
 
 
 def named(name: str) -> Any:
-    """With its own values, or None."""
+    """Return the matrix with its real values, or None if its file is missing."""
     file = FOLDER / "matrices" / f"{name}.mtx.gz"
     return (
         scipy.sparse.csr_array(scipy.io.mmread(file, spmatrix=False), dtype=np.float32)

@@ -47,17 +47,17 @@ def _race(title: str, a: Any, x: np.ndarray) -> bool:
     }
     exact = a.astype(np.promote_types(a.dtype, np.float64)) @ x
     found = timing.run(timing.Case(title, contestants, exact), turns=5)["contestants"]
-    own = found[c.OURS].get("seconds")
+    taken = found[c.OURS].get("seconds")
     print(f"\n{title}")
     for name, each in found.items():
         if "failed" in each:
             print(f"  {name:30} n/a: {each['failed']}")
         elif name == c.OURS:
-            print(f"  {name:30} {1e6 * own:10,.0f} us   correct; set up in {each['setup']:.2f} s")
+            print(f"  {name:30} {1e6 * taken:10,.0f} us   correct; set up in {each['setup']:.2f} s")
         else:
-            ratio = f"{each['seconds'] / own:.2f}x our time" if own else ""
+            ratio = f"{each['seconds'] / taken:.2f}x our time" if taken else ""
             print(f"  {name:30} {1e6 * each['seconds']:10,.0f} us   {ratio}")
-    return own is not None
+    return taken is not None
 
 
 def main(arguments: list[str] | None = None) -> int:

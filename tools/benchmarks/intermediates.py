@@ -76,9 +76,9 @@ def _standardised_columns() -> Program:
 def _nearest_items() -> Program:
     def by_rows(r: Any) -> Any:
         gram, best = (r.T @ r).tocsr(), np.zeros((r.shape[1], 20), np.float32)
-        for own, row in zip(best, np.split(gram.data, gram.indptr[1:-1]), strict=True):
+        for kept, row in zip(best, np.split(gram.data, gram.indptr[1:-1]), strict=True):
             top = -np.sort(-row if len(row) <= 20 else np.partition(-row, 20)[:20])
-            own[: len(top)] = top
+            kept[: len(top)] = top
         return best
 
     r = abs(data.random(40_000, 30_000, 5e-4))

@@ -86,15 +86,15 @@ class Handle:
 
 def product(matrix: Any, dense: np.ndarray, *, from_left: bool = False) -> Callable[[], Any]:
     """With an optimised handle and a preallocated result. `from_left` is `dense @ matrix.T`."""
-    own, x, (m, k) = Handle(matrix), aligned(dense), matrix.shape
+    held, x, (m, k) = Handle(matrix), aligned(dense), matrix.shape
     if x.ndim == 1:
         y = aligned(np.zeros(m, np.float32))
-        _call("set_mv_hint", own.handle, _PLAIN, _GENERAL, _EXPECTED_CALLS)
+        _call("set_mv_hint", held.handle, _PLAIN, _GENERAL, _EXPECTED_CALLS)
         name, rest = "s_mv", (_pointer(x), _ZERO, _pointer(y))
     else:
         n, layout = (len(x), _COLUMN_MAJOR) if from_left else (x.shape[1], _ROW_MAJOR)
         y = aligned(np.zeros((n, m) if from_left else (m, n), np.float32))
-        _call("set_mm_hint", own.handle, _PLAIN, _GENERAL, layout, n, _EXPECTED_CALLS)
+        _call("set_mm_hint", held.handle, _PLAIN, _GENERAL, layout, n, _EXPECTED_CALLS)
         name, rest = (
             "s_mm",
             (
@@ -107,10 +107,10 @@ def product(matrix: Any, dense: np.ndarray, *, from_left: bool = False) -> Calla
                 m if from_left else n,
             ),
         )
-    _call("optimize", own.handle)
+    _call("optimize", held.handle)
 
     def call() -> Any:
-        _call(name, _PLAIN, _ONE, own.handle, _GENERAL, *rest)
+        _call(name, _PLAIN, _ONE, held.handle, _GENERAL, *rest)
         return y
 
     return call

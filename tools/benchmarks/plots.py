@@ -19,11 +19,11 @@ def _by_density(results: list[Result]) -> Figure:
     sweeps = list(dict.fromkeys(result["sweep"] for result in results))
     for axes, sweep in zip(figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps, strict=True):
         by_density = {r["density"]: r for r in results if r["sweep"] == sweep and r["density"]}
-        own = [by_density[density] for density in sorted(by_density)]
+        points = [by_density[density] for density in sorted(by_density)]
         for name, colour in ((OURS, _OURS), ("dense XLA", _THEIRS)):
-            times = [1e6 * (report.seconds(result, [name]) or float("nan")) for result in own]
+            times = [1e6 * (report.seconds(result, [name]) or float("nan")) for result in points]
             axes.loglog(
-                [result["density"] for result in own], times, "o-", color=colour, label=name
+                [result["density"] for result in points], times, "o-", color=colour, label=name
             )
         axes.set(
             title=f"({sweep}) @ ({' x '.join(sweep.split(' x ')[::-1])})",

@@ -77,8 +77,8 @@ def cases() -> Iterator[Case]:
         ]
         for product, (ours, theirs, dense, want) in zip(PRODUCTS, programs, strict=True):
             contestants = {}
-            for peer, (own, convert) in list(FORMATS.items())[: 1 + (ours is matmul)]:
-                contestants[own] = _compiled(sparse_jit(ours), convert, a, *dense)
+            for peer, (our_name, convert) in list(FORMATS.items())[: 1 + (ours is matmul)]:
+                contestants[our_name] = _compiled(sparse_jit(ours), convert, a, *dense)
                 contestants[peer] = _compiled(theirs, convert, a, *dense)
                 if not is_on_cpu and theirs is not _sampled:
                     contestants[peer + CUSPARSE] = _with_cusparse(contestants[peer])

@@ -46,7 +46,7 @@ def speedups(results: Sequence[Result], peers: Sequence[str], ours: str = OURS) 
     pairs = {
         result["name"]: (seconds(result, peers), seconds(result, [ours])) for result in results
     }
-    return {name: theirs / own for name, (theirs, own) in pairs.items() if theirs and own}
+    return {name: theirs / taken for name, (theirs, taken) in pairs.items() if theirs and taken}
 
 
 def geometric_mean(ratios: Sequence[float]) -> float:
@@ -191,8 +191,8 @@ def other_figures(parts: dict[str, list[Result]]) -> list[str]:
     """Those that do not fit the summary's columns."""
     lines = []
     for result in parts.get("vit", []):
-        own, dense = (result["contestants"][name].get("setup", np.nan) for name in (OURS, *DENSE))
-        lines.append(f"ViT at {result['name']}: set up in {own - dense:.1f} s more than dense")
+        taken, dense = (result["contestants"][name].get("setup", np.nan) for name in (OURS, *DENSE))
+        lines.append(f"ViT at {result['name']}: set up in {taken - dense:.1f} s more than dense")
         inside = result["contestants"][UNDER_JIT].get("setup", np.nan)
         lines.append(f"ViT at {result['name']}: set up under jit in {inside / dense:.1f}x the time")
     for result in parts.get("intermediates", []):
@@ -214,10 +214,10 @@ def other_figures(parts: dict[str, list[Result]]) -> list[str]:
 
 def share_of_limit(result: Result, limits: dict[str, float]) -> float | None:
     """Of the FLOP rate or of the memory bandwidth, whichever binds. Caches can beat the latter."""
-    own = seconds(result, [OURS])
-    if own is None or "flops" not in result:
+    taken = seconds(result, [OURS])
+    if taken is None or "flops" not in result:
         return None
-    return float(max(result["flops"] / limits["flops"], result["bytes"] / limits["bytes"]) / own)
+    return float(max(result["flops"] / limits["flops"], result["bytes"] / limits["bytes"]) / taken)
 
 
 def part_table(results: Sequence[Result], limits: dict[str, float] | None = None) -> str:

@@ -28,7 +28,7 @@ from .binding import bitmap, dense_sinks, group_sinks, operands, prefetch, spars
 from .binding.builders import Buffer, Index
 from .binding.frame import Frame
 from .binding.operands import Argument
-from .binding.sink import Sink, Site
+from .binding.sink import KernelFacts, Sink
 
 _TENSOR_DIALECTS = ("sparse_tensor.", "bufferization.", "tensor.")
 # In these layouts, all iterations of the row loop cost the same.
@@ -83,8 +83,8 @@ def _bind(function: func.FuncOp, frame: Frame) -> dict[str, int]:
         sink, batches = _bind_strips(function, frame, inputs, result, strides), strides.batches
     elif driver.format.layout == Layout.BITMAP:
         matrix, elements = bitmap.Bitmap(frame, driver), frame.next_buffer(inputs[1].element)
-        site = _site(function, frame, result, matrix.starts, 1, None)
-        sink = bitmap.Passes(site, matrix, inputs[1], elements)
+        facts = _facts(function, frame, result, matrix.starts, 1, None)
+        sink = bitmap.Passes(facts, matrix, inputs[1], elements)
     else:
         sink = _bind_entries(function, frame, inputs, result, block_rows)
     for op in result.accesses("linalg.fill"):
@@ -147,8 +147,8 @@ def _bind_entries(
             operands.bind_band(frame, argument, loops[_GROUPS_LEVEL])
         else:
             operands.bind_dense(frame, argument, pack=pack, ahead=ahead)
-    site = _site(function, frame, result, positions, block_rows, factors)
-    sink = _sink(function, site, inputs, marks, loops)
+    facts = _facts(function, frame, result, positions, block_rows, factors)
+    sink = _sink(function, facts, inputs, marks, loops)
     if attributes.GUARDED in function.attributes and isinstance(sink, group_sinks.ByGroups):
         sink.guard(buffers[1], buffers[2], driver.shape[4])
     for op in marks:
@@ -171,20 +171,22 @@ def _bind_strips(
     product = strips.Product(frame, strides, *inputs)
     left = product.bind_left([op.opview for op in irtools.walk(function, "scf.for")])
     product.bind_right(pack=attributes.PACK in function.attributes)
-    return strips.Strip(_site(function, frame, result, left, product.rows, None), product)
+    return strips.Strip(_facts(function, frame, result, left, product.rows, None), product)
 
 
-def _site(
+def _facts(
     function: func.FuncOp,
     frame: Frame,
     result: Argument,
     positions: Buffer,
     block_rows: int,
     factors: Buffer | None,
-) -> Site:
+) -> KernelFacts:
     initial = function.attributes[attributes.INITIAL]
     sums, epilogue = bool(result.loads()), irtools.marked(function.parent, attributes.EPILOGUE)
-    return Site(frame, result, initial, positions, block_rows, sums, factors, epilogue is not None)
+    return KernelFacts(
+        frame, result, initial, positions, block_rows, sums, factors, epilogue is not None
+    )
 
 
 def _spare_lanes(result: Argument, frame: Frame) -> int:
@@ -194,8 +196,8 @@ def _spare_lanes(result: Argument, frame: Frame) -> int:
     width, itemsize = result.width, irtools.itemsize(result.stored_type.element_type)
     last = tuning.last_tile_width(machine.host(), result.columns, width, itemsize)
     if last < width:
-        facts = ir.DenseI64ArrayAttr.get([result.columns // width, width, last])
-        frame.function.attributes[attributes.LAST_TILE] = facts
+        sizes = ir.DenseI64ArrayAttr.get([result.columns // width, width, last])
+        frame.function.attributes[attributes.LAST_TILE] = sizes
     return width - last
 
 
@@ -225,44 +227,44 @@ def _row_loop(function: func.FuncOp, rows: int) -> scf.ForOp:
 
 def _sink(
     function: func.FuncOp,
-    site: Site,
+    facts: KernelFacts,
     inputs: list[Argument],
     marks: list[ir.Operation],
     loops: dict[int, scf.ForOp],
 ) -> Sink:
-    kind, result = function.attributes[attributes.RESULT].value, site.result
+    kind, result = function.attributes[attributes.RESULT].value, facts.result
     by_rows = attributes.BY_ROWS in function.attributes
     wide = attributes.WIDE in function.attributes
     if kind == Result.DENSE:
         if wide and by_rows and len(result.shape) == 2:
-            return dense_sinks.InWideRows(site)
+            return dense_sinks.InWideRows(facts)
         if attributes.PARTS in function.attributes:
-            return dense_sinks.Scattered(site)
+            return dense_sinks.Scattered(facts)
         if not by_rows or len(result.shape) > 1:
-            return dense_sinks.InMemory(site, by_rows=by_rows)
+            return dense_sinks.InMemory(facts, by_rows=by_rows)
         if result.is_tiled and not result.lanes_last:
-            return dense_sinks.Transposed(site)
+            return dense_sinks.Transposed(facts)
         is_reordered = attributes.REORDERED in function.attributes
         in_registers = dense_sinks.Reordered if is_reordered else dense_sinks.InRegisters
-        return in_registers(site, bypass=attributes.BYPASS in function.attributes)
+        return in_registers(facts, bypass=attributes.BYPASS in function.attributes)
     if kind == Result.GROUPED:
         if not inputs[0].format.has_groups or inputs[0].shape[0] < 2:
             raise PassError.at(function.location, "a 'grouped' result needs two windows of groups")
-        return group_sinks.BY_FORMAT[inputs[0].format.layout](site, loops[_GROUPS_LEVEL])
+        return group_sinks.BY_FORMAT[inputs[0].format.layout](facts, loops[_GROUPS_LEVEL])
     if not by_rows or inputs[0].format.layout != Layout.CSR or len(inputs[0].shape) != 2:
         raise PassError.at(function.location, f"a '{kind}' result needs a CSR matrix first")
     if kind == Result.SAMPLED:
         may_skip = any(irtools.is_sparse(argument.value) for argument in inputs[1:])
-        sink = sparse_sinks.Sampled(site, marks, may_skip=may_skip)
+        sink = sparse_sinks.Sampled(facts, marks, may_skip=may_skip)
         for mark in marks if attributes.LANES_REDUCE in function.attributes else ():
             mark.parent.attributes[attributes.SAMPLES] = ir.UnitAttr.get()
             sink.cut_into_panels(mark.parent.opview, _number(function, attributes.PANELS))
         return sink
-    assemblers: dict[str, Callable[[Site], Sink]] = {
+    assemblers: dict[str, Callable[[KernelFacts], Sink]] = {
         Result.COUNT: sparse_sinks.Count,
         Result.FILL: sparse_sinks.Fill,
         Result.PLACES: sparse_sinks.Places,
         Result.ENTRIES: sparse_sinks.Entries,
         Result.VALUES: functools.partial(sparse_sinks.ThroughWorkspace, wide=wide),
     }
-    return assemblers[kind](site)
+    return assemblers[kind](facts)

@@ -18,7 +18,7 @@ from . import narrow_values, operands, prefetch
 from .builders import Buffer, Index, either
 from .frame import Frame
 from .operands import Argument
-from .sink import Sink, Site
+from .sink import KernelFacts, Sink
 
 _BYTES_AHEAD = 1 << 10
 # Spreading a word takes less time than a multiply-add, but more than half as long.
@@ -140,8 +140,10 @@ class Passes(Sink):
     If the rows are too few to keep the multipliers busy, each row alternates between several sums.
     """
 
-    def __init__(self, site: Site, matrix: Bitmap, dense: Argument, elements: Buffer) -> None:
-        super().__init__(site)
+    def __init__(
+        self, facts: KernelFacts, matrix: Bitmap, dense: Argument, elements: Buffer
+    ) -> None:
+        super().__init__(facts)
         self.matrix, self.dense, self.elements = matrix, dense, elements
         self.buffer, self.rows = self.final_buffer(), dense.shape[-1]
         vectors = self.rows * machine.host().vectors(STRIP_ROWS, 4)
@@ -159,7 +161,7 @@ class Passes(Sink):
             last = self.elements.length() // matrix.length - self.rows
             first = (matrix.current_pass() * self.rows).at_most(last)
             for totals in self.totals:
-                totals.fill(self.site.start_value(), 0, self.rows)
+                totals.fill(self.facts.start_value(), 0, self.rows)
         operands.replace_loads(
             self.dense.loads(),
             lambda at: self.elements.load((first + at[2]) * matrix.length + at[1]),

@@ -10,7 +10,7 @@ from mlir import ir
 
 from .builders import Buffer, Index, Window, linearize, loop
 from .row_sums import RowSums
-from .sink import Sink, Site
+from .sink import KernelFacts, Sink
 
 _STRIP_BYTES = 128 << 10  # bytes of the result's tile that stay in the level-2 cache
 
@@ -18,18 +18,18 @@ _STRIP_BYTES = 128 << 10  # bytes of the result's tile that stay in the level-2 
 class InMemory(Sink):
     """Accumulates in the result itself, and first clears the part that the loops will write."""
 
-    def __init__(self, site: Site, *, by_rows: bool) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts, *, by_rows: bool) -> None:
+        super().__init__(facts)
         self.buffer = self.frame.next_buffer(self.result.element)
-        self.row_size = math.prod(self.result.shape[1:]) * site.block_rows
+        self.row_size = math.prod(self.result.shape[1:]) * facts.block_rows
         self.by_rows = by_rows
         if not by_rows:
-            self.buffer.fill(site.start_value(), 0, math.prod(self.result.shape))
+            self.buffer.fill(facts.start_value(), 0, math.prod(self.result.shape))
 
     def start_row(self, row: Index) -> None:
         if self.by_rows:
             first = row * self.row_size
-            self.buffer.fill(self.site.start_value(), first, first + self.row_size)
+            self.buffer.fill(self.facts.start_value(), first, first + self.row_size)
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:
         return self.buffer.load(linearize(indices, self.result.shape))
@@ -41,9 +41,9 @@ class InMemory(Sink):
 class InWideRows(Sink):
     """Accumulates a row of a matrix in twice the precision, and writes it once."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.row, self.width = RowSums(site, wide=True), self.result.shape[1]
+    def __init__(self, facts: KernelFacts) -> None:
+        super().__init__(facts)
+        self.row, self.width = RowSums(facts, wide=True), self.result.shape[1]
         self.buffer = self.frame.next_buffer(self.result.element)
 
     def end_row(self, row: Index) -> None:
@@ -64,8 +64,8 @@ class Scattered(Sink):
     A tile is gathered in scratch, unless the tile is the whole result as that lies in memory.
     """
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts) -> None:
+        super().__init__(facts)
         result, stored = self.result, self.result.stored_type
         whole = self.frame.next_buffer(stored.element_type)
         self.part_result = whole.tail(self.frame.batch * math.prod(stored.shape))
@@ -78,7 +78,7 @@ class Scattered(Sink):
     @contextlib.contextmanager
     def around_loops(self) -> Iterator[tuple[Index, Index]]:
         with loop(0, self.rows) as row:
-            self.window.buffer.store(self.site.start_value(), self.window.at(row, 0))
+            self.window.buffer.store(self.facts.start_value(), self.window.at(row, 0))
         yield self.frame.begin, self.frame.end
         if self.is_gathered:
             target = self.result.window(self.part_result, self.frame.tile)
@@ -97,25 +97,25 @@ class Scattered(Sink):
 class InRegisters(Sink):
     """Accumulates a row, or a block of rows, in registers, and writes it once."""
 
-    def __init__(self, site: Site, *, bypass: bool = False) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts, *, bypass: bool = False) -> None:
+        super().__init__(facts)
         self.bypass = bypass
         self.buffer = self.final_buffer()
-        self.totals = Buffer.local(self.result.element, site.block_rows)
+        self.totals = Buffer.local(self.result.element, facts.block_rows)
         self.window = Window(self.buffer, 0, 1)
         if self.result.is_tiled:
             self.window = self.result.window(self.buffer, self.frame.tile)
 
     def start_row(self, row: Index) -> None:
-        self.first_row = row * self.site.block_rows
-        for n in range(self.site.block_rows):
-            self.totals.store(self.site.start_value(), n)
+        self.first_row = row * self.facts.block_rows
+        for n in range(self.facts.block_rows):
+            self.totals.store(self.facts.start_value(), n)
 
     def _target(self, row: Index) -> Index:
         return row
 
     def end_row(self, row: Index) -> None:
-        for n in range(self.site.block_rows):
+        for n in range(self.facts.block_rows):
             total, at = self.totals.load(n), self.window.at(self._target(self.first_row + n), 0)
             store = self.buffer.store_past_caches if self.bypass else self.window.buffer.store
             store(total, at)
@@ -130,9 +130,9 @@ class InRegisters(Sink):
 class Reordered(InRegisters):
     """Writes each row of the sparse operand to the row of the result that a buffer names."""
 
-    def __init__(self, site: Site, *, bypass: bool = False) -> None:
-        self.targets = site.frame.next_buffer(ir.IntegerType.get_signless(32))
-        super().__init__(site, bypass=bypass)
+    def __init__(self, facts: KernelFacts, *, bypass: bool = False) -> None:
+        self.targets = facts.frame.next_buffer(ir.IntegerType.get_signless(32))
+        super().__init__(facts, bypass=bypass)
 
     def _target(self, row: Index) -> Index:
         return self.targets.index(row)
@@ -143,7 +143,7 @@ class Transposed(InRegisters):
 
     @contextlib.contextmanager
     def around_loops(self) -> Iterator[tuple[Index, Index]]:
-        width, block_rows = self.result.width, self.site.block_rows
+        width, block_rows = self.result.width, self.facts.block_rows
         iterations = max(_STRIP_BYTES // (4 * width * block_rows) // 16 * 16, 16)
         strip = self.frame.scratch(self.buffer.element, iterations * block_rows * width)
         with loop(self.frame.begin, self.frame.end, iterations) as begin:

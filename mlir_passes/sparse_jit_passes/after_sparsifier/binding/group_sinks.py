@@ -13,7 +13,7 @@ from ...support import irtools, machine
 from ...support.formats import Layout
 from . import prefetch
 from .builders import Buffer, Index, Window, either, loop, when
-from .sink import Sink, Site
+from .sink import KernelFacts, Sink
 
 _BYTES_AHEAD = 2 << 10
 _NO_ROW = 0xFFFF  # the target of a member that only pads its group
@@ -28,8 +28,8 @@ class ByGroups(Sink):
     first: Index  # the window's first row
     rows: Index
 
-    def __init__(self, site: Site, group_loop: ir.OpView) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts, group_loop: ir.OpView) -> None:
+        super().__init__(facts)
         self.first_rows = self.frame.next_buffer(ir.IntegerType.get_signless(32))
         self.targets = self.frame.next_buffer(ir.IntegerType.get_signless(16))
         self.buffer = self.final_buffer()
@@ -91,14 +91,14 @@ class ByGroups(Sink):
         self._clear_window()
         with ir.InsertionPoint.at_block_begin(self.group_loop.body):
             for member in range(self.group_size):
-                self.totals.store(self.site.start_value(), member)
+                self.totals.store(self.facts.start_value(), member)
         with ir.InsertionPoint.at_block_terminator(self.group_loop.body):
             self._add_members(Index(self.group_loop.induction_variable) * self.group_size)
             if self.strip is not None and self.result.is_tiled and self.result.lanes_last:
                 self._fetch_target()
 
     def _clear_window(self) -> None:
-        start, sums = self._row(self.site.start_value()), self.window.buffer
+        start, sums = self._row(self.facts.start_value()), self.window.buffer
         row_bytes = self.width * irtools.itemsize(sums.element)
         with loop(0, self.rows) as row:
             sums.store(start, self.window.at(row, 0))
@@ -128,7 +128,7 @@ class ByGroups(Sink):
 
     def _finish_in_place(self) -> None:
         """Store the window again, as final, while it is in the cache."""
-        if self.site.has_epilogue:
+        if self.facts.has_epilogue:
             type = self.result.element if self.width > 1 else self.buffer.element
             with loop(self.first, self.first + self.rows) as row:
                 self.buffer.store(self.partial.load(row * self.width, type), row * self.width)

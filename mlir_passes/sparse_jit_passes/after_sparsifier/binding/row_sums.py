@@ -7,18 +7,18 @@ from mlir.dialects import arith, complex
 
 from ...support import irtools
 from .builders import IndexLike
-from .sink import Site
+from .sink import KernelFacts
 
 
 class RowSums:
     """The sums of one row. If they are `wide`, they have twice the precision of their terms."""
 
-    def __init__(self, site: Site, *, wide: bool) -> None:
-        self._site, self._is_wide, element = site, wide, site.result.element
+    def __init__(self, facts: KernelFacts, *, wide: bool) -> None:
+        self._site, self._is_wide, element = facts, wide, facts.result.element
         double = ir.F64Type.get()
         wider = ir.ComplexType.get(double) if isinstance(element, ir.ComplexType) else double
-        self._sums = site.frame.scratch(
-            wider if wide else element, site.result.shape[1], zeroed=True
+        self._sums = facts.frame.scratch(
+            wider if wide else element, facts.result.shape[1], zeroed=True
         )
 
     def clear(self, column: IndexLike) -> None:

@@ -16,7 +16,7 @@ from .operands import Argument
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class KernelFacts:
     """The facts that a sink needs about its kernel."""
 
     frame: Frame
@@ -37,13 +37,13 @@ class Sink(abc.ABC):
 
     panels = 1  # the number of tiles for a result without a tiled axis
 
-    def __init__(self, site: Site) -> None:
-        self.site, self.frame, self.result = site, site.frame, site.result
+    def __init__(self, facts: KernelFacts) -> None:
+        self.facts, self.frame, self.result = facts, facts.frame, facts.result
 
     def final_buffer(self) -> Buffer:
         """Bind a dense result's buffer. Any epilogue applies to the stores through this view."""
         buffer = self.frame.next_buffer(self.result.stored_type.element_type)
-        if self.site.has_epilogue:
+        if self.facts.has_epilogue:
             buffer.memory.owner.attributes[attributes.FINAL] = ir.UnitAttr.get()
         return buffer
 
@@ -59,7 +59,7 @@ class Sink(abc.ABC):
         pass
 
     def load(self, indices: Sequence[ir.Value]) -> ir.Value:
-        return self.site.start_value()
+        return self.facts.start_value()
 
     @abc.abstractmethod
     def store(self, value: ir.Value, indices: Sequence[ir.Value]) -> None: ...

@@ -11,50 +11,54 @@ from mlir import ir
 from ...support import irtools, scalar_rules, tuning
 from .builders import Buffer, Index, linearize, loop, when
 from .row_sums import RowSums
-from .sink import Sink, Site
+from .sink import KernelFacts, Sink
 
 
 def _int32() -> ir.Type:
     return ir.IntegerType.get_signless(32)
 
 
-def _clear_padding(site: Site, positions: Buffer, values: Buffer, per_entry: int = 1) -> None:
+def _clear_padding(
+    facts: KernelFacts, positions: Buffer, values: Buffer, per_entry: int = 1
+) -> None:
     """Let the last task clear the values after the last row.
 
     With wrong indices, an entry that no row holds may still be counted.
     """
-    with when(Index(site.result.shape[0] - 1).below(site.frame.end)):
-        first = positions.index(site.frame.end) * per_entry
+    with when(Index(facts.result.shape[0] - 1).below(facts.frame.end)):
+        first = positions.index(facts.frame.end) * per_entry
         values.fill(irtools.constant(values.element, 0), first, values.length())
 
 
 class Sampled(Sink):
     """Stores one value, or one block, for each entry of the first operand."""
 
-    def __init__(self, site: Site, entry_marks: list[ir.Operation], *, may_skip: bool) -> None:
+    def __init__(
+        self, facts: KernelFacts, entry_marks: list[ir.Operation], *, may_skip: bool
+    ) -> None:
         """Each of `entry_marks` stands where the loops reach an entry, and holds its number."""
-        super().__init__(site)
+        super().__init__(facts)
         self.buffer = self.frame.next_buffer(self.result.stored_type.element_type)
         self.block_shape = self.result.shape[2:]
         count = math.prod(self.block_shape)
         self.totals = Buffer.local(self.result.element, count)
         width = self.result.width if self.result.is_tiled else 1
-        _clear_padding(site, site.positions, self.buffer, count * width)
+        _clear_padding(facts, facts.positions, self.buffer, count * width)
         if may_skip:
-            first, end = (site.positions.index(row) for row in (self.frame.begin, self.frame.end))
+            first, end = (facts.positions.index(row) for row in (self.frame.begin, self.frame.end))
             zero = irtools.constant(self.buffer.element, 0)
             self.buffer.fill(zero, first * (count * width), end * (count * width))
         for mark in entry_marks:
             with ir.InsertionPoint.at_block_begin(mark.block):
                 for n in range(count):
-                    self.totals.store(site.start_value(), n)
+                    self.totals.store(facts.start_value(), n)
             with ir.InsertionPoint.at_block_terminator(mark.block):
                 for n in range(count):
                     total = self.totals.load(n)
                     if width < self.result.width:
                         total = irtools.add_lanes(total)
-                    if site.factors is not None:
-                        factor = site.factors.load(mark.operands[0])
+                    if facts.factors is not None:
+                        factor = facts.factors.load(mark.operands[0])
                         total = scalar_rules.apply("multiply", factor.type, factor, total)
                     self.buffer.store(total, (Index(mark.operands[0]) * count + n) * width)
 
@@ -80,16 +84,16 @@ class Sampled(Sink):
 class _NewPattern(Sink):
     """Visits each distinct coordinate of a row once."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts) -> None:
+        super().__init__(facts)
         self.cursor = Buffer.local(ir.IndexType.get())
         # For each column, `seen` holds the last row that had the column, plus one.
-        if site.sums:
+        if facts.sums:
             self.seen = self.frame.scratch(_int32(), self.result.shape[1], zeroed=True)
 
     def advance(self, indices: Sequence[ir.Value]) -> None:
         step = Index(1)
-        if self.site.sums:
+        if self.facts.sums:
             stamp = Index(indices[0]) + 1
             step = Index(self.seen.index(indices[1]).differs_from(stamp))
             self.seen.store(stamp, indices[1])
@@ -99,8 +103,8 @@ class _NewPattern(Sink):
 class Count(_NewPattern):
     """Counts the entries in each row of a new pattern."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts) -> None:
+        super().__init__(facts)
         self.counts = self.frame.next_buffer(_int32())
 
     def start_row(self, row: Index) -> None:
@@ -116,8 +120,8 @@ class Count(_NewPattern):
 class Fill(_NewPattern):
     """Writes coordinates no further than the positions allow, so a small capacity does no harm."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts) -> None:
+        super().__init__(facts)
         self.positions = self.frame.next_buffer(_int32())
         self.coordinates = self.frame.next_buffer(_int32())
 
@@ -149,8 +153,8 @@ def _write_padding(sink: Fill, zero: ir.Value) -> None:
 class Entries(Fill):
     """Writes the coordinates and the values of a merge, which meets each coordinate once."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts) -> None:
+        super().__init__(facts)
         self.values = self.frame.next_buffer(self.result.element)
         _write_padding(self, irtools.constant(self.result.element, 0))
 
@@ -185,8 +189,8 @@ class Places(Fill):
     them counted from 0, so padding has the places -1.
     """
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts) -> None:
+        super().__init__(facts)
         self.places = [self.frame.next_buffer(_int32()) for _ in range(2)]
         _write_padding(self, Index(0).value)
 
@@ -199,13 +203,13 @@ class Places(Fill):
 class ThroughWorkspace(Sink):
     """Accumulates a whole row in scratch, and keeps what a given pattern asks for."""
 
-    def __init__(self, site: Site, *, wide: bool) -> None:
-        super().__init__(site)
-        self.row = RowSums(site, wide=wide)
+    def __init__(self, facts: KernelFacts, *, wide: bool) -> None:
+        super().__init__(facts)
+        self.row = RowSums(facts, wide=wide)
         self.positions = self.frame.next_buffer(_int32())
         self.coordinates = self.frame.next_buffer(_int32())
         self.values = self.frame.next_buffer(self.result.element)
-        _clear_padding(site, self.positions, self.values)
+        _clear_padding(facts, self.positions, self.values)
 
     @contextlib.contextmanager
     def _wanted(self, row: Index) -> Iterator[tuple[Index, Index]]:

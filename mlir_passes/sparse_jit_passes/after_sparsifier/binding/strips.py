@@ -13,7 +13,7 @@ from .builders import Buffer, Index, Window
 from .dense_sinks import InRegisters
 from .frame import Frame
 from .operands import Argument
-from .sink import Site
+from .sink import KernelFacts
 
 _STRIPS_AHEAD = 2
 
@@ -62,8 +62,8 @@ class Product:
 class Strip(InRegisters):
     """Accumulates the rows of a strip in registers."""
 
-    def __init__(self, site: Site, product: Product) -> None:
-        super().__init__(site)
+    def __init__(self, facts: KernelFacts, product: Product) -> None:
+        super().__init__(facts)
         self.product = product
 
     def start_row(self, row: Index) -> None:

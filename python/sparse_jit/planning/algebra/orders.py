@@ -17,7 +17,7 @@ from .structure import Monomial, addition_in, has_a_varying_fill, parts_of, read
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class Contraction:
     """A node in an order of multiplication: a factor, or the result of one or two earlier steps."""
 
     labels: frozenset[int]
@@ -25,7 +25,7 @@ class Step:
     entries: float  # equal to `size`, unless the result is sparse
     is_sparse: bool
     cost: float = 0  # the cost of this step alone
-    inputs: tuple[Step, ...] = ()
+    inputs: tuple[Contraction, ...] = ()
     factor: int = -1  # the place of a leaf among the form's factors
     # An addition or an operator need not be built for a product, and has a `Reading.weight`.
     weight: float = 0
@@ -33,7 +33,7 @@ class Step:
     has_fill: bool = False  # The result is sparse, and its fill varies.
     distributes: bool = False  # The product is distributed over the first input.
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Contraction]:
         """Return this step and all that lead to it, each after its inputs."""
         found = [self]
         for step in found:
@@ -41,7 +41,7 @@ class Step:
         return found[::-1]
 
 
-def total_cost(last: Step, *, is_read_whole: bool) -> float:
+def total_cost(last: Contraction, *, is_read_whole: bool) -> float:
     """Return the cost of all steps, without that of `last` unless its result is read whole.
 
     A result that is far larger than its factors is likely to be read at a few places only.
@@ -49,24 +49,26 @@ def total_cost(last: Step, *, is_read_whole: bool) -> float:
     return sum(step.cost for step in last.steps()[: None if is_read_whole else -1])
 
 
-def leaf(value: Value, labels: Iterable[int], place: int = -1) -> Step:
+def leaf(value: Value, labels: Iterable[int], place: int = -1) -> Contraction:
     is_lazy = value.work_per_column or addition_in(value)
     entries = value.sparsity.likely if value.is_sparse else value.size
-    return Step(
+    return Contraction(
         frozenset(labels), value.size, entries, value.is_sparse, factor=place,
         weight=reading(value).weight if is_lazy else 0, has_fill=has_a_varying_fill(value),
         is_addition=addition_in(value) is not None,
     )  # fmt: skip
 
 
-def as_built(step: Step) -> Step:
+def as_built(step: Contraction) -> Contraction:
     """Return `step` as it is seen by a product that needs the step's result built."""
     is_dense = step.has_fill and step.weight
     built = dataclasses.replace(step, entries=step.size, is_sparse=False) if is_dense else step
     return dataclasses.replace(built, weight=0)
 
 
-def joined(inputs: Sequence[Step], kept: Collection[int], extents: dict[int, int]) -> Step:
+def joined(
+    inputs: Sequence[Contraction], kept: Collection[int], extents: dict[int, int]
+) -> Contraction:
     """Return the cheapest step that multiplies `inputs` and sums all labels but the `kept`."""
 
     def extent(labels: Iterable[int]) -> float:
@@ -79,7 +81,7 @@ def joined(inputs: Sequence[Step], kept: Collection[int], extents: dict[int, int
     is_sparse = len(sparse) == 2 or is_elementwise
     entries = min(size, terms) if is_sparse else size
     cost = cycles.contraction(terms, entries, len(sparse), is_new=is_sparse and not is_elementwise)
-    step = Step(labels, size, entries, is_sparse, cost, tuple(inputs))
+    step = Contraction(labels, size, entries, is_sparse, cost, tuple(inputs))
     options = [dataclasses.replace(step, cost=cost + sum(map(_building, inputs)))]
     for order in itertools.permutations(inputs):
         if (first := order[0]).weight:
@@ -98,7 +100,7 @@ def joined(inputs: Sequence[Step], kept: Collection[int], extents: dict[int, int
     return min(options, key=lambda option: option.cost)
 
 
-def _building(step: Step) -> float:
+def _building(step: Contraction) -> float:
     """Return the cost of building an addition or an operator, and zero for any other step."""
     return step.weight + cycles.contraction(step.size, step.size, 1) if step.weight else 0
 
@@ -125,7 +127,7 @@ def cost_as_written(operands: Sequence[Value]) -> float:
     return cost
 
 
-def makes_a_pattern(last: Step | None) -> bool:
+def makes_a_pattern(last: Contraction | None) -> bool:
     """Tell whether some step multiplies two sparse inputs."""
     steps = last.steps() if last else []
     return any(x.inputs[1:] and all(y.is_sparse for y in x.inputs) for x in steps)
@@ -139,7 +141,7 @@ def is_all_sparse(form: Form) -> bool:
     return all(value.is_sparse and value.has_zero_fill for value, _ in form.factors)
 
 
-def cheapest(form: Form, *, is_read_whole: bool) -> Step:
+def cheapest(form: Form, *, is_read_whole: bool) -> Contraction:
     """Return the better order of two greedy searches. With many factors, run only the first."""
     leaves = [leaf(value, labels, n) for n, (value, labels) in enumerate(form.factors)]
     keys = [_by_dense_operands, _by_size][: 1 + (len(leaves) <= thresholds.MOST_SEARCHED)]
@@ -151,7 +153,7 @@ def cheapest(form: Form, *, is_read_whole: bool) -> Step:
     return dataclasses.replace(last, distributes=False) if stays else last
 
 
-def _by_dense_operands(step: Step) -> Any:
+def _by_dense_operands(step: Contraction) -> Any:
     """Rank steps so that a thin operand passes through a chain of factors, one by one.
 
     This holds even where a product of two factors within the chain would be smaller.
@@ -161,16 +163,22 @@ def _by_dense_operands(step: Step) -> Any:
     return grows, all(x.is_sparse or x.weight for x in step.inputs), step.cost
 
 
-def _by_size(step: Step) -> Any:
+def _by_size(step: Contraction) -> Any:
     return step.entries, step.cost
 
 
-def _greedy(leaves: Sequence[Step], form: Form, key: Callable[[Step], Any]) -> Step:
+def _greedy(
+    leaves: Sequence[Contraction], form: Form, key: Callable[[Contraction], Any]
+) -> Contraction:
     """Join the pair of steps with the least `key`, again and again, and return the last step."""
-    having: dict[int, dict[Step, None]] = collections.defaultdict(dict)
-    alive, heap, serials = dict[Step, None](), list[tuple[Any, int, Step]](), itertools.count()
+    having: dict[int, dict[Contraction, None]] = collections.defaultdict(dict)
+    alive, heap, serials = (
+        dict[Contraction, None](),
+        list[tuple[Any, int, Contraction]](),
+        itertools.count(),
+    )
 
-    def join(*inputs: Step) -> Step:
+    def join(*inputs: Contraction) -> Contraction:
         def is_needed(label: int) -> bool:
             return label in form.labels or len(having[label]) > sum(
                 label in x.labels for x in inputs
@@ -178,7 +186,7 @@ def _greedy(leaves: Sequence[Step], form: Form, key: Callable[[Step], Any]) -> S
 
         return joined(inputs, [n for x in inputs for n in x.labels if is_needed(n)], form.extents)
 
-    def enter(step: Step) -> None:
+    def enter(step: Contraction) -> None:
         for old in step.inputs:
             del alive[old]
             for label in old.labels:
@@ -187,7 +195,7 @@ def _greedy(leaves: Sequence[Step], form: Form, key: Callable[[Step], Any]) -> S
         for label in step.labels:
             having[label][step] = None
 
-    def offer(step: Step) -> None:
+    def offer(step: Contraction) -> None:
         for other in {x: None for label in sorted(step.labels) for x in having[label]}:
             if other is not step:
                 heapq.heappush(heap, (key(pair := join(other, step)), next(serials), pair))

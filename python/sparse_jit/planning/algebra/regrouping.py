@@ -19,7 +19,7 @@ from ..values.diagonals import is_diagonal
 from ..values.rearrange import reshape
 from . import orders, polynomials
 from .forms import Form, Labels, normal_form
-from .orders import Step
+from .orders import Contraction
 from .structure import addition_in, has_a_varying_fill, is_virtual, reading
 
 
@@ -28,7 +28,7 @@ class Decision(NamedTuple):
 
     site: Site
     form: Form
-    order: Step | None  # None if there is nothing to multiply
+    order: Contraction | None  # None if there is nothing to multiply
     cost: float
     as_written: float
     is_taken: bool
@@ -147,8 +147,8 @@ class _Builder:
 
         return self._once(("form", _renumbered(factors, labels), shape), make)
 
-    def value_of(self, form: Form, order: Step | None) -> Value:
-        made: dict[Step, Factor] = {}
+    def value_of(self, form: Form, order: Contraction | None) -> Value:
+        made: dict[Contraction, Factor] = {}
         for step in order.steps() if order else ():
             made[step] = self._step(step, [made[x] for x in step.inputs], form)
         value, value_labels = made[order] if order else Factor(Constant(1, (), self._dtype), ())
@@ -160,7 +160,7 @@ class _Builder:
         )
         return reshape(whole, form.shape)
 
-    def _step(self, step: Step, inputs: Sequence[Factor], form: Form) -> Factor:
+    def _step(self, step: Contraction, inputs: Sequence[Factor], form: Form) -> Factor:
         if not inputs:
             return form.factors[step.factor]
         if (room := self._room) <= 0:
@@ -209,7 +209,7 @@ class _Builder:
         return contract(Factors(*first, *rest[0], labels), self._dtype, is_ordered=True)
 
 
-def _axes_in_order(step: Step, inputs: Sequence[Factor], form: Form) -> Labels:
+def _axes_in_order(step: Contraction, inputs: Sequence[Factor], form: Form) -> Labels:
     """Order the labels of a step's result.
 
     They follow the form's result if that has them all, and otherwise so that no array is

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..state.remarks import type_text
 from ..values import Value
-from .orders import Step
+from .orders import Contraction
 from .regrouping import Decision
 from .structure import addition_in
 
@@ -44,7 +44,7 @@ def described(decision: Decision) -> Described:
     summed = [label for label in numbers if label not in form.labels]
     scale = [f"{form.coefficient:g}"] * (form.coefficient != 1 or not factors)
     product = f"sum{indexed(summed)} " * bool(summed) + " * ".join(scale + factors)
-    texts: dict[Step, str] = {}
+    texts: dict[Contraction, str] = {}
     for step in decision.order.steps() if decision.order else ():
         sign = " distributed over " if step.distributes and step.inputs[0].is_addition else " "
         inputs = [texts[x] for x in step.inputs[:: -1 if sign != " " else 1]]

@@ -57,7 +57,7 @@ class Runs:
     """
 
     diagonal: bool
-    fill: int  # the average number of entries in a run, rounded down
+    occupancy: int  # the average number of entries in a run, rounded down
 
     @classmethod
     def better(cls, entries: int, rows: int, along_rows: int, diagonal: int) -> Runs | None:
@@ -67,5 +67,5 @@ class Runs:
         """
         row_cost = thresholds.RUN_ROW_COST * rows
         is_diagonal = diagonal + row_cost // RUN_LENGTH < along_rows + row_cost
-        fill = min(entries // (diagonal if is_diagonal else along_rows), RUN_LENGTH)
-        return cls(is_diagonal, fill) if fill >= thresholds.LEAST_RUN_FILL else None
+        occupancy = min(entries // (diagonal if is_diagonal else along_rows), RUN_LENGTH)
+        return cls(is_diagonal, occupancy) if occupancy >= thresholds.LEAST_OCCUPANCY else None

@@ -215,14 +215,14 @@ def _runs(problem: Problem, machine: Machine) -> Schedule | None:
     plain_bytes = problem.entries * (size + 2)
     slack = 2 if plain_bytes <= 2 * machine.level_2 else 1.5
     slack = 1 if plain_bytes > thresholds.OUTER_CACHE_BYTES // 2 else slack
-    if runs.fill < (RUN_LENGTH * size + 2) / (size + 2) / slack:
+    if runs.occupancy < (RUN_LENGTH * size + 2) / (size + 2) / slack:
         return None
-    count, row_cost = problem.entries // runs.fill, thresholds.RUN_ROW_COST
+    count, row_cost = problem.entries // runs.occupancy, thresholds.RUN_ROW_COST
     rows = math.ceil(problem.rows / RUN_LENGTH) if runs.diagonal else problem.rows
     stream = _stream_distance(count * RUN_LENGTH * size) // RUN_LENGTH
     return Schedule(
         Layout.DIAGONALS if runs.diagonal else Layout.RUNS,
-        f"a run of {RUN_LENGTH} places holds {runs.fill} entries or more, and needs no gather",
+        f"a run of {RUN_LENGTH} places holds {runs.occupancy} entries or more, and needs no gather",
         LoopOptions(width=RUN_LENGTH, stream=stream),
         Grouping.of(count, rows, thresholds.RUNS_AT_ONCE, row_cost, thresholds.RUN_WINDOW_COST),
         runs,
@@ -437,8 +437,8 @@ def _reach(problem: Problem) -> int:
     """
     entries = thresholds.ROWS_IN_REACH * problem.entries // problem.rows
     runs = problem.transposed_runs
-    is_by_chance = entries >= thresholds.LEAST_RUN_FILL * problem.inner
-    return entries // runs.fill if runs and not is_by_chance else problem.inner
+    is_by_chance = entries >= thresholds.LEAST_OCCUPANCY * problem.inner
+    return entries // runs.occupancy if runs and not is_by_chance else problem.inner
 
 
 def _pays_to_reorder(problem: Problem, machine: Machine) -> bool:

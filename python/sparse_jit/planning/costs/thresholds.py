@@ -128,7 +128,7 @@ SHORT_ROW = 6  # entries: for fewer, clearing wide sums costs more than groups s
 PREDICTED_ROWS = 1 << 14  # rows: the branch predictor learns the lengths of this many (spmm)
 
 # Runs and bands, for a product with a vector
-LEAST_RUN_FILL = 3  # entries per run: with fewer, the padding costs more than a gather (spmv)
+LEAST_OCCUPANCY = 3  # entries per run: with fewer, padding costs more than a gather (spmv)
 RUNS_AT_ONCE = 4  # rows: the size of a group of runs (spmv)
 RUN_ROW_COST = 2  # runs: the cost of adding up a row's lanes, or of storing a strip (spmv)
 RUN_WINDOW_COST = 1 << 10  # runs: the size of a window (spmv)

@@ -345,7 +345,7 @@ class SparseSide:
         def derive() -> Grouped:
             matrix = self.pattern.matrix(self.rows, self.columns)
             positions, columns, places = index_ops.find_runs(
-                matrix.csr, self.shape[1], matrix.nse // runs.fill, diagonal=runs.diagonal
+                matrix.csr, self.shape[1], matrix.nse // runs.occupancy, diagonal=runs.diagonal
             )
             if matrix.order is not None:
                 order = jnp.append(matrix.order, np.int32(-1))

@@ -17,7 +17,7 @@ from ..reductions import monoids
 from ..state import Array, indices, planner
 from ..values import Lazy, Value, broadcast, terms
 from . import tiles
-from .scores import Frame, Roles, Scores, scores_in
+from .scores import Roles, ScoreAxes, Scores, scores_in
 from .sweeps import Reduction, Sweep
 
 
@@ -64,7 +64,7 @@ def _over_both_sides(monoid: Monoid, value: Value, axes: Sequence[int]) -> Value
     return monoids.lazily(monoid, totals, tuple(n - (n > columns) for n in axes if n != columns))
 
 
-def is_found_again(value: Value) -> bool:
+def is_compared_maximum(value: Value) -> bool:
     """Tell whether `value` is a tiled maximum that a gradient compares with the scores.
 
     The comparison is exact, so the gradient must compute that maximum itself.
@@ -180,7 +180,7 @@ def _needs(reduction: Reduction, group: Sequence[Reduction]) -> _Needs:
     return needs
 
 
-def _agree_on_sides(one: Roles, other: Roles, frame: Frame) -> bool:
+def _agree_on_sides(one: Roles, other: Roles, frame: ScoreAxes) -> bool:
     return indices.find(one, frame.sides) == indices.find(other, frame.sides)
 
 

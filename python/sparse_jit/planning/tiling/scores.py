@@ -31,7 +31,7 @@ Roles = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(eq=False)
-class Frame:
+class ScoreAxes:
     """The axes of one thin product. Two are its sides, and the others are a batch."""
 
     product: Value
@@ -94,7 +94,7 @@ class Mask(NamedTuple):
 
 
 class Scores(NamedTuple):
-    frame: Frame
+    frame: ScoreAxes
     roles: Roles
     masks: tuple[Mask, ...] = ()
 
@@ -167,8 +167,8 @@ def _of_product(value: DenseProduct) -> Scores | None:
     if shorter < thresholds.LEAST_TILED_SIDE or value.size < thresholds.LEAST_TILED or not is_thin:
         return None
     roles = tuple(n if size > 1 else None for n, size in enumerate(value.shape))
-    frames: list[Frame] = planner().memo.once("frames", list)
-    frames.append(frame := Frame(value, (one, other)))
+    frames: list[ScoreAxes] = planner().memo.once("frames", list)
+    frames.append(frame := ScoreAxes(value, (one, other)))
     return Scores(frame, roles)
 
 
@@ -232,7 +232,7 @@ def _may_be_huge(value: Value) -> bool:
     return is_float and planner().memo.once(("huge constant", terms.identity(value)), found)
 
 
-def _has_a_shape(mask: Mask, frame: Frame) -> bool:
+def _has_a_shape(mask: Mask, frame: ScoreAxes) -> bool:
     """Tell whether `mask` compares positions or labels, as a band does and dropout does not."""
 
     def compares(value: Value) -> bool:
@@ -245,7 +245,7 @@ def _has_a_shape(mask: Mask, frame: Frame) -> bool:
     return mask.axes >= set(frame.sides) and not hides_few and compares(mask.value)
 
 
-def _is_scattered(mask: Mask, frame: Frame) -> bool:
+def _is_scattered(mask: Mask, frame: ScoreAxes) -> bool:
     """Tell whether `mask` is known to have so few entries in each tile that listing is better."""
     value = mask.value
     if not value.is_sparse or (fill := value.fill.constant()) is None:

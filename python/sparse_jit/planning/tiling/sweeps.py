@@ -24,7 +24,7 @@ from ..products.product import Labels, Product, axes_of
 from ..state import Array, Shape, branch, indices, loop_body, remarks
 from ..values import Dense, Value
 from .hidden import Hidden, Range
-from .scores import Frame, Mask, Roles, Scores, visible_tiles
+from .scores import Mask, Roles, ScoreAxes, Scores, visible_tiles
 from .tiles import Stretch, Tile, multiplied, roles_of
 from .visibility import visible_in
 
@@ -79,7 +79,7 @@ class _Schedule(NamedTuple):
     width: int = 0  # the number of tiles in a strip, or 0 if there are no strips
 
 
-def _schedule(frame: Frame, masks: Sequence[Mask]) -> _Schedule:
+def _schedule(frame: ScoreAxes, masks: Sequence[Mask]) -> _Schedule:
     assert frame.rows is not None
     sides, size, tile = (frame.rows, frame.columns), thresholds.STRIP_TILE, thresholds.TILE
     if targets.current().is_portable:

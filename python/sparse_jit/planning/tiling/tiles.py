@@ -19,7 +19,7 @@ from ..state.memo import Memo
 from ..values import Broadcast, Constant, Dense, Value, broadcast, terms
 from ..values.broadcasts import Iota, transpose
 from ..values.maps import Map
-from .scores import Frame, Roles, axes_in, is_reshape, reshaped, roles_before, unwrapped
+from .scores import Roles, ScoreAxes, axes_in, is_reshape, reshaped, roles_before, unwrapped
 
 
 class Stretch(NamedTuple):
@@ -34,7 +34,7 @@ def roles_of(labels: Labels, known: Labels, roles: Roles) -> Roles:
     return tuple(roles[known.index(label)] if label in known else None for label in labels)
 
 
-def parts(value: Value, roles: Roles, frame: Frame) -> list[tuple[Value, Roles]] | None:
+def parts(value: Value, roles: Roles, frame: ScoreAxes) -> list[tuple[Value, Roles]] | None:
     """Return the operands from which a tile of `value` is computed, with their roles.
 
     Return None if the tile is not computed elementwise, as when it is cut out of a whole array.
@@ -53,7 +53,7 @@ def parts(value: Value, roles: Roles, frame: Frame) -> list[tuple[Value, Roles]]
     return None
 
 
-def walk(value: Value, roles: Roles, frame: Frame) -> Iterator[tuple[Value, Roles]]:
+def walk(value: Value, roles: Roles, frame: ScoreAxes) -> Iterator[tuple[Value, Roles]]:
     """Yield `value`, and every value that `parts` leads to from there, with their roles."""
     seen, waiting = set(), [(unwrapped(value), roles)]
     while waiting:
@@ -63,7 +63,7 @@ def walk(value: Value, roles: Roles, frame: Frame) -> Iterator[tuple[Value, Role
             waiting += parts(*node, frame) or []
 
 
-def is_computed(value: Value, roles: Roles, frame: Frame) -> bool:
+def is_computed(value: Value, roles: Roles, frame: ScoreAxes) -> bool:
     """Tell whether `value` is a product whose tile is computed from stretches of its factors."""
     is_product = isinstance(value, DenseProduct) and not value.is_built
     return is_product and axes_in(value, roles) >= set(frame.sides)
@@ -87,7 +87,7 @@ def _rounded(array: Array) -> Array:
 class Tile:
     """A part of a frame. It computes that part of a value on demand, and only once."""
 
-    frame: Frame
+    frame: ScoreAxes
     stretches: Mapping[int, Stretch]  # one for each axis of the frame that is cut
     totals: Mapping[Value, Array]  # the totals of the tile's rows that are known already
     memo: Memo = dataclasses.field(default_factory=Memo, init=False)
