@@ -26,8 +26,8 @@ class Site:
     source_info: Any = None
     caller: Site | None = None
     jitted: str = ""  # the name of the function, if the operation is a `jit`
-    # The precision of the emitted matmuls. With None, a GPU rounds their operands to 10 bits.
-    precision: Precision | None = Precision.HIGHEST
+    # The precision of the emitted matmuls. With DEFAULT, a GPU rounds their operands to 10 bits.
+    precision: Precision = Precision.HIGHEST
     # Inside a routine, only an array with two axes at least this long can be sparse.
     least_side: int = 0
 
@@ -36,7 +36,7 @@ class Site:
         name = equation.primitive.name
         jitted = equation.params["name"] if name == "jit" else ""
         may_round = equation.params.get("precision", ()) in (None, (Precision.DEFAULT,) * 2)
-        precision = None if may_round else Precision.HIGHEST
+        precision = Precision.DEFAULT if may_round else Precision.HIGHEST
         return cls(
             name,
             equation.source_info,
