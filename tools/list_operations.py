@@ -19,7 +19,8 @@ gets a dense copy of its operand. Some of the names exist only in later versions
 
 A program that uses only these primitives may still need a dense array. For example, `jnp.exp(A + U
 @ V.T)` differs at every position. [Limits](limits.md#operations) lists the usual cases, and
-[`explain`](explain.md) tells you for your program.
+[`explain`](explain.md) tells you for your program. A very small array may also be made dense where
+a larger one would not, which you notice only if you set `max_dense_bytes` lower still.
 """
 
 _REWRITES = """\

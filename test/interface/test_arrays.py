@@ -14,6 +14,14 @@ FORMATS = [(name, None) for name in ("coo", "csr", "csc", "dcsr", "csf")] + [("b
 every_format = pytest.mark.parametrize("format, block", FORMATS)
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_too_small_an_nse_fails_at_once(static):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match="900 entries, more than the capacity of 2"
+    ):
+        asarray(jnp.eye(900), nse=2, static=static)
+
+
 @every_format
 def test_there_and_back(format, block):
     a = asarray(W, format, block=block, nse=50)

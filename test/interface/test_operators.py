@@ -60,6 +60,15 @@ def test_it_stays_sparse_at_scale():
     assert_close(a * bcoo(s) - s, s * s - s)
 
 
+def test_an_error_names_a_remedy_for_an_operator():
+    s = random_csr(50_000, 50_000, 250_000)
+    with pytest.raises(SparseJitError, match=r"Pass nse=.*as one sparse_jit function"):
+        jax.jit(lambda a: (a @ a).sum())(asarray(s))
+    assert_close(jax.jit(sparse_jit(lambda a: abs(a @ a).sum()))(asarray(s)), abs(s @ s).sum())
+    with pytest.raises(SparseJitError, match=r"max_dense_bytes.*as one sparse_jit function"):
+        asarray(s).cumsum(1)
+
+
 def test_other_numbers_and_rows_do_not_recompile():
     a = asarray(D)
     for n in range(3):

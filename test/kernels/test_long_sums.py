@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 from helpers import bcoo, bcsr, densify
-from sparse_jit import asarray, sparse_jit
+from sparse_jit import asarray, prepare, sparse_jit
 
 TERMS, TERM = 1_000_000, np.float32(0.1)
 WANT, TOLERANCE = TERMS * float(TERM), 5e-4  # one running total errs by 1e-2
@@ -35,6 +35,15 @@ def test_a_product_with_a_dense_operand(name):
     a = make()
     got = jax.jit(sparse_jit(jnp.matmul))(a, jnp.ones((TERMS, *columns), a.dtype))
     np.testing.assert_allclose(got[0], WANT, TOLERANCE)
+
+
+@pytest.mark.parametrize("convert, columns", [(asarray, ()), (asarray, (4,)), (prepare, ())])
+def test_a_row_of_very_many_pieces(convert, columns):
+    """A direct call cuts the row into pieces, whose sums make a long sum again."""
+    terms = 12 * TERMS
+    a = sp.csr_array((np.full(terms, TERM), np.arange(terms), [0, terms]))
+    got = sparse_jit(jnp.matmul)(convert(a), jnp.ones((terms, *columns)))
+    np.testing.assert_allclose(got, 12 * WANT, TOLERANCE)
 
 
 @pytest.mark.parametrize("portable, dtype", [("0", "f4"), ("0", "c8"), ("1", "f4")])

@@ -69,6 +69,7 @@ def test_the_manuals_new_kernel_works(portable):
 a, x = pruned(40, 50), normal(50, 20)
 want = np.minimum(abs(a)[:, :, None], abs(x)).sum(1)
 assert_close(sparse_jit(overlap_p.bind)(bcoo(a), x), want)
+assert_close(jax.jit(overlap_p.bind)(a, x), want)
 """
     in_new_process(code + use, os.environ | {"SPARSE_JIT_PORTABLE": portable})
 

@@ -182,7 +182,10 @@ def asarray(
         )
     target = _target(format, block, n_dense or 0)
     with settings.allowing_transfers():
-        return _with_static_pattern(x, target, nse) if static else _converter(target, nse)(x)
+        result = _with_static_pattern(x, target, nse) if static else _converter(target, nse)(x)
+    if nse is not None:  # Too small an `nse` then fails here, and not where the array is read.
+        jax.block_until_ready(result)
+    return result
 
 
 def _stacked(arrays: Sequence[Any], target: _Target, nse: int | None) -> SparseArray:

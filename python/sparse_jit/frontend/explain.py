@@ -56,10 +56,13 @@ def _kernel(number: int, params: dict[str, Any]) -> list[str]:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    options = kernel.options
+    options, formats = kernel.options, ", ".join(map(_operand, kernel.operands))
+    if len(kernel.operands) == 1:  # A reduction of rows is compiled once for every width.
+        (only,) = kernel.operands
+        formats = f"{only.format} {only.dtype}[{only.shape[0]},...]"
     return [
         f"  {number}. {params['where']}",
-        f"     formats: {', '.join(map(_operand, kernel.operands))} -> {kernel.result}",
+        f"     formats: {formats} -> {kernel.result}",
         f"     why: {params['reason']}",
         f"     loop order: {f'{options.panels} panels, ' * bool(options.panels)}{kernel.loops}",
         f"     vector width: {options.width or 1}{', packed tiles' * options.pack}"

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..arrays import containers
 from ..arrays.sparse_array import SparseArray
-from ..errors import ArgumentError
+from ..errors import ArgumentError, CapacityError, TooDenseError
 from ..planning.state.signature import Kind, Output
 from .api import SparseJit, sparse_jit
 
@@ -45,6 +45,10 @@ _PRODUCTS = jnp.matmul, jnp.dot
 _KEEP_ZEROS = jnp.multiply, jnp.divide
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, numbers.Number
+_NO_OPTIONS = (
+    "An operator or a method takes no such option, so write the whole expression as one "
+    "sparse_jit function."
+)
 
 
 @functools.lru_cache(maxsize=512)
@@ -79,7 +83,10 @@ def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     )
     is_sparse = function in _PRODUCTS and all(map(containers.is_sparse, leaves))
     run = _compiled(function, tree, fixed, Kind.SPARSE if is_sparse else Kind.AUTO)
-    return run(*(x for x, m in zip(leaves, is_operand, strict=True) if m))
+    try:
+        return run(*(x for x, m in zip(leaves, is_operand, strict=True) if m))
+    except (CapacityError, TooDenseError) as error:
+        raise type(error)(f"{error} {_NO_OPTIONS}") from None
 
 
 def _sign(x: Any) -> bool:

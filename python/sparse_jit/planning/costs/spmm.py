@@ -107,7 +107,9 @@ def schedule(problem: Problem, machine: Machine) -> Schedule:
 def longest_plain_row(problem: Problem, chosen: Schedule) -> int | None:
     """Return the length from which a row needs wider sums, or None if no row can need them."""
     most = thresholds.LONG_ROW * (2 * chosen.options.parts or 1)
-    is_in_blocks = chosen.options.block or chosen.grouping or chosen.layout == Layout.BITMAP
+    if chosen.grouping:  # One running total adds up the sums of a row's pieces.
+        most = thresholds.LONG_ROW * thresholds.LONGEST_PIECE
+    is_in_blocks = chosen.options.block or chosen.layout == Layout.BITMAP
     may_be_long = problem.dtype in SINGLE_PRECISION and problem.longest_row > most
     return most if may_be_long and not is_in_blocks else None
 
