@@ -53,7 +53,6 @@ def portable(monkeypatch):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_kind_of_kernel_in_many_chunks(name, portable, monkeypatch):
     monkeypatch.setattr(thresholds, "PORTABLE_CHUNK", 500)
-    monkeypatch.setattr(thresholds, "ACCELERATOR_CHUNK", 500)
     monkeypatch.setattr(thresholds, "REDUCTION_BLOCK", 7)
     arguments = bcsr(A), bcoo(B), X
     check(PROGRAMS[name], *arguments, tolerance=1e-4)

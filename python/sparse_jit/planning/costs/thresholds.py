@@ -192,7 +192,6 @@ KERNELS_TO_OVERLAP = 8  # kernels: this many or more are compiled while XLA comp
 
 # The portable lowering
 PORTABLE_CHUNK = 1 << 22  # elements: the largest temporary of entries by columns (portable)
-ACCELERATOR_CHUNK = 1 << 26  # elements: the same on a GPU, where each chunk is a launch (portable)
 PORTABLE_TILE = 1024  # rows and columns: the size of a tile of scores, meant to fill a GPU (judged)
 
 # Eigenpairs, least squares and exponentials

@@ -36,9 +36,8 @@ Term = Callable[..., Array]  # maps arrays over the entries to a number or a vec
 
 def _chunks(vectors: Sequence[Array], width: int, padding: int) -> list[Array]:
     """Pad each of `vectors`, and reshape it to `[chunks, entries]`."""
-    nse, is_on_cpu = vectors[0].size, jax.default_backend() == "cpu"
-    elements = thresholds.PORTABLE_CHUNK if is_on_cpu else thresholds.ACCELERATOR_CHUNK
-    count = math.ceil(nse / max(elements // width, 1))
+    nse = vectors[0].size
+    count = math.ceil(nse / max(thresholds.PORTABLE_CHUNK // width, 1))
     extra = [(0, -nse % count, 0)]
     return [
         lax.pad(x, np.array(padding).astype(x.dtype), extra).reshape(count, -1) for x in vectors
