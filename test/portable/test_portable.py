@@ -3,6 +3,7 @@
 import functools
 import pickle
 import random
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import scipy.special
 from jax import lax
 from jax.experimental.sparse import BCOO
 
@@ -145,6 +147,26 @@ def test_a_gpu_rounds_where_the_program_allows_it():
     with jax.default_matmul_precision("highest"):
         (precise,) = matmuls_on_a_gpu(jnp.matmul)
     assert "HIGHEST" in precise and "HIGHEST" not in default
+
+
+def test_a_huge_mask_is_added_to_finished_scores(portable):
+    """The first rows see nothing, so their weights come from scores that the mask has rounded."""
+    offsets = np.arange(2100)[:, None] - np.arange(2100)
+
+    def attention(q):
+        offsets = jnp.arange(len(q))[:, None] - jnp.arange(len(q))
+        return jax.nn.softmax(q @ q.T + jnp.where((offsets >= 6) & (offsets < 9), 0, -1e9)) @ q
+
+    q, ours = np.round(10 * normal(2100, 4)), jax.jit(sparse_jit(attention))
+    scores = q @ q.T + np.where((offsets >= 6) & (offsets < 9), 0, -1e9).astype("f4")
+    assert_close(ours(q), scipy.special.softmax(scores, 1) @ q, 1e-3)
+    # A CPU never fuses the mask into a matmul, so there we can check only what prevents that.
+    text = ours.lower(q).as_text()
+    matmuls, barriers = (
+        len(re.findall(rf"{name} .*tensor<\d\d+x2100xf32>$", text, re.MULTILINE))
+        for name in ("dot_general", "optimization_barrier")
+    )
+    assert barriers >= matmuls > 0
 
 
 def test_each_platform_gets_its_own_branch():

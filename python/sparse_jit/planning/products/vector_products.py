@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ...backend import targets
 from ..patterns import Axes, Pattern
 from ..state import Array, counts, indices
 from ..values import Dense, vectors
@@ -99,7 +100,10 @@ def multiplied(
     first, second, kept = (
         [numbers[label] for label in each] for each in (left_labels, right_labels, result)
     )
-    return jnp.einsum(left, first, right, second, kept, precision=precision)
+    sums = jnp.einsum(left, first, right, second, kept, precision=precision)
+    # A GPU would start the sums from a number that is added to them, such as a mask of -1e9, and so
+    # round each term away. Passes that compute the same scores again would then disagree.
+    return lax.optimization_barrier(sums) if targets.current().is_portable else sums
 
 
 def _entries_first(
