@@ -262,7 +262,7 @@ def test_an_invalid_value_is_traced_to_its_line_if_that_is_asked_for(setting, ba
     a, x = bcsr(abs(MATRIX)), ready(np.full(50, bad, np.float32))
     f = warmed(lambda a, x: a @ x, a, x)
     for each in (f, jax.jit(f)):
-        with setting(True), pytest.raises(FloatingPointError, match=rf"\({bad}\).*test_shortcut"):
+        with setting(True), pytest.raises(FloatingPointError, match=rf"\({bad}\).*test_repeated"):
             each(a, x)
 
 
