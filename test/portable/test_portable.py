@@ -151,14 +151,14 @@ def test_a_gpu_rounds_where_the_program_allows_it():
 
 def test_a_huge_mask_is_added_to_finished_scores(portable):
     """The first rows see nothing, so their weights come from scores that the mask has rounded."""
-    offsets = np.arange(2100)[:, None] - np.arange(2100)
 
-    def attention(q):
-        offsets = jnp.arange(len(q))[:, None] - jnp.arange(len(q))
-        return jax.nn.softmax(q @ q.T + jnp.where((offsets >= 6) & (offsets < 9), 0, -1e9)) @ q
+    def mask(xp):
+        offsets = xp.arange(2100)[:, None] - xp.arange(2100)
+        return xp.where((offsets >= 6) & (offsets < 9), 0, -1e9)
 
-    q, ours = np.round(10 * normal(2100, 4)), jax.jit(sparse_jit(attention))
-    scores = q @ q.T + np.where((offsets >= 6) & (offsets < 9), 0, -1e9).astype("f4")
+    q = np.round(10 * normal(2100, 4))
+    ours = jax.jit(sparse_jit(lambda q: jax.nn.softmax(q @ q.T + mask(jnp)) @ q))
+    scores = q @ q.T + mask(np).astype("f4")
     assert_close(ours(q), scipy.special.softmax(scores, 1) @ q, 1e-3)
     # A CPU never fuses the mask into a matmul, so there we can check only what prevents that.
     text = ours.lower(q).as_text()

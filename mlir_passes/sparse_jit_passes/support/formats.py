@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 RUN_LENGTH = 8  # as in runtime/indices/runs.h
 BAND_WIDTH, ROW_ALIGNMENT = 1 << 16, 16  # as in runtime/indices/row_groups.h
+LONGEST_PIECE = 128  # as in runtime/indices/row_groups.h
 STRIP_ROWS = 16  # as in runtime/indices/bitmap.h
 NARROW_VALUES = ("bfloat16", "float16", "int8", "uint8")  # Kernels widen these on loading.
 _SPELLING = re.compile(

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from sparse_jit_passes.support.formats import RUN_LENGTH, STRIP_ROWS
+from sparse_jit_passes.support.formats import LONGEST_PIECE, RUN_LENGTH, STRIP_ROWS
 
 from . import portable_indices as portable
 from . import targets
@@ -22,7 +22,6 @@ from .custom_call import Results, call_index_op
 from .targets import Target, portably
 
 MOST_ENTRIES = 2**31 - 2  # A count of INT32_MAX stands for any larger count.
-LONGEST_PIECE = 128  # `kLongestPiece` in runtime/indices/row_groups.h
 
 
 def _call(

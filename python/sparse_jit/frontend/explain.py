@@ -56,10 +56,12 @@ def _kernel(number: int, params: dict[str, Any]) -> list[str]:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    options, formats = kernel.options, ", ".join(map(_operand, kernel.operands))
+    options = kernel.options
     if len(kernel.operands) == 1:  # A reduction of rows is compiled once for every width.
         (only,) = kernel.operands
         formats = f"{only.format} {only.dtype}[{only.shape[0]},...]"
+    else:
+        formats = ", ".join(map(_operand, kernel.operands))
     return [
         f"  {number}. {params['where']}",
         f"     formats: {formats} -> {kernel.result}",

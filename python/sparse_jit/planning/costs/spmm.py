@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sparse_jit_passes.support.attributes import LoopOptions
-from sparse_jit_passes.support.formats import RUN_LENGTH, STRIP_ROWS, Layout
+from sparse_jit_passes.support.formats import LONGEST_PIECE, RUN_LENGTH, STRIP_ROWS, Layout
 from sparse_jit_passes.support.machine import CACHE_LINE, Machine
 from sparse_jit_passes.support.tuning import MOST_VECTORS
 
@@ -108,7 +108,7 @@ def longest_plain_row(problem: Problem, chosen: Schedule) -> int | None:
     """Return the length from which a row needs wider sums, or None if no row can need them."""
     most = thresholds.LONG_ROW * (2 * chosen.options.parts or 1)
     if chosen.grouping:  # One running total adds up the sums of a row's pieces.
-        most = thresholds.LONG_ROW * thresholds.LONGEST_PIECE
+        most = thresholds.LONG_ROW * LONGEST_PIECE
     is_in_blocks = chosen.options.block or chosen.layout == Layout.BITMAP
     may_be_long = problem.dtype in SINGLE_PRECISION and problem.longest_row > most
     return most if may_be_long and not is_in_blocks else None

@@ -98,7 +98,6 @@ PREFETCH_DISTANCE = 10  # entries: dense rows are prefetched this far ahead of t
 REDUCTION_BLOCK = 32  # terms: a long row adds up this many at a time, as XLA's sums do (limit)
 LONG_ROW = 1 << 15  # terms: a plain sum of this many in f32 may err by 0.02% (limit)
 LONG_ROW_BLOCK = 256  # terms: a row that may exceed `LONG_ROW` adds up this many at a time (spmv)
-LONGEST_PIECE = 128  # entries: `row_groups.h` cuts a row into pieces of this length (limit)
 ROW_SAMPLING = 1021  # entries: the stride, a prime, of the sample that finds long rows (spmv)
 LEAST_CHOSEN = 1 << 18  # multiplications: for fewer, a call costs the same either way (tiny)
 

@@ -13,6 +13,7 @@ from jax import lax
 
 from sparse_jit_passes.support.formats import (
     BAND_WIDTH,
+    LONGEST_PIECE,
     NARROW_VALUES,
     RUN_LENGTH,
     STRIP_ROWS,
@@ -74,7 +75,7 @@ class Grouped(NamedTuple):
 
 
 def _grouped_shape(grouping: Grouping, width: int) -> tuple[int, ...]:
-    return grouping.windows, grouping.most_rows, index_ops.LONGEST_PIECE, grouping.group_size, width
+    return grouping.windows, grouping.most_rows, LONGEST_PIECE, grouping.group_size, width
 
 
 def _with_order(matrix: Matrix) -> list[Array]:
